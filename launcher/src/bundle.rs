@@ -22,6 +22,8 @@ const FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/__init__.py"),
     python_file!("_rsrun/backend.py"),
     python_file!("_rsrun/library.py"),
+    python_file!("_rsrun/registration.py"),
+    python_file!("_rsrun/shim.py"),
     python_file!("_rsrun/startup.py"),
 ];
 

@@ -67,6 +67,9 @@ class TorchWatcher:
 
             # Programs also look for torch without importing it, so nothing happens until here.
             def load_with_rsrun(module: ModuleType) -> None:
+                from _rsrun.registration import register_backend
+                from _rsrun.shim import serve_nccl
+
                 del loader.exec_module
                 serve_nccl(os.path.join(directory, "lib", "libtorch_cuda.so"))
                 load(module)
@@ -74,27 +77,3 @@ class TorchWatcher:
 
             loader.exec_module = load_with_rsrun  # type: ignore[method-assign]
         return spec
-
-
-def serve_nccl(client: str) -> None:
-    if os.environ.get("RSRUN_NCCL") != "bundled" or not os.path.exists(client):
-        return
-    try:
-        from _rsrun import library
-
-        library.call("rsrunServeNccl", os.fsencode(client))
-    except (OSError, RuntimeError) as error:
-        # A container may be unable to load the library. NVIDIA's then serves, which is no reason to fail.
-        if os.environ.get("RANK") == "0":
-            print(f"rsrun: NCCL calls go to NVIDIA's library, not to rsrun's: {error}", file=sys.stderr)
-
-
-def register_backend(torch: ModuleType) -> None:
-    def create(*arguments: object) -> object:
-        from _rsrun import backend
-
-        return backend.Group(*arguments)  # type: ignore[arg-type]
-
-    distributed = getattr(torch, "distributed", None)
-    if distributed and distributed.is_available():
-        distributed.Backend.register_backend("rsrun", create, devices=["cpu"])

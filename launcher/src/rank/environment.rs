@@ -139,7 +139,7 @@ impl Environment<'_> {
         defaults
     }
 
-    fn for_bundled_library(&self) -> [Setting; 3] {
+    fn for_bundled_library(&self) -> [Setting; 4] {
         let mut path = OsString::from(self.bundle);
         if let Some(inherited) = self.inherited.raw("PYTHONPATH").filter(|inherited| !inherited.is_empty()) {
             path.extend([":".as_ref(), inherited]);
@@ -152,6 +152,7 @@ impl Environment<'_> {
         let address = self.assignment.network.as_ref().map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
         [
             Setting::new("PYTHONPATH", path, "rsrun's start-up hook"),
+            Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
             Setting::new("RSRUN_NCCL", if serves_nccl { "bundled" } else { "vendor" }, "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
         ]
