@@ -1,6 +1,6 @@
 //! The two 8-bit float formats. Like CUDA's conversions, these round to the nearest even value and saturate.
 
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Fp8<const MANTISSA_BITS: u32>(pub u8);
 

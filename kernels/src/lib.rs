@@ -4,6 +4,9 @@ pub mod cuda;
 mod fp8;
 pub mod host;
 
+pub use fp8::{E4M3, E5M2};
+pub use half::{bf16, f16};
+
 /// In the order of `ncclDataType_t`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum DataType {
@@ -40,6 +43,25 @@ impl DataType {
         ["i8", "u8", "i32", "u32", "i64", "u64", "f16", "f32", "f64", "bf16", "e4m3", "e5m2"][self as usize]
     }
 }
+
+/// The Rust type of a [`DataType`].
+///
+/// # Safety
+/// The type must have the layout of `TYPE`, and every bit pattern must be a value.
+pub unsafe trait Element: Copy {
+    const TYPE: DataType;
+}
+
+macro_rules! elements {
+    ($($element:ty: $name:ident),*) => {$(
+        // SAFETY: these are the types that the names stand for.
+        unsafe impl Element for $element {
+            const TYPE: DataType = DataType::$name;
+        }
+    )*};
+}
+elements!(i8: I8, u8: U8, i32: I32, u32: U32, i64: I64, u64: U64);
+elements!(f16: F16, f32: F32, f64: F64, bf16: Bf16, E4M3: F8E4M3, E5M2: F8E5M2);
 
 /// In the order of `ncclRedOp_t`. Floats narrower than 32 bits are combined in `f32` and rounded once; integers wrap.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,6 +1,8 @@
 //! The `rsrun` binary. docs/architecture.md shows how its processes fit together.
 
 mod agent;
+mod bench;
+mod builtin;
 mod bundle;
 mod cli;
 mod dry_run;
@@ -53,14 +55,24 @@ fn run() -> Result<i32> {
         return guard::run(&signals.to_string_lossy().parse::<Signals>()?.0, launch::serve_head);
     }
     let vars = Vars::capture();
+    if let [_, flag, program @ ..] = &arguments[..]
+        && flag == builtin::RANK_ARGUMENT
+    {
+        return builtin::run_rank(program);
+    }
     match cli::parse(&arguments[1..], &vars) {
         Invocation::Store(options) => store_command::run(&options),
         Invocation::Submit(options) => submit::run(&options, &vars),
-        Invocation::Launch(options) if options.dry_run => dry_run::run(&options, &vars),
-        Invocation::Launch(options) => {
-            guard::run(&options.handled_signals(), |lifeline| launch::supervise(lifeline, *options, vars))
-        }
+        Invocation::Bench => bench::launch(&arguments[2..], vars),
+        Invocation::Launch(options) => start_job(*options, vars),
     }
+}
+
+fn start_job(options: cli::Options, vars: Vars) -> Result<i32> {
+    if options.dry_run {
+        return dry_run::run(&options, &vars);
+    }
+    guard::run(&options.handled_signals(), |lifeline| launch::supervise(lifeline, options, vars))
 }
 
 fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {

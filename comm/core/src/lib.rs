@@ -6,7 +6,9 @@ mod call;
 mod communicator;
 mod cuda;
 mod error;
+mod group;
 mod host;
+mod job;
 mod mesh;
 mod wait;
 
@@ -15,5 +17,6 @@ pub use call::{Call, Direction, Factor, Message, Reduction, Stream};
 pub use communicator::{Communicator, Settings};
 pub use cuda::driver::Gpu;
 pub use error::{Error, ErrorKind, Result};
-pub use rsrun_kernels::{DataType, Operator};
+pub use group::Group;
+pub use rsrun_kernels::{DataType, E4M3, E5M2, Element, Operator, bf16, f16};
 pub use rsrun_plan::Collective;

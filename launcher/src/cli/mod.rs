@@ -15,6 +15,7 @@ pub use options::{Comm, Options, RendezvousBackend, SshClient, StoreOptions, Sub
 use crate::vars::Vars;
 
 pub enum Invocation {
+    Bench,
     Launch(Box<Options>),
     Store(StoreOptions),
     Submit(SubmitOptions),
@@ -23,6 +24,7 @@ pub enum Invocation {
 /// `arguments` excludes the program's name. Help, completions and bad usage end the process here.
 pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
     match arguments.first().and_then(|first| first.to_str()) {
+        Some("bench") => return Invocation::Bench,
         Some("store") => return Invocation::Store(StoreOptions::parse_from(arguments)),
         Some("submit") => return Invocation::Submit(SubmitOptions::parse_from(arguments)),
         _ => {}
