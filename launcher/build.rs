@@ -7,7 +7,9 @@ use std::{env, fs};
 use sha2::{Digest, Sha256};
 
 fn main() {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+    // Read now and not at compile time: cargo reuses this script after the checkout has been moved or copied.
+    let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
+    let workspace = package.parent().unwrap();
     let bundle_id = hash_sources(workspace, &["comm", "kernels", "Cargo.toml", "Cargo.lock"], "");
     let build_id = hash_sources(workspace, &["launcher", "rendezvous", "configs/profiles"], &bundle_id);
     println!("cargo::rustc-env=RSRUN_BUILD_ID={build_id}");
