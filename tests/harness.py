@@ -72,6 +72,23 @@ def lines(text):
     return sorted(text.splitlines())
 
 
+def read_until(stream, text):
+    """The lines up to the first that contains `text`."""
+    said = ""
+    while text not in said:
+        line = stream.readline()
+        assert line, f"{text!r} never came:\n{said}"
+        said += line
+    return said
+
+
+def screen_of(stderr):
+    """The verdict. With all else that was said, it must fit a screen."""
+    assert len(stderr.splitlines()) <= 25, stderr
+    assert "\nerror: " in "\n" + stderr, stderr
+    return stderr[("\n" + stderr).rindex("\nerror: ") :]
+
+
 def wait_until(condition, what):
     deadline = time.monotonic() + 60
     while not condition():

@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
-from harness import RSRUN, TRAIN, assert_same_weights, finish, lines, run, shell, started
+from harness import RSRUN, TRAIN, assert_same_weights, finish, lines, run, screen_of, shell, started
 
 PORTS = itertools.count(21000)
 PLACE = shell("echo $(hostname) $GROUP_RANK $RANK/$WORLD_SIZE $MASTER_ADDR")
@@ -78,7 +80,7 @@ def test_a_killed_agent_ends_the_job(agent, survivors, lost):
     assert [process.stdout.readline() for process in agents.values()] == ["ready\n"] * 2
     with open(f"/proc/{agents[lost].pid}/task/{agents[lost].pid}/children") as children:
         os.kill(int(children.read()), signal.SIGKILL)
-    assert f"the connection to node{lost} was lost" in finish(agents[3 - lost], code=1).stderr
+    assert f"the connection to node{lost} was lost" in screen_of(finish(agents[3 - lost], code=1).stderr)
     finish(agents[lost], code=None)
     assert survivors() == {}
 
@@ -108,22 +110,72 @@ def test_conflicts_stop_every_node(agent, second, third, named):
         agent(node, *flags, *own, *PLACE) for node, own in [(1, []), (2, second), (3, third)] if own is not None
     ]:
         result = finish(process, code=1)
-        assert (result.stdout, named in result.stderr) == ("", True)
+        assert (result.stdout, named in screen_of(result.stderr)) == ("", True)
 
 
-def test_another_jobs_agent_is_turned_away(agent):
+def test_another_jobs_agent_stops_a_job_that_is_forming(agent):
+    flags = c10d(2)
+    for process in agent(1, *flags, *PLACE), agent(3, *flags, "--rdzv-id=other", *PLACE):
+        verdict = screen_of(finish(process, code=1).stderr)
+        assert "node3 has --rdzv-id other but the job on node1 has --rdzv-id job" in verdict
+
+
+def test_another_build_stops_both_sides(cluster, agent, tmp_path):
+    build = run(RSRUN, "--version").stdout.split()[-1]
+    other_build = build[:-4] + "zzzz"
+    (tmp_path / "rsrun").write_bytes(RSRUN.read_bytes().replace(build.encode(), other_build.encode()))
+    (tmp_path / "rsrun").chmod(0o755)
     flags = c10d(2)
     host = agent(1, *flags, *PLACE)
-    stranger = finish(agent(3, *flags, "--rdzv-id=other", *PLACE), code=1)
-    assert "node3 has --rdzv-id other but the job on node1 has --rdzv-id job" in stranger.stderr
-    assert len(outputs([host, agent(2, *flags, *PLACE)])) == 2
+    for result in run(*cluster.on("node2"), tmp_path / "rsrun", *flags, *PLACE, code=1), finish(host, code=1):
+        assert f"node2 runs rsrun {other_build} but node1 runs rsrun {build}" in screen_of(result.stderr)
 
 
-def test_a_job_that_never_forms_says_what_is_missing(cluster):
-    flags = [*static(3), "--rdzv-conf=timeout=0.5"]
-    host = run(*cluster.on("node1"), RSRUN, *flags, *PLACE, code=1)
-    assert "1 of 3 nodes have joined (node1); missing: node rank 1-2" in host.stderr
-    assert "refuses connections" in run(*cluster.on("node2"), RSRUN, *flags, "--node-rank=1", *PLACE, code=1).stderr
+def test_a_missing_node_is_named_on_the_others_until_they_give_up(agent):
+    flags = [*static(3), "--wait-notice=1", "--rdzv-conf=timeout=8"]
+    for process in [agent(rank + 1, *flags, f"--node-rank={rank}", *PLACE) for rank in range(2)]:
+        stderr = finish(process, code=1).stderr
+        assert stderr.count("2 of 3 nodes have joined (node[1-2]); missing: node rank 2") >= 2
+        assert screen_of(stderr).startswith("error: giving up")
+
+
+def test_a_missing_task_of_srun_is_named_by_its_host(cluster):
+    task = f"[ $SLURM_PROCID = 2 ] || exec {RSRUN} --rdzv-conf=timeout=4 --no-python true"
+    assert "missing: node3" in screen_of(run(*cluster.on("login"), "srun", "-N3", "sh", "-c", task, code=1).stderr)
+
+
+@pytest.mark.parametrize(
+    ("master", "seen"),
+    [("node9", "is not a known name"), ("node2", "refuses connections"), ("node1", "does not answer, as if")],
+)
+def test_a_node_says_why_it_cannot_reach_the_coordinator(cluster, agent, master, seen):
+    port = next(PORTS)
+    cluster.control("block", "node1", str(port))
+    try:
+        flags = ["--nnodes=3", "--node-rank=2", f"--master-addr={master}", f"--master-port={port}"]
+        stderr = finish(agent(3, *flags, "--wait-notice=3.5", "--rdzv-conf=timeout=4", *PLACE), code=1).stderr
+    finally:
+        cluster.control("unblock", "node1")
+    assert f"node3 cannot reach the coordinator: {master}:{port} {seen}" in screen_of(stderr)
+
+
+def test_a_port_that_another_program_holds(cluster, agent):
+    flags = static(2)
+    port = flags[-1].partition("=")[2]
+    listen = f"import socket; s = socket.create_server(('', {port})); print(flush=True); input()"
+    with started(*cluster.on("node1"), sys.executable, "-c", listen, stdin=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert f"port {port} is already in use" in screen_of(finish(agent(1, *flags, *PLACE), code=1).stderr)
+        caller = agent(2, *flags, "--node-rank=1", *PLACE)
+        assert "is held by something that is not an rsrun coordinator" in caller.stderr.readline()
+
+
+def test_a_coordinator_that_expects_fewer_nodes_starts_no_smaller_world(agent):
+    flags = static(3)
+    for process in agent(1, *flags, "--nnodes=2", *PLACE), agent(2, *flags, "--node-rank=1", *PLACE):
+        result = finish(process, code=1)
+        assert result.stdout == ""
+        assert "node1 has --nnodes 2 but node2 has --nnodes 3" in screen_of(result.stderr)
 
 
 def test_an_elastic_job_starts_small_and_grows(agent):

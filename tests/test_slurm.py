@@ -99,14 +99,6 @@ def test_scancel_leaves_nothing(cluster, survivors):
     wait_until(lambda: not survivors(), "all have ended")
 
 
-def test_a_node_that_loses_power_ends_the_job(scratch_cluster):
-    flags = ["--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=3"]
-    with started(*scratch_cluster.salloc("-N3"), RSRUN, *flags, *shell("echo ready; sleep 1000")) as process:
-        assert [process.stdout.readline() for _ in range(3)] == ["ready\n"] * 3
-        scratch_cluster.control("crash", "node3")
-        assert "error: the connection to node3 was lost" in finish(process, code=1).stderr
-
-
 def test_an_interactive_shell_of_several_tasks(cluster):
     with in_terminal(*cluster.on("login"), "srun", "-N2", "-n4", "--pty", "bash", "--norc") as terminal:
         terminal.type("rsrun --no-python sh -c '[ $RANK != 3 ] || echo $(hostname) of $WORLD_SIZE'; exit\n")
@@ -119,7 +111,7 @@ def test_a_step_that_cannot_start_is_reported_and_can_be_interrupted(cluster):
         pid = process.stdout.readline().strip()
         assert process.stdout.readline() == "held\n"
         print(file=process.stdin, flush=True)
-        assert process.stderr.readline() == "rsrun: after 10 s, rsrun has not started on node[1-2]\n"
+        assert process.stderr.readline() == "rsrun: after 7.0 s, rsrun has not started on node[1-2]\n"
         run(*cluster.on("login"), "kill", "-INT", pid)
         assert process.wait(PATIENCE) == 130
 

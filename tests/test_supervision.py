@@ -104,7 +104,7 @@ def test_a_failure_ends_everything_with_the_ranks_code_and_last_words(launch, su
     verdict = run(*launch, *shell(script), code=code).stderr.split("error: ")[1].splitlines()
     assert verdict[0].startswith("rank 1 (")
     assert verdict[0].endswith(how)
-    assert verdict[1:] == ["  | disk on fire", "  The other rank has ended too."]
+    assert verdict[1:-1] == ["  | disk on fire", "  The other rank has ended too."]
     assert survivors() == {}
 
 

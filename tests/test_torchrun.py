@@ -14,7 +14,7 @@ from torch.distributed.run import get_args_parser
 
 TORCHRUN = Path(sys.executable).with_name("torchrun")
 WORLD = shell("echo $WORLD_SIZE")
-ONLY_OURS = {"PYTHONPATH", "RSRUN_ADDRESS", "RSRUN_EXIT_NOTICE", "RSRUN_NCCL", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"}
+ONLY_OURS = ("PYTHONPATH", "RSRUN_", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
 def free_port():
@@ -33,7 +33,7 @@ def test_the_environment_is_torchruns(extra, tmp_path):
         for rank, variables in enumerate(ranks):
             error_file = variables.pop("TORCHELASTIC_ERROR_FILE")
             assert re.fullmatch(rf"{tmp_path}/tmp/torchelastic_\w+/j_\w+/attempt_0/{rank}/error.json", error_file)
-        seen.append([{name: value for name, value in ranks.items() if name not in ONLY_OURS} for ranks in ranks])
+        seen.append([{name: its[name] for name in its if not name.startswith(ONLY_OURS)} for its in ranks])
     assert seen[0] == seen[1]
 
 
@@ -188,7 +188,9 @@ def test_console_and_log_files_are_torchruns(flags, tmp_path):
         (directory,) = logs.iterdir()
         files = {str(path.relative_to(directory)): lines(path.read_text()) for path in directory.rglob("*.log")}
         seen.append((lines(result.stdout), [line for line in lines(result.stderr) if "err " in line], files))
-    assert seen[0] == seen[1]
+    # rsrun also keeps the streams that torchrun only shows.
+    assert seen[0][:2] == seen[1][:2]
+    assert seen[1][2] == {name: seen[0][2].get(name) for name in seen[1][2]}
 
 
 def test_the_root_cause_is_copied_to_the_launchers_error_file(tmp_path):

@@ -33,10 +33,15 @@ pub fn launch<Own: Parser>(
     crate::start_job(options, vars)
 }
 
+pub fn is_running(subcommand: &str, options: &Options) -> bool {
+    options.command.iter().take(3).eq([THIS_BINARY, RANK_ARGUMENT, subcommand])
+}
+
 /// `program` is the subcommand's name and its own arguments, ready for `Parser::parse_from`.
-pub fn run_rank(program: &[OsString]) -> Result<i32> {
+pub fn run_rank(program: &[OsString], vars: &Vars) -> Result<i32> {
     match program.first().and_then(|name| name.to_str()) {
         Some("bench") => crate::bench::run_rank(&Parser::parse_from(program)),
+        Some("doctor") => crate::doctor::run_rank(vars),
         _ => bail!("{RANK_ARGUMENT} is for rsrun's own use"),
     }
 }

@@ -20,11 +20,15 @@ const FILES: &[(&str, &[u8])] = &[
     ("_rsrun/librsrun.so", include_bytes!(env!("RSRUN_LIBRARY"))),
     python_file!("sitecustomize.py"),
     python_file!("_rsrun/__init__.py"),
+    python_file!("_rsrun/agent.py"),
     python_file!("_rsrun/backend.py"),
+    python_file!("_rsrun/checkup.py"),
     python_file!("_rsrun/library.py"),
+    python_file!("_rsrun/records.py"),
     python_file!("_rsrun/registration.py"),
     python_file!("_rsrun/shim.py"),
     python_file!("_rsrun/startup.py"),
+    python_file!("_rsrun/whereabouts.py"),
 ];
 
 /// Returns the directory to put on `PYTHONPATH`. It is named by its contents, so no stale copy is ever loaded.

@@ -5,10 +5,13 @@ mod bench;
 mod builtin;
 mod bundle;
 mod cli;
+mod diagnosis;
+mod doctor;
 mod dry_run;
 mod gpus;
 mod hostlist;
 mod launch;
+mod lookout;
 mod network;
 mod node;
 mod output;
@@ -16,6 +19,7 @@ mod process;
 mod profile;
 mod rank;
 mod remote;
+mod status;
 mod store_command;
 mod submit;
 mod text_file;
@@ -58,12 +62,14 @@ fn run() -> Result<i32> {
     if let [_, flag, program @ ..] = &arguments[..]
         && flag == builtin::RANK_ARGUMENT
     {
-        return builtin::run_rank(program);
+        return builtin::run_rank(program, &vars);
     }
     match cli::parse(&arguments[1..], &vars) {
         Invocation::Store(options) => store_command::run(&options),
+        Invocation::Status(options) => status::run(&options),
         Invocation::Submit(options) => submit::run(&options, &vars),
         Invocation::Bench => bench::launch(&arguments[2..], vars),
+        Invocation::Doctor => doctor::launch(&arguments[2..], vars),
         Invocation::Launch(options) => start_job(*options, vars),
     }
 }

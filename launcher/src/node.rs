@@ -95,7 +95,7 @@ impl Node {
     }
 }
 
-fn nccl_conf(vars: &Vars) -> Vec<Setting> {
+pub fn nccl_conf(vars: &Vars) -> Vec<Setting> {
     let own = vars
         .text("NCCL_CONF_FILE")
         .map(PathBuf::from)

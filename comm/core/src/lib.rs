@@ -9,6 +9,7 @@ mod error;
 mod group;
 mod host;
 mod job;
+mod job_store;
 mod mesh;
 mod wait;
 
@@ -18,5 +19,6 @@ pub use communicator::{Communicator, Settings};
 pub use cuda::driver::Gpu;
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
+pub use job_store::JobStore;
 pub use rsrun_kernels::{DataType, E4M3, E5M2, Element, Operator, bf16, f16};
 pub use rsrun_plan::Collective;

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 from importlib.machinery import PathFinder
+
+from _rsrun.agent import Agent
+from _rsrun.whereabouts import Whereabouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,23 +17,24 @@ if TYPE_CHECKING:
 
 
 def run() -> None:
-    # Removed, so that the rank's own children do not speak for it.
-    instructions = os.environ.pop("RSRUN_EXIT_NOTICE", None)
-    if instructions:
-        atexit.register(send_exit_notice, os.getpid(), *instructions.split())
-    sys.meta_path.insert(0, TorchWatcher())
+    whereabouts = Whereabouts()
+    instructions = os.environ.get("RSRUN_AGENT", "").split()
+    # Of the Python processes below this one, only those that import torch may turn out to be the real rank.
+    if len(instructions) == 3:
+        os.environ["RSRUN_AGENT"] += " nested"
+        call_agent(instructions, whereabouts)
+        instructions = []
+    sys.meta_path.insert(0, TorchWatcher(instructions, whereabouts))
     run_shadowed_sitecustomize()
 
 
-def send_exit_notice(rank_pid: int, address: str, notice: str) -> None:
-    """Tells the agent when this rank began to end, which is before its peers can fail because of it."""
-    if os.getpid() != rank_pid:
+def call_agent(instructions: list[str], whereabouts: Whereabouts) -> None:
+    try:
+        address, key, stderr = instructions[:3]
+        Agent(address, key, stderr, whereabouts).attend()
+    except (OSError, RuntimeError):
+        # In a container with a network of its own, the rank runs without being watched.
         return
-    import contextlib
-    import socket
-
-    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as agent:
-        agent.sendto(notice.encode(), socket.MSG_DONTWAIT, "\0" + address)
 
 
 def run_shadowed_sitecustomize() -> None:
@@ -49,7 +52,8 @@ def run_shadowed_sitecustomize() -> None:
 class TorchWatcher:
     """Acts just before and just after the program imports torch, if it ever does."""
 
-    searching = False
+    def __init__(self, instructions: list[str], whereabouts: Whereabouts) -> None:
+        self.instructions, self.whereabouts, self.searching = instructions, whereabouts, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != "torch" or self.searching:
@@ -71,9 +75,13 @@ class TorchWatcher:
                 from _rsrun.shim import serve_nccl
 
                 del loader.exec_module
+                if self.instructions:
+                    call_agent(self.instructions, self.whereabouts)
+                self.instructions, self.whereabouts.stage = [], "Importing"
                 serve_nccl(os.path.join(directory, "lib", "libtorch_cuda.so"))
                 load(module)
                 register_backend(module)
+                self.whereabouts.stage = "Imported"
 
             loader.exec_module = load_with_rsrun  # type: ignore[method-assign]
         return spec

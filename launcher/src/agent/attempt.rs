@@ -1,75 +1,53 @@
 //! One attempt on one node: starts the ranks, watches them, and reports how they ended.
 
-use std::fs;
-use std::io::{self, Read};
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io;
 use std::process::Command;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
-use rsrun_proto::job::{Assignment, Failure, Order, Report};
+use rsrun_proto::job::{Assignment, Notice, Order, Report};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
 
-use super::exit_notices::{self, ExitNotices};
-use super::ranks::{Casualty, Progress, Ranks};
+use super::autopsy::{ERROR_FILE, Record};
+use super::ranks::{Progress, Ranks};
 use super::routes::{self, Writer};
 use super::{Equipment, Member, last_words, sleep_until};
+use crate::lookout::{Lookout, hooks};
 use crate::output::pump;
 use crate::process::signals::Interruption;
 use crate::rank::environment::Environment;
 use crate::rank::{self, command};
 
-const ERROR_FILE: &str = "error.json";
-const MAX_ERROR_FILE_BYTES: u64 = 512 << 10;
-
-/// What is kept of a rank to explain its failure.
-struct Record {
-    directory: Option<PathBuf>,
-    /// The ends of its streams, with stderr last.
-    tails: Vec<oneshot::Receiver<Vec<u8>>>,
-    start_error: Option<String>,
-}
+/// How often the ranks are asked where they are, unless the user wants word of shorter waits.
+const PATROL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Member {
     /// Returns whether all ranks ended well by themselves.
     pub(super) async fn run_attempt(&mut self, assignment: &Assignment) -> Result<bool> {
         if self.interrupted {
-            self.report(Report::Finished { failure: None });
+            self.report(Report::Finished { failures: Vec::new() });
             return Ok(false);
         }
-        let (notices, started) = (ExitNotices::open()?, Instant::now());
+        let (store, started) = (self.membership.server.store(), Instant::now());
+        let lookout = Lookout::new(self.equipment.node.slots.len(), store, assignment.store_port)?;
+        self.lookout = Some(lookout.clone());
         let (all_ended, end_of_ranks) = io::pipe()?;
         let mut ranks = Ranks::new(self.agent.options.shutdown_timeout());
-        let records = self.start_ranks(assignment, &mut ranks, &notices, Arc::new(all_ended))?;
-        self.watch(&mut ranks, &notices).await?;
+        let records = self.start_ranks(assignment, &mut ranks, &lookout, Arc::new(all_ended))?;
+        self.watch(&mut ranks, &lookout).await?;
         drop(end_of_ranks);
-
-        let mut failures = Vec::new();
-        for (index, mut record) in records.into_iter().enumerate() {
-            let mut tail = Vec::new();
-            // This waits until all output has been passed on.
-            for stream in record.tails.drain(..) {
-                tail = stream.await.ok().filter(|later| !later.is_empty()).unwrap_or(tail);
-            }
-            if let Some(casualty) = ranks.casualties.iter().find(|casualty| casualty.index == index) {
-                failures.push((casualty.began, self.describe(casualty, record, &tail, assignment, started)));
-            }
-        }
-        let first = failures.into_iter().min_by_key(|(began, failure)| (failure.blames_peer, *began));
-        self.report(Report::Finished {
-            failure: first.map(|(began, failure)| Failure { ago: began.elapsed(), ..failure }),
-        });
-        Ok(!ranks.is_stopping())
+        self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
+        Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
     }
 
     fn start_ranks(
         &self,
         assignment: &Assignment,
         ranks: &mut Ranks,
-        notices: &ExitNotices,
+        lookout: &Lookout,
         all_ended: Arc<io::PipeReader>,
     ) -> Result<Vec<Record>> {
         let (agent, Equipment { node, bundle, logs }) = (&self.agent, &self.equipment);
@@ -97,7 +75,6 @@ impl Member {
                 .settings(index, error_file.as_deref())
                 .into_iter()
                 .for_each(|setting| vars.set(setting.name, setting.value));
-            vars.set(exit_notices::VARIABLE, notices.instructions(index));
             let mut command = command::build(&agent.options, &agent.vars, local_rank);
             command.env_clear().envs(vars.iter());
             if let Some(head) = &agent.head {
@@ -105,18 +82,27 @@ impl Member {
             }
 
             let rank = assignment.first_rank + index;
-            let writer = Writer { rank, local_rank, host: &self.host, directory: directory.as_deref() };
+            let writer = Writer {
+                rank,
+                local_rank,
+                host: &self.host,
+                directory: directory.as_deref(),
+                is_temporary: logs.is_temporary(),
+            };
             let pumps = routes::plan(&agent.options, &writer, destinations)?.into_iter();
             let pumps = pumps.map(|route| pump::start(route, agent.audience.clone(), all_ended.clone()));
             let (streams, tails): (Vec<_>, _) =
                 pumps.collect::<io::Result<_>>().context("cannot carry the ranks' output")?;
-            command.stdout(streams[0].try_clone()?).stderr(streams[streams.len() - 1].try_clone()?);
+            let stderr = File::from(streams[streams.len() - 1].try_clone()?);
+            command.env(hooks::VARIABLE, lookout.instructions(index, &stderr));
+            command.stdout(streams[0].try_clone()?).stderr(stderr);
 
             let failure_to_start = describe_start_error(&command);
             let started = rank::spawn(command, slot.cpus.as_ref()).map_err(failure_to_start);
             ranks.add(started.as_ref().copied().map_err(|(code, _)| *code));
+            lookout.started(index as usize, started.as_ref().ok().copied());
             let start_error = started.err().map(|(_, message)| message);
-            records.push(Record { directory, tails, start_error });
+            records.push(Record { rank, directory, streams: tails, start_error });
             if !ranks.casualties.is_empty() {
                 break;
             }
@@ -130,14 +116,24 @@ impl Member {
     }
 
     /// Returns when no process is left.
-    async fn watch(&mut self, ranks: &mut Ranks, notices: &ExitNotices) -> Result<()> {
+    async fn watch(&mut self, ranks: &mut Ranks, lookout: &Lookout) -> Result<()> {
         let mut child_ended = signal(SignalKind::child())?;
-        let mut connected = true;
+        let patience = self.agent.options.patience();
+        let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
+        let interval = PATROL_INTERVAL.min(shortest_wait / 2);
+        let (mut connected, mut reported, mut next_patrol) = (true, 0, Instant::now() + interval);
         loop {
-            ranks.reap();
-            if let Some(casualty) = ranks.casualties.first().filter(|_| !ranks.is_stopping()) {
-                self.report(Report::Failing { ago: casualty.began.elapsed() });
-                ranks.stop(Signal::SIGTERM, Some(casualty.began));
+            // A notice comes before the exit that it announces.
+            lookout.take_exit_notices().into_iter().for_each(|index| ranks.note_exit_notice(index));
+            ranks.reap().into_iter().for_each(|(index, exit)| lookout.ended(index, exit));
+            while let Some(casualty) = ranks.casualties.get(reported).filter(|_| !ranks.is_stopping()) {
+                reported += 1;
+                let blames_peer = lookout.raised(casualty.index).as_deref().is_some_and(last_words::blames_a_peer);
+                self.report(Report::Failing { ago: casualty.began.elapsed(), blames_peer });
+                // Otherwise the coordinator first looks for the peer.
+                if !blames_peer {
+                    ranks.stop(Signal::SIGTERM, Some(casualty.began));
+                }
             }
             let deadline = match ranks.advance() {
                 Progress::Waiting(deadline) => deadline,
@@ -148,9 +144,11 @@ impl Member {
                 }
             };
             tokio::select! {
-                // A notice comes before the exit that it announces.
-                biased;
-                index = notices.next() => ranks.note_exit_notice(index),
+                () = lookout.listen() => {}
+                () = sleep_until(Some(next_patrol)) => {
+                    next_patrol = Instant::now() + interval;
+                    lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
+                }
                 _ = child_ended.recv() => {}
                 interruption = self.interruptions.next() => match interruption {
                     Interruption::Stop(signal) => {
@@ -164,39 +162,17 @@ impl Member {
                         let began = trouble_began.and_then(|ago| Instant::now().checked_sub(ago));
                         ranks.stop(signal.try_into().unwrap_or(Signal::SIGTERM), began);
                     }
-                    // No other order comes before we have reported the end, so the coordinator has gone.
-                    _ => {
+                    Some(order) => self.serve(order),
+                    None => {
                         connected = false;
+                        if self.speaks_without_coordinator() && !ranks.is_stopping() {
+                            self.serve(Order::Tell(Notice::NodeLost(self.membership.coordinator_name.clone())));
+                        }
                         ranks.stop(Signal::SIGTERM, None);
                     }
                 },
                 () = sleep_until(deadline) => {}
             }
-        }
-    }
-
-    fn describe(
-        &self,
-        casualty: &Casualty,
-        record: Record,
-        tail: &[u8],
-        assignment: &Assignment,
-        started: Instant,
-    ) -> Failure {
-        let last_words = record.start_error.map_or_else(|| last_words::pick(tail), |message| vec![message]);
-        let directory =
-            record.directory.filter(|path| fs::read_dir(path).is_ok_and(|mut files| files.next().is_some()));
-        let error_file = directory.as_ref().and_then(|directory| fs::File::open(directory.join(ERROR_FILE)).ok());
-        Failure {
-            rank: assignment.first_rank + casualty.index as u32,
-            host: self.host.clone(),
-            exit: casualty.exit.clone(),
-            ran_for: casualty.began - started,
-            ago: casualty.began.elapsed(),
-            blames_peer: last_words::blame_a_peer(&last_words),
-            last_words,
-            error_file: error_file.and_then(|file| io::read_to_string(file.take(MAX_ERROR_FILE_BYTES)).ok()),
-            log_directory: directory.map(|path| path.display().to_string()),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rsrun_proto::job::Hello;
 use rsrun_server::probe::describe;
 use rsrun_server::{Greeted, greet};
@@ -18,7 +18,6 @@ use super::mailbox::Mailbox;
 use crate::verdict;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const FIRST_NOTICE: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How much later each less likely host or port is first tried.
@@ -67,12 +66,14 @@ pub async fn until_answered(agent: &Agent, hello: &Hello, candidates: Candidates
         }
     }
 
-    let (start, mut next_notice) = (Instant::now(), FIRST_NOTICE);
+    let (start, mut next_notice) = (Instant::now(), agent.options.patience().first_notice);
     let (mut findings, mut posted, mut next_look) = (BTreeMap::new(), None, start + STAGGER / 2);
     loop {
         tokio::select! {
             Some((index, place, outcome)) = heard.recv() => match outcome {
-                Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => return check_same_job(hello, &greeted.peer).map(|()| greeted),
+                Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => {
+                    return hello.conflict_with(&greeted.peer).map_or(Ok(greeted), |conflict| Err(anyhow!(conflict)));
+                }
                 Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),
                 Err(finding) => drop(findings.insert(index, format!("{place} {finding}"))),
             },
@@ -120,18 +121,6 @@ async fn call(host: &str, port: u16, hello: &Hello, silence_limit: Duration) -> 
         };
     }
     Err(finding)
-}
-
-fn check_same_job(ours: &Hello, theirs: &Hello) -> Result<()> {
-    let (here, there) = (&ours.host, &theirs.host);
-    ensure!(ours.build == theirs.build, "{here} runs rsrun {} but {there} runs rsrun {}", ours.build, theirs.build);
-    ensure!(
-        ours.job == theirs.job,
-        "{here} has {} but the job on {there} has {}\nhint: two jobs need two ports",
-        ours.job,
-        theirs.job
-    );
-    Ok(())
 }
 
 pub fn host_and_port(host: &str, port: u16) -> String {

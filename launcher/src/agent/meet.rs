@@ -56,7 +56,8 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
     };
     let approach = meeting.approach(agent).await?;
     let (options, place) = (&agent.options, &agent.place);
-    let hello = Hello { build: crate::BUILD.into(), job: meeting.job, host: host.into() };
+    let insists = matches!(approach, Approach::Call(Candidates { is_certain: true, .. }));
+    let hello = Hello { build: crate::BUILD.into(), job: meeting.job, host: host.into(), insists };
     let mut attachment = node.attachment.clone();
     if !place.is_on_one_machine {
         let listener = listen(None, &[0])?;
@@ -80,11 +81,14 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         Approach::Listen(listener) => {
             let rules = Rules {
                 nodes: place.agents,
+                hosts: place.hosts.clone(),
                 machines: place.machines,
                 max_restarts: options.max_restarts,
                 join_timeout: options.rdzv_conf.join_timeout,
                 last_call: options.rdzv_conf.last_call,
-                accepts_replacements: !place.started_together,
+                started_together: place.started_together,
+                patience: options.patience(),
+                diagnose: crate::diagnosis::diagnose,
             };
             let offer = offer(&listener);
             let (server, arrivals) = listener.serve();

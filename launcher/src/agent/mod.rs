@@ -1,9 +1,9 @@
 //! The agent: joins the job, and runs this node's ranks whenever the coordinator says so.
 
 mod attempt;
+mod autopsy;
 mod calling;
-mod exit_notices;
-mod last_words;
+pub mod last_words;
 mod mailbox;
 mod meet;
 mod pmi;
@@ -14,20 +14,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use rsrun_proto::job::{Assignment, Cause, Order, Report};
 use rsrun_server::probe;
 
 use crate::cli::Options;
+use crate::lookout::Lookout;
 use crate::node::Node;
 use crate::output::Audience;
 use crate::output::logs::Logs;
 use crate::process::signals::{Interruption, Interruptions};
 use crate::remote::uplink::HeadLine;
+use crate::status::desk::Desk;
 use crate::topology::{Meeting, Place};
 use crate::vars::Vars;
 use crate::verdict::{self, Ending};
-use crate::{bundle, hostlist};
+use crate::{bundle, doctor, hostlist};
 use meet::Membership;
 pub use meet::Whereabouts;
 
@@ -59,6 +61,9 @@ struct Member {
     membership: Membership,
     interruptions: Interruptions,
     interrupted: bool,
+    /// Of the latest attempt.
+    lookout: Option<Lookout>,
+    desk: Desk,
 }
 
 impl Agent {
@@ -78,7 +83,12 @@ impl Agent {
                 return Ok(Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
             }
         };
-        let mut member = Member { agent: self, host, equipment, membership, interruptions, interrupted: false };
+        let desk = Desk::open(&self.place, &self.vars, membership.link.reports.downgrade())?;
+        if self.options.writes_log_files() {
+            equipment.logs.keep();
+        }
+        let mut member =
+            Member { agent: self, host, equipment, membership, interruptions, interrupted: false, lookout: None, desk };
         let ending = member.follow_orders().await;
         let link = member.membership.link;
         drop(link.reports);
@@ -116,8 +126,11 @@ impl Member {
                     return Ok(Ending::default());
                 }
             };
-            leave_at = None;
-            match order.ok_or_else(|| self.coordinator_lost())? {
+            let Some(order) = order else { return self.coordinator_lost().await };
+            if !matches!(order, Order::Look(_) | Order::Answer(_) | Order::Tell(_)) {
+                leave_at = None;
+            }
+            match order {
                 Order::Probe(target) => {
                     let own: Vec<_> = self
                         .equipment
@@ -144,21 +157,62 @@ impl Member {
                         && !self.agent.place.started_together;
                     leave_at = may_leave.then(|| Instant::now() + self.agent.options.exit_barrier_timeout());
                 }
-                // It crossed our report that the ranks have ended.
-                Order::Stop { .. } => {}
                 Order::StandBy => self.say(&format!("the job has all its nodes, so {} waits as a spare", self.host)),
-                Order::Waiting(absence) => self.say(&verdict::absence(&absence)),
-                Order::Restarting(cause) if self.speaks() => {
-                    self.say(&format!("restarting: {}", verdict::headline(&cause)))
+                Order::Restarting(cause) => {
+                    self.keep_logs_after(&cause);
+                    if self.speaks() {
+                        self.agent.audience.say(&verdict::screen("rsrun: restarting: ", &cause));
+                    }
                 }
-                Order::Restarting(_) => {}
-                Order::End(None) => return Ok(Ending::default()),
-                Order::End(Some(cause)) if self.speaks() => return Ok(Ending::from(&cause)),
-                Order::End(Some(cause)) if self.agent.head.is_some() => {
-                    return Ok(Ending { message: None, ..Ending::from(&cause) });
-                }
-                Order::End(Some(cause)) => return Ok(Ending::from(&cause).left_to_another().await),
+                Order::End(cause) => return Ok(self.end(cause, self.speaks()).await),
+                order => self.serve(order),
             }
+        }
+    }
+
+    /// Carries out an order that may come at any time.
+    fn serve(&self, order: Order) {
+        match order {
+            Order::Look(number) => {
+                let (lookout, reports) = (self.lookout.clone(), self.membership.link.reports.downgrade());
+                tokio::spawn(async move {
+                    let sighting = lookout?.look().await;
+                    reports.upgrade()?.send(Report::Seen(number, sighting)).ok()
+                });
+            }
+            Order::Answer(status) => self.desk.answer(&status),
+            Order::Tell(notice) => {
+                // A stalled terminal must not hold up the watch.
+                let audience = self.agent.audience.clone();
+                tokio::task::spawn_blocking(move || audience.say(&verdict::notice(&notice)));
+            }
+            // A stop has crossed our report that the ranks have ended.
+            _ => {}
+        }
+    }
+
+    async fn end(&self, cause: Option<Cause>, speaks: bool) -> Ending {
+        let ending = cause.as_ref().map_or_else(Ending::default, |cause| {
+            doctor::ending(&self.agent.options, cause).unwrap_or_else(|| {
+                self.keep_logs_after(cause);
+                cause.into()
+            })
+        });
+        if let Some(path) = self.equipment.logs.verdict_file()
+            && let Err(error) = std::fs::write(&path, verdict::file::contents(cause.as_ref(), &ending))
+        {
+            self.say(&format!("cannot write {}: {error}", path.display()));
+        }
+        match cause {
+            Some(_) if !speaks && self.agent.head.is_some() => Ending { message: None, ..ending },
+            Some(_) if !speaks => ending.left_to_another().await,
+            _ => ending,
+        }
+    }
+
+    fn keep_logs_after(&self, cause: &Cause) {
+        if matches!(cause, Cause::RankFailed { .. } | Cause::Hung { .. } | Cause::NodeLost { .. }) {
+            self.equipment.logs.keep();
         }
     }
 
@@ -185,9 +239,19 @@ impl Member {
         self.report(Report::Interrupted { signal });
     }
 
-    fn coordinator_lost(&self) -> anyhow::Error {
-        let host = self.membership.coordinator_name.clone();
-        anyhow!("{}", verdict::headline(&Cause::NodeLost { host }))
+    async fn coordinator_lost(&self) -> Result<Ending> {
+        let cause = Cause::NodeLost { host: self.membership.coordinator_name.clone() };
+        // Only the head knows whether it is this node that has been cut off, and the job goes on.
+        if self.agent.head.is_some() {
+            self.end(Some(cause.clone()), true).await;
+            bail!("{}", verdict::headline(&cause));
+        }
+        Ok(self.end(Some(cause), self.speaks_without_coordinator()).await)
+    }
+
+    /// The last agent is the least likely to have been on the lost node too.
+    fn speaks_without_coordinator(&self) -> bool {
+        self.speaks() || self.agent.place.position == Some(self.agent.place.agents.max - 1)
     }
 
     fn say(&self, message: &str) {

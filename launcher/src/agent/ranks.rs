@@ -25,6 +25,7 @@ struct Rank {
     /// Also its process group. `None` if it could not be started.
     pid: Option<Pid>,
     running: bool,
+    exit: Option<Exit>,
     exit_notice: Option<Instant>,
     told_to_stop: bool,
 }
@@ -82,7 +83,13 @@ impl Ranks {
         if let Err(code) = started {
             self.casualties.push(Casualty { index: self.ranks.len(), exit: Exit::Code(code), began: Instant::now() });
         }
-        self.ranks.push(Rank { pid: started.ok(), running: started.is_ok(), exit_notice: None, told_to_stop: false });
+        self.ranks.push(Rank {
+            pid: started.ok(),
+            running: started.is_ok(),
+            exit: None,
+            exit_notice: None,
+            told_to_stop: false,
+        });
     }
 
     pub fn note_exit_notice(&mut self, index: usize) {
@@ -95,6 +102,14 @@ impl Ranks {
         self.stop.is_some()
     }
 
+    pub fn stopped_for_failure(&self) -> bool {
+        self.stop.as_ref().map_or(!self.casualties.is_empty(), |stop| stop.trouble_began.is_some())
+    }
+
+    pub fn exit_of(&self, index: usize) -> Option<&Exit> {
+        self.ranks[index].exit.as_ref()
+    }
+
     /// Only the first call counts. A rank that was exiting before the trouble began is left to finish, because it
     /// may be the cause and a signal would hide its exit code.
     pub fn stop(&mut self, signal: Signal, trouble_began: Option<Instant>) {
@@ -105,18 +120,21 @@ impl Ranks {
         self.stop = Some(Stop { signal: Signal::SIGKILL, trouble_began: None, kill_at: Instant::now() });
     }
 
-    pub fn reap(&mut self) {
-        let _alive = tree::ABANDONED.lock();
+    /// Returns the ranks that have ended.
+    pub fn reap(&mut self) -> Vec<(usize, Exit)> {
+        let (_alive, mut ended) = (tree::ABANDONED.lock(), Vec::new());
         for (pid, exit) in tree::reap() {
             let Some(index) = self.ranks.iter().position(|rank| rank.running && rank.pid == Some(pid)) else {
                 continue;
             };
             let (rank, now) = (&mut self.ranks[index], Instant::now());
-            rank.running = false;
+            (rank.running, rank.exit) = (false, Some(exit.clone()));
+            ended.push((index, exit.clone()));
             if exit != Exit::Code(0) && !rank.told_to_stop {
                 self.casualties.push(Casualty { index, exit, began: rank.exiting_since(now).unwrap_or(now) });
             }
         }
+        ended
     }
 
     /// Sends the signals that are due.

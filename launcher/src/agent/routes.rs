@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::cli::Options;
-use crate::output::logs::append_to;
+use crate::output::log_file::{LogFile, append_to};
 use crate::output::pump::Route;
 use crate::output::{Destinations, Source, Stream};
 
@@ -15,6 +15,8 @@ pub struct Writer<'a> {
     pub host: &'a str,
     /// The rank's log directory, if there is one.
     pub directory: Option<&'a Path>,
+    /// The user has not chosen where it is.
+    pub is_temporary: bool,
 }
 
 /// Routes for stdout and stderr, or a single one that serves both.
@@ -27,6 +29,11 @@ pub fn plan(options: &Options, writer: &Writer, destinations: Destinations) -> R
     let streams = if together { &Stream::BOTH[1..] } else { &Stream::BOTH[..] };
 
     let routes = streams.iter().map(|&stream| {
+        let name = if together { "output" } else { stream.name() };
+        let log = directory.map(|directory| directory.join(format!("{name}.log"))).map(|path| match logged(stream) {
+            true => LogFile::requested(path),
+            false => Ok(LogFile::on_first_write(path, writer.is_temporary)),
+        });
         let directory = directory.filter(|_| logged(stream));
         let admitted = options.local_ranks_filter.admits(local_rank);
         let filters = [&options.duplicate_stdout_filters, &options.duplicate_stderr_filters][stream as usize];
@@ -46,7 +53,8 @@ pub fn plan(options: &Options, writer: &Writer, destinations: Destinations) -> R
                 (_, true) => prefix(options, writer),
                 (_, false) => String::new(),
             },
-            log: directory.map(|directory| append_to(&directory.join(format!("{}.log", stream.name())))).transpose()?,
+            log: log.transpose()?,
+            log_is_requested: directory.is_some(),
             filter: filter.transpose()?,
         })
     });

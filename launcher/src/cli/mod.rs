@@ -10,13 +10,15 @@ use std::ffi::OsString;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser};
 
-pub use options::{Comm, Options, RendezvousBackend, SshClient, StoreOptions, SubmitOptions};
+pub use options::{Comm, Options, RendezvousBackend, SshClient, StatusOptions, StoreOptions, SubmitOptions};
 
 use crate::vars::Vars;
 
 pub enum Invocation {
     Bench,
+    Doctor,
     Launch(Box<Options>),
+    Status(StatusOptions),
     Store(StoreOptions),
     Submit(SubmitOptions),
 }
@@ -25,6 +27,8 @@ pub enum Invocation {
 pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
     match arguments.first().and_then(|first| first.to_str()) {
         Some("bench") => return Invocation::Bench,
+        Some("doctor") => return Invocation::Doctor,
+        Some("status") => return Invocation::Status(StatusOptions::parse_from(arguments)),
         Some("store") => return Invocation::Store(StoreOptions::parse_from(arguments)),
         Some("submit") => return Invocation::Submit(SubmitOptions::parse_from(arguments)),
         _ => {}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use nix::sys::signal::Signal;
-use rsrun_proto::job::NodeRange;
+use rsrun_proto::job::{NodeRange, Patience};
 
 use super::values::{
     self, Endpoint, Filters, NumaBinding, RankCount, RankFilter, RendezvousSettings, Signals, StreamChoice,
@@ -25,7 +25,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
     name = "rsrun",
     version = crate::BUILD,
     args_override_self = true,
-    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun store --listen ADDR:PORT",
+    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun store --listen ADDR:PORT",
     after_help = "Flags may be spelt with underscores or cut to a unique prefix. PET_<FLAG> sets a torchrun flag's default."
 )]
 pub struct Options {
@@ -182,6 +182,12 @@ pub struct Options {
     /// Begin each line of output with the host and the global rank
     #[arg(long, help_heading = OWN_HEADING)]
     pub label: bool,
+    /// Say who waits for whom once a wait has lasted this long
+    #[arg(long, value_name = "SECONDS", default_value = "7", value_parser = values::positive_seconds, help_heading = OWN_HEADING)]
+    wait_notice: Duration,
+    /// End the attempt once ranks have waited for others this long [default: never]
+    #[arg(long, value_name = "SECONDS", value_parser = values::positive_seconds, help_heading = OWN_HEADING)]
+    hang_timeout: Option<Duration>,
     /// Start nothing; print the placement and each variable with its source
     #[arg(long, help_heading = OWN_HEADING)]
     pub dry_run: bool,
@@ -266,6 +272,15 @@ impl Options {
         vars
     }
 
+    pub fn patience(&self) -> Patience {
+        Patience { first_notice: self.wait_notice, hang_timeout: self.hang_timeout }
+    }
+
+    /// Whether the user has asked for any stream to go to a file.
+    pub fn writes_log_files(&self) -> bool {
+        self.redirects.includes_any() || self.tee.includes_any()
+    }
+
     pub fn shutdown_timeout(&self) -> Duration {
         self.shutdown_timeout.unwrap_or(Duration::from_secs(30))
     }
@@ -289,6 +304,26 @@ pub struct SubmitOptions {
     /// Print the script, and submit nothing
     #[arg(long)]
     pub dry_run: bool,
+}
+
+/// Shows a running job of yours: from any of its nodes, or under Slurm from the login node.
+#[derive(Debug, Parser)]
+#[command(name = "rsrun status", bin_name = "rsrun status")]
+pub struct StatusOptions {
+    /// Slurm's job id, the --rdzv-id, or the process id of rsrun [default: your only job]
+    pub job: Option<String>,
+    /// Add the ranks' Python stacks
+    #[arg(long)]
+    pub stacks: bool,
+    /// Print JSON; with --watch, one line for each refresh
+    #[arg(long)]
+    pub json: bool,
+    /// Keep refreshing, with a grid of the ranks, until the job ends
+    #[arg(long)]
+    pub watch: bool,
+    /// Pass the agent's answers on to the `rsrun status` that has started this one
+    #[arg(long, hide = true)]
+    pub relay: bool,
 }
 
 /// Runs the c10d store alone, for any TCPStore client. It admits whoever can reach the address.

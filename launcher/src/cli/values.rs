@@ -42,6 +42,12 @@ pub fn seconds(text: &str) -> Result<Duration> {
     ))
 }
 
+pub fn positive_seconds(text: &str) -> Result<Duration> {
+    let duration = seconds(text)?;
+    ensure!(duration >= Duration::from_millis(100), "it must be at least 0.1 s");
+    Ok(duration)
+}
+
 /// A name or an address; IPv6 may be in brackets.
 pub fn host(text: &str) -> Result<String> {
     let text = text.trim();
@@ -236,6 +242,13 @@ impl StreamChoice {
             StreamChoice::ByLocalRank(masks) => masks.get(&local_rank).copied().unwrap_or(0),
         };
         mask & (1 << stream as u8) != 0
+    }
+
+    pub fn includes_any(&self) -> bool {
+        match self {
+            StreamChoice::Everywhere(mask) => *mask != 0,
+            StreamChoice::ByLocalRank(masks) => masks.values().any(|mask| *mask != 0),
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! The log directory, laid out as torchrun does: `<dir>/<run id>_<random>/attempt_<n>/<local rank>/`.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -13,12 +14,14 @@ pub struct Logs {
     run: Option<PathBuf>,
     /// The directory above that, if rsrun made it up.
     temporary: Option<PathBuf>,
+    /// Even a made-up directory is to stay.
+    is_kept: Cell<bool>,
 }
 
 impl Logs {
     pub fn create(chosen: Option<&OsStr>, temporary_directory: &Path, run_id: &str) -> Result<Logs> {
         let (base, temporary) = match chosen.filter(|chosen| !chosen.is_empty()) {
-            Some(chosen) if chosen == "/dev/null" => return Ok(Logs { run: None, temporary: None }),
+            Some(chosen) if chosen == "/dev/null" => return Ok(Logs::default()),
             Some(chosen) => (std::path::absolute(chosen)?, None),
             None => {
                 let base = private_directory(temporary_directory, "torchelastic")?;
@@ -26,7 +29,20 @@ impl Logs {
             }
         };
         let name: String = run_id.replace('/', "_").chars().take(60).collect();
-        Ok(Logs { run: Some(private_directory(&base, &name)?), temporary })
+        Ok(Logs { run: Some(private_directory(&base, &name)?), temporary, is_kept: false.into() })
+    }
+
+    pub fn is_temporary(&self) -> bool {
+        self.temporary.is_some()
+    }
+
+    pub fn keep(&self) {
+        self.is_kept.set(true);
+    }
+
+    /// Where the verdict goes, unless nobody will be able to read it.
+    pub fn verdict_file(&self) -> Option<PathBuf> {
+        self.run.as_ref().filter(|_| self.is_kept.get() || !self.is_temporary()).map(|run| run.join("verdict.json"))
     }
 
     pub fn attempt(&self, attempt: u32) -> Option<PathBuf> {
@@ -40,14 +56,10 @@ impl Logs {
 
 impl Drop for Logs {
     fn drop(&mut self) {
-        if let Some(temporary) = &self.temporary {
-            remove_empty_directories(temporary);
+        if let Some(temporary) = self.temporary.as_ref().filter(|_| !self.is_kept.get()) {
+            let _ = fs::remove_dir_all(temporary);
         }
     }
-}
-
-pub fn append_to(path: &Path) -> Result<File> {
-    File::options().create(true).append(true).open(path).with_context(|| format!("cannot create {}", path.display()))
 }
 
 fn private_directory(parent: &Path, name: &str) -> Result<PathBuf> {
@@ -59,13 +71,4 @@ fn private_directory(parent: &Path, name: &str) -> Result<PathBuf> {
             .tempdir_in(parent)
     };
     Ok(create().with_context(|| format!("cannot create a log directory in {}", parent.display()))?.keep())
-}
-
-fn remove_empty_directories(directory: &Path) {
-    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            remove_empty_directories(&entry.path());
-        }
-    }
-    let _ = fs::remove_dir(directory);
 }

@@ -1,9 +1,11 @@
 //! The way from a rank's streams to the user's terminal and the log files.
 
 mod lines;
+pub mod log_file;
 pub mod logs;
 pub mod pump;
 pub mod screen;
+mod traceback;
 
 use serde::{Deserialize, Serialize};
 

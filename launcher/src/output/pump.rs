@@ -6,14 +6,19 @@ use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
 use tokio::sync::oneshot;
 
-use super::{Audience, Source};
+use super::log_file::LogFile;
+use super::traceback::{Part, Traceback};
+use super::{Audience, Source, Stream};
 
+const READ_BYTES: usize = 64 << 10;
+const MARK_ROOM: usize = 32;
 const TAIL_BYTES: usize = 16 << 10;
 /// A longer line is matched against the filters in parts.
 const MAX_FILTERED_LINE: usize = 16 << 20;
@@ -25,9 +30,20 @@ pub struct Route {
     /// The rank gets a terminal, because the user has one.
     pub on_terminal: bool,
     pub prefix: String,
-    pub log: Option<File>,
+    pub log: Option<LogFile>,
+    pub log_is_requested: bool,
     /// Lines that contain one of the strings are copied to the file.
     pub filter: Option<(Vec<String>, File)>,
+}
+
+/// What a stream leaves behind.
+#[derive(Default)]
+pub struct Remains {
+    pub tail: Vec<u8>,
+    /// The traceback of an uncaught exception or a crash.
+    pub traceback: Vec<u8>,
+    /// The console would have shown it.
+    pub is_withheld: bool,
 }
 
 /// Returns the descriptor for the rank, and a receiver for the end of what it wrote. The pump stops at the end of
@@ -36,10 +52,19 @@ pub fn start(
     route: Route,
     audience: Arc<dyn Audience>,
     all_ended: Arc<PipeReader>,
-) -> io::Result<(OwnedFd, oneshot::Receiver<Vec<u8>>)> {
+) -> io::Result<(OwnedFd, oneshot::Receiver<Remains>)> {
     let (ours, theirs) =
         if route.on_terminal { pseudo_terminal()? } else { io::pipe().map(|(a, b)| (a.into(), b.into()))? };
-    let pump = Pump { route, audience, input: ours.into(), previous: b'\n', line: Vec::new(), tail: VecDeque::new() };
+    let pump = Pump {
+        route,
+        audience,
+        input: ours.into(),
+        previous: b'\n',
+        line: Vec::new(),
+        tail: VecDeque::new(),
+        traceback: Traceback::default(),
+        is_withheld: false,
+    };
     pump.follow_terminal_size();
     let (done, tail) = oneshot::channel();
     std::thread::Builder::new().spawn(move || done.send(pump.run(&all_ended)))?;
@@ -67,41 +92,77 @@ struct Pump {
     /// The unfinished line, if lines are filtered.
     line: Vec<u8>,
     tail: VecDeque<u8>,
+    traceback: Traceback,
+    is_withheld: bool,
 }
 
 impl Pump {
-    fn run(mut self, all_ended: &PipeReader) -> Vec<u8> {
-        let mut buffer = vec![0; 64 << 10];
+    fn run(mut self, all_ended: &PipeReader) -> Remains {
+        let mut buffer = vec![0; READ_BYTES + MARK_ROOM];
         loop {
+            let patience = self.traceback.due().map(|due| due.saturating_duration_since(Instant::now()));
+            if patience.is_some_and(|patience| patience.is_zero()) {
+                self.release_traceback();
+                continue;
+            }
             let mut watched = [self.input.as_fd(), all_ended.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            if poll(&mut watched, PollTimeout::NONE).is_err() {
+            let timeout = patience.and_then(|patience| patience.try_into().ok()).unwrap_or(PollTimeout::NONE);
+            if !matches!(poll(&mut watched, timeout), Ok(1..)) {
                 continue;
             }
             if watched[0].any() == Some(false) {
                 break;
             }
             // A pseudo-terminal reports its end as an error.
-            let Ok(length @ 1..) = self.input.read(&mut buffer) else { break };
-            if self.carry(&buffer[..length]).is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            let Ok(length @ 1..) = self.read(&mut buffer) else { break };
+            let parts = match self.route.source.stream {
+                Stream::Stdout => vec![Part::Ordinary(&buffer[..length])],
+                Stream::Stderr => self.traceback.sift(&buffer[..length]),
+            };
+            if parts
+                .into_iter()
+                .try_for_each(|part| self.carry(part))
+                .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+            {
                 // Closing our end gives the rank the error that it would have got by itself, as in `| head`.
                 break;
             }
         }
         self.copy_line_if_wanted();
         self.audience.close(self.route.source);
-        self.tail.into()
+        Remains { tail: self.tail.into(), traceback: self.traceback.text, is_withheld: self.is_withheld }
     }
 
-    fn carry(&mut self, bytes: &[u8]) -> io::Result<()> {
+    /// Never ends in the middle of a mark. Those are written whole, so the rest is there.
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut length = self.input.read(&mut buffer[..READ_BYTES])?;
+        while length < buffer.len()
+            && Traceback::may_continue(&buffer[..length])
+            && poll(&mut [PollFd::new(self.input.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
+            && let Ok(1) = self.input.read(&mut buffer[length..=length])
+        {
+            length += 1;
+        }
+        Ok(length)
+    }
+
+    fn release_traceback(&mut self) {
+        let text = self.traceback.release();
+        if std::mem::take(&mut self.is_withheld) {
+            let _ = self.show(&text);
+        }
+    }
+
+    fn carry(&mut self, part: Part) -> io::Result<()> {
+        let (Part::Ordinary(bytes) | Part::Withheld(bytes)) = part;
         self.tail.extend(bytes);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
-        if let Some(Err(error)) = self.route.log.as_mut().map(|log| log.write_all(bytes)) {
-            let Source { rank, stream } = self.route.source;
-            self.audience.say(&format!(
-                "rsrun: cannot write rank {rank}'s {}.log, so the rest is shown here: {error}",
-                stream.name()
-            ));
-            (self.route.log, self.route.shown) = (None, true);
+        if let Some(Err(error)) = self.route.log.as_mut().map(|log| log.write(bytes)) {
+            let consequence = if self.route.log_is_requested { "the rest is shown here" } else { "it ends there" };
+            self.audience
+                .say(&format!("rsrun: rank {}'s log failed, so {consequence}: {error:#}", self.route.source.rank));
+            self.route.shown |= std::mem::take(&mut self.route.log_is_requested);
+            self.route.log = None;
         }
         if self.route.filter.is_some() {
             for part in bytes.split_inclusive(|&byte| byte == b'\n') {
@@ -114,6 +175,15 @@ impl Pump {
         if !self.route.shown {
             return Ok(());
         }
+        // Without a log, the console is the only place that can keep it.
+        if matches!(part, Part::Withheld(_)) && (self.route.log.is_some() || self.is_withheld) {
+            self.is_withheld = true;
+            return Ok(());
+        }
+        self.show(bytes)
+    }
+
+    fn show(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.follow_terminal_size();
         let outcome = if self.route.prefix.is_empty() {
             self.audience.output(self.route.source, bytes)
@@ -121,7 +191,7 @@ impl Pump {
             let prefixed = self.with_prefixes(bytes);
             self.audience.output(self.route.source, &prefixed)
         };
-        if self.route.log.is_some() { Ok(()) } else { outcome }
+        if self.route.log_is_requested { Ok(()) } else { outcome }
     }
 
     /// Labels each line, and each redrawing of a progress bar.

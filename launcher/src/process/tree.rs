@@ -26,6 +26,9 @@ pub struct Process {
     pub group: Pid,
     /// The group that holds the process's terminal, if it has one.
     pub foreground_group: Option<Pid>,
+    /// The letter that `ps` shows.
+    pub state: char,
+    pub cpu_ticks: u64,
 }
 
 impl Process {
@@ -34,7 +37,10 @@ impl Process {
         // The name before these fields may hold any byte.
         let fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
         let field = |index: usize| fields.split_whitespace().nth(index)?.parse().ok().map(Pid::from_raw);
+        let ticks = |index: usize| fields.split_whitespace().nth(index)?.parse::<u64>().ok();
         Some(Process {
+            state: fields.trim_start().chars().next()?,
+            cpu_ticks: ticks(11)? + ticks(12)?,
             pid,
             parent: field(1)?,
             group: field(2)?,

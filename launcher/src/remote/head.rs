@@ -26,11 +26,10 @@ use crate::process::tree;
 use crate::rank::command::interpreter_beside_binary;
 use crate::topology::{Launch, Means};
 use crate::vars::Vars;
-use crate::verdict::Ending;
+use crate::verdict::{self, Ending};
 
 /// How long the agents may be silent once the outcome is known. One on a dead node stays so for ever.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
-const ROLL_CALL: Duration = Duration::from_secs(10);
 
 enum Event {
     From(u32, Up),
@@ -67,6 +66,7 @@ pub async fn run(
         job: job.clone(),
         origin: launch.origin.clone(),
         nodes: launch.nodes,
+        hosts: launch.hosts.iter().filter(|_| nodes.contains(&0)).map(|(host, _)| host.clone()).collect(),
         ranks: nodes.map(|node| (node, launch.hosts[node as usize].1)).collect(),
         destinations: screen.destinations(),
         directory,
@@ -99,7 +99,7 @@ pub async fn run(
 
     head.read_stdin();
     let (mut interrupted, mut heartbeat) = (None, tokio::time::interval(HEARTBEAT));
-    let mut roll_call = Some(Instant::now() + ROLL_CALL);
+    let mut roll_call = Some(Instant::now() + options.patience().first_notice);
     while head.open > 0 {
         tokio::select! {
             Some(event) = incoming.recv() => head.handle(event),
@@ -117,7 +117,7 @@ pub async fn run(
             }
             () = sleep_until(roll_call) => {
                 roll_call = None;
-                head.name_the_absent();
+                head.name_the_absent(options.patience().first_notice);
             }
             () = sleep_until(head.give_up_at) => {
                 // While output is still coming, or waits for the user's reader, leaving would lose it.
@@ -215,7 +215,7 @@ impl Head<'_> {
         }
     }
 
-    fn name_the_absent(&self) {
+    fn name_the_absent(&self, waited: Duration) {
         let absent = self.live.difference(&self.present).map(|&node| self.launch.hosts[node as usize].0.clone());
         let hosts = hostlist::summarize(&absent.collect::<Vec<_>>());
         let hint = if matches!(self.launch.means, Means::Srun(_)) {
@@ -226,7 +226,7 @@ impl Head<'_> {
         if !hosts.is_empty() {
             self.reader
                 .screen
-                .say(&format!("rsrun: after {} s, rsrun has not started on {hosts}{hint}", ROLL_CALL.as_secs()));
+                .say(&format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited)));
         }
     }
 
@@ -240,6 +240,10 @@ impl Head<'_> {
             if !gave_up {
                 self.give_up_at = Some(Instant::now() + STRAGGLER_PATIENCE);
             }
+        }
+        // All others have lost the coordinator, so its node is down.
+        if gave_up && self.live.iter().eq([&0]) && self.present.contains(&0) {
+            self.give_up_at.get_or_insert(Instant::now() + STRAGGLER_PATIENCE);
         }
     }
 

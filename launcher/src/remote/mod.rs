@@ -52,6 +52,8 @@ struct Brief {
     job: String,
     origin: String,
     nodes: NodeRange,
+    /// The names of all, if the first node reads this.
+    hosts: Vec<String>,
     /// For the nodes that read this.
     ranks: BTreeMap<u32, RankCount>,
     destinations: Destinations,

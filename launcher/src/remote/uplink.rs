@@ -95,7 +95,7 @@ async fn run_agent(node: u32, Opening { build, through_ssh, .. }: Opening, mut v
     let uplink = audience.clone();
     std::thread::spawn(move || obey_head(&uplink, stdin_feed, &announcements, &signals));
     let head = Some(HeadLine { node, stdin, coordinator });
-    Agent { options, vars, place: Place { origin: Some(brief.origin), ..place }, audience, head }
+    Agent { options, vars, place: Place { origin: Some(brief.origin), hosts: brief.hosts, ..place }, audience, head }
         .run(interruptions)
         .await
 }

@@ -28,6 +28,8 @@ pub enum Role {
 pub struct Place {
     /// How many agents the job has. Unless they share machines, that is its nodes.
     pub agents: NodeRange,
+    /// The nodes' names in order, where the launcher lists them.
+    pub hosts: Vec<String>,
     /// This agent's place among them.
     pub position: Option<u32>,
     pub ranks: RankCount,
@@ -156,6 +158,7 @@ impl Place {
     fn new(agents: NodeRange, position: Option<u32>, ranks: RankCount, meeting: Meeting, run_id: &str) -> Place {
         Place {
             agents,
+            hosts: Vec::new(),
             position,
             ranks,
             shares_machine: false,

@@ -14,7 +14,9 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
-const MAX_MESSAGE_BYTES: u64 = 4 << 20;
+const MAX_GREETING_BYTES: u64 = 64 << 10;
+/// The status of 100,000 ranks fits.
+pub(crate) const MAX_MESSAGE_BYTES: u64 = 128 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -46,7 +48,7 @@ pub async fn greet(stream: TcpStream, own: &Hello, silence_limit: Duration) -> i
     let (reader, mut writer) = stream.into_split();
     let mut reader = BufReader::new(reader);
     send(&mut writer, own).await?;
-    let peer = tokio::time::timeout(GREETING_TIMEOUT, receive(&mut reader)).await??;
+    let peer = tokio::time::timeout(GREETING_TIMEOUT, receive(&mut reader, MAX_GREETING_BYTES)).await??;
     Ok(Greeted { peer, local_address, peer_address, reader, writer })
 }
 
@@ -55,7 +57,7 @@ impl Greeted {
         let (reports, outgoing) = mpsc::unbounded_channel();
         let (incoming, orders) = mpsc::unbounded_channel();
         tokio::spawn(async move {
-            while let Ok(order) = receive(&mut self.reader).await
+            while let Ok(order) = receive(&mut self.reader, MAX_MESSAGE_BYTES).await
                 && incoming.send(order).is_ok()
             {}
         });
@@ -75,8 +77,8 @@ pub(crate) async fn send_all<T: Serialize>(mut writer: OwnedWriteHalf, mut messa
     {}
 }
 
-pub(crate) async fn receive<T: DeserializeOwned>(reader: &mut BufReader<OwnedReadHalf>) -> io::Result<T> {
+pub(crate) async fn receive<T: DeserializeOwned>(reader: &mut BufReader<OwnedReadHalf>, limit: u64) -> io::Result<T> {
     let mut line = Vec::new();
-    reader.take(MAX_MESSAGE_BYTES).read_until(b'\n', &mut line).await?;
+    reader.take(limit).read_until(b'\n', &mut line).await?;
     Ok(serde_json::from_slice(&line)?)
 }

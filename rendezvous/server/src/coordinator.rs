@@ -8,11 +8,12 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 
-use crate::control::{Link, greet, receive, send_all};
+use crate::control::{Link, MAX_MESSAGE_BYTES, greet, receive, send_all};
 
 enum Event {
     Reported(AgentId, Report),
     Disconnected(AgentId),
+    Stranger(String),
 }
 
 /// Starts coordinating the agents that come out of `arrivals`, and returns the link of the agent in this process.
@@ -47,6 +48,7 @@ pub fn coordinate(
                 },
                 Some(event) = incoming.recv() => match event {
                     Event::Reported(agent, report) => coordinator.report(agent, report, Instant::now()),
+                    Event::Stranger(conflict) => coordinator.stranger(conflict, Instant::now()),
                     Event::Disconnected(agent) => {
                         agents.remove(&agent);
                         coordinator.disconnected(agent, Instant::now());
@@ -79,18 +81,24 @@ async fn attend(
     events: UnboundedSender<Event>,
     orders: UnboundedReceiver<Order>,
 ) {
-    // The agent makes the same comparison, and reports a mismatch to its user.
-    if let Ok(mut greeted) = greet(stream, &own, silence_limit).await
-        && (&greeted.peer.build, &greeted.peer.job) == (&own.build, &own.job)
-    {
-        let listen = async {
-            while let Ok(report) = receive(&mut greeted.reader).await {
-                let _ = events.send(Event::Reported(agent, report));
+    if let Ok(mut greeted) = greet(stream, &own, silence_limit).await {
+        // The agent makes the same comparison, and reports a mismatch to its user.
+        match greeted.peer.conflict_with(&own) {
+            Some(conflict) if greeted.peer.insists || greeted.peer.job == own.job => {
+                let _ = events.send(Event::Stranger(conflict));
             }
-        };
-        tokio::select! {
-            () = listen => {}
-            () = send_all(greeted.writer, orders) => {}
+            Some(_) => {}
+            None => {
+                let listen = async {
+                    while let Ok(report) = receive(&mut greeted.reader, MAX_MESSAGE_BYTES).await {
+                        let _ = events.send(Event::Reported(agent, report));
+                    }
+                };
+                tokio::select! {
+                    () = listen => {}
+                    () = send_all(greeted.writer, orders) => {}
+                }
+            }
         }
     }
     let _ = events.send(Event::Disconnected(agent));

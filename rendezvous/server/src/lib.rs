@@ -13,3 +13,4 @@ mod store;
 pub use control::{Greeted, Link, greet};
 pub use coordinator::coordinate;
 pub use listener::{Listener, Server};
+pub use store::SharedStore;

@@ -87,6 +87,10 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn store(&self) -> SharedStore {
+        self.store.lock().unwrap().clone()
+    }
+
     /// Forgets every key and drops the store's clients.
     pub fn empty_store(&self) {
         std::mem::take(&mut *self.store.lock().unwrap()).close();

@@ -1,22 +1,26 @@
 //! The job's life: forming, running, stopping, and then another attempt or the verdict.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use super::attempt::Attempt;
 use super::network::{Progress, Survey};
 use super::roster::Roster;
-use super::{AgentId, Assignment, Cause, Failure, NodeRange, Offer, Order, Report};
+use super::{
+    AgentId, Assignment, Cause, Diagnosis, NodeRange, Notice, Offer, Order, Patience, Report, Snapshot, Status,
+};
 
 /// The agent that the coordinator runs beside. The job cannot outlive it.
 pub const HOST: AgentId = 0;
 const SIGTERM: i32 = 15;
-const FIRST_NOTICE: Duration = Duration::from_secs(10);
 /// How long a job that cannot start waits to tell that to agents which are still on their way.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, Clone)]
 pub struct Rules {
     pub nodes: NodeRange,
+    /// The nodes' names in order, where the launcher lists them.
+    pub hosts: Vec<String>,
     /// How many machines the agents must be on, where none of them could check that.
     pub machines: Option<u32>,
     pub max_restarts: u32,
@@ -24,8 +28,11 @@ pub struct Rules {
     pub join_timeout: Duration,
     /// How long to wait for more once the minimum is there.
     pub last_call: Duration,
-    /// Whether a lost node can be replaced. It cannot where rsrun started the agents itself.
-    pub accepts_replacements: bool,
+    /// The agents were started as one. So a lost one cannot be replaced, and they share their output.
+    pub started_together: bool,
+    pub patience: Patience,
+    /// Says why ranks wait, if any do.
+    pub diagnose: fn(&Snapshot) -> Option<Diagnosis>,
 }
 
 enum Phase {
@@ -44,30 +51,8 @@ enum Phase {
     },
     /// The agent of rank 0 is emptying the store, so that no rank reads what an earlier attempt wrote.
     Preparing(Vec<(AgentId, Assignment)>),
-    Running(Attempt),
+    Running(Box<Attempt>),
     Ended,
-}
-
-struct Attempt {
-    members: BTreeSet<AgentId>,
-    unfinished: BTreeSet<AgentId>,
-    world_size: u32,
-    stopping: bool,
-    /// The likeliest cause so far, and when it began.
-    cause: Option<(Cause, Instant)>,
-}
-
-impl Attempt {
-    fn suspect(&mut self, cause: Cause, began: Instant) {
-        let likelihood = |cause: &Cause, began: Instant| match cause {
-            Cause::NodeJoined { .. } => (2, began),
-            Cause::RankFailed { failure, .. } if failure.blames_peer => (1, began),
-            _ => (0, began),
-        };
-        if self.cause.as_ref().is_none_or(|(known, since)| likelihood(&cause, began) < likelihood(known, *since)) {
-            self.cause = Some((cause, began));
-        }
-    }
 }
 
 pub struct Coordinator {
@@ -85,9 +70,9 @@ pub struct Coordinator {
 impl Coordinator {
     pub fn new(rules: Rules, own_offer: Offer, now: Instant) -> Self {
         let mut coordinator = Coordinator {
+            phase: forming(&rules, now),
             rules,
             roster: Roster::default(),
-            phase: forming(now),
             surveys: 0,
             attempts: 0,
             restarts: 0,
@@ -113,6 +98,7 @@ impl Coordinator {
                 Some(last_call_ends.unwrap_or(since + next_notice.min(self.rules.join_timeout)))
             }
             Phase::Refusing { until, .. } => Some(until),
+            Phase::Running(ref attempt) => attempt.deadline(),
             _ => None,
         }
     }
@@ -125,10 +111,17 @@ impl Coordinator {
                 self.continue_survey(survey, |survey| survey.probed(agent, findings))
             }
             (Report::Raced { survey, winner }, _) => self.continue_survey(survey, |survey| survey.raced(winner)),
-            (Report::StoreEmpty, _) => self.start(agent),
-            (Report::Failing { ago }, _) => self.stop(SIGTERM, Some(ago)),
-            (Report::Finished { failure }, _) => self.finished(agent, failure, now),
+            (Report::StoreEmpty, _) => self.start(agent, now),
             (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
+            (report, _) => self.report_on_ranks(agent, report, now),
+        }
+        self.advance(now);
+    }
+
+    /// An agent that was meant to come here is of another job or build.
+    pub fn stranger(&mut self, conflict: String, now: Instant) {
+        if self.attempts == 0 && matches!(self.phase, Phase::Forming { .. }) {
+            self.refuse(Cause::Conflict(conflict), now);
         }
         self.advance(now);
     }
@@ -138,17 +131,13 @@ impl Coordinator {
         self.roster.remove(agent);
         let can_form = self.can_form();
         match &mut self.phase {
-            Phase::Running(attempt) if attempt.unfinished.contains(&agent) => {
-                attempt.unfinished.remove(&agent);
-                attempt.suspect(Cause::NodeLost { host }, now);
-                self.stop(SIGTERM, None);
-            }
+            Phase::Running(attempt) => attempt.disconnected(agent, host, now),
             Phase::Forming { .. } | Phase::Surveying(..) | Phase::Preparing(_) if !can_form => {
                 self.end(Some(Cause::NodeLost { host }))
             }
-            Phase::Surveying(members, _) if members.contains(&agent) => self.phase = forming(now),
+            Phase::Surveying(members, _) if members.contains(&agent) => self.phase = forming(&self.rules, now),
             Phase::Preparing(members) if members.iter().any(|(member, _)| *member == agent) => {
-                self.phase = forming(now);
+                self.phase = forming(&self.rules, now);
             }
             _ => {}
         }
@@ -157,11 +146,15 @@ impl Coordinator {
 
     /// Takes the steps that the state and the time call for.
     pub fn advance(&mut self, now: Instant) {
-        if let Phase::Running(attempt) = &mut self.phase
-            && attempt.unfinished.is_empty()
-        {
-            let cause = attempt.cause.take().map(|(cause, _)| cause);
-            self.conclude(cause, now);
+        if let Phase::Running(attempt) = &mut self.phase {
+            attempt.advance(now);
+            self.orders.append(&mut attempt.orders);
+            let (notices, outcome) =
+                (std::mem::take(&mut attempt.notices), attempt.is_over().then(|| attempt.outcome(now)));
+            notices.into_iter().for_each(|notice| self.tell(notice));
+            if let Some(cause) = outcome {
+                self.conclude(cause, now);
+            }
         }
         if let Phase::Refusing { cause, told, until } = &self.phase
             && (*told >= self.rules.nodes.min || now >= *until)
@@ -181,10 +174,10 @@ impl Coordinator {
         }
         *last_call_ends = None;
         if waited >= self.rules.join_timeout {
-            self.end(Some(Cause::NeverFormed(self.roster.absence(nodes, waited))));
+            self.end(Some(Cause::NeverFormed(self.roster.absence(&self.rules, waited))));
         } else if waited >= *next_notice {
             *next_notice = waited * 3;
-            self.orders.push((HOST, Order::Waiting(self.roster.absence(nodes, waited))));
+            self.tell(Notice::Absence(self.roster.absence(&self.rules, waited)));
         }
     }
 
@@ -195,23 +188,27 @@ impl Coordinator {
             self.orders.push((agent, Order::End(Some(cause.clone()))));
         } else if let Err(conflict) = self.roster.admit(agent, offer) {
             let cause = Cause::Conflict(conflict);
+            self.orders.extend((agent != HOST).then(|| (agent, Order::End(Some(cause.clone())))));
             // A job that has already run is not brought down by a newcomer's mistake.
-            let dismissed: Vec<AgentId> = self.roster.agents().filter(|_| self.attempts == 0).chain([agent]).collect();
-            let others = dismissed.iter().filter(|&&other| other != HOST);
-            self.orders.extend(others.map(|&other| (other, Order::End(Some(cause.clone())))));
             if self.attempts == 0 {
-                self.phase = Phase::Refusing { cause, told: dismissed.len() as u32, until: now + REFUSAL_PATIENCE };
+                self.refuse(cause, now);
             }
         } else if self.roster.len() > self.rules.nodes.max {
             self.orders.push((agent, Order::StandBy));
         } else if let Phase::Surveying(..) | Phase::Preparing(_) = self.phase {
             self.survey();
         } else if let Phase::Running(attempt) = &mut self.phase
-            && attempt.unfinished.len() == attempt.members.len()
+            && attempt.is_running_everywhere()
         {
-            attempt.suspect(Cause::NodeJoined { host }, now);
-            self.stop(SIGTERM, None);
+            attempt.stop_for(Cause::NodeJoined { host }, SIGTERM, now);
         }
+    }
+
+    /// Dismisses the agents that have joined. The one that the conflict is with already knows.
+    fn refuse(&mut self, cause: Cause, now: Instant) {
+        let others = self.roster.agents().filter(|&agent| agent != HOST);
+        self.orders.extend(others.map(|agent| (agent, Order::End(Some(cause.clone())))));
+        self.phase = Phase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_PATIENCE };
     }
 
     fn survey(&mut self) {
@@ -243,45 +240,38 @@ impl Coordinator {
         }
     }
 
-    fn start(&mut self, store_holder: AgentId) {
+    fn start(&mut self, store_holder: AgentId, now: Instant) {
         let Phase::Preparing(assignments) = &mut self.phase else { return };
         if assignments[0].0 != store_holder {
             return;
         }
-        let members: BTreeSet<AgentId> = assignments.iter().map(|(agent, _)| *agent).collect();
-        let world_size = assignments[0].1.world_size();
+        let seats = assignments.iter().map(|(agent, its)| (*agent, self.roster.seat(*agent, its.first_rank)));
+        let attempt = Attempt::new(&self.rules, &assignments[0].1, seats.collect(), now);
         self.orders.extend(assignments.drain(..).map(|(agent, assignment)| (agent, Order::Start(assignment))));
         self.attempts += 1;
-        let unfinished = members.clone();
-        self.phase = Phase::Running(Attempt { members, unfinished, world_size, stopping: false, cause: None });
+        self.phase = Phase::Running(Box::new(attempt));
     }
 
-    fn stop(&mut self, signal: i32, trouble_began: Option<Duration>) {
-        if let Phase::Running(attempt) = &mut self.phase
-            && !std::mem::replace(&mut attempt.stopping, true)
-        {
-            self.orders.extend(attempt.unfinished.iter().map(|&agent| (agent, Order::Stop { signal, trouble_began })));
-        }
-    }
-
-    fn finished(&mut self, agent: AgentId, failure: Option<Failure>, now: Instant) {
-        let Phase::Running(attempt) = &mut self.phase else { return };
-        if attempt.unfinished.remove(&agent)
-            && let Some(failure) = failure
-        {
-            let ago = failure.ago;
-            let cause = Cause::RankFailed { failure, world_size: attempt.world_size };
-            attempt.suspect(cause, now.checked_sub(ago).unwrap_or(now));
-            self.stop(SIGTERM, Some(ago));
+    fn report_on_ranks(&mut self, agent: AgentId, report: Report, now: Instant) {
+        match (report, &mut self.phase) {
+            (Report::Failing { ago, blames_peer }, Phase::Running(attempt)) => attempt.failing(ago, blames_peer, now),
+            (Report::Finished { failures }, Phase::Running(attempt)) => attempt.finished(agent, failures, now),
+            (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
+            (Report::Seen(number, sighting), Phase::Running(attempt)) => attempt.seen(agent, number, sighting),
+            (Report::Ask, Phase::Running(attempt)) => attempt.asked_by(agent, now),
+            (Report::Ask, phase) => {
+                let waited = if let Phase::Forming { since, .. } = phase { now - *since } else { Duration::ZERO };
+                self.orders.push((agent, Order::Answer(Status::Forming(self.roster.absence(&self.rules, waited)))));
+            }
+            _ => {}
         }
     }
 
     fn interrupted(&mut self, agent: AgentId, host: String, signal: i32, now: Instant) {
         let cause = Cause::Interrupted { host, signal };
         match &mut self.phase {
-            Phase::Running(attempt) if agent == HOST || attempt.unfinished.contains(&agent) => {
-                attempt.suspect(cause.clone(), now);
-                self.stop(signal, None);
+            Phase::Running(attempt) if agent == HOST || attempt.is_running_on(agent) => {
+                attempt.stop_for(cause.clone(), signal, now);
                 self.leaving.insert(agent, cause);
             }
             _ if agent == HOST => self.end(Some(cause)),
@@ -311,11 +301,11 @@ impl Coordinator {
         }
         self.restarts += u32::from(!grows);
         self.broadcast(Order::Restarting(cause));
-        self.phase = forming(now);
+        self.phase = forming(&self.rules, now);
     }
 
     fn can_form(&self) -> bool {
-        self.rules.accepts_replacements || self.roster.len() >= self.rules.nodes.min
+        !self.rules.started_together || self.roster.len() >= self.rules.nodes.min
     }
 
     fn end(&mut self, cause: Option<Cause>) {
@@ -323,11 +313,19 @@ impl Coordinator {
         self.phase = Phase::Ended;
     }
 
+    fn tell(&mut self, notice: Notice) {
+        if self.rules.started_together {
+            self.orders.push((HOST, Order::Tell(notice)));
+        } else {
+            self.broadcast(Order::Tell(notice));
+        }
+    }
+
     fn broadcast(&mut self, order: Order) {
         self.orders.extend(self.roster.agents().map(|agent| (agent, order.clone())));
     }
 }
 
-fn forming(since: Instant) -> Phase {
-    Phase::Forming { since, last_call_ends: None, next_notice: FIRST_NOTICE }
+fn forming(rules: &Rules, since: Instant) -> Phase {
+    Phase::Forming { since, last_call_ends: None, next_notice: rules.patience.first_notice }
 }

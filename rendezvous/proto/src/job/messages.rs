@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::network::{Attachment, Finding, Interface, Target};
+use super::{Diagnosis, RankSet, Sighting, Status};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +15,21 @@ pub struct Hello {
     /// Tells this job from any other that an address may lead to.
     pub job: String,
     pub host: String,
+    /// The caller was told to come to exactly this place, so it is not just trying whether its job is here.
+    pub insists: bool,
+}
+
+impl Hello {
+    /// Why the two cannot be in one job.
+    pub fn conflict_with(&self, other: &Hello) -> Option<String> {
+        let (here, there) = (&self.host, &other.host);
+        if self.build != other.build {
+            return Some(format!("{here} runs rsrun {} but {there} runs rsrun {}", self.build, other.build));
+        }
+        (self.job != other.job).then(|| {
+            format!("{here} has {} but the job on {there} has {}\nhint: two jobs need two ports", self.job, other.job)
+        })
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,11 +81,18 @@ pub enum Report {
     /// A rank began to fail this long ago. Sent at once, so that the other nodes can stop.
     Failing {
         ago: Duration,
+        blames_peer: bool,
     },
-    /// Answers [`Order::Start`], once the node has no process left. `failure` is its likeliest cause.
+    /// Answers [`Order::Start`], once the node has no process left. The likeliest cause is the first failure.
     Finished {
-        failure: Option<Failure>,
+        failures: Vec<Failure>,
     },
+    /// For how long the longest wait here has lasted. Sent when that is another wait than before.
+    Waiting(Option<Duration>),
+    /// Answers [`Order::Look`].
+    Seen((u32, u32), Sighting),
+    /// The job's owner wants its [`Status`].
+    Ask,
     /// The agent got this signal and is stopping.
     Interrupted {
         signal: i32,
@@ -92,12 +115,29 @@ pub enum Order {
     },
     /// The job has room for no more nodes at present.
     StandBy,
-    /// For the coordinator's own agent: the job has not formed yet.
-    Waiting(Absence),
+    /// Say what the ranks are doing. The numbers are those of the attempt and of the question.
+    Look((u32, u32)),
+    /// Answers [`Report::Ask`].
+    Answer(Status),
+    /// Tell the user.
+    Tell(Notice),
     /// The attempt is over, and another follows.
     Restarting(Cause),
     /// The agent's part is over. No cause means success.
     End(Option<Cause>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// The job has not formed yet.
+    Absence(Absence),
+    Wait {
+        waited: Duration,
+        diagnosis: Diagnosis,
+        in_full: bool,
+    },
+    WaitIsOver(Duration),
+    NodeLost(String),
 }
 
 /// One agent's place in one attempt.
@@ -140,24 +180,34 @@ impl Assignment {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Exit {
     Code(i32),
     Signal(i32),
 }
 
-/// A rank that ended badly without being told to stop.
+/// A rank that ended badly.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
     pub rank: u32,
     pub host: String,
+    /// All that failed in the same way.
+    pub ranks: RankSet,
     pub exit: Exit,
     pub ran_for: Duration,
     /// How long before the report it began to end. An age, because nodes' clocks differ.
     pub ago: Duration,
     /// Its last words blame a lost peer, so another failure is the likelier cause.
     pub blames_peer: bool,
+    /// It had been told to stop, so it is not the cause either.
+    pub was_stopped: bool,
+    /// The kernel has counted a kill for lack of memory at that time.
+    pub out_of_memory: bool,
+    /// The line that names its uncaught exception.
+    pub exception: Option<String>,
     pub last_words: Vec<String>,
+    /// The traceback that was kept from the console, if the last words are not all of it.
+    pub withheld: Option<String>,
     /// The JSON that `@record` wrote.
     pub error_file: Option<String>,
     pub log_directory: Option<String>,
@@ -170,14 +220,25 @@ pub struct Absence {
     pub needed: u32,
     /// Empty unless every agent present has named its place.
     pub missing_node_ranks: Vec<u32>,
+    /// Empty unless the launcher has listed the nodes.
+    pub missing_hosts: Vec<String>,
 }
 
 /// Why an attempt or a job ended other than well.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     RankFailed {
-        failure: Failure,
+        failure: Box<Failure>,
+        /// Failures of other kinds that are not those of victims.
+        others: Vec<Failure>,
+        /// Whom the rank was waiting for, if it failed for want of a peer.
+        wait: Option<Diagnosis>,
         world_size: u32,
+    },
+    /// A wait has outlasted `--hang-timeout`.
+    Hung {
+        waited: Duration,
+        diagnosis: Diagnosis,
     },
     NodeLost {
         host: String,

@@ -1,10 +1,10 @@
 //! The agents that have joined, and how ranks are dealt to them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use super::network::Interface;
-use super::{Absence, AgentId, Assignment, HOST, NodeRange, Offer};
+use super::{Absence, AgentId, Assignment, HOST, Offer, Rules, Seat};
 
 /// Agent ids grow with time, so their order is seniority, and the coordinator's own agent is first.
 #[derive(Default)]
@@ -60,14 +60,27 @@ impl Roster {
         }
     }
 
-    pub fn absence(&self, nodes: NodeRange, waited: Duration) -> Absence {
+    pub fn absence(&self, Rules { nodes, hosts, .. }: &Rules, waited: Duration) -> Absence {
         let all_ranked = self.claims.len() == self.offers.len();
-        Absence {
-            waited,
-            present: self.offers.values().map(|offer| offer.host.clone()).collect(),
-            needed: nodes.min,
-            missing_node_ranks: (0..nodes.max).filter(|rank| all_ranked && !self.claims.contains_key(rank)).collect(),
-        }
+        let missing_node_ranks: Vec<u32> =
+            (0..nodes.max).filter(|rank| all_ranked && !self.claims.contains_key(rank)).collect();
+        let present: Vec<String> = self.offers.values().map(|offer| offer.host.clone()).collect();
+        let (here, listed): (HashSet<_>, HashSet<_>) = (present.iter().collect(), hosts.iter().collect());
+        // A scheduler's name for a node need not be its host name, so places come first.
+        let missing_hosts = if hosts.len() == nodes.max as usize {
+            missing_node_ranks.iter().map(|&rank| hosts[rank as usize].clone()).collect()
+        } else if here.is_subset(&listed) {
+            hosts.iter().filter(|host| !here.contains(host)).cloned().collect()
+        } else {
+            Vec::new()
+        };
+        Absence { waited, present, needed: nodes.min, missing_node_ranks, missing_hosts }
+    }
+
+    pub fn seat(&self, agent: AgentId, first_rank: u32) -> Seat {
+        let Offer { host, ranks, attachment, .. } = self.offer(agent);
+        let addresses = attachment.interfaces.iter().map(|interface| (interface.name.clone(), interface.ip)).collect();
+        Seat { host: host.clone(), first_rank, ranks: *ranks, network_stack: attachment.stack.clone(), addresses }
     }
 
     /// Up to `max` agents in rank order. Those that named a node rank get it, and the rest fill the gaps by

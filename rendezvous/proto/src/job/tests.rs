@@ -15,6 +15,8 @@ struct Job {
     nodes: NodeRange,
     now: Instant,
     inboxes: BTreeMap<AgentId, VecDeque<Order>>,
+    /// What every agent sees of its ranks. Without one, they do not answer.
+    condition: Option<Condition>,
 }
 
 pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) -> Offer {
@@ -42,25 +44,47 @@ pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) ->
 }
 
 fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
-    Report::Finished {
-        failure: Some(Failure {
-            rank,
-            host: String::new(),
-            exit: Exit::Code(1),
-            ran_for: SECOND,
-            ago,
-            blames_peer,
-            last_words: Vec::new(),
-            error_file: None,
-            log_directory: None,
-        }),
-    }
+    let failure = Failure {
+        rank,
+        host: String::new(),
+        ranks: [rank].into_iter().collect(),
+        exit: Exit::Code(1),
+        ran_for: SECOND,
+        ago,
+        blames_peer,
+        was_stopped: false,
+        out_of_memory: false,
+        exception: Some(format!("{} on port {rank}", if blames_peer { "lost a peer" } else { "OSError" })),
+        last_words: Vec::new(),
+        withheld: None,
+        error_file: None,
+        log_directory: None,
+    };
+    Report::Finished { failures: vec![failure] }
 }
 
-const DONE: Report = Report::Finished { failure: None };
+const DONE: Report = Report::Finished { failures: Vec::new() };
+
+/// Blames the first rank that is stopped, or else busy.
+fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
+    let ranks = || snapshot.agents.iter().flat_map(|(_, sighting)| sighting).flat_map(|sighting| &sighting.ranks);
+    let is_suspicious = ranks().any(|rank| rank.condition == Condition::Stopped);
+    let reason = if is_suspicious { "stopped" } else { "busy" };
+    Some(Diagnosis { line: reason.into(), reason: reason.into(), is_suspicious, ..Diagnosis::default() })
+}
 
 impl Job {
     fn new(min: u32, max: u32, max_restarts: u32, own_node_rank: Option<u32>) -> Job {
+        Job::with_hang_timeout(min, max, max_restarts, own_node_rank, None)
+    }
+
+    fn with_hang_timeout(
+        min: u32,
+        max: u32,
+        max_restarts: u32,
+        own_node_rank: Option<u32>,
+        hang_timeout: Option<Duration>,
+    ) -> Job {
         let (nodes, now) = (NodeRange { min, max }, Instant::now() + 100 * SECOND);
         let rules = Rules {
             nodes,
@@ -68,10 +92,13 @@ impl Job {
             max_restarts,
             join_timeout: 600 * SECOND,
             last_call: 30 * SECOND,
-            accepts_replacements: true,
+            hosts: Vec::new(),
+            started_together: false,
+            patience: Patience { first_notice: 10 * SECOND, hang_timeout },
+            diagnose,
         };
         let coordinator = Coordinator::new(rules, offer(HOST, nodes, own_node_rank), now);
-        let mut job = Job { coordinator, nodes, now, inboxes: BTreeMap::new() };
+        let mut job = Job { coordinator, nodes, now, inboxes: BTreeMap::new(), condition: Some(Condition::Busy) };
         job.deliver();
         job
     }
@@ -83,6 +110,12 @@ impl Job {
                     self.report(agent, Report::Probed { survey, findings: vec![Ok("eth0".into()); addresses.len()] });
                 }
                 Order::EmptyStore => self.report(agent, Report::StoreEmpty),
+                Order::Look(number) => {
+                    if let Some(condition) = self.condition.clone() {
+                        let ranks = vec![RankSighting { condition, ..RankSighting::default() }];
+                        self.report(agent, Report::Seen(number, Sighting { ranks, ..Sighting::default() }));
+                    }
+                }
                 order => self.inboxes.entry(agent).or_default().push_back(order),
             }
         }
@@ -117,6 +150,23 @@ impl Job {
             Some(Order::Start(assignment)) => assignment,
             other => panic!("agent {agent} was last told {other:?}"),
         }
+    }
+
+    /// Lets a wait go on for so long, and returns when it was spoken of, and whether in full.
+    fn wait_for(&mut self, seconds: u64) -> Vec<(u64, bool)> {
+        let end = self.now + Duration::from_secs(seconds);
+        self.inboxes.clear();
+        self.report(HOST, Report::Waiting(Some(Duration::ZERO)));
+        while self.coordinator.deadline().is_some_and(|deadline| deadline <= end) {
+            self.skip_to_deadline();
+        }
+        self.now = end;
+        self.report(HOST, Report::Waiting(None));
+        let notice = |order: &Order| match order {
+            Order::Tell(Notice::Wait { waited, in_full, .. }) => Some((waited.as_secs(), *in_full)),
+            _ => None,
+        };
+        self.inboxes.get(&HOST).into_iter().flatten().filter_map(notice).collect()
     }
 
     fn failed_rank(&self) -> u32 {
@@ -185,7 +235,7 @@ fn missing_nodes_are_named_until_the_timeout() {
         job.skip_to_deadline();
     }
     let seen = job.inboxes[&HOST].iter().map(|order| match order {
-        Order::Waiting(absence) | Order::End(Some(Cause::NeverFormed(absence))) => {
+        Order::Tell(Notice::Absence(absence)) | Order::End(Some(Cause::NeverFormed(absence))) => {
             (absence.waited.as_secs(), absence.missing_node_ranks.clone())
         }
         other => panic!("{other:?}"),
@@ -203,6 +253,66 @@ fn the_cause_is_the_earliest_failure_that_blames_no_peer() {
     job.report(1, failure(1, SECOND, false));
     job.report(2, failure(3, 2 * SECOND, false));
     assert_eq!(job.failed_rank(), 3);
+}
+
+#[test]
+fn equal_failures_on_several_nodes_are_one() {
+    let mut job = Job::new(2, 2, 0, None);
+    job.join(1, None);
+    job.report(1, failure(2, SECOND, false));
+    job.report(0, failure(0, SECOND / 2, false));
+    let Some(Order::End(Some(Cause::RankFailed { failure, others, .. }))) = job.last(HOST) else { panic!() };
+    assert_eq!((failure.rank, failure.ranks.iter().collect(), others.len()), (2, vec![0, 2], 0));
+}
+
+#[test]
+fn a_victims_failure_is_explained_by_a_look_at_the_others() {
+    let mut job = Job::new(2, 2, 0, None);
+    job.join(1, None);
+    job.condition = Some(Condition::Stopped);
+    job.report(0, failure(0, SECOND, true));
+    job.report(1, DONE);
+    let Some(Order::End(Some(Cause::RankFailed { wait, .. }))) = job.last(HOST) else { panic!() };
+    assert_eq!(wait.as_ref().unwrap().line, "stopped");
+}
+
+#[test]
+fn an_agent_that_does_not_answer_delays_the_stop_only_briefly() {
+    let mut job = Job::new(2, 2, 0, None);
+    job.join(1, None);
+    job.condition = None;
+    let start = job.now;
+    job.report(0, failure(0, SECOND, true));
+    job.skip_to_deadline();
+    assert!(matches!(job.last(1), Some(Order::Stop { .. })) && job.now - start <= 2 * SECOND);
+}
+
+#[test]
+fn a_suspicious_wait_gets_a_line_then_a_report_then_ever_rarer_lines() {
+    let mut job = Job::new(1, 1, 0, None);
+    job.condition = Some(Condition::Stopped);
+    assert_eq!(job.wait_for(3600), [(10, false), (30, true), (120, false), (480, false), (1920, false)]);
+    assert_eq!(job.last(HOST), Some(&Order::Tell(Notice::WaitIsOver(3600 * SECOND))));
+}
+
+#[test]
+fn work_gets_one_line_and_the_same_work_later_gets_none() {
+    let mut job = Job::new(1, 1, 0, None);
+    assert_eq!(job.wait_for(9), []);
+    assert_eq!(job.wait_for(60), [(10, false)]);
+    assert_eq!(job.wait_for(100), []);
+    assert_eq!(job.wait_for(1000), [(200, false), (600, true)]);
+    job.report(HOST, DONE);
+    assert_eq!(job.last(HOST), Some(&Order::End(None)));
+}
+
+#[test]
+fn a_hang_timeout_ends_a_wait_but_not_several_short_ones() {
+    let mut job = Job::with_hang_timeout(1, 1, 0, None, Some(5 * SECOND));
+    (0..3).for_each(|_| assert_eq!((job.wait_for(4), job.last(HOST)), (vec![], None)));
+    job.wait_for(6);
+    job.report(HOST, DONE);
+    assert!(matches!(job.last(HOST), Some(Order::End(Some(Cause::Hung { waited, .. }))) if *waited == 5 * SECOND));
 }
 
 #[test]
@@ -244,9 +354,14 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
 
     #[test]
+    fn a_rank_set_keeps_its_ranks(ranks in prop::collection::btree_set(0..40u32, 0..30)) {
+        prop_assert!(ranks.iter().copied().collect::<RankSet>().iter().eq(ranks));
+    }
+
+    #[test]
     fn attempts_never_overlap_and_each_is_a_whole_world(
         (min, extra, budget) in (1..4u32, 0..3u32, 0..4u32),
-        events in prop::collection::vec((0..8u8, 0..6usize), 0..60),
+        events in prop::collection::vec((0..10u8, 0..6usize), 0..60),
     ) {
         let mut job = Job::new(min, min + extra, budget, None);
         let (mut agents, mut running, mut newest) = (vec![HOST], BTreeMap::new(), HOST);
@@ -286,10 +401,12 @@ proptest! {
                     running.remove(&agent);
                     job.disconnect(agent);
                 }
-                3 if running.remove(&agent).is_some() => job.report(agent, failure(0, SECOND, false)),
+                3 if running.remove(&agent).is_some() => job.report(agent, failure(0, SECOND, pick % 2 == 1)),
                 4 | 5 if running.remove(&agent).is_some() => job.report(agent, DONE),
                 6 if job.coordinator.deadline().is_some() => job.skip_to_deadline(),
                 7 if pick == 1 => job.report(agent, Report::Interrupted { signal: 15 }),
+                8 => job.report(agent, Report::Waiting((pick > 1).then(|| pick as u32 * SECOND))),
+                9 => job.condition = (pick > 1).then_some(Condition::Stopped),
                 _ => {}
             }
         }

@@ -1,5 +1,6 @@
 //! The server side of PyTorch's TCPStore, for clients from torch 2.1 on.
 
+mod group_keys;
 mod replies;
 mod state;
 #[cfg(test)]

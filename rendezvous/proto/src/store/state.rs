@@ -1,10 +1,11 @@
 //! What each request does.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::waits::{Event, Waits};
-use super::{ClientId, Key, Replies, Request, Value, Violation};
+use super::{ClientId, Key, Replies, Request, Value, Violation, group_keys};
 
 const RELEASED: [u8; 1] = [0];
 const CANCELLED: [u8; 1] = [1];
@@ -74,6 +75,19 @@ impl Store {
 
     pub fn disconnect(&mut self, client: ClientId) {
         self.waits.cancel(client);
+    }
+
+    /// Whether the client is blocked on a key that PyTorch uses to set up a process group.
+    pub fn awaits_a_group(&self, client: ClientId) -> bool {
+        self.waits.awaited_by(client).any(|key| group_keys::is_of_a_group(key))
+    }
+
+    /// The address that gloo has published for each rank of the default group.
+    pub fn published_addresses(&self) -> Vec<(u32, SocketAddr)> {
+        let mut published: Vec<_> =
+            self.values.iter().filter_map(|(key, value)| group_keys::gloo_address(key, value)).collect();
+        published.sort();
+        published
     }
 
     fn is_present(&self, key: &Key) -> bool {

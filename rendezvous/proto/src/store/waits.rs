@@ -70,6 +70,10 @@ impl Waits {
         }
     }
 
+    pub fn awaited_by(&self, client: ClientId) -> impl Iterator<Item = &Key> {
+        self.by_client.get(&client).into_iter().flat_map(|wait| &wait.keys)
+    }
+
     pub fn take_release(&mut self, client: ClientId) -> bool {
         self.released.remove(&client)
     }

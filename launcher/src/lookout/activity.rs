@@ -1,0 +1,59 @@
+//! Whether a rank computes, sleeps or cannot run, from two readings of `/proc`.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+use rsrun_proto::job::Condition;
+
+use crate::process::tree::{self, Process};
+
+/// Linux counts CPU time in these units on every architecture that has CUDA.
+const TICK: Duration = Duration::from_millis(10);
+/// A rank is busy if it used more than one part in so many of a core.
+const BUSY_FRACTION: u32 = 10;
+
+/// Each rank's first process, followed by all that descend from it.
+pub struct Families(Vec<Vec<Process>>);
+
+impl Families {
+    pub fn sample(leaders: &[Option<Pid>]) -> Families {
+        let mut family_of: HashMap<Pid, usize> =
+            leaders.iter().enumerate().filter_map(|(index, pid)| Some(((*pid)?, index))).collect();
+        let mut families = vec![Vec::new(); leaders.len()];
+        // Parents come before their children.
+        for process in tree::descendants(&[]) {
+            if let Some(&index) = family_of.get(&process.pid).or(family_of.get(&process.parent)) {
+                family_of.insert(process.pid, index);
+                families[index].push(process);
+            }
+        }
+        Families(families)
+    }
+
+    pub fn of(&self, index: usize) -> Vec<Pid> {
+        self.0[index].iter().map(|process| process.pid).collect()
+    }
+
+    /// `main` is the process that runs the program, if that is known.
+    pub fn condition(&self, index: usize, main: Option<Pid>, before: &Families, interval: Duration) -> Condition {
+        let earlier = |process: &Process| before.0[index].iter().find(|earlier| earlier.pid == process.pid);
+        let stayed = |process: &&Process| earlier(process).is_some_and(|earlier| earlier.state == process.state);
+        let lasting = || self.0[index].iter().filter(stayed);
+        let ticks =
+            |process: &Process| process.cpu_ticks.saturating_sub(earlier(process).map_or(0, |its| its.cpu_ticks));
+        let is_busy = TICK * self.0[index].iter().map(ticks).sum::<u64>() as u32 > interval / BUSY_FRACTION
+            // On a crowded node, a rank may want a core for the whole interval without getting one.
+            || lasting().any(|process| process.state == 'R');
+        // A stuck child, such as a data loader, holds up a parent that has nothing else to do.
+        let has = |states: &str| {
+            lasting().any(|process| states.contains(process.state) && (Some(process.pid) == main || !is_busy))
+        };
+        match is_busy {
+            _ if has("Tt") => Condition::Stopped,
+            true => Condition::Busy,
+            false if has("D") => Condition::Uninterruptible,
+            false => Condition::Asleep,
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Talks with the start-up hook in the ranks' Python processes.
+//!
+//! An interpreter that has loaded torch takes a good part of a second to end, and closes its connections on the
+//! way. Its peers then fail too, and may be gone first. The time of its exit notice tells the cause from the victims.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rsrun_proto::job::{Call, Frame, Stage};
+use serde::Deserialize;
+
+use crate::launch::random_id;
+
+pub const VARIABLE: &str = "RSRUN_AGENT";
+/// More than the kernel lets a datagram hold by default.
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
+/// A hook that has not answered for this long cannot get the GIL, or does not run.
+const SILENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct State {
+    pub stage: Stage,
+    pub stack: Vec<Frame>,
+    /// Since the last answer, it has begun or finished a collective, or entered another call.
+    moved: bool,
+    pub call: Option<Call>,
+    pub collectives: Option<u64>,
+    pub library: Option<String>,
+}
+
+/// How to get a stack without the GIL: the signal makes the hook's thread write it to the pipe.
+#[derive(Clone, Deserialize)]
+pub struct StackDump {
+    thread: i32,
+    signal: i32,
+    pipe: (i32, String),
+}
+
+#[derive(Deserialize)]
+enum News {
+    Hello(StackDump),
+    Answer(Option<State>),
+    Exiting { raised: Option<String>, state: State },
+}
+
+#[derive(Deserialize)]
+struct Message {
+    key: String,
+    pid: i32,
+    news: News,
+}
+
+/// One Python process.
+pub struct Hook {
+    pub pid: i32,
+    address: SocketAddr,
+    pub dump: Option<StackDump>,
+    pub state: State,
+    pub still_since: Instant,
+    asked: Option<Instant>,
+    pub is_exiting: bool,
+    pub raised: Option<String>,
+    pub is_gone: bool,
+}
+
+impl Hook {
+    pub fn owes_answer(&self) -> bool {
+        self.asked.is_some() && !self.is_gone && !self.is_exiting
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.owes_answer() && self.asked.is_some_and(|asked| asked.elapsed() >= SILENCE)
+    }
+
+    fn take(&mut self, state: State) {
+        if state.moved {
+            self.still_since = Instant::now();
+        }
+        self.state = state;
+    }
+}
+
+pub struct Hooks {
+    socket: UnixDatagram,
+    name: String,
+    /// Anyone on the machine can see the socket's name, but only the ranks know this.
+    secret: String,
+    by_rank: Vec<Vec<Hook>>,
+    buffer: Vec<u8>,
+}
+
+impl Hooks {
+    pub fn open(ranks: usize) -> Result<Hooks> {
+        let name = format!("rsrun-{}", random_id()?);
+        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        socket.set_nonblocking(true)?;
+        let by_rank = (0..ranks).map(|_| Vec::new()).collect();
+        Ok(Hooks { socket, name, secret: random_id()?, by_rank, buffer: vec![0; MAX_MESSAGE_BYTES] })
+    }
+
+    pub fn socket(&self) -> &UnixDatagram {
+        &self.socket
+    }
+
+    /// The value of [`VARIABLE`]. The hook marks its tracebacks only if its stderr is still `stderr`.
+    pub fn instructions(&self, index: u32, stderr: &File) -> String {
+        format!("{} {}:{index} {}", self.name, self.secret, identity(stderr))
+    }
+
+    /// Of the rank's processes, the one that takes part in the job or has come closest. A wrapper may be Python too.
+    pub fn of(&self, index: usize) -> Option<&Hook> {
+        let takes_part = |hook: &Hook| hook.state.stage >= Stage::Joined || hook.state.call.is_some();
+        self.by_rank[index].iter().rev().max_by_key(|hook| (takes_part(hook), !hook.is_gone, hook.state.stage))
+    }
+
+    pub fn ask_all(&mut self) {
+        for hook in self.by_rank.iter_mut().flatten().filter(|hook| !hook.is_gone) {
+            // Questions that a stopped process does not read would fill our socket's buffer.
+            let outcome = match hook.asked {
+                None => self.socket.send_to_addr(b"?", &hook.address).map(|_| hook.asked = Some(Instant::now())),
+                Some(_) => UnixDatagram::unbound().and_then(|probe| probe.connect_addr(&hook.address)),
+            };
+            hook.is_gone = outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        }
+    }
+
+    /// Reads what has arrived, and returns the ranks that have begun to exit.
+    pub fn receive(&mut self) -> Vec<usize> {
+        let mut exiting = Vec::new();
+        while let Ok((length, address)) = self.socket.recv_from(&mut self.buffer) {
+            let message = serde_json::from_slice(&self.buffer[..length]).ok();
+            exiting.extend(message.and_then(|message| self.note(message, address)));
+        }
+        exiting
+    }
+
+    fn note(&mut self, Message { key, pid, news }: Message, address: SocketAddr) -> Option<usize> {
+        let index: usize = key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
+        let hooks = self.by_rank.get_mut(index)?;
+        let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
+        if !hooks.iter().any(is_sender) {
+            // A process that has replaced itself keeps its pid.
+            hooks.retain(|hook| !hook.is_gone && hook.pid != pid);
+            hooks.push(Hook {
+                pid,
+                address: address.clone(),
+                dump: None,
+                state: State { stage: Stage::Started, ..State::default() },
+                still_since: Instant::now(),
+                asked: None,
+                is_exiting: false,
+                raised: None,
+                is_gone: false,
+            });
+        }
+        let hook = hooks.iter_mut().find(|hook| is_sender(hook))?;
+        match news {
+            News::Hello(dump) => hook.dump = Some(dump),
+            News::Answer(state) => {
+                hook.asked = None;
+                // After an exception, the place where that was raised says more.
+                state.filter(|_| hook.raised.is_none()).into_iter().for_each(|state| hook.take(state));
+            }
+            News::Exiting { raised, state } if !hook.is_exiting => {
+                hook.take(state);
+                (hook.is_exiting, hook.raised) = (true, raised);
+                return self.of(index).filter(|speaker| speaker.pid == pid).map(|_| index);
+            }
+            News::Exiting { .. } => {}
+        }
+        None
+    }
+}
+
+impl StackDump {
+    /// What `faulthandler` writes. `pid` must be one of our descendants.
+    pub async fn take(&self, pid: i32) -> Option<String> {
+        let path = format!("/proc/{pid}/fd/{}", self.pipe.0);
+        // The program may have closed the pipe, and have one of its own files under that number.
+        std::fs::metadata(&path).ok().filter(|file| format!("{}:{}", file.dev(), file.ino()) == self.pipe.1)?;
+        let mut pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+        // SAFETY: the call takes three integers. It is aimed at the hook's thread, so no call of the program's
+        // is interrupted.
+        unsafe { libc::syscall(libc::SYS_tgkill, pid, self.thread, self.signal) };
+        tokio::time::sleep(Duration::from_millis(150)).await;
+        let mut text = Vec::new();
+        let _ = pipe.read_to_end(&mut text);
+        Some(String::from_utf8_lossy(&text).into())
+    }
+}
+
+fn identity(file: &File) -> String {
+    file.metadata().map_or("unknown".into(), |file| format!("{}:{}", file.dev(), file.ino()))
+}

@@ -1,0 +1,223 @@
+//! Keeps an eye on one attempt's ranks. It only observes: what a wait means is for the coordinator to say.
+
+mod activity;
+pub mod fault_dump;
+pub mod hooks;
+mod out_of_memory;
+mod sockets;
+
+use std::fs::File;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::Pid;
+use rsrun_proto::job::{Condition, Exit, Frame, RankSighting, Sighting, Stage};
+use rsrun_server::SharedStore;
+use tokio::io::Interest;
+use tokio::net::UnixDatagram;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::agent::last_words;
+use activity::Families;
+use hooks::{Hook, Hooks};
+use out_of_memory::KillCounter;
+
+const CPU_SAMPLE: Duration = Duration::from_millis(200);
+const ANSWER_PATIENCE: Duration = Duration::from_millis(800);
+/// Waits that seem to have begun this close together are the same one.
+const SAME_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Lookout {
+    shared: Arc<Mutex<Shared>>,
+    news: Arc<UnixDatagram>,
+    store: SharedStore,
+    store_port: u16,
+}
+
+struct Shared {
+    hooks: Hooks,
+    ranks: Vec<Rank>,
+    /// Ranks whose exit notice has not been passed on.
+    exiting: Vec<usize>,
+    kills: KillCounter,
+    reported_wait: Option<Instant>,
+}
+
+#[derive(Clone, Default)]
+struct Rank {
+    pid: Option<Pid>,
+    exit: Option<Exit>,
+    out_of_memory: bool,
+}
+
+impl Lookout {
+    pub fn new(ranks: usize, store: SharedStore, store_port: u16) -> Result<Lookout> {
+        let hooks = Hooks::open(ranks)?;
+        let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
+        let (ranks, kills) = (vec![Rank::default(); ranks], KillCounter::open());
+        let shared = Shared { hooks, ranks, exiting: Vec::new(), kills, reported_wait: None };
+        Ok(Lookout { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
+    }
+
+    pub fn instructions(&self, index: u32, stderr: &File) -> String {
+        self.lock().hooks.instructions(index, stderr)
+    }
+
+    pub fn started(&self, index: usize, pid: Option<Pid>) {
+        self.lock().ranks[index].pid = pid;
+    }
+
+    pub fn ended(&self, index: usize, exit: Exit) {
+        let mut shared = self.lock();
+        // A shell gives 128 + the signal for a child that was killed.
+        let was_killed = [Exit::Signal(libc::SIGKILL), Exit::Code(128 + libc::SIGKILL)].contains(&exit);
+        shared.ranks[index].out_of_memory = was_killed && shared.kills.has_just_risen();
+        shared.ranks[index].exit = Some(exit);
+    }
+
+    /// Returns when a hook has said something.
+    pub async fn listen(&self) {
+        let _ = self.news.readable().await;
+        // The next lock reads all that there is.
+        let _ = self.news.try_io(Interest::READABLE, || Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
+    }
+
+    /// The ranks that have begun to exit since the last call.
+    pub fn take_exit_notices(&self) -> Vec<usize> {
+        std::mem::take(&mut self.lock().exiting)
+    }
+
+    /// The rank's uncaught exception.
+    pub fn raised(&self, index: usize) -> Option<String> {
+        self.lock().hooks.of(index)?.raised.clone()
+    }
+
+    pub fn ran_out_of_memory(&self, index: usize) -> bool {
+        self.lock().ranks[index].out_of_memory
+    }
+
+    /// Asks the hooks again. If the longest wait of at least `shortest` is another than before, returns its length.
+    pub fn patrol(&self, shortest: Duration) -> Option<Option<Duration>> {
+        let mut shared = self.lock();
+        shared.kills.sample();
+        let in_hooks = (0..shared.ranks.len()).filter_map(|index| shared.waiting_hook(index));
+        let waits = in_hooks.map(|hook| hook.still_since.elapsed()).chain(self.store.longest_wait());
+        let longest = waits.max().filter(|&longest| longest >= shortest);
+        shared.hooks.ask_all();
+        let since = longest.map(|longest| Instant::now() - longest);
+        let is_news = match (shared.reported_wait, since) {
+            (Some(before), Some(since)) => (since - before).max(before - since) > SAME_WAIT,
+            (before, since) => before != since,
+        };
+        is_news.then(|| {
+            shared.reported_wait = since;
+            longest
+        })
+    }
+
+    /// Takes at most a second.
+    pub async fn look(&self) -> Sighting {
+        let start = Instant::now();
+        self.lock().hooks.ask_all();
+        let leaders: Vec<Option<Pid>> =
+            self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
+        let before = Families::sample(&leaders);
+        sleep(CPU_SAMPLE).await;
+        let families = Families::sample(&leaders);
+        let interval = start.elapsed();
+        let is_due = |index| self.lock().hooks.of(index).is_some_and(|hook| hook.owes_answer() && !hook.is_silent());
+        while (0..leaders.len()).any(is_due) && start.elapsed() < ANSWER_PATIENCE {
+            sleep(Duration::from_millis(20)).await;
+        }
+
+        let (mut ranks, mut stacks, mut dumps) = (Vec::new(), Vec::new(), JoinSet::new());
+        let table = sockets::Table::read();
+        for (index, leader) in leaders.into_iter().enumerate() {
+            let shared = self.lock();
+            let (hook, family) = (shared.hooks.of(index), families.of(index));
+            // A container may number its processes in its own way.
+            let hook_pid = hook.map(|hook| Pid::from_raw(hook.pid)).filter(|pid| family.contains(pid));
+            let condition = match (&shared.ranks[index].exit, families.condition(index, hook_pid, &before, interval)) {
+                (Some(exit), _) => Condition::Exited(exit.clone()),
+                (None, Condition::Asleep | Condition::Busy) if hook.is_some_and(is_ending) => Condition::Exiting,
+                (None, condition) => condition,
+            };
+            let (silent, current) = (hook.filter(|hook| hook.is_silent()), hook.filter(|hook| !hook.is_silent()));
+            if let Some((hook, pid)) = silent.zip(hook_pid)
+                && let Some(dump) = hook.dump.clone().filter(|_| condition != Condition::Stopped)
+            {
+                dumps.spawn(async move { (index, dump.take(pid.as_raw()).await) });
+            }
+            let raised = hook.and_then(|hook| hook.raised.clone());
+            let wait = |hook: &Hook| Some((hook.state.call.clone()?, hook.still_since.elapsed()));
+            stacks.push(current.map(|hook| hook.state.stack.clone()).unwrap_or_default());
+            ranks.push(RankSighting {
+                pid: hook_pid.or(leader).map(|pid| pid.as_raw() as u32),
+                // A silent rank may have come further since it last spoke.
+                stage: hook
+                    .map(|hook| hook.state.stage)
+                    .filter(|&stage| silent.is_none() || stage >= Stage::Joined)
+                    .unwrap_or_default(),
+                wait: shared.waiting_hook(index).and_then(wait),
+                collectives: hook.and_then(|hook| hook.state.collectives),
+                stack: None,
+                blames_peer: raised.as_deref().is_some_and(last_words::blames_a_peer),
+                raised,
+                library: hook.and_then(|hook| hook.state.library.clone()),
+                sockets: table.of(&family, self.store_port),
+                condition,
+            });
+        }
+        for (index, text) in dumps.join_all().await {
+            stacks[index] = text.as_deref().and_then(fault_dump::main_stack).unwrap_or_default();
+            if stacks[index]
+                .iter()
+                .any(|frame| frame.file.ends_with("/torch/__init__.py") && frame.function == "<module>")
+            {
+                ranks[index].stage = Stage::Importing;
+            }
+        }
+        Sighting { stacks: intern(stacks, &mut ranks), ranks, store: self.store.sighting() }
+    }
+
+    /// Whoever looks must know all that the hooks have said by now.
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        let mut shared = self.shared.lock().unwrap();
+        let exiting = shared.hooks.receive();
+        shared.exiting.extend(exiting);
+        shared
+    }
+}
+
+impl Shared {
+    /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.
+    fn waiting_hook(&self, index: usize) -> Option<&Hook> {
+        let hook = self.hooks.of(index).filter(|hook| hook.state.call.is_some() && !hook.is_silent())?;
+        let exit = &self.ranks[index].exit;
+        let counts = match &hook.raised {
+            Some(raised) if exit.is_some() => last_words::blames_a_peer(raised) && *exit != Some(Exit::Code(0)),
+            Some(raised) => last_words::blames_a_peer(raised) && !hook.is_gone,
+            None => exit.is_none() && !hook.is_gone && !hook.is_exiting,
+        };
+        counts.then_some(hook)
+    }
+}
+
+fn is_ending(hook: &Hook) -> bool {
+    hook.is_exiting && !hook.is_gone
+}
+
+/// The distinct stacks. Each rank is given the index of its own.
+fn intern(stacks: Vec<Vec<Frame>>, ranks: &mut [RankSighting]) -> Vec<Vec<Frame>> {
+    let mut distinct = Vec::new();
+    for (stack, rank) in stacks.into_iter().zip(ranks).filter(|(stack, _)| !stack.is_empty()) {
+        rank.stack = Some(distinct.iter().position(|known| *known == stack).unwrap_or_else(|| {
+            distinct.push(stack);
+            distinct.len() - 1
+        }));
+    }
+    distinct
+}

@@ -1,0 +1,43 @@
+//! One stream's file.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// Unasked, a long job must not fill the temporary directory, which may be memory. Two files of this size are kept.
+const ROTATION_BYTES: usize = 16 << 20;
+
+pub struct LogFile {
+    path: PathBuf,
+    file: Option<File>,
+    /// How much may still be written before the file is set aside, if its size is limited.
+    room: Option<usize>,
+}
+
+impl LogFile {
+    /// One that the user asked for is there from the start, as under torchrun.
+    pub fn requested(path: PathBuf) -> Result<LogFile> {
+        Ok(LogFile { file: Some(append_to(&path)?), path, room: None })
+    }
+
+    pub fn on_first_write(path: PathBuf, is_limited: bool) -> LogFile {
+        LogFile { path, file: None, room: is_limited.then_some(ROTATION_BYTES) }
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        if self.room == Some(0) {
+            fs::rename(&self.path, self.path.with_extension("log.1"))?;
+            (self.file, self.room) = (None, Some(ROTATION_BYTES));
+        }
+        self.room = self.room.map(|room| room.saturating_sub(bytes.len()));
+        let file = self.file.take().map_or_else(|| append_to(&self.path), Ok)?;
+        let outcome: io::Result<()> = self.file.insert(file).write_all(bytes);
+        outcome.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+pub fn append_to(path: &Path) -> Result<File> {
+    File::options().create(true).append(true).open(path).with_context(|| format!("cannot create {}", path.display()))
+}

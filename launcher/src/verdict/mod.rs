@@ -1,0 +1,212 @@
+//! Puts what happened to a job into words. No message grows with the size of the job.
+
+pub mod file;
+
+use std::time::Duration;
+
+use rsrun_proto::job::{Absence, Assignment, Cause, Exit, Failure, Notice};
+use serde::{Deserialize, Serialize};
+
+use crate::hostlist;
+use crate::process::signals;
+
+/// How rsrun ends.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub code: i32,
+    pub message: Option<String>,
+    /// For the file that rsrun's own `TORCHELASTIC_ERROR_FILE` names.
+    pub error_record: Option<String>,
+}
+
+impl Ending {
+    /// For a failure that another process puts into words. That one gets a head start, because launchers kill the
+    /// remaining tasks as soon as one has failed.
+    pub async fn left_to_another(self) -> Ending {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        Ending { message: None, ..self }
+    }
+}
+
+impl From<anyhow::Error> for Ending {
+    fn from(error: anyhow::Error) -> Ending {
+        Ending { code: 1, message: Some(format!("error: {error:#}")), error_record: None }
+    }
+}
+
+/// As `timeout` gives.
+const HUNG_CODE: i32 = 124;
+const MAX_OTHER_ERRORS: usize = 3;
+/// What a victim says matters less than where its peer was.
+const VICTIMS_LAST_LINES: usize = 1;
+
+impl From<&Cause> for Ending {
+    fn from(cause: &Cause) -> Ending {
+        let (code, error_record) = match cause {
+            Cause::RankFailed { failure, .. } => {
+                (exit_code(&failure.exit), Some(file::error_record(failure, headline(cause))))
+            }
+            Cause::Interrupted { signal, .. } => (exit_code(&Exit::Signal(*signal)), None),
+            Cause::Hung { .. } => (HUNG_CODE, None),
+            _ => (1, None),
+        };
+        let opening = if matches!(cause, Cause::Interrupted { .. }) { "rsrun: " } else { "error: " };
+        Ending { code, message: Some(screen(opening, cause)), error_record }
+    }
+}
+
+/// All that there is to say of the cause. `opening` comes before its headline.
+pub fn screen(opening: &str, cause: &Cause) -> String {
+    let mut lines = vec![format!("{opening}{}", headline(cause))];
+    match cause {
+        Cause::RankFailed { failure, others, wait, world_size } => {
+            match wait {
+                Some(wait) => {
+                    if wait.blame.is_some() {
+                        lines.push(format!("  {}", failed_first(failure)));
+                    } else {
+                        lines.push(format!("  Before that, {}", wait.line));
+                    }
+                    let last = failure
+                        .last_words
+                        .iter()
+                        .rev()
+                        .take(VICTIMS_LAST_LINES)
+                        .filter(|_| failure.exception.is_none());
+                    lines.extend(last.map(|line| format!("  | {line}")));
+                    lines.extend(wait.details.iter().map(|line| indented(line)));
+                }
+                None => {
+                    // The logs may be on a node whose files go with the job.
+                    lines.splice(..0, failure.withheld.iter().map(|traceback| traceback.trim_end().to_string()));
+                    let words = failure.last_words.iter().filter(|_| failure.withheld.is_none());
+                    lines.extend(words.map(|line| format!("  | {line}")));
+                }
+            }
+            lines.extend(fellows(failure, others, *world_size));
+            lines.extend(failure.log_directory.iter().map(|directory| format!("  Logs: {directory}")));
+        }
+        Cause::Hung { diagnosis, .. } => lines.extend(diagnosis.details.iter().map(|line| indented(line))),
+        Cause::NeverFormed(_) => {
+            lines.push("hint: check that rsrun runs on every node, with the same address and port".into())
+        }
+        Cause::Interrupted { .. } | Cause::NodeLost { .. } | Cause::NodeJoined { .. } | Cause::Conflict(_) => {}
+    }
+    lines.join("\n")
+}
+
+/// What became of the other ranks.
+fn fellows(failure: &Failure, others: &[Failure], world_size: u32) -> Vec<String> {
+    let numbers = |failure: &Failure| failure.ranks.iter().collect::<Vec<_>>();
+    let (same, mut lines) = (numbers(failure), Vec::new());
+    if same.len() > 1 {
+        lines.push(format!("  {} ranks failed in this way: {}.", same.len(), hostlist::summarize_numbers(&same)));
+    }
+    for other in others.iter().take(MAX_OTHER_ERRORS) {
+        let ranks = numbers(other);
+        let plural = if ranks.len() == 1 { "" } else { "s" };
+        lines.push(format!(
+            "  Then rank{plural} {} failed otherwise: {}",
+            hostlist::summarize_numbers(&ranks),
+            how(other)
+        ));
+    }
+    let named =
+        same.len() + others.iter().take(MAX_OTHER_ERRORS).map(|other| other.ranks.iter().count()).sum::<usize>();
+    match (world_size as usize).saturating_sub(named) {
+        0 => {}
+        1 => lines.push("  The other rank has ended too.".into()),
+        rest => lines.push(format!("  The other {rest} ranks have ended too.")),
+    }
+    lines
+}
+
+fn indented(line: &str) -> String {
+    if line.starts_with("hint: ") { line.into() } else { format!("  {line}") }
+}
+
+pub fn notice(notice: &Notice) -> String {
+    match notice {
+        Notice::Absence(missing) => format!("rsrun: {}", absence(missing)),
+        Notice::Wait { waited, diagnosis, in_full } => {
+            let details = diagnosis.details.iter().filter(|_| *in_full).map(|line| format!("\n{}", indented(line)));
+            format!("rsrun: after {}, {}{}", duration(*waited), diagnosis.line, details.collect::<String>())
+        }
+        Notice::WaitIsOver(waited) => format!("rsrun: that wait is over, after {}", duration(*waited)),
+        Notice::NodeLost(host) => format!("rsrun: {host} is lost, so the other ranks are being stopped"),
+    }
+}
+
+fn failed_first(failure: &Failure) -> String {
+    let Failure { rank, host, ran_for, .. } = failure;
+    format!("rank {rank} ({host}) failed first, after {}: {}", duration(*ran_for), how(failure))
+}
+
+fn how(failure: &Failure) -> String {
+    match (&failure.exception, &failure.exit) {
+        _ if failure.out_of_memory => "killed by the kernel, which was out of memory".into(),
+        (Some(exception), Exit::Code(_)) => exception.clone(),
+        (Some(exception), Exit::Signal(signal)) => format!("{exception}, and then {}", signals::name(*signal)),
+        (None, Exit::Code(code)) => format!("exit code {code}"),
+        (None, Exit::Signal(signal)) => format!("killed by {}", signals::name(*signal)),
+    }
+}
+
+pub fn exit_code(exit: &Exit) -> i32 {
+    match exit {
+        Exit::Code(code) => *code,
+        Exit::Signal(signal) => 128 + signal,
+    }
+}
+
+pub fn headline(cause: &Cause) -> String {
+    match cause {
+        Cause::RankFailed { failure, wait, .. } => {
+            wait.as_ref().and_then(|wait| wait.blame.clone()).unwrap_or_else(|| failed_first(failure))
+        }
+        Cause::Hung { waited, diagnosis } => format!("--hang-timeout: after {}, {}", duration(*waited), diagnosis.line),
+        Cause::NodeLost { host } => {
+            format!("the connection to {host} was lost: its rsrun was killed, or the node is down")
+        }
+        Cause::NodeJoined { host } => format!("{host} has joined"),
+        Cause::Interrupted { host, signal } => format!("the job was stopped by {} on {host}", signals::name(*signal)),
+        Cause::NeverFormed(missing) => format!("giving up: {}", absence(missing)),
+        Cause::Conflict(conflict) => conflict.clone(),
+    }
+}
+
+pub fn absence(Absence { waited, present, needed, missing_node_ranks, missing_hosts }: &Absence) -> String {
+    let (waited, hosts) = (duration(*waited), hostlist::summarize(present));
+    let mut text = format!("after {waited}, {} of {needed} nodes have joined ({hosts})", present.len());
+    if !missing_hosts.is_empty() {
+        text += &format!("; missing: {}", hostlist::summarize(missing_hosts));
+    } else if !missing_node_ranks.is_empty() {
+        text += &format!("; missing: node rank {}", hostlist::summarize_numbers(missing_node_ranks));
+    }
+    text
+}
+
+/// The one line that a healthy job gets.
+pub fn start_line(assignment: &Assignment, origin: Option<&str>, store: &str) -> String {
+    let ranks = match assignment.world_size() {
+        1 => "1 rank".into(),
+        ranks => format!("{ranks} ranks"),
+    };
+    let hosts = match assignment.first_rank {
+        0 => hostlist::summarize(&assignment.hosts),
+        _ => format!("{} nodes, of which this is node {}", assignment.node_count(), assignment.node_rank),
+    };
+    let origin = origin.map(|origin| format!(" ({origin})")).unwrap_or_default();
+    let network =
+        assignment.network.as_ref().map(|interface| format!(", network {}", interface.name)).unwrap_or_default();
+    format!("rsrun: {ranks} on {hosts}{origin}{network}, store {store}")
+}
+
+pub fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 => format!("{:.1} s", duration.as_secs_f64()),
+        seconds @ 10..600 => format!("{seconds} s"),
+        seconds @ 600..7200 => format!("{} min", seconds / 60),
+        seconds => format!("{} h {} min", seconds / 3600, seconds % 3600 / 60),
+    }
+}

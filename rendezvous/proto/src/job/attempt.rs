@@ -1,0 +1,226 @@
+//! One attempt of the job, from the order to start until every node's ranks have ended.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::watch::{Finding, Watch};
+use super::{
+    AgentId, Assignment, Cause, Condition, Diagnosis, Exit, Failure, Failures, Notice, Order, RankSighting, Rules,
+    Seat, Sighting, Snapshot, Status,
+};
+
+const SIGTERM: i32 = 15;
+/// An agent needs up to a second to look at its ranks.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_OTHER_FAILURES: usize = 8;
+
+/// A question to all agents about their ranks.
+struct Inquiry {
+    sightings: HashMap<AgentId, Sighting>,
+    until: Instant,
+}
+
+pub(super) struct Attempt {
+    number: u32,
+    started: Instant,
+    store: String,
+    seats: Vec<(AgentId, Seat)>,
+    connected: BTreeSet<AgentId>,
+    unfinished: BTreeSet<AgentId>,
+    stopping: bool,
+    /// The likeliest cause so far other than a rank's failure, and when it began.
+    cause: Option<(Cause, Instant)>,
+    failures: Failures,
+    watch: Watch,
+    diagnose: fn(&Snapshot) -> Option<Diagnosis>,
+    inquiries: u32,
+    inquiry: Option<Inquiry>,
+    /// The agents through which `rsrun status` is asking.
+    askers: BTreeSet<AgentId>,
+    /// When a rank began to fail for want of a peer. The others run on until they have been looked at.
+    unexplained: Option<Instant>,
+    explanation: Option<Diagnosis>,
+    pub orders: Vec<(AgentId, Order)>,
+    pub notices: Vec<Notice>,
+}
+
+impl Attempt {
+    pub fn new(rules: &Rules, first: &Assignment, seats: Vec<(AgentId, Seat)>, now: Instant) -> Attempt {
+        let members: BTreeSet<AgentId> = seats.iter().map(|(agent, _)| *agent).collect();
+        Attempt {
+            number: first.attempt,
+            started: now,
+            store: format!("{}:{}", first.store_host, first.store_port),
+            seats,
+            connected: members.clone(),
+            unfinished: members,
+            stopping: false,
+            cause: None,
+            failures: Failures::default(),
+            watch: Watch::new(rules.patience),
+            diagnose: rules.diagnose,
+            inquiries: 0,
+            inquiry: None,
+            askers: BTreeSet::new(),
+            unexplained: None,
+            explanation: None,
+            orders: Vec::new(),
+            notices: Vec::new(),
+        }
+    }
+
+    pub fn is_running_on(&self, agent: AgentId) -> bool {
+        self.unfinished.contains(&agent)
+    }
+
+    pub fn is_running_everywhere(&self) -> bool {
+        self.unfinished.len() == self.seats.len()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.unfinished.is_empty() && self.unexplained.is_none()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match &self.inquiry {
+            Some(inquiry) => Some(inquiry.until),
+            None => self.watch.next_look().filter(|_| !self.stopping),
+        }
+    }
+
+    /// Stops the ranks for a reason other than their own failure.
+    pub fn stop_for(&mut self, cause: Cause, signal: i32, now: Instant) {
+        if self.cause.as_ref().is_none_or(|(known, _)| is_harmless(known) && !is_harmless(&cause)) {
+            self.cause = Some((cause, now));
+        }
+        self.stop(signal, None);
+    }
+
+    pub fn disconnected(&mut self, agent: AgentId, host: String, now: Instant) {
+        self.connected.remove(&agent);
+        if self.unfinished.remove(&agent) {
+            // The verdict may be a grace period away.
+            if !self.stopping && !self.unfinished.is_empty() {
+                self.notices.push(Notice::NodeLost(host.clone()));
+            }
+            self.stop_for(Cause::NodeLost { host }, SIGTERM, now);
+        }
+    }
+
+    pub fn failing(&mut self, ago: Duration, blames_peer: bool, now: Instant) {
+        let began = now.checked_sub(ago).unwrap_or(now);
+        if !blames_peer {
+            self.stop(SIGTERM, Some(ago));
+        } else if !self.stopping && self.unexplained.is_none() {
+            self.unexplained = Some(began);
+            self.inquire(now);
+        }
+    }
+
+    pub fn finished(&mut self, agent: AgentId, failures: Vec<Failure>, now: Instant) {
+        if !self.unfinished.remove(&agent) {
+            return;
+        }
+        if let Some(first) = failures.first() {
+            self.failing(first.ago, first.blames_peer, now);
+        } else {
+            self.waiting(agent, None, now);
+        }
+        failures.into_iter().for_each(|failure| self.failures.add(failure, now));
+    }
+
+    pub fn waiting(&mut self, agent: AgentId, longest: Option<Duration>, now: Instant) {
+        if !self.stopping && self.unexplained.is_none() {
+            self.notices.extend(self.watch.update(agent, longest, now));
+        }
+    }
+
+    pub fn asked_by(&mut self, agent: AgentId, now: Instant) {
+        self.askers.insert(agent);
+        if self.inquiry.is_none() {
+            self.inquire(now);
+        }
+    }
+
+    pub fn seen(&mut self, agent: AgentId, number: (u32, u32), sighting: Sighting) {
+        if let Some(inquiry) = &mut self.inquiry
+            && number == (self.number, self.inquiries)
+            && self.connected.contains(&agent)
+        {
+            inquiry.sightings.insert(agent, sighting);
+        }
+    }
+
+    pub fn advance(&mut self, now: Instant) {
+        let is_done = |inquiry: &mut Inquiry| inquiry.sightings.len() >= self.connected.len() || now >= inquiry.until;
+        if let Some(inquiry) = self.inquiry.take_if(is_done) {
+            let snapshot = self.snapshot(inquiry.sightings, now);
+            self.act_on(&snapshot, now);
+            let askers = std::mem::take(&mut self.askers).into_iter();
+            self.orders.extend(askers.map(|agent| (agent, Order::Answer(Status::Running(snapshot.clone())))));
+        }
+        if self.inquiry.is_none() && self.deadline().is_some_and(|look| now >= look) {
+            self.inquire(now);
+        }
+    }
+
+    /// Why the attempt has ended, unless it went well.
+    pub fn outcome(&mut self, now: Instant) -> Option<Cause> {
+        let mut failures = std::mem::take(&mut self.failures).folded(now).into_iter();
+        let Some(failure) = failures.next() else { return self.cause.take().map(|(cause, _)| cause) };
+        if let Some((cause, began)) = self.cause.take()
+            && !is_harmless(&cause)
+            && (failure.blames_peer || now - began > failure.ago)
+        {
+            return Some(cause);
+        }
+        Some(Cause::RankFailed {
+            others: failures.filter(|other| !other.blames_peer).take(MAX_OTHER_FAILURES).collect(),
+            wait: self.explanation.take().or(self.watch.standing().cloned()).filter(|_| failure.blames_peer),
+            world_size: self.seats.iter().map(|(_, seat)| seat.ranks).sum(),
+            failure: Box::new(failure),
+        })
+    }
+
+    fn stop(&mut self, signal: i32, trouble_began: Option<Duration>) {
+        self.unexplained = None;
+        if !std::mem::replace(&mut self.stopping, true) {
+            self.orders.extend(self.unfinished.iter().map(|&agent| (agent, Order::Stop { signal, trouble_began })));
+        }
+    }
+
+    fn inquire(&mut self, now: Instant) {
+        self.inquiries += 1;
+        self.inquiry = Some(Inquiry { sightings: HashMap::new(), until: now + ANSWER_PATIENCE });
+        self.orders.extend(self.connected.iter().map(|&agent| (agent, Order::Look((self.number, self.inquiries)))));
+    }
+
+    fn snapshot(&self, mut sightings: HashMap<AgentId, Sighting>, now: Instant) -> Snapshot {
+        let agents = self.seats.iter().map(|(agent, seat)| {
+            let has_left = !self.connected.contains(agent) && !self.stopping;
+            let done = RankSighting { condition: Condition::Exited(Exit::Code(0)), ..RankSighting::default() };
+            let all_done = || Sighting { ranks: vec![done; seat.ranks as usize], ..Sighting::default() };
+            (seat.clone(), sightings.remove(agent).or(has_left.then(all_done)))
+        });
+        let (attempt, running_for, store) = (self.number, now - self.started, self.store.clone());
+        Snapshot { attempt, running_for, store, agents: agents.collect() }
+    }
+
+    fn act_on(&mut self, snapshot: &Snapshot, now: Instant) {
+        if let Some(began) = self.unexplained {
+            self.explanation = (self.diagnose)(snapshot);
+            self.stop(SIGTERM, Some(now - began));
+        } else if self.deadline().is_some_and(|look| now >= look) {
+            match self.watch.consider((self.diagnose)(snapshot), now) {
+                Finding::Nothing => {}
+                Finding::Tell(notice) => self.notices.push(notice),
+                Finding::Hung(waited, diagnosis) => self.stop_for(Cause::Hung { waited, diagnosis }, SIGTERM, now),
+            }
+        }
+    }
+}
+
+/// Any other cause displaces it.
+fn is_harmless(cause: &Cause) -> bool {
+    matches!(cause, Cause::NodeJoined { .. })
+}

@@ -1,0 +1,119 @@
+//! Decides when a wait deserves a look, a line, a full report, or the end of the attempt.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::{AgentId, Diagnosis, Notice};
+
+/// A wait that looks like work gets its full report only after this many times the first notice.
+const PATIENCE_WITH_WORK: u32 = 10;
+const MAX_FAMILIAR_REASONS: usize = 1000;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Patience {
+    pub first_notice: Duration,
+    pub hang_timeout: Option<Duration>,
+}
+
+pub(super) enum Finding {
+    Nothing,
+    Tell(Notice),
+    Hung(Duration, Diagnosis),
+}
+
+/// A time during which some rank waits without a break.
+#[derive(Default)]
+struct Episode {
+    next_look: Duration,
+    diagnosis: Option<Diagnosis>,
+    told: bool,
+    /// The reason that the last full report was about.
+    reported: Option<String>,
+}
+
+pub(super) struct Watch {
+    patience: Patience,
+    since: HashMap<AgentId, Instant>,
+    oldest_first: BTreeSet<(Instant, AgentId)>,
+    episode: Episode,
+    not_before: Option<Instant>,
+    /// For each reason, the longest wait that has ended well.
+    familiar: HashMap<String, Duration>,
+}
+
+impl Watch {
+    pub fn new(patience: Patience) -> Watch {
+        Watch {
+            patience,
+            since: HashMap::new(),
+            oldest_first: BTreeSet::new(),
+            episode: Episode { next_look: patience.first_notice, ..Episode::default() },
+            not_before: None,
+            familiar: HashMap::new(),
+        }
+    }
+
+    /// Notes for how long the agent's longest wait has lasted, if it has one.
+    pub fn update(&mut self, agent: AgentId, longest: Option<Duration>, now: Instant) -> Option<Notice> {
+        let waited = self.waited(now);
+        if let Some(since) = self.since.remove(&agent) {
+            self.oldest_first.remove(&(since, agent));
+        }
+        if let Some(since) = longest.and_then(|longest| now.checked_sub(longest)) {
+            self.since.insert(agent, since);
+            self.oldest_first.insert((since, agent));
+        }
+        // The wait that was looked into is over, even if a younger one has followed it.
+        if self.waited(now) >= waited.min(self.patience.first_notice) {
+            return None;
+        }
+        let fresh = Episode { next_look: self.patience.first_notice, ..Episode::default() };
+        let ended = std::mem::replace(&mut self.episode, fresh);
+        if let Some(diagnosis) = ended.diagnosis.filter(|_| self.familiar.len() < MAX_FAMILIAR_REASONS) {
+            let longest = self.familiar.entry(diagnosis.reason).or_default();
+            *longest = waited.max(*longest);
+        }
+        ended.told.then_some(Notice::WaitIsOver(waited))
+    }
+
+    pub fn next_look(&self) -> Option<Instant> {
+        let after = self.episode.next_look.min(self.patience.hang_timeout.unwrap_or(Duration::MAX));
+        self.oldest_first.first().and_then(|(since, _)| since.checked_add(after).max(self.not_before))
+    }
+
+    /// What was last found of the wait that still goes on.
+    pub fn standing(&self) -> Option<&Diagnosis> {
+        self.episode.diagnosis.as_ref()
+    }
+
+    /// Takes what a look has found.
+    pub fn consider(&mut self, diagnosis: Option<Diagnosis>, now: Instant) -> Finding {
+        let (waited, first_notice) = (self.waited(now), self.patience.first_notice);
+        let Some(diagnosis) = diagnosis else {
+            self.not_before = Some(now + Duration::from_secs(1));
+            return Finding::Nothing;
+        };
+        if self.patience.hang_timeout.is_some_and(|timeout| waited >= timeout) {
+            return Finding::Hung(waited, diagnosis);
+        }
+        let episode = &mut self.episode;
+        episode.diagnosis = Some(diagnosis.clone());
+        if let Some(&usual) = self.familiar.get(&diagnosis.reason).filter(|&&usual| waited < 2 * usual) {
+            episode.next_look = 2 * usual;
+            return Finding::Nothing;
+        }
+        episode.next_look = waited * if episode.told { 4 } else { 3 };
+        if !std::mem::replace(&mut episode.told, true) {
+            return Finding::Tell(Notice::Wait { waited, diagnosis, in_full: false });
+        }
+        if !diagnosis.is_suspicious && waited < PATIENCE_WITH_WORK * first_notice {
+            return Finding::Nothing;
+        }
+        let in_full = episode.reported.replace(diagnosis.reason.clone()).is_none_or(|last| last != diagnosis.reason);
+        Finding::Tell(Notice::Wait { waited, diagnosis, in_full })
+    }
+
+    fn waited(&self, now: Instant) -> Duration {
+        self.oldest_first.first().map_or(Duration::ZERO, |(since, _)| now - *since)
+    }
+}
