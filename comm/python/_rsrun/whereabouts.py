@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import gc
 import os
 import sys
 import time
@@ -37,7 +38,7 @@ class Whereabouts:
 
     def now(self) -> dict[str, object]:
         frames = []
-        frame = sys._current_frames().get(self.main_thread)
+        frame = innermost_frame(self.main_thread)
         while frame:
             frames.append((frame, frame.f_lineno))
             frame = frame.f_back
@@ -97,6 +98,17 @@ class Whereabouts:
         if name == "new_group" and variables.get("ranks") is not None:
             return {"name": name, "members": as_runs(sorted(variables["ranks"]))}
         return in_group(c10d, name, variables.get("group"))
+
+
+def innermost_frame(thread: int) -> FrameType | None:
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    # There the call can start a collection while it holds the lock on the threads, which may deadlock.
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()
 
 
 def is_waiting_call(frame: FrameType) -> bool:

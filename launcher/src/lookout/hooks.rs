@@ -185,6 +185,7 @@ impl StackDump {
         // The program may have closed the pipe, and have one of its own files under that number.
         std::fs::metadata(&path).ok().filter(|file| format!("{}:{}", file.dev(), file.ino()) == self.pipe.1)?;
         let mut pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+        self.waits_for_the_gil(pid).await.then_some(())?;
         // SAFETY: the call takes three integers. It is aimed at the hook's thread, so no call of the program's
         // is interrupted.
         unsafe { libc::syscall(libc::SYS_tgkill, pid, self.thread, self.signal) };
@@ -192,6 +193,19 @@ impl StackDump {
         let mut text = Vec::new();
         let _ = pipe.read_to_end(&mut text);
         Some(String::from_utf8_lossy(&text).into())
+    }
+
+    /// Then Python code that resumes must first yield to the hook's thread, so frames stay as they are while it
+    /// reads them. A thread that merely lacks a core gives no such promise.
+    async fn waits_for_the_gil(&self, pid: i32) -> bool {
+        for _ in 0..20 {
+            let stat = std::fs::read_to_string(format!("/proc/{pid}/task/{}/stat", self.thread)).unwrap_or_default();
+            if stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('S')) {
+                return true;
+            }
+            tokio::time::sleep(Duration::from_millis(3)).await;
+        }
+        false
     }
 }
 
