@@ -1,21 +1,53 @@
-//! Reductions in host memory.
+//! Reductions in host memory. The loops are plain Rust, compiled once for each instruction set.
 
 use half::{bf16, f16};
 
-use crate::fp8::{E4M3, E5M2};
+use crate::narrow::{self, E4M3, E5M2};
 use crate::{DataType, Operator};
 
-/// Few enough accumulators to stay in the first-level cache.
-const BLOCK: usize = 512;
+/// As many totals as stay in the vector registers.
+const BLOCK: usize = 32;
 
-/// Combines `count` elements from each source, in order, into `into`.
-///
+#[derive(Debug, Clone, Copy)]
+pub struct Operand {
+    pub address: usize,
+    /// It holds the reduction over only some ranks, in elements of [`partial_size`].
+    pub is_partial: bool,
+}
+
+/// Combines `count` elements from each source, in order.
+#[derive(Debug, Clone, Copy)]
+pub struct Fold<'a> {
+    pub operator: Operator,
+    pub sources: &'a [Operand],
+    pub into: Operand,
+    pub count: usize,
+    /// What an average is divided by, unless `into` is partial.
+    pub ranks: usize,
+}
+
+/// Narrow floats stay in `f32` until all ranks are in, so that they are rounded once.
+pub fn partial_size(data_type: DataType) -> usize {
+    fn size_of_wide<T: Widen>() -> usize {
+        size_of::<T::Wide>()
+    }
+    with_element!(data_type, size_of_wide())
+}
+
 /// # Safety
-/// All pointers must be aligned for the type and valid for `count` elements. `into` may equal a source, but not
-/// overlap one otherwise.
-pub unsafe fn fold(data_type: DataType, operator: Operator, sources: &[*const u8], into: *mut u8, count: usize) {
-    // SAFETY: as the caller promises.
-    unsafe { with_element!(data_type, fold_as(operator, sources, into, count)) }
+/// All operands must be valid for `count` elements, at any alignment. `into` may be a source, but not overlap one
+/// otherwise.
+pub unsafe fn fold(data_type: DataType, fold: &Fold) {
+    // SAFETY: as the caller promises, and each version runs only on a CPU that has its instructions.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if has_avx512() {
+            return with_element!(data_type, fold_avx512(fold));
+        } else if is_x86_feature_detected!("avx2") {
+            return with_element!(data_type, fold_avx2(fold));
+        }
+        with_element!(data_type, fold_baseline(fold))
+    }
 }
 
 /// Multiplies `count` elements by the one at `factor`.
@@ -47,42 +79,105 @@ macro_rules! with_element {
 }
 use with_element;
 
-unsafe fn fold_as<T: Element>(operator: Operator, sources: &[*const u8], into: *mut u8, count: usize) {
-    let mut totals = [T::Wide::default(); BLOCK];
-    for start in (0..count).step_by(BLOCK) {
-        let totals = &mut totals[..BLOCK.min(count - start)];
-        for (index, source) in sources.iter().enumerate() {
-            // SAFETY: the block is within the source, and this borrow ends before `into` is written.
-            let elements = unsafe { std::slice::from_raw_parts(source.cast::<T>().add(start), totals.len()) };
-            let pairs = totals.iter_mut().zip(elements.iter().map(|element| element.widen()));
-            match operator {
-                _ if index == 0 => pairs.for_each(|(total, value)| *total = value),
-                Operator::Sum | Operator::Average => pairs.for_each(|(total, value)| *total = total.plus(value)),
-                Operator::Product => pairs.for_each(|(total, value)| *total = total.times(value)),
-                Operator::Max => pairs.for_each(|(total, value)| *total = total.larger(value)),
-                Operator::Min => pairs.for_each(|(total, value)| *total = total.smaller(value)),
+#[cfg(target_arch = "x86_64")]
+fn has_avx512() -> bool {
+    is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") && is_x86_feature_detected!("avx512vl")
+}
+
+macro_rules! versions {
+    ($($(#[$attribute:meta])* $name:ident;)*) => {$(
+        $(#[$attribute])*
+        unsafe fn $name<T: Widen>(fold: &Fold) {
+            // SAFETY: as the caller promises.
+            unsafe {
+                match fold.operator {
+                    Operator::Sum | Operator::Average => fold_by::<T>(fold, T::Wide::plus),
+                    Operator::Product => fold_by::<T>(fold, T::Wide::times),
+                    Operator::Max => fold_by::<T>(fold, T::Wide::larger),
+                    Operator::Min => fold_by::<T>(fold, T::Wide::smaller),
+                }
             }
         }
-        if operator == Operator::Average {
-            totals.iter_mut().for_each(|total| *total = total.divided(sources.len()));
+    )*};
+}
+versions! {
+    fold_baseline;
+    #[cfg(target_arch = "x86_64")] #[target_feature(enable = "avx2")] fold_avx2;
+    #[cfg(target_arch = "x86_64")] #[target_feature(enable = "avx512bw,avx512dq,avx512vl")] fold_avx512;
+}
+
+#[inline(always)]
+unsafe fn fold_by<T: Widen>(fold: &Fold, combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy) {
+    // A copy, because the compiler must assume that a store to the output changes the original.
+    let (fold, blocks) = (*fold, fold.count / BLOCK);
+    // SAFETY: the blocks and the rest make up the count.
+    unsafe {
+        for block in 0..blocks {
+            fold_block::<T, BLOCK>(&fold, block * BLOCK, combine);
         }
-        // SAFETY: the block is within `into`, and no source is borrowed now.
-        let results = unsafe { std::slice::from_raw_parts_mut(into.cast::<T>().add(start), totals.len()) };
-        results.iter_mut().zip(totals).for_each(|(result, total)| *result = T::narrow(*total));
+        for index in blocks * BLOCK..fold.count {
+            fold_block::<T, 1>(&fold, index, combine);
+        }
     }
 }
 
-unsafe fn scale_as<T: Element>(factor: *const u8, source: *const u8, into: *mut u8, count: usize) {
+/// Reads all sources before it writes, which is what lets the result replace one.
+#[inline(always)]
+unsafe fn fold_block<T: Widen, const N: usize>(
+    fold: &Fold,
+    start: usize,
+    combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+) {
+    // SAFETY: the caller keeps the block within the operands.
+    unsafe {
+        let mut totals = load::<T, N>(fold.sources[0], start);
+        for &source in &fold.sources[1..] {
+            let values = load::<T, N>(source, start);
+            for lane in 0..N {
+                totals[lane] = combine(totals[lane], values[lane]);
+            }
+        }
+        if fold.into.is_partial {
+            return (fold.into.address as *mut T::Wide).add(start).cast::<[T::Wide; N]>().write_unaligned(totals);
+        }
+        if fold.operator == Operator::Average {
+            for total in &mut totals {
+                *total = total.divided(fold.ranks);
+            }
+        }
+        for (lane, &total) in totals.iter().enumerate() {
+            (fold.into.address as *mut T).add(start + lane).write_unaligned(T::narrow(total));
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn load<T: Widen, const N: usize>(source: Operand, start: usize) -> [T::Wide; N] {
+    let mut values = [T::Wide::default(); N];
+    // SAFETY: the caller keeps the block within the source.
+    unsafe {
+        if size_of::<T>() < size_of::<T::Wide>() && source.is_partial {
+            return (source.address as *const T::Wide).add(start).cast::<[T::Wide; N]>().read_unaligned();
+        }
+        for (lane, value) in values.iter_mut().enumerate() {
+            *value = (source.address as *const T).add(start + lane).read_unaligned().widen();
+        }
+    }
+    values
+}
+
+unsafe fn scale_as<T: Widen>(factor: *const u8, source: *const u8, into: *mut u8, count: usize) {
     // SAFETY: every access is within what the caller vouches for.
     unsafe {
-        let factor = factor.cast::<T>().read().widen();
+        let factor = factor.cast::<T>().read_unaligned().widen();
         for index in 0..count {
-            into.cast::<T>().add(index).write(T::narrow(source.cast::<T>().add(index).read().widen().times(factor)));
+            let value = source.cast::<T>().add(index).read_unaligned().widen();
+            into.cast::<T>().add(index).write_unaligned(T::narrow(value.times(factor)));
         }
     }
 }
 
-trait Element: Copy {
+trait Widen: Copy {
     type Wide: Number;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
@@ -97,32 +192,61 @@ trait Number: Copy + Default {
 }
 
 macro_rules! numbers {
-    ($($number:ty),*: $plus:expr, $times:expr, $divided:expr) => {$(
+    ($($number:ty),*: $plus:expr, $times:expr, $quotient:ty) => {$(
         impl Number for $number {
             fn plus(self, other: Self) -> Self { $plus(self, other) }
             fn times(self, other: Self) -> Self { $times(self, other) }
             fn larger(self, other: Self) -> Self { self.max(other) }
             fn smaller(self, other: Self) -> Self { self.min(other) }
-            fn divided(self, divisor: usize) -> Self { $divided(self, divisor) }
+            fn divided(self, divisor: usize) -> Self { (self as $quotient / divisor as $quotient) as Self }
         }
 
-        impl Element for $number {
+        impl Widen for $number {
             type Wide = Self;
             fn widen(self) -> Self { self }
             fn narrow(wide: Self) -> Self { wide }
         }
     )*};
 }
-numbers!(i8, u8, i32, u32, i64, u64: Self::wrapping_add, Self::wrapping_mul, |sum, ranks| (sum as i128 / ranks as i128) as Self);
-numbers!(f32, f64: std::ops::Add::add, std::ops::Mul::mul, |sum: Self, ranks| sum / ranks as Self);
+numbers!(i8, i32, i64: Self::wrapping_add, Self::wrapping_mul, i64);
+numbers!(u8, u32, u64: Self::wrapping_add, Self::wrapping_mul, u64);
+numbers!(f32, f64: std::ops::Add::add, std::ops::Mul::mul, Self);
 
 macro_rules! narrow_floats {
-    ($($float:ty),*) => {$(
-        impl Element for $float {
+    ($($float:ty: $widen:expr, $narrow:expr;)*) => {$(
+        impl Widen for $float {
             type Wide = f32;
-            fn widen(self) -> f32 { self.to_f32() }
-            fn narrow(wide: f32) -> Self { Self::from_f32(wide) }
+            #[inline(always)]
+            fn widen(self) -> f32 { $widen(self) }
+            #[inline(always)]
+            fn narrow(wide: f32) -> Self { $narrow(wide) }
         }
     )*};
 }
-narrow_floats!(f16, bf16, E4M3, E5M2);
+narrow_floats! {
+    f16: |value: f16| narrow::f16_to_f32(value.to_bits()), |wide| f16::from_bits(narrow::f16_from_f32(wide));
+    bf16: |value: bf16| narrow::bf16_to_f32(value.to_bits()), |wide| bf16::from_bits(narrow::bf16_from_f32(wide));
+    E4M3: E4M3::to_f32, E4M3::from_f32;
+    E5M2: E5M2::to_f32, E5M2::from_f32;
+}
+
+#[test]
+fn the_version_for_this_cpu_gives_the_bits_of_the_baseline() {
+    // The third bit is clear in every byte, which keeps NaNs out: their payload is not specified.
+    let noise = |seed: u64| (0..999).map(move |index: u64| ((index + seed).pow(3) % 251) as u8 & 0xDF);
+    let inputs = [1, 2, 3].map(|seed| noise(seed * 1000).collect::<Vec<u8>>());
+    let sources = inputs.each_ref().map(|input| Operand { address: input.as_ptr() as usize + 1, is_partial: false });
+    for (data_type, operator) in DataType::ALL.into_iter().flat_map(|each| Operator::ALL.map(|by| (each, by))) {
+        let mut outputs = [[0u8; 999]; 2];
+        let [chosen, baseline] = outputs.each_mut().map(|output| {
+            let into = Operand { address: output.as_mut_ptr() as usize, is_partial: false };
+            Fold { operator, sources: &sources, into, count: 101, ranks: 3 }
+        });
+        // SAFETY: 101 elements of any type fit.
+        unsafe {
+            fold(data_type, &chosen);
+            with_element!(data_type, fold_baseline(&baseline));
+        }
+        assert!(outputs[0] == outputs[1] && outputs[0] != [0; 999], "{data_type:?} by {operator:?}");
+    }
+}

@@ -1,11 +1,11 @@
 //! The arithmetic of the collectives: data types, reductions on the host, and the CUDA kernels.
 
 pub mod cuda;
-mod fp8;
 pub mod host;
+mod narrow;
 
-pub use fp8::{E4M3, E5M2};
 pub use half::{bf16, f16};
+pub use narrow::{E4M3, E5M2};
 
 /// In the order of `ncclDataType_t`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,19 +1,19 @@
 //! How the ranks of a new communicator find each other.
 //!
-//! Making an id opens a listener, the root. Each rank tells the root where it listens, gets the whole list back,
-//! and connects to the ranks below it. Every connection opens with the id's secret; others are dropped.
+//! Making an id opens a listener, the root. Each rank tells the root where it listens and gets the whole list back.
+//! A rank then connects to the two beside it, and to any other only when they first have something to say.
 
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use serde::{Deserialize, Serialize};
 
-use crate::mesh::Mesh;
-use crate::wait::{Patience, name_ranks};
+use crate::transport::door::{self, Door, Guest};
+use crate::transport::socket::{self, Address};
+use crate::transport::{Contact, Mesh, spawn_quiet};
+use crate::wait::Patience;
 use crate::{ErrorKind, Result};
 
 /// A hash of the library's sources, given by the build that embeds it.
@@ -21,10 +21,6 @@ const BUILD: &str = match option_env!("RSRUN_LIBRARY_ID") {
     Some(id) => id,
     None => "unbundled",
 };
-const INTRODUCTION_BYTES: usize = 256;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
-/// Connections that have not introduced themselves, beyond those expected. The oldest make room.
-const MAX_STRANGERS: usize = 64;
 
 /// `ncclUniqueId`. One rank makes it, and hands it to the others by any means.
 #[repr(C)]
@@ -39,75 +35,83 @@ struct Invitation {
 
 #[derive(Serialize, Deserialize)]
 struct Introduction {
-    secret: u128,
     build: String,
     rank: usize,
     ranks: usize,
-    listens_on: SocketAddr,
+    contact: Contact,
 }
 
 /// The root's reply.
-type Directory = std::result::Result<Vec<SocketAddr>, String>;
+type Directory = std::result::Result<Vec<Contact>, String>;
+
+/// Where a rank is, and how it may reach the others there.
+#[derive(Clone, Copy)]
+pub struct Site {
+    /// Equal for ranks that can share memory.
+    pub node: u64,
+    pub single_copy: bool,
+}
+
+impl Site {
+    fn current() -> Result<Site> {
+        let node = BuildHasherDefault::<DefaultHasher>::new().hash_one((rsrun_sys::interfaces::stack_id(), own_host()));
+        match std::env::var("RSRUN_TRANSPORT").unwrap_or_default().as_str() {
+            "" | "auto" => Ok(Site { node, single_copy: true }),
+            "shm" => Ok(Site { node, single_copy: false }),
+            "tcp" => Ok(Site { node: random()?, single_copy: false }),
+            other => Err(ErrorKind::InvalidUsage.because(format!("RSRUN_TRANSPORT={other} is not auto, shm or tcp"))),
+        }
+    }
+}
 
 impl UniqueId {
     pub fn new() -> Result<UniqueId> {
-        let listener = listen()?;
-        let mut secret = [0; 16];
-        getrandom::fill(&mut secret).map_err(|error| ErrorKind::System.because(error.to_string()))?;
-        let invitation = Invitation { secret: u128::from_ne_bytes(secret), root: listener.local_addr()? };
-        let id = UniqueId(padded(&invitation));
-        // The thread inherits this mask, and so never takes a signal that is meant for the program.
-        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(io::Error::from)?;
-        let root = std::thread::Builder::new()
-            .name("rsrun-root".into())
-            .spawn(move || serve_root(listener, invitation.secret));
-        mask.thread_set_mask().map_err(io::Error::from)?;
-        Ok(root.map(|_| id)?)
+        let (listener, root) = socket::listen_on_network(&own_host())?;
+        let secret = u128::from(random()?) << 64 | u128::from(random()?);
+        spawn_quiet("rsrun-root", move || _ = serve_root(Door::new(vec![listener], secret)))?;
+        Ok(UniqueId(padded(&Invitation { secret, root })))
     }
 }
 
 pub fn connect(id: &UniqueId, rank: usize, ranks: usize, patience: Patience) -> Result<Mesh> {
+    connect_from(Site::current()?, id, rank, ranks, patience)
+}
+
+pub fn connect_from(site: Site, id: &UniqueId, rank: usize, ranks: usize, patience: Patience) -> Result<Mesh> {
     let Invitation { secret, root } = serde_json::from_slice(&id.0).map_err(|_| {
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
-    let listener = listen()?;
-    let introduction = Introduction { secret, build: BUILD.into(), rank, ranks, listens_on: listener.local_addr()? };
-    let mut to_root = call(root, &introduction, "the rank that made the unique id")?;
-    patience.wait(&mut [PollFd::new(to_root.as_fd(), PollFlags::POLLIN)], || format!("all {ranks} ranks to join"))?;
-    let mut reply = Vec::new();
-    to_root.read_to_end(&mut reply)?;
-    let directory =
-        serde_json::from_slice::<Directory>(&reply)?.map_err(|reason| ErrorKind::InvalidUsage.because(reason))?;
+    let (on_network, address) = socket::listen_on_network(&own_host())?;
+    let contact = Contact { address, node: site.node, local_name: random()? };
+    let door = Door::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
-    let mut links: Vec<Option<TcpStream>> = (0..ranks).map(|_| None).collect();
-    for (peer, address) in directory.into_iter().enumerate().take(rank) {
-        links[peer] = Some(call(address, &introduction, &format!("rank {peer}"))?);
+    let (introduction, whom) =
+        (Introduction { build: BUILD.into(), rank, ranks, contact }, "the rank that made the unique id");
+    let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
+    let to_root =
+        door::knock(Address::Network(root), secret, &introduction, None, &patience, whom)?.ok_or_else(lost)?;
+    let (mut reply, mut part) = (Vec::new(), [0; 16 << 10]);
+    loop {
+        match socket::receive(&to_root, &mut part) {
+            Ok(0) => patience.wait(&mut [PollFd::new(to_root.as_fd(), PollFlags::POLLIN)], || {
+                format!("all {ranks} ranks to join")
+            })?,
+            Ok(bytes) => reply.extend(&part[..bytes]),
+            Err(_) => break,
+        }
     }
-    let mut door = Door { listener, secret, strangers: Vec::new() };
-    for _ in rank + 1..ranks {
-        let absent = || name_ranks((rank + 1..ranks).filter(|&peer| links[peer].is_none())) + " to connect";
-        let (peer, link) = door.admit(ranks, &patience, absent)?;
-        links[peer.rank] = Some(link);
-    }
-    Mesh::new(rank, links, patience)
+    let directory = serde_json::from_slice::<Directory>(&reply).map_err(|_| lost())?;
+    let directory = directory.map_err(|reason| ErrorKind::InvalidUsage.because(reason))?;
+    Mesh::new(rank, directory, door, site.single_copy, patience)
 }
 
-/// On the address that the launcher chose for this node, which in a one-node job is loopback.
-fn listen() -> Result<TcpListener> {
-    let host = std::env::var("RSRUN_ADDRESS").unwrap_or("127.0.0.1".into());
-    let listener = TcpListener::bind((host.as_str(), 0))
-        .map_err(|error| ErrorKind::System.because(format!("cannot listen on {host}: {error}")))?;
-    // All higher ranks may call at once.
-    nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXALLOWABLE).map_err(io::Error::from)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
+/// The address that the launcher chose for this node, which in a one-node job is loopback.
+fn own_host() -> String {
+    std::env::var("RSRUN_ADDRESS").unwrap_or("127.0.0.1".into())
 }
 
-fn call(address: SocketAddr, introduction: &Introduction, whom: &str) -> Result<TcpStream> {
-    let mut stream = TcpStream::connect_timeout(&address, CONNECT_TIMEOUT)
-        .map_err(|error| ErrorKind::Remote.because(format!("cannot reach {whom} at {address}: {error}")))?;
-    stream.write_all(&padded::<INTRODUCTION_BYTES>(introduction))?;
-    Ok(stream)
+fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| ErrorKind::System.because(error.to_string()))
 }
 
 /// JSON followed by blanks.
@@ -117,21 +121,29 @@ pub fn padded<const N: usize>(value: &impl Serialize) -> [u8; N] {
     bytes
 }
 
-fn serve_root(listener: TcpListener, secret: u128) -> Result<()> {
-    let mut door = Door { listener, secret, strangers: Vec::new() };
-    let mut guests = vec![door.admit(0, &Patience::default(), String::new)?];
-    let ranks = guests[0].0.ranks;
+fn serve_root(mut door: Door) -> Result<()> {
+    let (mut guests, patience) = (Vec::<Guest<Introduction>>::new(), Patience::default());
+    let expected = |guest: Option<&Guest<Introduction>>| guest.map_or(1, |guest| guest.says.ranks);
     // Everyone is heard before any is refused, so that everyone learns why.
-    while guests.len() < ranks && guests.last().is_some_and(|(guest, _)| guest.ranks == ranks) {
-        guests.push(door.admit(ranks, &Patience::default(), String::new)?);
+    while guests.len() < expected(guests.first()) && expected(guests.last()) == expected(guests.first()) {
+        match door.admit(expected(guests.first()))? {
+            Some(guest) => guests.push(guest),
+            None => patience.wait(&mut door.descriptors().collect::<Vec<_>>(), String::new)?,
+        }
     }
-    guests.sort_by_key(|(guest, _)| guest.rank);
-    let conflict = guests.windows(2).find_map(|pair| disagreement(&pair[0].0, &pair[1].0));
+    guests.sort_by_key(|guest| guest.says.rank);
+    let conflict = guests.windows(2).find_map(|pair| disagreement(&pair[0].says, &pair[1].says));
     let directory: Directory =
-        conflict.map_or_else(|| Ok(guests.iter().map(|(guest, _)| guest.listens_on).collect()), Err);
+        conflict.map_or_else(|| Ok(guests.iter().map(|guest| guest.says.contact).collect()), Err);
     let reply = serde_json::to_vec(&directory)?;
-    for (_, mut stream) in guests {
-        let _ = stream.set_nonblocking(false).and_then(|()| stream.write_all(&reply));
+    for Guest { socket, .. } in guests {
+        let mut rest = &reply[..];
+        while let Ok(bytes) = socket::send(&socket, [rest, &[]])
+            && bytes < rest.len()
+        {
+            rest = &rest[bytes..];
+            patience.wait(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], String::new)?;
+        }
     }
     Ok(())
 }
@@ -143,53 +155,5 @@ fn disagreement(a: &Introduction, b: &Introduction) -> Option<String> {
         Some(format!("rank {} expects {} ranks, but rank {} expects {}", a.rank, a.ranks, b.rank, b.ranks))
     } else {
         (a.rank == b.rank).then(|| format!("two callers claim to be rank {}", a.rank))
-    }
-}
-
-/// A listener at which no silent or foreign connection can hold up the expected ones.
-struct Door {
-    listener: TcpListener,
-    secret: u128,
-    strangers: Vec<(TcpStream, Vec<u8>)>,
-}
-
-impl Door {
-    fn admit(
-        &mut self,
-        expected: usize,
-        patience: &Patience,
-        awaited: impl Fn() -> String,
-    ) -> Result<(Introduction, TcpStream)> {
-        loop {
-            for index in (0..self.strangers.len()).rev() {
-                let (stream, heard) = &mut self.strangers[index];
-                let outcome = Read::take(&*stream, (INTRODUCTION_BYTES - heard.len()) as u64).read_to_end(heard);
-                if outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
-                    continue;
-                }
-                let (stream, heard) = self.strangers.remove(index);
-                if let Some(known) =
-                    serde_json::from_slice::<Introduction>(&heard).ok().filter(|known| known.secret == self.secret)
-                {
-                    return Ok((known, stream));
-                }
-            }
-            match self.listener.accept() {
-                Ok((stream, _)) => {
-                    stream.set_nonblocking(true)?;
-                    self.strangers.drain(..self.strangers.len().saturating_sub(expected + MAX_STRANGERS));
-                    self.strangers.push((stream, Vec::new()));
-                }
-                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
-                    let sockets =
-                        self.strangers.iter().map(|(stream, _)| stream.as_fd()).chain([self.listener.as_fd()]);
-                    patience.wait(
-                        &mut sockets.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect::<Vec<_>>(),
-                        &awaited,
-                    )?;
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
     }
 }

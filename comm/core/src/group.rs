@@ -2,20 +2,32 @@
 
 use std::time::Duration;
 
-use crate::call::LocalCopy;
-use crate::host::HostExecutor;
-use crate::wait::Patience;
-use crate::{
-    Call, Collective, Direction, Element, ErrorKind, Message, Operator, Reduction, Result, Stream, UniqueId, bootstrap,
-};
+use crate::host::{HostExecutor, Parcel};
+use crate::{Call, Collective, Direction, Element, ErrorKind, Factor, Operator, Reduction, Result, Stream, UniqueId};
 
 /// Ranks that run collectives on slices in host memory.
 ///
 /// All ranks must make the same collective calls in the same order. A call returns when this rank's part is done.
 /// A call that is refused for its arguments changes nothing; after any other error, every later call fails too.
+///
+/// ```
+/// use rsrun_comm::{Group, Operator, UniqueId};
+///
+/// let id = UniqueId::new()?;
+/// let ranks = [0, 1].map(|rank| {
+///     std::thread::spawn(move || {
+///         let (mut group, mut data) = (Group::join(&id, rank, 2, None)?, [rank as f32, 1.0]);
+///         group.all_reduce(&mut data, Operator::Sum)?;
+///         group.close().map(|()| data)
+///     })
+/// });
+/// for rank in ranks {
+///     assert_eq!(rank.join().unwrap()?, [1.0, 2.0]);
+/// }
+/// # Ok::<(), rsrun_comm::Error>(())
+/// ```
 pub struct Group {
-    executor: HostExecutor,
-    ranks: usize,
+    pub(crate) executor: HostExecutor,
 }
 
 impl Group {
@@ -23,9 +35,26 @@ impl Group {
     ///
     /// Ranks on several machines must have `RSRUN_ADDRESS` set to an address that the others can reach, as rsrun does.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<Group> {
-        check_rank(rank, ranks)?;
-        let mesh = bootstrap::connect(id, rank, ranks, Patience { timeout, ..Patience::default() })?;
-        Ok(Group { executor: HostExecutor::new(mesh), ranks })
+        HostExecutor::join(id, rank, ranks, timeout).map(|executor| Group { executor })
+    }
+
+    /// Ranks of one colour form a new group, ordered by key. All ranks must call it, even those with no colour.
+    pub fn split(&mut self, colour: Option<u32>, key: i64) -> Result<Option<Group>> {
+        let choices = self.executor.share(&(colour, key))?;
+        let mut members: Vec<usize> = (0..self.ranks()).filter(|&rank| choices[rank].0 == colour).collect();
+        members.sort_by_key(|&rank| choices[rank].1);
+        let rank = members.iter().position(|&member| member == self.rank()).filter(|_| colour.is_some());
+        let own_id = if rank == Some(0) { UniqueId::new()?.0 } else { [0; _] };
+        let mut ids = vec![[0; _]; self.ranks()];
+        self.all_gather(&own_id, ids.as_flattened_mut())?;
+        let timeout = self.executor.board().patience.timeout;
+        rank.map(|rank| Group::join(&UniqueId(ids[members[0]]), rank, members.len(), timeout)).transpose()
+    }
+
+    /// Leaves the group, as dropping it does. It is an error if a rank that has left before made another number of
+    /// calls, or if a message between the two was never received.
+    pub fn close(self) -> Result<()> {
+        self.executor.close()
     }
 
     pub fn rank(&self) -> usize {
@@ -33,7 +62,7 @@ impl Group {
     }
 
     pub fn ranks(&self) -> usize {
-        self.ranks
+        self.executor.ranks()
     }
 
     /// Replaces `data` with the reduction of all ranks' data.
@@ -41,7 +70,16 @@ impl Group {
         self.in_place(Collective::AllReduce, data, operator)
     }
 
-    /// The same on `root` alone. The other ranks' data stays as it is.
+    /// Replaces `data` with the sum of each rank's data times that rank's `factor`.
+    pub fn premultiplied_sum<T: Element>(&mut self, data: &mut [T], factor: T) -> Result<()> {
+        let buffer = data.as_mut_ptr();
+        let mut call = call(Collective::AllReduce, buffer, buffer, data.len(), Operator::Sum);
+        call.reduction.factor = Some(Factor::At(&raw const factor as usize));
+        // SAFETY: an all-reduce may be in place, and the factor outlives the call.
+        unsafe { self.run(&call) }
+    }
+
+    /// Reduces on `root` alone. The other ranks' data stays as it is.
     pub fn reduce<T: Element>(&mut self, data: &mut [T], operator: Operator, root: usize) -> Result<()> {
         self.in_place(Collective::Reduce { root }, data, operator)
     }
@@ -86,30 +124,50 @@ impl Group {
         self.between(Collective::AllToAll, input, output, count, Operator::Sum)
     }
 
+    /// The same with blocks of any lengths. `sent` and `received` have those of the input and of the output.
+    pub fn all_to_all_uneven<T: Element>(
+        &mut self,
+        (input, sent): (&[T], &[usize]),
+        (output, received): (&mut [T], &[usize]),
+    ) -> Result<()> {
+        for (length, counts) in [(input.len(), sent), (output.len(), received)] {
+            if counts.iter().try_fold(0usize, |sum, &count| sum.checked_add(count)) != Some(length) {
+                return Err(
+                    ErrorKind::InvalidArgument.because(format!("the counts do not add up to {length} elements"))
+                );
+            }
+        }
+        let buffers = [input.as_ptr() as usize, output.as_mut_ptr() as usize];
+        // SAFETY: the counts add up to the slices.
+        unsafe { self.executor.all_to_all(buffers, [sent, received], T::TYPE) }
+    }
+
     /// Returns when all ranks have called it.
     pub fn barrier(&mut self) -> Result<()> {
-        self.all_reduce(&mut [0u8], Operator::Sum)
+        self.executor.barrier()
     }
 
     /// It may wait until the peer receives.
     pub fn send<T: Element>(&mut self, data: &[T], to: usize) -> Result<()> {
-        self.transfer(&[message(Direction::Send, to, data)])
+        self.exchange(&[(data, to)], &mut [])
     }
 
     /// `data` must be as long as what the peer sends.
     pub fn receive<T: Element>(&mut self, data: &mut [T], from: usize) -> Result<()> {
-        self.transfer(&[message(Direction::Receive, from, &raw mut *data)])
+        self.exchange(&[], &mut [(data, from)])
     }
 
     /// Does both at once, so that ranks in a ring do not wait for each other.
     pub fn send_receive<T: Element>(&mut self, sent: &[T], to: usize, received: &mut [T], from: usize) -> Result<()> {
-        let pair = [message(Direction::Send, to, sent), message(Direction::Receive, from, &raw mut *received)];
-        if [to, from] == [self.rank(); 2] && sent.len() == received.len() {
-            let copy = LocalCopy { from: pair[0].buffer, into: pair[1].buffer, bytes: pair[0].bytes };
-            // SAFETY: the slices are equally long, and one is borrowed exclusively.
-            return unsafe { self.executor.exchange(&[], &[copy]) };
-        }
-        self.transfer(&pair)
+        self.exchange(&[(sent, to)], &mut [(received, from)])
+    }
+
+    /// Runs any number of sends and receives at once, each with its peer. Those with one peer are matched in order.
+    pub fn exchange<T: Element>(&mut self, sends: &[(&[T], usize)], receives: &mut [(&mut [T], usize)]) -> Result<()> {
+        let sends = sends.iter().map(|&(data, peer)| parcel(Direction::Send, peer, data));
+        let receives = receives.iter_mut().map(|(data, peer)| parcel(Direction::Receive, *peer, &raw mut **data));
+        // SAFETY: the slices stay borrowed, and those that are written exclusively.
+        unsafe { self.executor.transfer(sends.chain(receives).collect()) }
     }
 
     /// Runs a call whose type is known only at run time, or whose sum has a factor.
@@ -118,7 +176,6 @@ impl Group {
     /// The buffers must be host memory, aligned for the type and as large as the collective needs. They may overlap
     /// only as NCCL's in-place calls do.
     pub unsafe fn run(&mut self, call: &Call) -> Result<()> {
-        call.collective.root().map_or(Ok(()), |root| check_rank(root, self.ranks()))?;
         // SAFETY: as the caller promises.
         unsafe { self.executor.run(call) }
     }
@@ -141,18 +198,6 @@ impl Group {
         unsafe { self.run(&call(collective, input.as_ptr(), output.as_mut_ptr(), count, operator)) }
     }
 
-    fn transfer(&mut self, messages: &[Message]) -> Result<()> {
-        for message in messages {
-            check_rank(message.peer, self.ranks())?;
-            if message.peer == self.rank() {
-                let complaint = "a send to oneself needs a receive of the same size in the same call";
-                return Err(ErrorKind::InvalidArgument.because(complaint));
-            }
-        }
-        // SAFETY: the callers made the messages from slices that they still borrow.
-        unsafe { self.executor.exchange(messages, &[]) }
-    }
-
     fn check_blocks(&self, whole: usize, block: usize) -> Result<()> {
         if block.checked_mul(self.ranks()) == Some(whole) {
             return Ok(());
@@ -173,14 +218,7 @@ fn call<T: Element>(collective: Collective, input: *const T, output: *mut T, cou
     }
 }
 
-fn message<T>(direction: Direction, peer: usize, data: *const [T]) -> Message {
+fn parcel<T: Element>(direction: Direction, peer: usize, data: *const [T]) -> Parcel {
     let (buffer, bytes) = (data.cast::<T>() as usize, data.len() * size_of::<T>());
-    Message { direction, peer, buffer, bytes, stream: Stream::default() }
-}
-
-fn check_rank(rank: usize, ranks: usize) -> Result<()> {
-    if rank < ranks {
-        return Ok(());
-    }
-    Err(ErrorKind::InvalidArgument.because(format!("rank {rank} is not one of {ranks} ranks")))
+    Parcel { ticket: 0, direction, peer: Some(peer), tag: 0, buffer, bytes, data_type: Some(T::TYPE) }
 }

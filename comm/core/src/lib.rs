@@ -10,7 +10,7 @@ mod group;
 mod host;
 mod job;
 mod job_store;
-mod mesh;
+mod transport;
 mod wait;
 
 pub use bootstrap::UniqueId;
@@ -19,6 +19,7 @@ pub use communicator::{Communicator, Settings};
 pub use cuda::driver::Gpu;
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
+pub use host::{Delivery, HostExecutor, Parcel};
 pub use job_store::JobStore;
 pub use rsrun_kernels::{DataType, E4M3, E5M2, Element, Operator, bf16, f16};
 pub use rsrun_plan::Collective;

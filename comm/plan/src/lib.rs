@@ -1,12 +1,21 @@
 //! Collective algorithms as data. A schedule says who sends and combines what, and in which order; an executor
-//! decides how bytes move. The host and the GPU run the same schedules.
+//! decides how bytes move.
+//!
+//! [`schedule`] gives all-pairs rounds whose spans count elements. A [`Plan`] holds rounds whose spans count chunks,
+//! so one plan serves every size; [`choose`] picks its algorithm.
 #![forbid(unsafe_code)]
 
 mod all_pairs;
+mod cost;
+mod layout;
 #[cfg(test)]
 mod tests;
+mod trees;
 
 pub use all_pairs::schedule;
+pub use cost::choose;
+pub use layout::Layout;
+pub use trees::{Algorithm, Plan, Shape};
 
 /// As in NCCL, a call's count is that of one rank's block for the last five, and of the whole buffer otherwise.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,15 +39,21 @@ impl Collective {
             Self::AllReduce | Self::AllGather | Self::ReduceScatter | Self::AllToAll => None,
         }
     }
+
+    pub fn reduces(self) -> bool {
+        matches!(self, Self::AllReduce | Self::Reduce { .. } | Self::ReduceScatter)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Buffer {
     Input,
     Output,
+    /// The executor's own, for the reduction over some of the ranks. Only a [`Plan`] uses it.
+    Partial,
 }
 
-/// A run of elements in one of the caller's buffers.
+/// A run of elements in a buffer, or in a [`Plan`] one chunk.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Span {
     pub buffer: Buffer,
@@ -66,7 +81,8 @@ pub struct Fold {
     pub sources: Vec<Source>,
 }
 
-/// One rank's part of a round. It holds at most one message to each peer and one from each, and no empty span.
+/// One rank's part of a round. It holds no empty span. From [`schedule`] it holds at most one message to each peer and
+/// one from each; in a [`Plan`] there may be several, and they are matched in order.
 ///
 /// A fold may overwrite what the round sends, but only the element at the same distance from its span's start.
 /// So an executor may work through a round in [`Round::slices`], doing each slice's sends before its folds.
@@ -74,7 +90,7 @@ pub struct Fold {
 pub struct Round {
     pub sends: Vec<Send>,
     pub folds: Vec<Fold>,
-    /// The messages are ranks' inputs, and each fold reduces those of all ranks. Otherwise folds only copy.
+    /// Folds reduce, and one into the output then covers all ranks. Otherwise they only copy.
     pub reduces: bool,
 }
 

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -59,18 +59,112 @@ fn expected(collective: Collective, count: usize, ranks: usize, rank: usize) -> 
     }
 }
 
+/// Runs all ranks' plans with one element in each chunk. A round ends only when its messages have been taken, as
+/// with the smallest of buffers. Returns the outputs, and how many chunks crossed the network.
+fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, usize) {
+    let mut memory = HashMap::<(usize, bool, usize), Element>::new();
+    let read = |memory: &HashMap<_, Element>, rank: usize, span: Span| match span.buffer {
+        Buffer::Input => vec![(rank, span.start)],
+        other => memory[&(rank, other == Buffer::Output, span.start)].clone(),
+    };
+    let mut messages = HashMap::<(usize, usize), VecDeque<Element>>::new();
+    // Each rank's round, and the next fold in it once the round's messages are sent.
+    let (mut states, mut crossings) = (vec![(0, None); plans.len()], 0);
+    loop {
+        let before = states.clone();
+        for (rank, (round, next_fold)) in states.iter_mut().enumerate() {
+            let Some(Round { sends, folds, reduces }) = plans[rank].rounds.get(*round) else { continue };
+            for send in sends.iter().filter(|_| next_fold.is_none()) {
+                messages.entry((rank, send.peer)).or_default().push_back(read(&memory, rank, send.from));
+                crossings += usize::from(layout.node_of(rank) != layout.node_of(send.peer));
+            }
+            let next = next_fold.get_or_insert(0);
+            let is_waiting = |from, to| messages.get(&(from, to)).is_some_and(|queue| !queue.is_empty());
+            let Some(fold) = folds.get(*next) else {
+                if !sends.iter().any(|send| is_waiting(rank, send.peer)) {
+                    (*round, *next_fold) = (*round + 1, None);
+                }
+                continue;
+            };
+            if fold.sources.iter().all(|source| !matches!(*source, Source::Peer(peer) if !is_waiting(peer, rank))) {
+                assert!(*reduces || fold.sources.len() == 1);
+                let parts = fold.sources.iter().flat_map(|source| match *source {
+                    Source::Local(span) => read(&memory, rank, span),
+                    Source::Peer(peer) => messages.get_mut(&(peer, rank)).unwrap().pop_front().unwrap(),
+                });
+                let result = parts.collect();
+                memory.insert((rank, fold.into.buffer == Buffer::Output, fold.into.start), result);
+                *next += 1;
+            }
+        }
+        if states == before {
+            break;
+        }
+    }
+    assert!(states.iter().zip(plans).all(|(state, plan)| state.0 == plan.rounds.len()), "deadlock at {states:?}");
+    let output = |rank| (0..).map_while(|index| memory.get(&(rank, true, index)).cloned()).collect();
+    ((0..plans.len()).map(output).collect(), crossings)
+}
+
+fn collectives(root: usize) -> [Collective; 8] {
+    use Collective::*;
+    [
+        AllReduce,
+        Reduce { root },
+        Broadcast { root },
+        AllGather,
+        ReduceScatter,
+        AllToAll,
+        Gather { root },
+        Scatter { root },
+    ]
+}
+
+#[test]
+fn the_algorithm_follows_the_size_and_the_layout() {
+    let (node, cluster) = (Layout::new([0; 8]), Layout::new((0..512).map(|rank| rank / 8)));
+    assert_eq!(choose(Collective::AllReduce, 8, &node), Algorithm::OneShot);
+    assert!(matches!(choose(Collective::AllReduce, 1 << 20, &node), Algorithm::TreePerRank(_)));
+    assert!(matches!(choose(Collective::AllReduce, 8, &cluster), Algorithm::OneTree(Shape::Radix(_))));
+    assert!(matches!(choose(Collective::AllReduce, 1 << 26, &cluster), Algorithm::TreePerRank(Shape::Radix(_))));
+    assert_eq!(choose(Collective::Broadcast { root: 3 }, 1 << 28, &cluster), Algorithm::OneTree(Shape::Chain));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..ProptestConfig::default() })]
 
     #[test]
     fn every_schedule_computes_its_collective(kind in 0..9usize, ranks in 1..10usize, root in 0..9usize, count in 0..40usize, slice in 1..50usize) {
-        use Collective::*;
-        let root = root % ranks;
-        let kinds = [AllReduce, Reduce { root }, Broadcast { root }, AllGather, ReduceScatter, AllToAll, Gather { root }, Scatter { root }];
+        let kinds = collectives(root % ranks);
         // The ninth kind is an all-reduce that is large enough for two rounds.
-        let (collective, count) = kinds.get(kind).map_or((AllReduce, count + (33 << 10) / ranks.max(2).saturating_sub(1)), |&kind| (kind, count));
+        let (collective, count) = kinds.get(kind).map_or((Collective::AllReduce, count + (33 << 10) / ranks.max(2).saturating_sub(1)), |&kind| (kind, count));
         for (rank, output) in run(collective, count, ranks, slice).into_iter().enumerate() {
             prop_assert!(output == expected(collective, count, ranks, rank).into_iter().enumerate().collect());
+        }
+    }
+
+    #[test]
+    fn every_plan_computes_its_collective(kind in 0..8usize, root in 0..20usize, nodes in 1..14u8, names in prop::collection::vec(any::<u8>(), 1..20)) {
+        let layout = Layout::new(names.iter().map(|name| name % nodes));
+        let (ranks, collective) = (layout.ranks(), collectives(root % layout.ranks())[kind]);
+        for algorithm in cost::candidates(collective, &layout) {
+            let plans: Vec<Plan> = (0..ranks).map(|rank| Plan::new(collective, algorithm, rank, &layout)).collect();
+            let (outputs, crossings) = run_plans(&plans, &layout);
+            // Equal orders of reduction are what makes equal bits.
+            prop_assert!(collective != Collective::AllReduce || outputs.iter().all(|output| *output == outputs[0]));
+            for (rank, mut output) in outputs.into_iter().enumerate() {
+                if layout.nodes() > 1 {
+                    output.iter_mut().for_each(|element| element.sort());
+                }
+                prop_assert_eq!(output, expected(collective, plans[0].cuts, ranks, rank), "{:?}", algorithm);
+            }
+            let trees = match algorithm {
+                Algorithm::OneShot => continue,
+                Algorithm::OneTree(_) => 1,
+                Algorithm::TreePerRank(_) => ranks,
+            };
+            let passes = 1 + usize::from(collective == Collective::AllReduce);
+            prop_assert_eq!(crossings, passes * trees * (layout.nodes() - 1));
         }
     }
 }

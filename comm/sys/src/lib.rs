@@ -1,6 +1,7 @@
 //! What the launcher and the library need to know about the machine.
 
 pub mod cpus;
+pub mod fork;
 pub mod interfaces;
 pub mod shared_memory;
 mod sysfs;

@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use memmap2::MmapRaw;
+pub use memmap2::MmapRaw;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub struct SharedMemory {
@@ -24,6 +24,16 @@ impl SharedMemory {
     /// Maps what another process has created. `path` is its [`SharedMemory::path`].
     pub fn open(path: &Path) -> io::Result<SharedMemory> {
         SharedMemory::map(File::options().read(true).write(true).open(path)?)
+    }
+
+    /// Maps what another process has passed over a socket.
+    pub fn adopt(descriptor: OwnedFd) -> io::Result<SharedMemory> {
+        SharedMemory::map(descriptor.into())
+    }
+
+    /// The mapping outlives the descriptor.
+    pub fn into_parts(self) -> (MmapRaw, OwnedFd) {
+        (self.map, self.file.into())
     }
 
     fn map(file: File) -> io::Result<SharedMemory> {

@@ -1,0 +1,353 @@
+//! Runs plans on host memory, in the calling thread.
+//!
+//! Ranks that disagree may follow different plans, and then wait for each other with no frame between them to show
+//! it. So every call also sends its label to the next rank at once, and ends only when it has seen that of the rank
+//! before. If any two ranks differ, two neighbours do, and the one that notices tells the rest.
+
+use std::slice;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rsrun_kernels::host::{self, Operand};
+use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
+
+use super::label::Label;
+use super::recipes::{Choice, Recipe, Recipes};
+use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
+use crate::{Call, Direction, Factor};
+
+type Step<T> = Result<T, Fault>;
+
+/// For an uneven all-to-all: where each block of the input and of the output starts, and where the last ends.
+pub type Bounds = [Vec<usize>; 2];
+
+pub struct Collectives {
+    recipes: Recipes,
+    engine: Engine,
+}
+
+struct Engine {
+    lane: Lane,
+    timeout: Option<Duration>,
+    calls: u64,
+    /// The last call in which each peer was heard.
+    heard: Vec<u64>,
+    partials: Vec<u8>,
+    scaled_inputs: Vec<u8>,
+    // These are kept only for their capacity.
+    open_sends: Vec<usize>,
+    open_folds: Vec<usize>,
+    operands: Vec<Operand>,
+}
+
+/// One call, and the slice of its chunks that is being worked on.
+struct Task<'a> {
+    call: &'a Call,
+    label: Label,
+    bounds: Option<&'a Bounds>,
+    recipe: &'a Recipe,
+    chunk: usize,
+    slice: usize,
+    offset: usize,
+    partials: usize,
+    scaled_inputs: Option<usize>,
+}
+
+impl Task<'_> {
+    /// The slice of a chunk, and its length. Empty chunks are sent once, so that their labels are compared.
+    fn piece(&self, span: Span) -> Option<(Operand, usize)> {
+        let (start, length) = self.extent(span);
+        let (size, count) = (self.call.data_type.size(), length.saturating_sub(self.offset).min(self.slice));
+        let address = match (span.buffer, self.scaled_inputs) {
+            (Buffer::Partial, _) => self.partials + span.start * self.slice * host::partial_size(self.call.data_type),
+            (Buffer::Input, Some(scaled)) => scaled + span.start * self.slice * size,
+            (Buffer::Input, None) => self.call.input + (start + self.offset) * size,
+            (Buffer::Output, _) => self.call.output + (start + self.offset) * size,
+        };
+        // An empty buffer may be null, which a slice may not.
+        let address = if count == 0 { 1 } else { address };
+        (count > 0 || self.offset == 0)
+            .then_some((Operand { address, is_partial: span.buffer == Buffer::Partial }, count))
+    }
+
+    fn extent(&self, Span { buffer, start: index, .. }: Span) -> (usize, usize) {
+        match self.bounds.map(|bounds| &bounds[usize::from(buffer == Buffer::Output)]) {
+            Some(bounds) => (bounds[index], bounds[index + 1] - bounds[index]),
+            None if self.recipe.plan.cuts == 1 => (index * self.chunk, self.chunk),
+            None => (index * self.chunk, self.call.count.saturating_sub(index * self.chunk).min(self.chunk)),
+        }
+    }
+
+    /// `buffer` is the input for what goes to the peer, and the output for what comes from it.
+    fn label_with(&self, peer: usize, buffer: Buffer) -> Label {
+        let mut label = self.label;
+        if self.bounds.is_some() {
+            label.count = self.extent(Span { buffer, start: peer, count: 1 }).1 as u64;
+        }
+        label
+    }
+}
+
+impl Collectives {
+    pub fn new(board: Arc<Switchboard>) -> Collectives {
+        let engine = Engine {
+            heard: vec![0; board.layout.ranks()],
+            timeout: board.patience.timeout,
+            lane: Lane::new(board, Purpose::Collectives),
+            calls: 0,
+            partials: Vec::new(),
+            scaled_inputs: Vec::new(),
+            open_sends: Vec::new(),
+            open_folds: Vec::new(),
+            operands: Vec::new(),
+        };
+        Collectives { recipes: Recipes::default(), engine }
+    }
+
+    pub fn set_timeout(&mut self, timeout: Option<Duration>) {
+        self.engine.timeout = timeout;
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.engine.calls
+    }
+
+    /// With `bounds`, the call's count is that of the longest block.
+    ///
+    /// # Safety
+    /// The buffers must be valid host memory. Those of an all-to-all may not overlap.
+    pub unsafe fn run(&mut self, call: &Call, mut label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
+        let engine = &mut self.engine;
+        engine.lane.check()?;
+        engine.calls += 1;
+        label.sequence = engine.calls;
+        let board = &engine.lane.board;
+        let Choice { recipe, chunk, slice } = self.recipes.choose((call.collective, call.count, call.data_type), board);
+        let (chunk, slice) = (*chunk, *slice.min(chunk));
+        let mut task = Task { call, label, bounds, recipe, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
+        if call.collective.reduces() {
+            let chunks = recipe.input_chunks;
+            if board.layout.nodes() > 1 {
+                task.partials = room(&mut engine.partials, chunks * slice * host::partial_size(call.data_type));
+            }
+            task.scaled_inputs =
+                call.reduction.factor.map(|_| room(&mut engine.scaled_inputs, chunks * slice * call.data_type.size()));
+        }
+        engine.perform(&mut task).map_err(|fault| engine.lane.fail(fault, &label))
+    }
+}
+
+/// Fresh zeros cost nothing until they are touched, and a rank touches only the chunks that it relays.
+fn room(buffer: &mut Vec<u8>, bytes: usize) -> usize {
+    if buffer.len() < bytes {
+        *buffer = vec![0; bytes];
+    }
+    buffer.as_mut_ptr() as usize
+}
+
+// The methods below rely on the promise made to `Collectives::run`, and on a plan staying within its buffers.
+impl Engine {
+    fn perform(&mut self, task: &mut Task) -> Step<()> {
+        let recipe = task.recipe;
+        // A peer may be waiting for us to dial, whatever it thinks the call is.
+        recipe.peers.iter().try_for_each(|&peer| self.lane.open(peer, Direction::Send))?;
+        if let Some(next) = recipe.greeted {
+            let (greeting, mut is_sent) = (task.label.encode(true), false);
+            self.repeat(task, |engine| {
+                let send = |link: &mut dyn Link| Ok(link.send(greeting, &[], false)?.then_some(()));
+                is_sent = is_sent || engine.lane.attempt(next, Direction::Send, send)?.is_some();
+                Ok(is_sent)
+            })?;
+        }
+        loop {
+            scale_inputs(task);
+            recipe.plan.rounds.iter().try_for_each(|round| self.run_round(task, round))?;
+            task.offset += task.slice;
+            if task.offset >= task.chunk {
+                break;
+            }
+        }
+        let (rank, ranks) = (self.lane.board.rank, self.heard.len());
+        let previous = rank.checked_sub(1).unwrap_or(ranks - 1);
+        if previous != rank && self.heard[previous] != self.calls {
+            self.repeat(task, |engine| engine.hear(task, previous))?;
+        }
+        Ok(())
+    }
+
+    /// Makes passes until one returns true and all is flushed.
+    fn repeat(&mut self, task: &Task, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
+        self.lane.note_progress();
+        loop {
+            self.lane.begin_pass();
+            if pass(self)? & self.lane.flush()? {
+                return Ok(());
+            }
+            if self.lane.pause(self.timeout)? {
+                // The cause of a stall may be a peer whose turn has not come: it may be dead, or in another call.
+                self.lane.begin_pass();
+                for &peer in &task.recipe.sources {
+                    self.lane.refresh(peer);
+                    self.hear(task, peer)?;
+                }
+            }
+        }
+    }
+
+    fn run_round(&mut self, task: &Task, round: &Round) -> Step<()> {
+        self.open_sends.extend(0..round.sends.len());
+        self.open_folds.extend(0..round.folds.len());
+        self.repeat(task, |engine| {
+            if !engine.open_sends.is_empty() {
+                engine.work_off(
+                    |engine| &mut engine.open_sends,
+                    |engine, index| engine.send(task, round, round.sends[index]),
+                )?;
+                engine.lane.flush()?;
+            }
+            engine.work_off(
+                |engine| &mut engine.open_folds,
+                |engine, index| match &round.folds[index] {
+                    fold if round.reduces => engine.reduce(task, fold),
+                    fold => engine.copy(task, fold),
+                },
+            )?;
+            Ok(engine.open_sends.is_empty() && engine.open_folds.is_empty())
+        })
+    }
+
+    /// Keeps the items of a list that `attempt` does not finish.
+    fn work_off(
+        &mut self,
+        list: impl Fn(&mut Engine) -> &mut Vec<usize>,
+        attempt: impl Fn(&mut Engine, usize) -> Step<bool>,
+    ) -> Step<()> {
+        let mut kept = 0;
+        for position in 0..list(self).len() {
+            let item = list(self)[position];
+            if !attempt(self, item)? {
+                list(self)[kept] = item;
+                kept += 1;
+            }
+        }
+        list(self).truncate(kept);
+        Ok(())
+    }
+
+    fn send(&mut self, task: &Task, round: &Round, Send { from, peer }: Send) -> Step<bool> {
+        let Some((Operand { address, is_partial }, count)) = task.piece(from) else { return Ok(true) };
+        let size = if is_partial { host::partial_size(task.call.data_type) } else { task.call.data_type.size() };
+        // SAFETY: the piece is within its buffer, and no fold writes to it before it is sent.
+        let payload = unsafe { slice::from_raw_parts(address as *const u8, count * size) };
+        let label = task.label_with(peer, Buffer::Input).encode(false);
+        let sent = self
+            .lane
+            .attempt(peer, Direction::Send, |link| Ok(link.send(label, payload, !round.reduces)?.then_some(())));
+        Ok(sent?.is_some())
+    }
+
+    fn copy(&mut self, task: &Task, fold: &Fold) -> Step<bool> {
+        let Some((Operand { address: into, .. }, count)) = task.piece(fold.into) else { return Ok(true) };
+        let bytes = count * task.call.data_type.size();
+        let peer = match fold.sources[0] {
+            Source::Peer(peer) => peer,
+            Source::Local(span) => {
+                if let Some((from, _)) = task.piece(span).filter(|(from, _)| from.address != into) {
+                    // SAFETY: both pieces are within their buffers.
+                    unsafe { (from.address as *const u8).copy_to(into as *mut u8, bytes) };
+                }
+                return Ok(true);
+            }
+        };
+        if self.payload_bytes(task, peer, [bytes; 2])?.is_none() {
+            return Ok(false);
+        }
+        // SAFETY: the piece is within its buffer, and nothing else in this round uses it.
+        let into = unsafe { slice::from_raw_parts_mut(into as *mut u8, bytes) };
+        Ok(self.lane.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?.is_some())
+    }
+
+    /// Reads the peers' pieces where their links have them.
+    fn reduce(&mut self, task: &Task, fold: &Fold) -> Step<bool> {
+        let Some((into, count)) = task.piece(fold.into) else { return Ok(true) };
+        let data_type = task.call.data_type;
+        let sizes = [count * data_type.size(), count * host::partial_size(data_type)];
+        self.operands.clear();
+        for source in &fold.sources {
+            match *source {
+                Source::Local(span) => self.operands.extend(task.piece(span).map(|(operand, _)| operand)),
+                Source::Peer(peer) => {
+                    let Some(bytes) = self.payload_bytes(task, peer, sizes)? else { continue };
+                    let address = self.lane.attempt(peer, Direction::Receive, |link| link.view())?;
+                    self.operands.extend(address.map(|address| Operand { address, is_partial: bytes > sizes[0] }));
+                }
+            }
+        }
+        let peers =
+            fold.sources.iter().filter_map(|source| if let Source::Peer(peer) = source { Some(*peer) } else { None });
+        if self.operands.len() < fold.sources.len() || task.recipe.overwrites && !self.open_sends.is_empty() {
+            peers.for_each(|peer| self.lane.hold(peer, Direction::Receive));
+            return Ok(false);
+        }
+        let (operator, ranks) = (task.call.reduction.operator, self.heard.len());
+        // SAFETY: the local pieces are within their buffers, and the lengths of the peers' have been checked.
+        unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, ranks }) };
+        peers.for_each(|peer| self.lane.release(peer));
+        Ok(true)
+    }
+
+    /// The length of the peer's next payload, which must be one of `expected`.
+    fn payload_bytes(&mut self, task: &Task, peer: usize, expected: [usize; 2]) -> Step<Option<usize>> {
+        loop {
+            match self.check_next_frame(task, peer)? {
+                Frame::Absent => return Ok(None),
+                Frame::Greeting => {}
+                Frame::Payload(bytes) if expected.contains(&bytes) => return Ok(Some(bytes)),
+                Frame::Payload(_) => return Err(Fault::Link(peer, nix::errno::Errno::EPROTO)),
+            }
+        }
+    }
+
+    /// Whether the peer is known to be in the same call.
+    fn hear(&mut self, task: &Task, peer: usize) -> Step<bool> {
+        Ok(self.heard[peer] == self.calls || self.check_next_frame(task, peer)? != Frame::Absent)
+    }
+
+    fn check_next_frame(&mut self, task: &Task, peer: usize) -> Step<Frame> {
+        let Some(header) = self.lane.attempt(peer, Direction::Receive, |link| link.header())? else {
+            return Ok(Frame::Absent);
+        };
+        let (ours, (theirs, is_greeting)) = (task.label_with(peer, Buffer::Output), Label::decode(header.label));
+        if theirs != ours {
+            return Err(ours.difference(self.lane.board.rank, peer, theirs).into());
+        }
+        self.heard[peer] = self.calls;
+        if is_greeting {
+            self.lane.release(peer);
+        }
+        Ok(if is_greeting { Frame::Greeting } else { Frame::Payload(header.bytes) })
+    }
+}
+
+#[derive(PartialEq)]
+enum Frame {
+    Absent,
+    Greeting,
+    Payload(usize),
+}
+
+/// Multiplies this slice of every chunk of the input, if the sum has a factor.
+fn scale_inputs(task: &Task) {
+    let (Some(factor), Some(_)) = (&task.call.reduction.factor, task.scaled_inputs) else { return };
+    let factor = match factor {
+        Factor::Value(bytes) => bytes.as_ptr(),
+        Factor::At(address) => *address as *const u8,
+    };
+    let unscaled = Task { scaled_inputs: None, ..*task };
+    for span in (0..task.recipe.input_chunks).map(|start| Span { buffer: Buffer::Input, start, count: 1 }) {
+        if let Some(((from, count), (into, _))) = unscaled.piece(span).zip(task.piece(span)) {
+            // SAFETY: the piece is within the input, and there is room for a slice of every chunk.
+            unsafe { host::scale(task.call.data_type, factor, from.address as _, into.address as _, count) };
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! Collectives and messages on host memory.
+
+mod collectives;
+mod courier;
+mod label;
+mod recipes;
+#[cfg(test)]
+mod tests;
+
+use std::mem::{ManuallyDrop, take};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rsrun_kernels::DataType;
+use rsrun_plan::Collective;
+use rsrun_sys::fork::Origin;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use self::collectives::{Bounds, Collectives};
+use self::courier::Courier;
+pub use self::courier::{Delivery, Parcel};
+use self::label::Label;
+use crate::bootstrap::{self, padded};
+use crate::call::LocalCopy;
+use crate::transport::{Farewell, Mesh, Purpose, Switchboard};
+use crate::wait::Patience;
+use crate::{Call, Direction, ErrorKind, Message, Reduction, Result, Stream, UniqueId};
+
+const SHARED_VALUE_BYTES: usize = 1024;
+/// How long a rank that ends waits to hear that its messages were received. A peer that ends later checks it itself.
+const RECEIPT_WAIT: Duration = Duration::from_millis(50);
+
+/// One rank's end of a communicator, on raw addresses. [`crate::Group`] is the safe way to use it.
+///
+/// One thread may run collectives while another delivers parcels and a third posts them.
+pub struct HostExecutor {
+    origin: Origin,
+    /// A forked child must leave it alone: it shares memory with the parent's peers, and lacks its threads.
+    parts: ManuallyDrop<Parts>,
+}
+
+struct Parts {
+    collectives: Mutex<Collectives>,
+    courier: Mutex<Courier>,
+    /// `None` once the communicator is closed.
+    posted: Mutex<Option<Vec<Parcel>>>,
+    mesh: Mesh,
+}
+
+impl HostExecutor {
+    /// See [`crate::Group::join`].
+    pub fn join(id: &UniqueId, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<HostExecutor> {
+        check_rank("rank", rank, ranks)?;
+        bootstrap::connect(id, rank, ranks, Patience { timeout, ..Patience::default() }).map(HostExecutor::new)
+    }
+
+    pub(crate) fn new(mesh: Mesh) -> HostExecutor {
+        let collectives = Mutex::new(Collectives::new(mesh.board.clone()));
+        let courier = Mutex::new(Courier::new(mesh.board.clone()));
+        let parts = Parts { collectives, courier, posted: Mutex::new(Some(Vec::new())), mesh };
+        HostExecutor { origin: Origin::here(), parts: ManuallyDrop::new(parts) }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.board().rank
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.board().layout.ranks()
+    }
+
+    pub(crate) fn board(&self) -> &Switchboard {
+        &self.parts.mesh.board
+    }
+
+    /// Gives every rank each rank's value, which must be small.
+    pub(crate) fn share<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
+        let own: [u8; SHARED_VALUE_BYTES] = padded(value);
+        let mut all = vec![0u8; own.len() * self.ranks()];
+        let call = on_bytes(Collective::AllGather, own.as_ptr() as usize, all.as_mut_ptr() as usize, own.len());
+        // SAFETY: both buffers have the sizes that an all-gather needs.
+        unsafe { self.run(&call) }?;
+        all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+    }
+
+    /// [`HostExecutor::perform`] for a caller that needs no lock.
+    pub(crate) unsafe fn run(&mut self, call: &Call) -> Result<()> {
+        self.check_process()?;
+        let ranks = self.ranks();
+        let collectives = self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: as the caller promises.
+        unsafe { run_even(collectives, call, ranks) }
+    }
+
+    /// # Safety
+    /// The buffers must be host memory, as large as the collective needs. They may overlap only as NCCL's in-place
+    /// calls do, or in any way for an all-to-all.
+    pub unsafe fn perform(&self, call: &Call) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { run_even(&mut *self.lock(&self.parts.collectives)?, call, self.ranks()) }
+    }
+
+    /// For the collectives from now on.
+    pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {
+        self.lock(&self.parts.collectives).map(|mut collectives| collectives.set_timeout(timeout))
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        let call = on_bytes(Collective::AllReduce, 0, 0, 0);
+        // SAFETY: it has no data.
+        unsafe { self.lock(&self.parts.collectives)?.run(&call, Label::of_barrier(), None) }
+    }
+
+    /// An all-to-all whose blocks follow each other in the input and the output, and have these counts.
+    ///
+    /// # Safety
+    /// Each buffer must be host memory for the sum of its counts.
+    pub unsafe fn all_to_all(&self, buffers: [usize; 2], counts: [&[usize]; 2], data_type: DataType) -> Result<()> {
+        let (rank, ranks) = (self.rank(), self.ranks());
+        if let Some(list) = counts.iter().find(|list| list.len() != ranks) {
+            return Err(ErrorKind::InvalidArgument
+                .because(format!("{} counts are not one for each of {ranks} ranks", list.len())));
+        }
+        let [sent, received] = counts.map(|list| list[rank]);
+        if sent != received {
+            return Err(ErrorKind::InvalidArgument
+                .because(format!("rank {rank} sends itself {sent} elements, but expects {received}")));
+        }
+        let bounds: Bounds = counts.map(|list| {
+            let ends = list.iter().scan(0, |end, count| {
+                *end += count;
+                Some(*end)
+            });
+            [0].into_iter().chain(ends).collect()
+        });
+        let longest = counts.into_iter().flatten().copied().max().unwrap_or(0);
+        let mut call = Call { data_type, ..on_bytes(Collective::AllToAll, buffers[0], buffers[1], longest) };
+        // SAFETY: as the caller promises, and the buffers are apart.
+        unsafe {
+            let _copy = set_apart(&mut call, [bounds[0][ranks], bounds[1][ranks]]);
+            self.lock(&self.parts.collectives)?.run(&call, Label::of_uneven(data_type), Some(&bounds))
+        }
+    }
+
+    /// Starts a send or a receive. It makes progress while a thread is in [`HostExecutor::deliver`].
+    ///
+    /// # Safety
+    /// The buffer must be valid until its delivery, an error or the closing, and if it is received into may overlap no other.
+    pub unsafe fn post(&self, parcel: Parcel) -> Result<()> {
+        self.check_parcel(&parcel)?;
+        let closed = || ErrorKind::InvalidUsage.because("the communicator is closed");
+        self.lock(&self.parts.posted)?.as_mut().ok_or_else(closed)?.push(parcel);
+        self.board().bell(Purpose::Messages).ring();
+        Ok(())
+    }
+
+    /// Waits without a limit until a posted parcel is done. After an error, or the `None` that follows
+    /// [`HostExecutor::close`], none ever will be.
+    pub fn deliver(&self) -> Result<Option<Delivery>> {
+        let posted = || self.parts.posted.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(take);
+        // SAFETY: as was promised to `post`.
+        unsafe { self.lock(&self.parts.courier)?.deliver(posted, None) }
+    }
+
+    /// Completes all of these, within the timeout.
+    ///
+    /// # Safety
+    /// As for [`HostExecutor::post`], and nothing that was posted may be unfinished.
+    pub(crate) unsafe fn transfer(&mut self, mut parcels: Vec<Parcel>) -> Result<()> {
+        parcels.iter().try_for_each(|parcel| self.check_parcel(parcel))?;
+        let (mut courier, timeout) = (self.lock(&self.parts.courier)?, self.board().patience.timeout);
+        // SAFETY: as the caller promises.
+        (0..parcels.len()).try_for_each(|_| unsafe { courier.deliver(|| Some(take(&mut parcels)), timeout) }.map(drop))
+    }
+
+    /// # Safety
+    /// The buffers must be valid host memory, and none that is written may overlap another.
+    pub(crate) unsafe fn exchange(&mut self, messages: &[Message], copies: &[LocalCopy]) -> Result<()> {
+        let parcels = messages.iter().map(|&Message { direction, peer, buffer, bytes, .. }| Parcel {
+            ticket: 0,
+            direction,
+            peer: Some(peer),
+            tag: 0,
+            buffer,
+            bytes,
+            data_type: None,
+        });
+        // SAFETY: as the caller promises.
+        unsafe {
+            copies.iter().for_each(|copy| (copy.from as *const u8).copy_to(copy.into as *mut u8, copy.bytes));
+            self.transfer(parcels.collect())
+        }
+    }
+
+    /// Ends every wait, from any thread.
+    pub fn abort(&self) {
+        self.board().patience.aborted.store(true, Ordering::Relaxed);
+    }
+
+    /// Gives up the parcels that are not yet delivered, tells the peers how many calls and messages there were, and
+    /// compares that with what those who have ended said. It does not wait for the others.
+    pub fn close(&self) -> Result<()> {
+        let board = self.board();
+        let farewells = self.say_farewell()?;
+        // The counts of ranks that have failed differ for a reason that has been given.
+        if board.failure().is_some() {
+            return Ok(());
+        }
+        let (rank, deadline) = (self.rank(), Instant::now() + RECEIPT_WAIT);
+        for (peer, ours) in farewells.into_iter().enumerate().filter(|&(peer, _)| peer != rank) {
+            let limit = if ours.sent > 0 { deadline - Instant::now() } else { Duration::ZERO };
+            let Some(theirs) = board.farewell(peer, limit) else { continue };
+            compare_ends((rank, ours), (peer, theirs)).and(compare_ends((peer, theirs), (rank, ours)))?;
+        }
+        Ok(())
+    }
+
+    /// Returns what each peer was told, or nothing if that had been done.
+    fn say_farewell(&self) -> Result<Vec<Farewell>> {
+        if self.lock(&self.parts.posted)?.take().is_none() {
+            return Ok(Vec::new());
+        }
+        self.board().bell(Purpose::Messages).ring();
+        let calls = self.lock(&self.parts.collectives)?.calls();
+        let tallies = self.lock(&self.parts.courier)?.give_up();
+        let farewells: Vec<_> =
+            tallies.into_iter().map(|[sent, received]| Farewell { calls, sent, received }).collect();
+        self.board().say_farewell(farewells.clone());
+        Ok(farewells)
+    }
+
+    fn check_parcel(&self, parcel: &Parcel) -> Result<()> {
+        match parcel.peer {
+            None if parcel.direction == Direction::Send => {
+                Err(ErrorKind::InvalidArgument.because("a send needs a peer"))
+            }
+            peer => check_rank("peer", peer.unwrap_or(0), self.ranks()),
+        }
+    }
+
+    fn check_process(&self) -> Result<()> {
+        if self.origin.is_here() {
+            return Ok(());
+        }
+        Err(ErrorKind::InvalidUsage.because("the communicator belongs to the process that this one was forked from"))
+    }
+
+    fn lock<'a, T>(&self, part: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
+        self.check_process().map(|()| part.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Drop for HostExecutor {
+    fn drop(&mut self) {
+        if self.origin.is_here() {
+            let _ = self.say_farewell();
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.parts) }
+        }
+    }
+}
+
+unsafe fn run_even(collectives: &mut Collectives, call: &Call, ranks: usize) -> Result<()> {
+    call.collective.root().map_or(Ok(()), |root| check_rank("root", root, ranks))?;
+    let mut call = *call;
+    // SAFETY: as the caller promises, and the buffers of an all-to-all are apart.
+    unsafe {
+        let elements = [call.count * ranks; 2];
+        let _copy = (call.collective == Collective::AllToAll).then(|| set_apart(&mut call, elements));
+        collectives.run(&call, Label::of_call(&call), None)
+    }
+}
+
+/// If the input and the output overlap, points the call at a copy of the input, which it returns.
+unsafe fn set_apart(call: &mut Call, [inputs, outputs]: [usize; 2]) -> Vec<u8> {
+    let range = |start: usize, elements: usize| start..start + elements * call.data_type.size();
+    let (input, output): (Range<usize>, Range<usize>) = (range(call.input, inputs), range(call.output, outputs));
+    if input.start.max(output.start) >= input.end.min(output.end) {
+        return Vec::new();
+    }
+    // SAFETY: the caller vouches for the input.
+    let copy = unsafe { std::slice::from_raw_parts(input.start as *const u8, input.len()) }.to_vec();
+    call.input = copy.as_ptr() as usize;
+    copy
+}
+
+fn on_bytes(collective: Collective, input: usize, output: usize, count: usize) -> Call {
+    Call {
+        collective,
+        input,
+        output,
+        count,
+        data_type: DataType::U8,
+        reduction: Reduction::SUM,
+        stream: Stream::default(),
+    }
+}
+
+fn compare_ends((a, of_a): (usize, Farewell), (b, of_b): (usize, Farewell)) -> Result<()> {
+    let difference = if of_a.calls != of_b.calls {
+        format!("rank {a} ended after {} calls, but rank {b} after {}", of_a.calls, of_b.calls)
+    } else if of_a.sent != of_b.received {
+        format!("rank {a} sent {} messages to rank {b}, which received {}", of_a.sent, of_b.received)
+    } else {
+        return Ok(());
+    };
+    Err(ErrorKind::InvalidUsage.because(difference))
+}
+
+fn check_rank(what: &str, rank: usize, ranks: usize) -> Result<()> {
+    if rank < ranks {
+        return Ok(());
+    }
+    Err(ErrorKind::InvalidArgument.because(format!("{what} {rank} is not one of {ranks} ranks")))
+}

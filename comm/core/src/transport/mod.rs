@@ -1,0 +1,59 @@
+//! Moves frames between ranks: through shared memory within a node, and over TCP between nodes.
+
+pub mod door;
+mod lane;
+mod mesh;
+mod shm;
+pub mod socket;
+mod tcp;
+mod watcher;
+
+use std::thread::JoinHandle;
+
+pub use lane::{Fault, Lane};
+pub use mesh::{Contact, Farewell, Mesh, Purpose, Switchboard};
+use nix::poll::PollFd;
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::Direction;
+
+/// Precedes every payload.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Header {
+    /// What the frame belongs to. It means nothing to a link.
+    pub label: [u64; 3],
+    pub bytes: usize,
+}
+
+/// An ordered stream of frames in each direction. Nothing waits: a call that returns `false` or `None` must be
+/// repeated with the same arguments. A peer that has gone is `EPIPE`, once all that it sent has been read.
+pub trait Link: Send {
+    /// With `may_lend`, the peer may read the payload where it is. It must then take it with [`Link::receive`].
+    fn send(&mut self, label: [u64; 3], payload: &[u8], may_lend: bool) -> nix::Result<bool>;
+    /// That of the next frame.
+    fn header(&mut self) -> nix::Result<Option<Header>>;
+    /// The address of that frame's payload, which must be no longer than [`Switchboard::window`].
+    fn view(&mut self) -> nix::Result<Option<usize>>;
+    /// Ends a frame that was viewed, or is empty.
+    fn release(&mut self);
+    /// Copies the payload, which must be as long as `into`, and ends the frame.
+    fn receive(&mut self, into: &mut [u8]) -> nix::Result<bool>;
+    /// Makes sure that the peer learns of what was sent and received.
+    fn flush(&mut self) -> nix::Result<bool>;
+    /// Whether any byte has moved since it was last asked.
+    fn take_progress(&mut self) -> bool;
+    /// Asks to be woken. The caller must try once more before it sleeps.
+    fn arm(&mut self);
+    fn descriptor(&self, direction: Direction) -> PollFd<'_>;
+    /// Undoes [`Link::arm`], and looks whether the peer is still there.
+    fn disarm(&mut self);
+}
+
+/// The thread takes no signal that is meant for the program.
+pub fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    mask.thread_set_mask()?;
+    thread
+}
