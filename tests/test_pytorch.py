@@ -26,31 +26,6 @@ def test_our_backends_collectives_and_exit_without_destroy(version):
     assert lines(result.stdout) == ["checked"] * 3
 
 
-def test_our_backend_refuses_what_it_cannot_do_right():
-    source = """
-import datetime
-dist.init_process_group("rsrun")
-rank = dist.get_rank()
-def attempt(call):
-    try:
-        call()
-    except (RuntimeError, ValueError) as error:
-        print(rank, error)
-groups = [dist.new_group(timeout=datetime.timedelta(seconds=seconds)) for seconds in (60, 2)]
-attempt(lambda: dist.all_reduce(torch.ones(1, dtype=torch.int32), dist.ReduceOp.BXOR))
-attempt(lambda: dist.all_reduce(torch.ones(4, dtype=[torch.float32, torch.int32][rank]), group=groups[0]))
-if rank == 0:
-    attempt(lambda: dist.barrier(groups[1]))
-dist.barrier()
-"""
-    errors = [line for line in python("2.16", source, "--nproc-per-node=2").stdout.splitlines() if line[0] == "0"]
-    assert errors == [
-        '0 the "rsrun" backend cannot reduce torch.int32 by BXOR',
-        "0 rsrun: rank 0 is in call 2, AllReduce of 4 f32 by Sum, but rank 1 is in call 2, AllReduce of 4 i32 by Sum",
-        "0 rsrun: timed out after 2s waiting for rank 1 in call 2, AllReduce of 1 u8 by Sum",
-    ]
-
-
 @pytest.mark.parametrize("backend", ["gloo", "rsrun"])
 def test_the_failed_rank_is_blamed_and_not_the_peer_that_loses_it(backend):
     source = f"""

@@ -23,12 +23,18 @@ const FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/agent.py"),
     python_file!("_rsrun/backend.py"),
     python_file!("_rsrun/checkup.py"),
+    python_file!("_rsrun/endpoint.py"),
+    python_file!("_rsrun/executor.py"),
     python_file!("_rsrun/library.py"),
+    python_file!("_rsrun/operations.py"),
     python_file!("_rsrun/records.py"),
     python_file!("_rsrun/registration.py"),
     python_file!("_rsrun/shim.py"),
     python_file!("_rsrun/startup.py"),
+    python_file!("_rsrun/tensors.py"),
     python_file!("_rsrun/whereabouts.py"),
+    python_file!("_rsrun/work.py"),
+    python_file!("_rsrun/worker.py"),
 ];
 
 /// Returns the directory to put on `PYTHONPATH`. It is named by its contents, so no stale copy is ever loaded.

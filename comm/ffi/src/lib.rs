@@ -7,6 +7,7 @@ mod collectives;
 mod front;
 mod group;
 mod handles;
+mod host;
 mod life_cycle;
 mod memory;
 mod outcome;
