@@ -91,10 +91,11 @@ macro_rules! versions {
             // SAFETY: as the caller promises.
             unsafe {
                 match fold.operator {
-                    Operator::Sum | Operator::Average => fold_by::<T>(fold, T::Wide::plus),
-                    Operator::Product => fold_by::<T>(fold, T::Wide::times),
-                    Operator::Max => fold_by::<T>(fold, T::Wide::larger),
-                    Operator::Min => fold_by::<T>(fold, T::Wide::smaller),
+                    Operator::Sum => fold_by::<T, false>(fold, T::Wide::plus),
+                    Operator::Average => fold_by::<T, true>(fold, T::Wide::plus),
+                    Operator::Product => fold_by::<T, false>(fold, T::Wide::times),
+                    Operator::Max => fold_by::<T, false>(fold, T::Wide::larger),
+                    Operator::Min => fold_by::<T, false>(fold, T::Wide::smaller),
                 }
             }
         }
@@ -107,23 +108,23 @@ versions! {
 }
 
 #[inline(always)]
-unsafe fn fold_by<T: Widen>(fold: &Fold, combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy) {
+unsafe fn fold_by<T: Widen, const DIVIDES: bool>(fold: &Fold, combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy) {
     // A copy, because the compiler must assume that a store to the output changes the original.
     let (fold, blocks) = (*fold, fold.count / BLOCK);
     // SAFETY: the blocks and the rest make up the count.
     unsafe {
         for block in 0..blocks {
-            fold_block::<T, BLOCK>(&fold, block * BLOCK, combine);
+            fold_block::<T, BLOCK, DIVIDES>(&fold, block * BLOCK, combine);
         }
         for index in blocks * BLOCK..fold.count {
-            fold_block::<T, 1>(&fold, index, combine);
+            fold_block::<T, 1, DIVIDES>(&fold, index, combine);
         }
     }
 }
 
 /// Reads all sources before it writes, which is what lets the result replace one.
 #[inline(always)]
-unsafe fn fold_block<T: Widen, const N: usize>(
+unsafe fn fold_block<T: Widen, const N: usize, const DIVIDES: bool>(
     fold: &Fold,
     start: usize,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
@@ -140,7 +141,7 @@ unsafe fn fold_block<T: Widen, const N: usize>(
         if fold.into.is_partial {
             return (fold.into.address as *mut T::Wide).add(start).cast::<[T::Wide; N]>().write_unaligned(totals);
         }
-        if fold.operator == Operator::Average {
+        if DIVIDES {
             for total in &mut totals {
                 *total = total.divided(fold.ranks);
             }

@@ -14,6 +14,8 @@ const SHARED_MEMORY: Medium = Medium { step: 0.3, message: 0.1, byte: 1.0 / 20e3
 const NETWORK: Medium = Medium { step: 20.0, message: 4.0, byte: 1.0 / 2.5e3 };
 /// About what a node of a chain receives before it passes anything on.
 const PIPELINE_BYTES: f64 = 256e3;
+/// When more ranks of a node than this all talk to each other at once, their messages queue, for memory or for CPUs.
+const UNCROWDED_RANKS: f64 = 8.0;
 
 const SHAPES: [Shape; 4] = [Shape::Radix(2), Shape::Radix(4), Shape::Radix(8), Shape::Chain];
 
@@ -51,8 +53,11 @@ fn microseconds(collective: Collective, algorithm: Algorithm, bytes: f64, layout
         |shape: Shape| (shape.steps(layout.nodes()) as f64, shape.children(0, layout.nodes()).count() as f64);
     // One rank's sending and receiving add up, because it does the copying for both.
     let through_one_rank = SHARED_MEMORY.time(1.0, neighbours, neighbours * bytes);
+    let crowding = ((neighbours + 1.0) / UNCROWDED_RANKS).max(1.0);
     match algorithm {
-        Algorithm::OneShot if nodes == 1.0 => SHARED_MEMORY.time(1.0, 2.0 * neighbours, 2.0 * neighbours * bytes),
+        Algorithm::OneShot if nodes == 1.0 => {
+            SHARED_MEMORY.time(1.0, 2.0 * neighbours * crowding, 2.0 * neighbours * bytes)
+        }
         Algorithm::OneShot => 2.0 * through_one_rank + NETWORK.time(1.0, nodes - 1.0, (nodes - 1.0) * bytes),
         Algorithm::OneTree(shape) => {
             let (steps, fan) = steps_and_fan(shape);
@@ -65,7 +70,7 @@ fn microseconds(collective: Collective, algorithm: Algorithm, bytes: f64, layout
             let ranks = layout.ranks() as f64;
             let total = if collective == Collective::AllReduce { bytes } else { bytes * ranks };
             let others = neighbours / (neighbours + 1.0);
-            passes * SHARED_MEMORY.time(1.0, 2.0 * ranks * others, 1.5 * total * others)
+            passes * SHARED_MEMORY.time(1.0, 2.0 * ranks * others * crowding, 1.5 * total * others)
                 + passes * NETWORK.time(steps, fan.max(steps), total * (nodes - 1.0) / nodes)
         }
     }

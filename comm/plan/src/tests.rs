@@ -124,6 +124,7 @@ fn collectives(root: usize) -> [Collective; 8] {
 fn the_algorithm_follows_the_size_and_the_layout() {
     let (node, cluster) = (Layout::new([0; 8]), Layout::new((0..512).map(|rank| rank / 8)));
     assert_eq!(choose(Collective::AllReduce, 8, &node), Algorithm::OneShot);
+    assert!(matches!(choose(Collective::AllReduce, 8, &Layout::new([0; 64])), Algorithm::OneTree(_)));
     assert!(matches!(choose(Collective::AllReduce, 1 << 20, &node), Algorithm::TreePerRank(_)));
     assert!(matches!(choose(Collective::AllReduce, 8, &cluster), Algorithm::OneTree(Shape::Radix(_))));
     assert!(matches!(choose(Collective::AllReduce, 1 << 26, &cluster), Algorithm::TreePerRank(Shape::Radix(_))));
