@@ -10,9 +10,9 @@ def python(version, *arguments, flags=(), **options):
     return rsrun(*flags, "--no-python", PYTHONS[version], *arguments, **options)
 
 
-def forked(version, source, **options):
+def forked(version, source, env=None, **options):
     setup = "import sys, torch, torch.distributed as dist\nfrom forked_ranks import on_ranks\n"
-    return python(version, "-c", setup + source, env={"PYTHONPATH": PROGRAMS}, **options)
+    return python(version, "-c", setup + source, env={"PYTHONPATH": PROGRAMS, **(env or {})}, **options)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -69,7 +69,8 @@ def work(rank):
     assert tensor[-3:].tolist() == [3, 1, 20]
 assert on_ranks(2, work) == [0, 0]
 """
-    forked("2.16", source)
+    # Huge pages, because most of the time would go to page faults.
+    forked("2.16", source, env={"THP_MEM_ALLOC_ENABLE": 1})
 
 
 def test_a_rank_that_exits_reports_the_call_that_it_leaves_behind():

@@ -68,3 +68,14 @@ def test_under_each_launcher(cluster, launcher, flags, collective):
     result = run(*cluster.on("login"), *launcher.split(), *bench)
     assert json.loads(result.stdout)["ranks"] == 5
     assert wrong_counts(result) == {0}
+
+
+def test_the_rust_example():
+    built = run("cargo", "build", "--workspace", "--locked", "--example=regression", "--message-format=json").stdout
+    (example,) = filter(None, (json.loads(line).get("executable") for line in built.splitlines()))
+    assert rsrun("--nproc-per-node=3", "--no-python", example).stdout == "3 ranks found y = 3.000 x -1.000\n"
+
+
+def test_an_unknown_transport_is_named():
+    result = rsrun("bench", "all_reduce", env={"RSRUN_TRANSPORT": "pigeon"}, code=1)
+    assert "RSRUN_TRANSPORT=pigeon is not auto, shm or tcp" in result.stderr

@@ -137,6 +137,17 @@ def call_that_nobody_waits_for(rank):
         dist.destroy_process_group()
 
 
+@case(3)
+def receive_that_is_left_open(rank):
+    works = [dist.irecv(torch.ones(1), (rank + 1) % 3), dist.irecv(torch.ones(1), tag=1)]
+    dist.barrier()
+    if rank == 1:
+        wait_until(works[0].is_completed)
+    dist.destroy_process_group()
+    with raises("rank . closed its connection|has been destroyed"):
+        works[0].wait()
+
+
 @case(2)
 def nothing_left_after_destroy(rank):
     def held():

@@ -173,8 +173,7 @@ impl Group {
     /// Runs a call whose type is known only at run time, or whose sum has a factor.
     ///
     /// # Safety
-    /// The buffers must be host memory, aligned for the type and as large as the collective needs. They may overlap
-    /// only as NCCL's in-place calls do.
+    /// The buffers must be host memory, aligned for the type and as large as the collective needs.
     pub unsafe fn run(&mut self, call: &Call) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe { self.executor.run(call) }

@@ -140,10 +140,14 @@ pub unsafe extern "C" fn rsrunHostPost(
     })
 }
 
-/// Writes the ticket and the peer, unless the executor is closed.
+/// Writes the ticket and the peer, unless the executor is closed. An error with a ticket is that parcel's alone.
 #[unsafe(no_mangle)]
-pub extern "C" fn rsrunHostDeliver(executor: &HostExecutor, place: &mut [u64; 2]) -> Complaint {
-    answer(|| executor.deliver().map(|done| *place = done.map_or(*place, |done| [done.ticket, done.peer as u64])))
+pub extern "C" fn rsrunHostDeliver(executor: &HostExecutor, [ticket, peer]: &mut [u64; 2]) -> Complaint {
+    answer(|| {
+        let Some(delivery) = executor.deliver()? else { return Ok(()) };
+        *ticket = delivery.ticket;
+        delivery.peer.map(|rank| *peer = rank as u64)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -40,6 +40,21 @@ impl Collective {
         }
     }
 
+    /// How many times the call's count a rank reads from its input, and writes to its output.
+    pub fn blocks(self, rank: usize, ranks: usize) -> [usize; 2] {
+        let on_root = usize::from(self.root() == Some(rank));
+        match self {
+            Self::AllReduce => [1, 1],
+            Self::Reduce { .. } => [1, on_root],
+            Self::Broadcast { .. } => [on_root, 1],
+            Self::AllGather => [1, ranks],
+            Self::ReduceScatter => [ranks, 1],
+            Self::AllToAll => [ranks, ranks],
+            Self::Gather { .. } => [1, on_root * ranks],
+            Self::Scatter { .. } => [on_root * ranks, 1],
+        }
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, Self::AllReduce | Self::Reduce { .. } | Self::ReduceScatter)
     }

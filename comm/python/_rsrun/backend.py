@@ -213,6 +213,10 @@ class Group(Calls, ProcessGroup):  # type: ignore[misc]
     _set_group_name, _set_group_desc = setGroupName, setGroupDesc
     group_name, group_desc = property(getGroupName), property(getGroupDesc)
 
+    # The group stands in for its own backend.
+    supports_splitting = supports_coalescing = False
+    _device_types = (torch.device("cpu"),)
+
     def _get_backend(self, device: torch.device) -> Any:
         return self
 

@@ -19,6 +19,7 @@ from _rsrun.worker import Worker
 
 # How long a rank that ends waits for calls that the program did not wait for.
 GRACE_SECONDS = 2.0
+DESTROYED = "rsrun: the process group has been destroyed"
 
 open_endpoints: set[Endpoint] = set()
 
@@ -27,7 +28,8 @@ class Endpoint:
     def __init__(self, executor: Executor, seconds: float) -> None:
         self.seconds = seconds
         self._executor: Executor | None = executor
-        self._pid, self._lock = os.getpid(), threading.Lock()
+        # Reentrant, because the garbage collector may end the endpoint from any thread.
+        self._pid, self._lock = os.getpid(), threading.RLock()
         # The first is running. Whoever finishes it gives the next to the worker.
         self._collectives: deque[tuple[str, Job, float, Work | None]] = deque()
         self._begun = 0
@@ -126,7 +128,7 @@ class Endpoint:
     def _open_executor(self) -> Executor:
         executor = self._executor
         if executor is None:
-            raise RuntimeError("rsrun: the process group has been destroyed")
+            raise RuntimeError(DESTROYED)
         return executor
 
     def _perform(self, job: Job, seconds: float) -> None:
@@ -148,34 +150,26 @@ class Endpoint:
         try:
             self._perform(job, seconds)
         except Exception as raised:
-            error, self._first_failed = raised, self._first_failed or work
+            # Its traceback would keep the executor's connections open.
+            error, self._first_failed = raised.with_traceback(None), self._first_failed or work
         self._pass_turn()
         work.finish(error)
 
     def _deliver(self, executor: Executor) -> None:
         """Finishes one message, or fails all."""
-        try:
-            ticket, peer = executor.deliver()
-            if not ticket:
-                raise RuntimeError("rsrun: the process group has been destroyed")
-        except RuntimeError as error:
-            with self._lock:
-                lost, self._messages = self._messages, {}
-            for work, *_ in lost.values():
-                if self._executor:
-                    self._first_failed = self._first_failed or work
-                work.finish(error)
-            return
+        ticket, peer, error = executor.deliver()
         with self._lock:
-            work, data, into = self._messages.pop(ticket)
-        work.peer = peer
-        try:
-            if into is not None:
-                tensors.unpack(data, into)
-        except RuntimeError as error:
-            work.finish(error)
-        else:
-            work.finish(None)
+            ended = [self._messages.pop(each) for each in ([ticket] if ticket else list(self._messages))]
+        for work, data, into in ended:
+            work.peer = peer
+            if error and into is None:
+                self._first_failed = self._first_failed or work
+            elif ticket and not error and into is not None:
+                try:
+                    tensors.unpack(data, into)
+                except RuntimeError as raised:
+                    error = raised
+            work.finish(error if ticket or error else RuntimeError(DESTROYED))
 
 
 def wait_for(works: list[Work], seconds: float | None) -> None:

@@ -77,10 +77,15 @@ class Executor:
     def post(self, ticket: int, is_send: bool, peer: int, tag: int, buffer: int, count: int, data_type: int) -> None:
         _post(self._handle, ticket, is_send, peer, tag, buffer, count, data_type)
 
-    def deliver(self) -> tuple[int, int]:
-        """The ticket and the peer of a finished message. The ticket is 0 once the executor is closed."""
-        _deliver(self._handle, delivery := (c_uint64 * 2)())
-        return delivery[0], delivery[1]
+    def deliver(self) -> tuple[int, int, Exception | None]:
+        """The ticket, the peer and the error of a finished message. With ticket 0, no message will ever finish."""
+        delivery, error = (c_uint64 * 2)(), None
+        try:
+            _deliver(self._handle, delivery)
+        except RuntimeError as raised:
+            # Its traceback would keep this executor alive.
+            error = raised.with_traceback(None)
+        return delivery[0], delivery[1], error
 
     def abort(self) -> None:
         _abort(self._handle)

@@ -115,7 +115,7 @@ impl Collectives {
     /// With `bounds`, the call's count is that of the longest block.
     ///
     /// # Safety
-    /// The buffers must be valid host memory. Those of an all-to-all may not overlap.
+    /// The buffers must be valid host memory. They may overlap only as in NCCL's in-place calls.
     pub unsafe fn run(&mut self, call: &Call, mut label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
         let engine = &mut self.engine;
         engine.lane.check()?;
@@ -240,9 +240,11 @@ impl Engine {
         // SAFETY: the piece is within its buffer, and no fold writes to it before it is sent.
         let payload = unsafe { slice::from_raw_parts(address as *const u8, count * size) };
         let label = task.label_with(peer, Buffer::Input).encode(false);
-        let sent = self
-            .lane
-            .attempt(peer, Direction::Send, |link| Ok(link.send(label, payload, !round.reduces)?.then_some(())));
+        // Two copies beat a loan if they overlap on two CPUs, or if the data is in the cache, as a reduction's is.
+        let is_busy = round.sends.len() > 1 || round.receives().next().is_some();
+        let may_lend = is_busy && !task.call.collective.reduces();
+        let sent =
+            self.lane.attempt(peer, Direction::Send, |link| Ok(link.send(label, payload, may_lend)?.then_some(())));
         Ok(sent?.is_some())
     }
 

@@ -9,9 +9,8 @@ use nix::errno::Errno;
 use rsrun_kernels::DataType;
 
 use super::label::Label;
+use crate::Direction;
 use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
-use crate::wait::name_ranks;
-use crate::{Direction, ErrorKind};
 
 /// A send or a receive.
 #[derive(Debug, Clone, Copy)]
@@ -29,10 +28,11 @@ pub struct Parcel {
 }
 
 /// A parcel that is done.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Delivery {
     pub ticket: u64,
-    pub peer: usize,
+    /// An error here is that of a receive whose sender has left in good order. It harms no other parcel.
+    pub peer: crate::Result<usize>,
 }
 
 impl Parcel {
@@ -79,7 +79,7 @@ pub struct Courier {
     receives: Vec<Parcel>,
     early: VecDeque<Early>,
     arriving: BTreeMap<usize, Arriving>,
-    /// Peers that have left in good order, and that a receive from anyone no longer counts on.
+    /// Peers that have left in good order, and whose messages have all been read.
     finished: BTreeSet<usize>,
     deliveries: VecDeque<Delivery>,
     /// How many messages were sent to each peer, and received from it.
@@ -127,6 +127,23 @@ impl Courier {
             let activity = self.activity(&fault);
             self.lane.fail(fault, &activity)
         })
+    }
+
+    /// Works until all are done, within the communicator's timeout.
+    ///
+    /// # Safety
+    /// As for [`Courier::deliver`], and no other parcel may be unfinished.
+    pub unsafe fn deliver_all(&mut self, mut parcels: Vec<Parcel>) -> crate::Result<()> {
+        for _ in 0..parcels.len() {
+            let timeout = self.lane.board.patience.timeout;
+            // SAFETY: as the caller promises.
+            let delivery = unsafe { self.deliver(|| Some(std::mem::take(&mut parcels)), timeout) }?;
+            if let Some(Delivery { peer: Err(error), .. }) = delivery {
+                // The caller takes the other buffers back.
+                return Err(self.lane.fail(error.into(), &""));
+            }
+        }
+        Ok(())
     }
 
     /// Takes back what is unfinished, for good. Returns the tallies, in which such sends count.
@@ -187,30 +204,38 @@ impl Courier {
             }
         }
 
-        let (rank, ranks) = (self.lane.board.rank, self.lane.board.layout.ranks());
+        let (rank, ranks) = (self.lane.board.rank, self.tallies.len());
         let named = self.receives.iter().filter_map(|parcel| parcel.peer).chain(self.arriving.keys().copied());
         let mut peers: Vec<usize> = named.collect();
         if self.receives.iter().any(|parcel| parcel.peer.is_none()) {
-            if ranks > 1 && self.finished.len() == ranks - 1 {
-                let gone = name_ranks(self.finished.iter().copied());
-                let text = format!("rank {rank} waits for a message, but each of {gone} has closed its connection");
-                return Err(ErrorKind::Remote.because(text).into());
-            }
-            peers.extend((0..ranks).filter(|peer| !self.finished.contains(peer)));
+            peers.extend(0..ranks);
         }
-        for peer in peers.into_iter().filter(|&peer| peer != rank) {
+        for peer in peers {
+            if peer == rank || self.finished.contains(&peer) {
+                continue;
+            }
             match self.read_from(peer) {
-                Err(Fault::Link(_, Errno::EPIPE)) if !self.counts_on(peer) && !self.lane.board.has_died(peer) => {
+                Err(Fault::Link(_, Errno::EPIPE))
+                    if !self.arriving.contains_key(&peer) && !self.lane.board.has_died(peer) =>
+                {
                     self.finished.insert(peer);
                 }
                 outcome => outcome?,
             }
         }
+        self.refuse_hopeless_receives();
         self.lane.flush().map(drop)
     }
 
-    fn counts_on(&self, peer: usize) -> bool {
-        self.arriving.contains_key(&peer) || self.receives.iter().any(|parcel| parcel.peer == Some(peer))
+    /// Programs leave receives open when they end, so these fail alone.
+    fn refuse_hopeless_receives(&mut self) {
+        let last = self.finished.first().copied().filter(|_| self.finished.len() == self.tallies.len() - 1);
+        self.receives.retain(|parcel| {
+            let Some(peer) = parcel.peer.or(last).filter(|peer| self.finished.contains(peer)) else { return true };
+            let error = self.lane.board.explain_loss(peer, &format!("the receiving of {}", parcel.label()));
+            self.deliveries.push_back(Delivery { ticket: parcel.ticket, peer: Err(error) });
+            false
+        });
     }
 
     fn read_from(&mut self, peer: usize) -> Result<(), Fault> {
@@ -269,6 +294,6 @@ impl Courier {
 
     fn complete(&mut self, parcel: Parcel, peer: usize) {
         self.tallies[peer][parcel.direction as usize] += 1;
-        self.deliveries.push_back(Delivery { ticket: parcel.ticket, peer });
+        self.deliveries.push_back(Delivery { ticket: parcel.ticket, peer: Ok(peer) });
     }
 }

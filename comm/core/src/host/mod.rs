@@ -89,18 +89,18 @@ impl HostExecutor {
     /// [`HostExecutor::perform`] for a caller that needs no lock.
     pub(crate) unsafe fn run(&mut self, call: &Call) -> Result<()> {
         self.check_process()?;
-        let ranks = self.ranks();
+        let (rank, ranks) = (self.rank(), self.ranks());
         let collectives = self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: as the caller promises.
-        unsafe { run_even(collectives, call, ranks) }
+        unsafe { run_even(collectives, call, rank, ranks) }
     }
 
     /// # Safety
-    /// The buffers must be host memory, as large as the collective needs. They may overlap only as NCCL's in-place
-    /// calls do, or in any way for an all-to-all.
+    /// The buffers must be host memory, as large as the collective needs. If they overlap otherwise than in NCCL's
+    /// in-place calls, that costs a copy.
     pub unsafe fn perform(&self, call: &Call) -> Result<()> {
         // SAFETY: as the caller promises.
-        unsafe { run_even(&mut *self.lock(&self.parts.collectives)?, call, self.ranks()) }
+        unsafe { run_even(&mut *self.lock(&self.parts.collectives)?, call, self.rank(), self.ranks()) }
     }
 
     /// For the collectives from now on.
@@ -169,11 +169,18 @@ impl HostExecutor {
     ///
     /// # Safety
     /// As for [`HostExecutor::post`], and nothing that was posted may be unfinished.
-    pub(crate) unsafe fn transfer(&mut self, mut parcels: Vec<Parcel>) -> Result<()> {
+    pub(crate) unsafe fn transfer(&self, parcels: Vec<Parcel>) -> Result<()> {
         parcels.iter().try_for_each(|parcel| self.check_parcel(parcel))?;
-        let (mut courier, timeout) = (self.lock(&self.parts.courier)?, self.board().patience.timeout);
+        let to_self = |direction| {
+            parcels.iter().filter(move |each| (each.direction, each.peer) == (direction, Some(self.rank())))
+        };
+        if to_self(Direction::Send).count() != to_self(Direction::Receive).count() {
+            return Err(
+                ErrorKind::InvalidArgument.because("a send to oneself and its receive must be in the same call")
+            );
+        }
         // SAFETY: as the caller promises.
-        (0..parcels.len()).try_for_each(|_| unsafe { courier.deliver(|| Some(take(&mut parcels)), timeout) }.map(drop))
+        unsafe { self.lock(&self.parts.courier)?.deliver_all(parcels) }
     }
 
     /// # Safety
@@ -263,13 +270,16 @@ impl Drop for HostExecutor {
     }
 }
 
-unsafe fn run_even(collectives: &mut Collectives, call: &Call, ranks: usize) -> Result<()> {
+unsafe fn run_even(collectives: &mut Collectives, call: &Call, rank: usize, ranks: usize) -> Result<()> {
     call.collective.root().map_or(Ok(()), |root| check_rank("root", root, ranks))?;
-    let mut call = *call;
-    // SAFETY: as the caller promises, and the buffers of an all-to-all are apart.
+    let ([inputs, outputs], mut call) = (call.collective.blocks(rank, ranks), *call);
+    let own_block = |buffer, blocks| buffer + if blocks > 1 { rank * call.count * call.data_type.size() } else { 0 };
+    let is_in_place =
+        call.collective != Collective::AllToAll && own_block(call.input, inputs) == own_block(call.output, outputs);
+    let elements = [inputs * call.count, outputs * call.count];
+    // SAFETY: as the caller promises, and the buffers are in place or apart.
     unsafe {
-        let elements = [call.count * ranks; 2];
-        let _copy = (call.collective == Collective::AllToAll).then(|| set_apart(&mut call, elements));
+        let _copy = (!is_in_place).then(|| set_apart(&mut call, elements));
         collectives.run(&call, Label::of_call(&call), None)
     }
 }

@@ -52,7 +52,8 @@ struct Case {
     data_type: DataType,
     /// One past the operators is the premultiplied sum.
     operator: usize,
-    in_place: bool,
+    /// In place, apart, or overlapping in a way that NCCL forbids.
+    placing: usize,
     /// In elements.
     misalignment: usize,
 }
@@ -60,14 +61,14 @@ struct Case {
 fn cases() -> impl Strategy<Value = Case> {
     let data_types = prop::sample::select(&DataType::ALL[..]);
     // All-reduce has the most algorithms, and so gets the kinds beyond the eighth.
-    (0..11usize, 0..9usize, sizes(), data_types, 0..6usize, any::<bool>(), 0..4usize).prop_map(
-        |(kind, root, bytes, data_type, operator, in_place, misalignment)| Case {
+    (0..11usize, 0..9usize, sizes(), data_types, 0..6usize, 0..3usize, 0..4usize).prop_map(
+        |(kind, root, bytes, data_type, operator, placing, misalignment)| Case {
             kind,
             root,
             bytes,
             data_type,
             operator,
-            in_place,
+            placing,
             misalignment,
         },
     )
@@ -160,7 +161,7 @@ impl Case {
         };
         let (block, margin) = (call.count * self.data_type.size(), 16 + self.misalignment * self.data_type.size());
         let within = |blocks| if blocks < inputs.max(outputs) { rank * block } else { 0 };
-        let starts = if self.in_place { [within(inputs), within(outputs)] } else { [0, inputs * block + margin] };
+        let starts = [[within(inputs), within(outputs)], [0, inputs * block + margin], [0, margin]][self.placing];
         let [input, output] = starts.map(|start| start + margin);
         let mut memory = vec![0xAB; (inputs + outputs) * block + 3 * margin];
         (0..inputs)
@@ -290,7 +291,7 @@ fn both_transports() -> [Places; 2] {
 #[test]
 fn a_receive_takes_its_tag_past_earlier_messages_and_from_any_rank() {
     for places in both_transports() {
-        on_ranks(&places, |mut group| {
+        on_ranks(&places, |group| {
             let is_sender = group.rank() == 0;
             let messages = [1, 2].map(|tag| pattern(tag, 0, 700_000));
             let mut buffers =
@@ -339,6 +340,44 @@ fn a_message_that_is_never_received_is_an_error_at_the_end() {
         });
         assert_eq!(errors[1].as_ref().unwrap_err().message, "rank 0 sent 1 messages to rank 1, which received 0");
     }
+}
+
+#[test]
+fn an_open_receive_from_a_rank_that_has_left_fails_alone() {
+    on_ranks(&(vec![0, 0, 1], true), |mut group| {
+        let mut data = [0u8];
+        if group.rank() == 0 {
+            let (direction, buffer) = (Direction::Receive, data.as_mut_ptr() as usize);
+            let parcel = Parcel { ticket: 7, direction, peer: Some(2), tag: 0, buffer, bytes: 1, data_type: None };
+            // SAFETY: the buffer outlives the delivery.
+            unsafe { group.executor.post(parcel) }.unwrap();
+            let Delivery { ticket, peer } = group.executor.deliver().unwrap().unwrap();
+            assert!(ticket == 7 && peer.unwrap_err().message.starts_with("rank 2 closed its connection"));
+        }
+        if group.rank() < 2 {
+            let peer = 1 - group.rank();
+            group.send_receive(&[5], peer, &mut data, peer).unwrap();
+            assert_eq!(data, [5]);
+        }
+    });
+}
+
+#[test]
+fn bad_arguments_leave_the_group_usable() {
+    on_ranks(&(vec![0, 0], true), |mut group| {
+        let rank = group.rank();
+        for (outcome, complaint) in [
+            (group.broadcast(&mut [0u8], 2), "root 2 is not one of 2 ranks"),
+            (group.send(&[0u8], 9), "peer 9 is not one of 2 ranks"),
+            (group.receive(&mut [0u8], rank), "oneself"),
+            (group.all_gather(&[0u8], &mut [0; 3]), "3 elements are not 2 blocks of 1"),
+            (group.all_to_all_uneven((&[0u8; 2], &[1, 2]), (&mut [0; 2], &[1, 1])), "do not add up to 2"),
+            (group.all_to_all_uneven((&[0u8; 2], &[2]), (&mut [0; 2], &[1, 1])), "1 counts are not one for each"),
+        ] {
+            assert!(outcome.unwrap_err().message.contains(complaint), "{complaint}");
+        }
+        group.barrier().unwrap();
+    });
 }
 
 #[test]

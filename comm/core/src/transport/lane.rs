@@ -50,7 +50,6 @@ pub struct Lane {
     has_progressed: bool,
     is_armed: bool,
     backoff: Backoff,
-    failure: Option<Error>,
 }
 
 impl Lane {
@@ -65,13 +64,12 @@ impl Lane {
             has_progressed: false,
             is_armed: false,
             backoff: Backoff::default(),
-            failure: None,
         }
     }
 
     /// After a failure the ranks are out of step, so all later work fails too.
     pub fn check(&self) -> crate::Result<()> {
-        self.failure.clone().map_or_else(|| self.board.patience.check_not_aborted(), Err)
+        self.board.failure().map_or_else(|| self.board.patience.check_not_aborted(), Err)
     }
 
     pub fn begin_pass(&mut self) {
@@ -162,7 +160,7 @@ impl Lane {
     }
 
     fn sleep(&mut self, timeout: Option<Duration>) -> Result<bool, Fault> {
-        self.board.failure().map_or(Ok(()), Err).and(self.board.patience.check_not_aborted())?;
+        self.check()?;
         if let Some(timeout) = timeout.filter(|&timeout| self.backoff.waited() > timeout) {
             return Err(Fault::TimedOut(timeout));
         }
@@ -194,7 +192,7 @@ impl Lane {
         };
         self.board.fail(&error);
         self.peers.fill_with(Peer::default);
-        self.failure.insert(error).clone()
+        error
     }
 
     /// Dials the peer if that is our part, and else looks whether it has. It never waits for the peer.

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -123,6 +124,7 @@ impl Mesh {
             single_copy,
             state: Mutex::new(State { is_watched: vec![false; directory.len()], ..State::default() }),
             directory,
+            has_failed: AtomicBool::new(false),
             news: Condvar::new(),
             lane_bells: [Bell::new()?, Bell::new()?],
             watcher_bell: Bell::new()?,
@@ -153,6 +155,8 @@ pub struct Switchboard {
     single_copy: bool,
     directory: Vec<Contact>,
     state: Mutex<State>,
+    /// Spares a healthy call the lock.
+    has_failed: AtomicBool,
     /// Of a departure or a failure.
     news: Condvar,
     lane_bells: [Bell; 2],
@@ -163,7 +167,7 @@ impl Switchboard {
     /// The longest payload that can be viewed. It keeps a rank's rings within the cache where it has few
     /// neighbours, and within 8 MiB where it has many. System calls want longer pieces than shared memory does.
     pub fn window(&self) -> usize {
-        let longest = if self.layout.nodes() == 1 { 64 << 10 } else { 256 << 10 };
+        let longest = if self.layout.nodes() == 1 { 128 << 10 } else { 256 << 10 };
         ((2 << 20) / self.layout.most_on_a_node().next_power_of_two()).clamp(4 << 10, longest)
     }
 
@@ -255,7 +259,7 @@ impl Switchboard {
     }
 
     /// The error for a link that has ended. The peer may have left because of another, and then has said so.
-    pub(super) fn explain_loss(&self, peer: usize, activity: &str) -> Error {
+    pub fn explain_loss(&self, peer: usize, activity: &str) -> Error {
         let farewell = self.farewell(peer, LAG);
         self.failure().unwrap_or(ErrorKind::Remote.because(match farewell {
             Some(Farewell { calls, .. }) => {
@@ -269,7 +273,8 @@ impl Switchboard {
     }
 
     pub fn failure(&self) -> Option<Error> {
-        self.state().failure.as_ref().map(|(error, _)| error.clone())
+        let state = self.has_failed.load(Ordering::Relaxed).then(|| self.state())?;
+        state.failure.as_ref().map(|(error, _)| error.clone())
     }
 
     /// Ends this rank's waits, and those of all that it can reach, with the reason.
@@ -292,6 +297,7 @@ impl Switchboard {
         if state.failure.is_none() {
             state.controls.iter().for_each(|(_, socket)| tell(socket, &notice));
             state.failure = Some((error, notice));
+            self.has_failed.store(true, Ordering::Relaxed);
             self.lane_bells.iter().for_each(Bell::ring);
             self.news.notify_all();
         }
