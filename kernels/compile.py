@@ -10,10 +10,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
-SOURCE = b'#include "step.cuh"\n#include "exchange.cuh"\n'
+SOURCE = "".join(f'#include "{name}.cuh"\n' for name in ["small", "large", "step", "exchange"]).encode()
 OPTIONS = [
     "--gpu-architecture=compute_70",
     "--std=c++17",
+    "--device-as-default-execution-space",
     # A fused multiply-add would give one rank other bits than its peers, which get the product rounded.
     "--fmad=false",
     f"-I{HERE / 'cuda'}",

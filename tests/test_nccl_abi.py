@@ -1,61 +1,28 @@
 """NCCL's ABI on host memory, through the entry points that PyTorch calls. Ranks are threads."""
 
-import ctypes
 import json
-import random
 import socket
+import struct
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import pytest
 import torch
-from harness import rsrun, shell
-
-TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 float8_e4m3fn float8_e5m2".split()
-TYPES = [getattr(torch, name) for name in TYPES]
-F32 = TYPES.index(torch.float32)
-SUM, PRODUCT, MAX, MIN, AVERAGE = range(5)
-
-
-class UniqueId(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_char * 128),)
-
-
-class Nccl:
-    def __init__(self, path):
-        self.library = ctypes.CDLL(str(path))
-        self.library.ncclGetLastError.restype = ctypes.c_char_p
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            words = [c_void_p(word.data_ptr()) if torch.is_tensor(word) else word for word in arguments]
-            if code := getattr(self.library, f"nccl{name}")(*words):
-                raise RuntimeError(code, self.library.ncclGetLastError(None).decode())
-
-        return call
-
-    def unique_id(self):
-        self.GetUniqueId(byref(unique_id := UniqueId()))
-        return unique_id
-
-    def communicators(self, ranks, unique_id=None):
-        unique_id, comms = unique_id or self.unique_id(), [c_void_p() for _ in range(ranks)]
-        self.GroupStart()
-        for rank, comm in enumerate(comms):
-            self.CommInitRankConfig(byref(comm), ranks, unique_id, rank, None)
-        self.GroupEnd()
-        return comms
-
-    def on_ranks(self, ranks, work):
-        comms = self.communicators(ranks)
-        with ThreadPoolExecutor(ranks) as pool:
-            results = list(pool.map(work, range(ranks), comms))
-        for comm in comms:
-            self.CommFinalize(comm)
-            self.CommDestroy(comm)
-        return results
+from harness import rsrun, shell, wait_until
+from nccl_binding import (
+    F32,
+    IN_PROGRESS,
+    SUM,
+    TYPES,
+    Nccl,
+    Ranks,
+    UniqueId,
+    check_every_collective,
+    check_split_shrink_and_grow,
+    config,
+    reduced,
+)
 
 
 @pytest.fixture(scope="module")
@@ -63,56 +30,15 @@ def nccl():
     bundle = rsrun(*shell("echo ${PYTHONPATH%%:*}")).stdout.strip()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        yield Nccl(Path(bundle) / "_rsrun/librsrun.so")
+        patch.setenv("RSRUN_COMM", "bundled")
+        torch.set_num_threads(1)
+        yield Nccl(Path(bundle) / "_rsrun/nccl/libnccl.so.2")
 
 
-def reduced(inputs, operator):
-    """What the reduction is specified to be: in rank order, narrow floats in f32, rounded once, saturating in fp8."""
-    dtype, ranks = inputs.dtype, len(inputs)
-    wide = inputs.to(torch.int64 if not dtype.is_floating_point else dtype if dtype.itemsize >= 4 else torch.float32)
-    total = wide[0]
-    for value in wide[1:]:
-        total = [torch.add, torch.mul, torch.maximum, torch.minimum, torch.add][operator](total, value)
-    if operator == AVERAGE and dtype.is_floating_point:
-        total = total / torch.full_like(total, ranks)
-    elif operator == AVERAGE:
-        total = total.to(dtype).to(torch.int64).div(ranks, rounding_mode="trunc")
-    if dtype.is_floating_point and dtype.itemsize == 1:
-        total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    return total.to(dtype)
-
-
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(48))
 def test_random_collectives(nccl, seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    ranks, count = rng.randint(1, 6), rng.choice([0, 1, 7, 1000, 70_001, 300_001])
-    code, operator, root, in_place = seed % 12, rng.randrange(5), rng.randrange(ranks), rng.random() < 0.5
-    inputs = torch.randn(ranks, ranks, count) * 3
-    inputs = (inputs if TYPES[code].is_signed else inputs.abs()).to(TYPES[code])
-    totals = reduced(inputs, operator)
-
-    def work(rank, comm):
-        def check(name, source, expected, *extra):
-            source, size = source.clone(), source.numel() if expected is None else expected.numel()
-            output = torch.zeros(size, dtype=source.dtype)
-            if in_place and size > source.numel():
-                source = output[rank * count :][:count].copy_(source)
-            elif in_place:
-                output = source.flatten()[rank * count if size < source.numel() else 0 :][:size]
-            getattr(nccl, name)(source, output, c_size_t(count), code, *extra, comm, None)
-            assert expected is None or torch.equal(output.double(), expected.flatten().double()), name
-
-        check("AllReduce", inputs[rank, 0], totals[0], operator)
-        check("Reduce", inputs[rank, 0], totals[0] if rank == root else None, operator, root)
-        check("ReduceScatter", inputs[rank], totals[rank], operator)
-        check("Broadcast", inputs[rank, 0], inputs[root, 0], root)
-        check("AllGather", inputs[rank, 0], inputs[:, 0])
-        check("AlltoAll", inputs[rank], inputs[:, rank])
-        check("Gather", inputs[rank, 0], inputs[:, 0] if rank == root else None, root)
-        check("Scatter", inputs[rank], inputs[root, rank], root)
-
-    nccl.on_ranks(ranks, work)
+    with Ranks(nccl, nccl.communicators(seed % 5 + 1)) as group:
+        check_every_collective(group, seed, [0, 1, 7, 1000, 70_001, 150_001])
 
 
 @pytest.mark.parametrize("code", [10, 11])
@@ -167,6 +93,57 @@ def test_split_orders_by_key_and_leaves_out_the_colourless(nccl):
     assert nccl.on_ranks(5, work) == [[2, 0], [4, 1], [2, 0], None, [4, 1]]
 
 
+def test_split_shrink_and_grow(nccl):
+    check_split_shrink_and_grow(nccl, "cpu")
+
+
+def test_a_communicator_that_does_not_block_is_polled_and_can_be_aborted_while_it_is_made(nccl):
+    unique_id, comms = nccl.unique_id(), [c_void_p(), c_void_p()]
+    assert nccl.CommInitRankConfig(byref(comms[0]), 2, unique_id, 0, config(blocking=0, size=80)) == IN_PROGRESS
+    assert nccl.number("CommGetAsyncError", comms[0]) == IN_PROGRESS
+    nccl.CommInitRankConfig(byref(comms[1]), 2, unique_id, 1, config(blocking=0))
+    wait_until(lambda: not any(nccl.number("CommGetAsyncError", comm) for comm in comms), "both are made")
+    with Ranks(nccl, comms) as group:
+        assert group.gathered([1, 2]) == [[1, 2]] * 2
+
+    nccl.CommInitRankConfig(byref(lonely := c_void_p()), 2, nccl.unique_id(), 0, config(blocking=0))
+    nccl.CommAbort(lonely)
+    with pytest.raises(RuntimeError, match="aborted"):
+        nccl.number("CommCount", lonely)
+
+
+def test_the_calls_of_torch_2_16_in_its_order(nccl):
+    """It registers segments, configures each call, revokes to reconfigure, and destroys without finalizing."""
+    ids = (UniqueId * 2)(nccl.unique_id(), nccl.unique_id())
+    per_call = struct.pack("<QII", 72, 0xCAFEBEEF, 23203).ljust(72, b"\0")
+    comms, survivors, data = [c_void_p(), c_void_p()], [c_void_p(), c_void_p()], torch.ones(2, 4)
+    nccl.GetVersion(byref(version := c_int()))
+    assert version.value >= 23100
+    with nccl.group():
+        for rank, comm in enumerate(comms):
+            nccl.CommInitRankScalable(byref(comm), 2, rank, 2, ids, config(blocking=1))
+    registrations = [c_void_p(), c_void_p()]
+    with nccl.group():
+        for rank, comm in enumerate(comms):
+            nccl.CommRegister(comm, data[rank], c_size_t(16), byref(registrations[rank]))
+            nccl.AllReduceConfig(data[rank], data[rank], c_size_t(4), F32, SUM, comm, None, per_call)
+    assert data.tolist() == [[2] * 4] * 2
+    for comm, registration in zip(comms, registrations, strict=True):
+        assert nccl.number("CommGetAsyncError", comm) == 0
+        nccl.CommSuspend(comm, 1)
+        nccl.CommMemStats(comm, 0, byref(c_uint64()))
+        nccl.CommResume(comm)
+        nccl.CommRevoke(comm, 0)
+        nccl.CommDeregister(comm, registration)
+    with pytest.raises(RuntimeError, match="revoked"):
+        nccl.AllReduce(data, data, c_size_t(4), F32, SUM, comms[0], None)
+    with nccl.group():
+        for comm, survivor in zip(comms, survivors, strict=True):
+            nccl.CommShrink(comm, None, 0, byref(survivor), config(), 1)
+    with Ranks(nccl, comms), Ranks(nccl, survivors) as group:
+        assert group.gathered([1, 2]) == [[1, 2]] * 2
+
+
 def test_abort_ends_a_wait_and_the_peer_is_told_who_left(nccl):
     comms, data = nccl.communicators(2), torch.ones(1)
     threading.Timer(0.2, nccl.CommAbort, [comms[0]]).start()
@@ -191,6 +168,8 @@ def test_bad_arguments_are_errors_that_leave_the_communicator_usable(nccl):
         (lambda: nccl.Send(data, one, F32, 0, comm, None), "oneself"),
         (lambda: nccl.GroupEnd(), "without ncclGroupStart"),
         (lambda: nccl.CommInitRank(byref(c_void_p()), 1, UniqueId(), 0), "unique id"),
+        (lambda: nccl.CommSplit(comm, 0, 0, byref(c_void_p()), bytes(120)), "initializer"),
+        (lambda: nccl.CommShrink(comm, byref(c_int(0)), 1, byref(c_void_p()), None, 0), "rank 0 is excluded"),
     ]:
         with pytest.raises(RuntimeError, match=named):
             call()

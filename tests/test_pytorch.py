@@ -57,16 +57,6 @@ print(torch.cuda.nccl.unique_id().startswith(b'{"secret"'))
     assert python(version, source, f"--comm={comm}", env={"NCCL_SOCKET_IFNAME": "lo"}).stdout == f"{ours}\n"
 
 
-def test_an_nccl_function_that_we_lack_is_an_error_with_its_name():
-    source = """
-import ctypes
-nccl = ctypes.CDLL("libnccl.so.2")
-nccl.ncclGetLastError.restype = ctypes.c_char_p
-print(nccl.ncclDevCommCreate(), nccl.ncclGetLastError(None).decode())
-"""
-    assert python("2.16", source).stdout.startswith("5 rsrun: ncclDevCommCreate is not supported")
-
-
 def test_the_start_up_hook_changes_nothing_that_a_program_sees(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = True")
     source = "import sys, sitecustomize; print(sitecustomize.MINE, sys.path, 'torch' in sys.modules)"

@@ -14,7 +14,7 @@ from torch.distributed.run import get_args_parser
 
 TORCHRUN = Path(sys.executable).with_name("torchrun")
 WORLD = shell("echo $WORLD_SIZE")
-ONLY_OURS = ("PYTHONPATH", "RSRUN_", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+ONLY_OURS = ("PYTHONPATH", "LD_LIBRARY_PATH", "RSRUN_", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
 
 
 def free_port():

@@ -4,63 +4,59 @@
 // differently. So each direction to each peer, a channel, gets blocks of its own, which spin on their flags.
 #pragma once
 
-#include "primitives.cuh"
+#include "flag.cuh"
+#include "work.cuh"
 
-constexpr int MAX_MESSAGES = 128;
-constexpr int LANES = 4;
-constexpr u64 LANE_BYTES = 512 << 10;
-constexpr int FLAG_STRIDE = 64 / sizeof(u32);
+constexpr int EXCHANGE_THREADS = 256;
+constexpr int MAX_MESSAGES = 112;
+constexpr int LANES = 16;
+constexpr u64 LANE_BYTES = 128 << 10;
+constexpr u64 MESSAGE_SIGNATURE = 15ull << 60;
 
-// Each lane has a slot in the receiver's inbox, a flag on each side, and a block on each side.
+// A message's pieces take the lanes in turn. Each lane has a slot in the receiver's inbox, and a flag on each side.
 struct Channel {
   u8* lanes;
-  u32* awaited;
-  u32* signalled;
+  Flag* awaited;
+  Flag* signalled;
+  u32 peer;
+  u32 sends;
 };
 
 struct Message {
   u8* buffer;
-  u64 sent : 1, channel : 7, bytes : 56;
+  u64 channel : 8, bytes : 56;
 };
 
 struct Exchange {
-  u32* status;
+  Watch watch;
   u64 message_count;
+  u64 first_byte, last_byte;  // the part of each message that this launch is for
   Channel channels[2 * MAX_RANKS];
   Message messages[MAX_MESSAGES];
 };
-static_assert(sizeof(Exchange) == 3600, "src/cuda.rs asserts the same size");
+static_assert(sizeof(Exchange) == 3880, "src/cuda.rs asserts the same size");
 
-__device__ inline bool await(u32* flag, u32 expected, u32* status) {
-  bool fine = true;
-  if (threadIdx.x == 0) {
-    u32 seen = 0;
-    while (acquire(status) == HEALTHY && (seen = acquire(flag)) == 0) {}
-    fine = seen == expected;
-    if (!fine && seen != 0) release(status, MISMATCH);
-  }
-  return __syncthreads_and(fine);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS) rsrun_exchange(const __grid_constant__ Exchange exchange) {
+// The two sides may have different numbers of blocks, which must divide LANES: the first piece that has not arrived
+// is always the next one of some block on each side.
+extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4) rsrun_exchange(const __grid_constant__ Exchange exchange) {
+  if (__syncthreads_or(exchange.watch.state->dead)) return;
   const Channel& channel = exchange.channels[blockIdx.y];
-  const u32 lane = blockIdx.x;
-  u8* slot = channel.lanes + lane * LANE_BYTES;
-  u32* awaited = channel.awaited + lane * FLAG_STRIDE;
   for (u64 index = 0; index < exchange.message_count; index++) {
     const Message message = exchange.messages[index];
     if (message.channel != blockIdx.y) continue;
-    // Never zero, and different for messages of different sizes below 2 GiB.
-    const u32 signature = u32(message.bytes) << 1 | 1;
-    for (u64 offset = lane * LANE_BYTES; offset < message.bytes; offset += LANES * LANE_BYTES) {
-      if (!await(awaited, message.sent ? FREE : signature, exchange.status)) return;
-      u8* part = message.buffer + offset;
-      copy(message.sent ? slot : part, message.sent ? part : slot, min(LANE_BYTES, message.bytes - offset), threadIdx.x, THREADS);
-      __syncthreads();
-      if (threadIdx.x == 0) {
-        *awaited = 0;
-        release(channel.signalled + lane * FLAG_STRIDE, message.sent ? signature : FREE);
+    const u64 signature = MESSAGE_SIGNATURE | message.bytes, end = min(u64(message.bytes), exchange.last_byte);
+    for (u64 start = exchange.first_byte + blockIdx.x * LANE_BYTES; start < end; start += gridDim.x * LANE_BYTES) {
+      const u32 lane = start / LANE_BYTES % LANES, bytes = min(LANE_BYTES, end - start);
+      const u64 expected = channel.sends ? NO_SIGNATURE : signature;
+      if (!__syncthreads_and(threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected))) return;
+      u8 *slot = channel.lanes + lane * LANE_BYTES, *piece = message.buffer + start;
+      const u8* from = channel.sends ? piece : slot;
+      u8* into = channel.sends ? slot : piece;
+      for (u32 offset = threadIdx.x / WARP * COPY_TILE; offset < bytes; offset += EXCHANGE_THREADS / WARP * COPY_TILE) {
+        copy_tile({&from, &into, 1, 1, offset, min(COPY_TILE, bytes - offset)});
       }
+      __syncthreads();
+      if (threadIdx.x == 0) hand_over(channel.awaited + lane, channel.signalled + lane, signature, channel.sends ? bytes : 0);
     }
   }
 }

@@ -1,8 +1,4 @@
-// What all kernels share: flags, and copying.
-//
-// A rank writes data into a slot of its peer's inbox, and then sets a flag in host memory that both have mapped.
-// The peer reads the slot, and sets a flag that frees it. Whoever has waited for a flag clears it, so no
-// sequence number is baked into a launch, and a captured graph can be replayed.
+// What all kernels share: ordering, and waiting for a peer.
 //
 // Ordering holds between different GPUs because every flag is written with release and read with acquire
 // semantics at system scope, after and before a barrier that takes in all threads which touch the data. These
@@ -14,13 +10,11 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-constexpr int THREADS = 512;
-constexpr int MAX_RANKS = 32;
-constexpr u32 FREE = 1;
-
-// The status word. Once it is not HEALTHY, kernels touch no peer's memory, so that no peer takes garbage for data.
-constexpr u32 HEALTHY = 0;
-constexpr u32 MISMATCH = 2;
+constexpr int WARP = 32;
+constexpr u32 WHOLE_WARP = ~0u;
+// One warp has a thread for each rank.
+constexpr int MAX_RANKS = WARP;
+constexpr int MAX_BLOCKS = 64;
 
 __device__ inline u32 acquire(const u32* flag) {
   u32 value;
@@ -28,26 +22,82 @@ __device__ inline u32 acquire(const u32* flag) {
   return value;
 }
 
+__device__ inline u64 acquire(const u64* flag) {
+  u64 value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 __device__ inline void release(u32* flag, u32 value) {
   asm volatile("st.release.sys.u32 [%0], %1;" : : "l"(flag), "r"(value) : "memory");
 }
 
-template <typename Unit>
-__device__ inline void copy_as(u8* into, const u8* from, u64 bytes, u64 thread, u64 threads) {
-  const u64 units = bytes / sizeof(Unit);
-#pragma unroll 4
-  for (u64 i = thread; i < units; i += threads) reinterpret_cast<Unit*>(into)[i] = reinterpret_cast<const Unit*>(from)[i];
-  const u64 rest = units * sizeof(Unit) + thread;
-  if (rest < bytes) into[rest] = from[rest];
+__device__ inline void release(u64* flag, u64 value) {
+  asm volatile("st.release.sys.u64 [%0], %1;" : : "l"(flag), "l"(value) : "memory");
 }
 
-__device__ inline void copy(u8* into, const u8* from, u64 bytes, u64 thread, u64 threads) {
-  const u64 alignment = reinterpret_cast<u64>(into) | reinterpret_cast<u64>(from);
-  if (alignment % 16 == 0) {
-    copy_as<uint4>(into, from, bytes, thread, threads);
-  } else if (alignment % 4 == 0) {
-    copy_as<u32>(into, from, bytes, thread, threads);
-  } else {
-    copy_as<u8>(into, from, bytes, thread, threads);
+// From sm_90 on a kernel may be launched while the one before it runs, which hides most of the launch. It must then
+// touch no memory before this. The loader takes the comment marks off where the GPU has the instruction.
+__device__ inline void await_earlier_kernels() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+
+__device__ inline void admit_next_kernel() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
+
+enum Trouble : u64 { NONE, MISMATCH, LOST };
+
+// In host memory, so that the host can read and write it without CUDA.
+struct Status {
+  u32 aborted;
+  u32 gone;  // a bit for each peer that will send no more
+  struct {
+    u64 trouble, ours, theirs;
+  } reports[MAX_RANKS];
+};
+
+// In the rank's own device memory, and all zeros at first. Whatever changes from call to call is here and not in a
+// kernel's parameter, so that a captured graph can be replayed.
+struct State {
+  u32 dead;  // a wait was aborted, so no later kernel may tell a peer anything
+  u32 started, finished, gate;
+  u32 calls[MAX_BLOCKS];
+  u64 barriers[MAX_BLOCKS];
+};
+static_assert(sizeof(State) == 784, "src/cuda.rs has the same size");
+
+struct Watch {
+  Status* status;
+  State* state;
+};
+
+// Reads of host memory go over the bus one at a time, so a waiting thread makes one about every millisecond.
+constexpr long long CYCLES_BETWEEN_LOOKS = 1 << 20;
+
+// Spins until `missing()` gives no rank's bit, and returns false if the communicator is aborted first. A failure is
+// reported to the host, but does not end the wait: the program would go on with an output that is not valid.
+template <typename Missing>
+__device__ inline bool await(const Watch& watch, Missing missing) {
+  u32 gone = 0;
+  long long looked = clock64();
+  while (const u32 peers = missing()) {
+    if (clock64() - looked < CYCLES_BETWEEN_LOOKS) continue;
+    if (acquire(&watch.status->aborted)) {
+      watch.state->dead = 1;
+      return false;
+    }
+    // `gone` is from the last look, so all that those peers have written was there to be seen.
+    if (peers & gone) release(&watch.status->reports[__ffs(peers & gone) - 1].trouble, LOST);
+    gone = acquire(&watch.status->gone);
+    looked = clock64();
   }
+  return true;
+}
+
+// Reports that a peer has made another call, and waits for the abort.
+__device__ __noinline__ bool disagree(const Watch& watch, int peer, u64 ours, u64 theirs) {
+  auto& report = watch.status->reports[peer];
+  report.ours = ours;
+  report.theirs = theirs;
+  release(&report.trouble, MISMATCH);
+  while (!acquire(&watch.status->aborted)) __nanosleep(1000000);
+  watch.state->dead = 1;
+  return false;
 }

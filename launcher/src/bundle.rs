@@ -16,8 +16,13 @@ macro_rules! python_file {
     };
 }
 
-const FILES: &[(&str, &[u8])] = &[
-    ("_rsrun/librsrun.so", include_bytes!(env!("RSRUN_LIBRARY"))),
+static LIBRARY: &[u8] = include_bytes!(env!("RSRUN_LIBRARY"));
+/// Holds the library under NCCL's name. That is a copy, so that the CPU backend's is never taken for NCCL.
+pub const SHIM_DIRECTORY: &str = "_rsrun/nccl";
+
+static FILES: &[(&str, &[u8])] = &[
+    ("_rsrun/librsrun.so", LIBRARY),
+    ("_rsrun/nccl/libnccl.so.2", LIBRARY),
     python_file!("sitecustomize.py"),
     python_file!("_rsrun/__init__.py"),
     python_file!("_rsrun/agent.py"),

@@ -1,16 +1,20 @@
 //! A group of ranks, and the checks that come before either executor.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use rsrun_plan::Source;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::bootstrap::{self, UniqueId};
 use crate::call::LocalCopy;
 use crate::cuda::board::Board;
 use crate::cuda::executor::CudaExecutor;
+use crate::cuda::registry::Registry;
 use crate::host::HostExecutor;
+use crate::mailbox::Mailbox;
 use crate::wait::Patience;
 use crate::{Call, Direction, Error, ErrorKind, Gpu, Message, Result};
 
@@ -20,6 +24,14 @@ pub struct Settings {
     pub gpu: Option<Gpu>,
     /// How long the host may wait for a peer. `None` is until an abort.
     pub timeout: Option<Duration>,
+}
+
+/// A rank's place in a communicator that is yet to be made.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub id: UniqueId,
+    pub rank: usize,
+    pub ranks: usize,
 }
 
 struct Executors {
@@ -35,6 +47,9 @@ pub struct Communicator {
     // The rest is reached without that lock, which a blocked call holds.
     patience: Patience,
     board: Option<Arc<Board>>,
+    registry: Option<Arc<Registry>>,
+    mailbox: Option<Mutex<Mailbox>>,
+    device_bytes: usize,
     /// After a failed call the ranks are out of step, so every later one fails too.
     failure: OnceLock<Error>,
 }
@@ -42,37 +57,115 @@ pub struct Communicator {
 impl Communicator {
     /// Returns once all ranks have called it with the same id.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, settings: Settings) -> Result<Communicator> {
+        let mut communicator = Communicator::meet(Seat { id: *id, rank, ranks }, settings, Arc::default())?;
+        communicator.connect_gpus(None).map(|()| communicator)
+    }
+
+    /// The first half of [`Communicator::join`], after which ranks can [`Communicator::share`] what they know. Setting
+    /// `aborted` ends this wait too.
+    pub fn meet(Seat { id, rank, ranks }: Seat, settings: Settings, aborted: Arc<AtomicBool>) -> Result<Communicator> {
         check_rank("rank", rank, ranks)?;
-        let patience = Patience { timeout: settings.timeout, ..Patience::default() };
-        let mut host = HostExecutor::new(bootstrap::connect(id, rank, ranks, patience.clone())?);
+        let patience = Patience { timeout: settings.timeout, aborted };
+        let mut host = HostExecutor::new(bootstrap::connect(&id, rank, ranks, patience.clone())?);
         let on_gpu = host.share(&settings.gpu.is_some())?;
         if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[rank]) {
             return Err(ErrorKind::InvalidUsage.because(format!("of ranks {rank} and {other}, only one has a GPU")));
         }
-        let cuda = settings.gpu.map(|gpu| CudaExecutor::connect(gpu, ranks, &mut host)).transpose()?;
-        let board = cuda.as_ref().map(CudaExecutor::board);
         Ok(Communicator {
             rank,
             ranks,
             settings,
-            executors: Mutex::new(Executors { host, cuda }),
+            executors: Mutex::new(Executors { host, cuda: None }),
             patience,
-            board,
+            board: None,
+            registry: None,
+            mailbox: None,
+            device_bytes: 0,
             failure: OnceLock::new(),
         })
     }
 
-    /// Ranks of one colour form a communicator, ordered by key. All ranks must call it, even those with no colour.
-    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<Communicator>> {
-        let choices = self.execute(|executors| executors.host.share(&(colour, key)))?;
+    /// The second half. If it fails it does so on all ranks, which can still share. `blocks` is how many thread
+    /// blocks a large call may use.
+    pub fn connect_gpus(&mut self, blocks: Option<usize>) -> Result<()> {
+        let Some(gpu) = self.settings.gpu else { return Ok(()) };
+        let cuda = CudaExecutor::connect(gpu, blocks, &mut self.lock().host, &self.patience)?;
+        (self.board, self.device_bytes) = (Some(cuda.fabric.board.clone()), cuda.fabric.device_bytes);
+        self.registry = cuda.fabric.registry.clone();
+        self.lock().cuda = Some(cuda);
+        Ok(())
+    }
+
+    /// Makes [`Communicator::pass_id`] possible. All ranks call it together.
+    pub fn open_mailbox(&mut self) -> Result<()> {
+        let mailbox = Mailbox::open(&mut self.lock().host)?;
+        self.mailbox = Some(Mutex::new(mailbox));
+        Ok(())
+    }
+
+    /// Gives every rank each rank's value, which must be small. It does not need the GPUs to be healthy.
+    pub fn share<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        match self.settings.gpu {
+            Some(_) => self.lock().host.share(value),
+            None => self.execute(|executors| executors.host.share(value)),
+        }
+    }
+
+    /// The first of `members` makes an id, and the others get it. Other ranks take no part, and the communicator may
+    /// have failed. `purpose` completes "waiting for rank 0 to".
+    pub fn pass_id(
+        &self,
+        members: &[usize],
+        purpose: &str,
+        (aborted, timeout): (Arc<AtomicBool>, Option<Duration>),
+        make: impl FnOnce() -> Result<UniqueId>,
+    ) -> Result<UniqueId> {
+        let refusal = || ErrorKind::InvalidUsage.because(format!("this communicator cannot {purpose}"));
+        let mut mailbox = self.mailbox.as_ref().ok_or_else(refusal)?.lock().unwrap();
+        if members[0] != self.rank {
+            return Ok(UniqueId(mailbox.collect(members[0], purpose, &Patience { aborted, timeout })?.0));
+        }
+        let id = make()?;
+        members[1..].iter().try_for_each(|&member| mailbox.post(member, purpose, &id.0).map(drop))?;
+        Ok(id)
+    }
+
+    /// Ranks of one colour get seats together, ordered by key. All ranks must call it, even those with no colour.
+    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<Seat>> {
+        let choices = self.share(&(colour, key))?;
         let mut members: Vec<usize> =
             (0..self.ranks).filter(|&rank| colour.is_some() && choices[rank].0 == colour).collect();
         members.sort_by_key(|&rank| choices[rank].1);
-        let own_id = (members.first() == Some(&self.rank)).then(UniqueId::new).transpose()?;
-        let ids = self.execute(|executors| executors.host.share(&own_id.map(|id| id.0.to_vec())))?;
+        let ids = self.share_ids((members.first() == Some(&self.rank)).then(UniqueId::new).transpose()?)?;
         let Some(rank) = members.iter().position(|&member| member == self.rank) else { return Ok(None) };
-        let id = ids[members[0]].as_deref().and_then(|id| id.try_into().ok()).expect("the first member has made an id");
-        Communicator::join(&UniqueId(id), rank, members.len(), self.settings).map(Some)
+        Ok(ids[members[0]].map(|id| Seat { id, rank, ranks: members.len() }))
+    }
+
+    /// Seats for all ranks but the excluded ones, which do not call it and may be dead.
+    pub fn shrink(&self, excluded: &[usize], aborted: Arc<AtomicBool>) -> Result<Seat> {
+        excluded.iter().try_for_each(|&rank| check_rank("excluded rank", rank, self.ranks))?;
+        let members: Vec<usize> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
+        let rank = members.iter().position(|&member| member == self.rank).ok_or_else(|| {
+            ErrorKind::InvalidArgument.because(format!("rank {} is excluded, so it must not shrink", self.rank))
+        })?;
+        let id = self.pass_id(&members, "shrink", (aborted, self.settings.timeout), UniqueId::new)?;
+        Ok(Seat { id, rank, ranks: members.len() })
+    }
+
+    /// The same seats among more ranks. One rank brings the id that the new ranks have.
+    pub fn grow(&self, id: Option<UniqueId>, ranks: usize) -> Result<Seat> {
+        if ranks <= self.ranks {
+            return Err(ErrorKind::InvalidArgument.because(format!("{} ranks cannot grow to {ranks}", self.ranks)));
+        }
+        let id = self.share_ids(id)?.into_iter().flatten().next();
+        let id =
+            id.ok_or_else(|| ErrorKind::InvalidArgument.because("no rank has brought a unique id to grow with"))?;
+        Ok(Seat { id, rank: self.rank, ranks })
+    }
+
+    fn share_ids(&self, own: Option<UniqueId>) -> Result<Vec<Option<UniqueId>>> {
+        let ids = self.share(&own.map(|id| id.0.to_vec()))?;
+        Ok(ids.into_iter().map(|id| id?.try_into().ok().map(UniqueId)).collect())
     }
 
     pub fn rank(&self) -> usize {
@@ -83,8 +176,21 @@ impl Communicator {
         self.ranks
     }
 
-    pub fn gpu(&self) -> Option<Gpu> {
-        self.settings.gpu
+    pub fn settings(&self) -> Settings {
+        self.settings
+    }
+
+    pub fn device_bytes(&self) -> usize {
+        self.device_bytes
+    }
+
+    /// Lets peers in other processes work straight on the allocation that holds the buffer, where that is of use.
+    pub fn register(&self, buffer: usize) {
+        self.registry.iter().for_each(|registry| registry.register(buffer));
+    }
+
+    pub fn deregister(&self, buffer: usize) -> Result<()> {
+        self.registry.as_ref().map_or(Ok(()), |registry| registry.deregister(buffer))
     }
 
     /// On the host this returns when the call is done, and on a GPU when it is in the stream.
@@ -140,15 +246,24 @@ impl Communicator {
         self.board.iter().for_each(|board| board.abort());
     }
 
-    /// Waits until the GPU has done all that was asked of it.
+    /// Ends every call and refuses more, like an abort, but ranks with GPUs can still split.
+    pub fn revoke(&self) {
+        let _ = self.failure.set(ErrorKind::InvalidUsage.because("the communicator was revoked"));
+        match &self.board {
+            Some(board) => board.abort(),
+            None => self.abort(),
+        }
+    }
+
+    /// Waits until the GPU has done all that was asked of it, or until it is clear that it never will.
     pub fn flush(&self) -> Result<()> {
-        self.lock().cuda.as_ref().map_or(Ok(()), CudaExecutor::synchronize)
+        self.lock().cuda.as_ref().map_or(Ok(()), |cuda| cuda.finish(|| self.patience.check_not_aborted()))
     }
 
     /// Frees the GPU memory of the communicators that have been dropped. Dropping one cannot do that itself:
     /// freeing waits for the whole GPU, which may be stuck in another communicator that is about to be aborted.
     pub fn release_dropped() {
-        crate::cuda::fabric::release_retired();
+        crate::cuda::memory::release_retired();
     }
 
     fn lock(&self) -> MutexGuard<'_, Executors> {

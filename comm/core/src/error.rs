@@ -11,6 +11,9 @@ pub enum ErrorKind {
     InvalidArgument = 4,
     InvalidUsage = 5,
     Remote = 6,
+    /// No failure: a call that was asked not to block has not finished.
+    InProgress = 7,
+    Timeout = 8,
 }
 
 #[derive(Debug, Clone, thiserror::Error)]

@@ -1,6 +1,7 @@
 //! The collective library. It runs inside other people's programs, so it installs no handler, starts no runtime,
 //! and does nothing at exit.
 
+mod background;
 mod bootstrap;
 mod call;
 mod communicator;
@@ -10,13 +11,18 @@ mod group;
 mod host;
 mod job;
 mod job_store;
+pub mod log;
+mod mailbox;
 mod transport;
+pub mod tuning;
 mod wait;
 
+pub use background::in_background;
 pub use bootstrap::UniqueId;
 pub use call::{Call, Direction, Factor, Message, Reduction, Stream};
-pub use communicator::{Communicator, Settings};
-pub use cuda::driver::Gpu;
+pub use communicator::{Communicator, Seat, Settings};
+pub use cuda::driver::{Gpu, is_driver_hidden};
+pub use cuda::layout::{machine_identity, node_identity};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use host::{Delivery, HostExecutor, Parcel};

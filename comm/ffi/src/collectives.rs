@@ -1,12 +1,15 @@
 //! The calls that move data.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use rsrun_comm::{Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Result, Stream};
 
+use crate::config;
 use crate::group::{self, Work};
-use crate::handles::{self, Handle};
+use crate::handles::{self, Handle, Server};
 use crate::outcome::{answer, natural, required};
+use crate::profiling_names::twins;
+use crate::vendor::forward;
 
 /// A buffer, or a `cudaStream_t`.
 type Pointer = usize;
@@ -22,33 +25,74 @@ fn data_type(code: c_int) -> Result<DataType> {
 }
 
 /// Defines collectives whose parameters are the two buffers, the count, the type, those given here, the
-/// communicator and the stream.
+/// communicator and the stream. Each has a second form that also takes a configuration.
 macro_rules! collectives {
-    ($($name:ident($($parameter:ident),*) => $collective:expr, $operator:expr;)*) => {$(
+    ($($name:ident $configured:ident($($parameter:ident),*) => $collective:expr, $operator:expr;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(
             input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)* comm: Handle, stream: Pointer,
         ) -> c_int {
-            answer(|| {
+            // SAFETY: the contract is the same.
+            unsafe { $configured(input, output, count, datatype, $($parameter,)* comm, stream, std::ptr::null()) }
+        }
+
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $configured(
+            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)* comm: Handle, stream: Pointer,
+            config: *const c_void,
+        ) -> c_int {
+            let call = || {
                 // The operator is looked up now, because PyTorch destroys it before the group ends.
                 let (data_type, reduction) = (data_type(datatype)?, handles::reduction($operator)?);
-                let call = Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) };
-                // SAFETY: nccl.h asks the same of the caller.
-                unsafe { group::submit(vec![Work::Collective(comm.get()?, call)]) }
+                Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
+            };
+            // SAFETY: nccl.h asks the same of the caller.
+            answer(|| unsafe {
+                collective(comm, call, config, |theirs| if config.is_null() {
+                    forward!($name(input, output, count, datatype, $($parameter,)* theirs.0, stream))
+                } else {
+                    forward!($configured(input, output, count, datatype, $($parameter,)* theirs.0, stream, config))
+                })
             })
         }
+
+        twins!($name $configured);
     )*};
 }
 
 collectives! {
-    ncclAllReduce(op) => Collective::AllReduce, op;
-    ncclReduce(op, root) => Collective::Reduce { root: natural(root, "root")? }, op;
-    ncclReduceScatter(op) => Collective::ReduceScatter, op;
-    ncclBroadcast(root) => Collective::Broadcast { root: natural(root, "root")? }, SUM;
-    ncclAllGather() => Collective::AllGather, SUM;
-    ncclAlltoAll() => Collective::AllToAll, SUM;
-    ncclGather(root) => Collective::Gather { root: natural(root, "root")? }, SUM;
-    ncclScatter(root) => Collective::Scatter { root: natural(root, "root")? }, SUM;
+    ncclAllReduce ncclAllReduceConfig(op) => Collective::AllReduce, op;
+    ncclReduce ncclReduceConfig(op, root) => Collective::Reduce { root: natural(root, "root")? }, op;
+    ncclReduceScatter ncclReduceScatterConfig(op) => Collective::ReduceScatter, op;
+    ncclBroadcast ncclBroadcastConfig(root) => Collective::Broadcast { root: natural(root, "root")? }, SUM;
+    ncclAllGather ncclAllGatherConfig() => Collective::AllGather, SUM;
+    ncclAlltoAll ncclAlltoAllConfig() => Collective::AllToAll, SUM;
+    ncclGather ncclGatherConfig(root) => Collective::Gather { root: natural(root, "root")? }, SUM;
+    ncclScatter ncclScatterConfig(root) => Collective::Scatter { root: natural(root, "root")? }, SUM;
+}
+
+unsafe fn collective(
+    comm: Handle,
+    call: impl FnOnce() -> Result<Call>,
+    config: *const c_void,
+    forward: impl FnOnce(Handle) -> Result<()>,
+) -> Result<()> {
+    let own = match comm.server()? {
+        Server::Ours(own) => own,
+        Server::Vendor(theirs) => return forward(theirs),
+    };
+    let call = call()?;
+    if let Some(twin) = own.existing_twin().filter(|_| own.routes.prefers_vendor(&call)) {
+        return forward(twin);
+    }
+    // SAFETY: nccl.h asks the same of the caller.
+    unsafe {
+        // Before the launch, as NCCL does where CUDA cannot tell when one is complete.
+        if let (Some(event), Some(gpu)) = (config::launch_event(config)?, own.communicator.settings().gpu) {
+            gpu.record(event, call.stream)?;
+        }
+        group::submit(vec![Work::Collective(own.communicator.clone(), call)])
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -69,11 +113,16 @@ macro_rules! messages {
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer) -> c_int {
             answer(|| {
+                let own = match comm.server()? {
+                    Server::Ours(own) => own,
+                    // SAFETY: nccl.h asks the same of the caller.
+                    Server::Vendor(theirs) => return unsafe { forward!($name(buffer, count, datatype, peer, theirs.0, stream)) },
+                };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);
                 let bytes = bytes.ok_or_else(|| ErrorKind::InvalidArgument.because("the count is more than memory can hold"))?;
                 let message = Message { direction: $direction, peer: natural(peer, "peer")?, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
-                unsafe { group::submit(vec![Work::Message(comm.get()?, message)]) }
+                unsafe { group::submit(vec![Work::Message(own.communicator.clone(), message)]) }
             })
         }
     )*};
@@ -86,18 +135,22 @@ messages! {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
-    op: Option<&mut c_int>,
-    scalar: Option<std::ptr::NonNull<u8>>,
+    op: *mut c_int,
+    scalar: *const u8,
     datatype: c_int,
     residence: c_int,
-    _comm: Handle,
+    comm: Handle,
 ) -> c_int {
-    answer(|| {
-        let (op, scalar) = (required(op, "op")?, required(scalar, "scalar")?.as_ptr());
+    // SAFETY: nccl.h asks the same of the caller. The scalar is one element, and no type is longer than `bytes`.
+    answer(|| unsafe {
+        if let Server::Vendor(theirs) = comm.server()? {
+            return forward!(ncclRedOpCreatePreMulSum(op, scalar, datatype, residence, theirs.0));
+        }
+        let op = required(op.as_mut(), "op")?;
+        required((!scalar.is_null()).then_some(()), "scalar")?;
         let factor = if residence == SCALAR_ON_HOST {
             let mut bytes = [0; 8];
-            // SAFETY: the scalar is one element, and no type is longer than `bytes`.
-            unsafe { scalar.copy_to(bytes.as_mut_ptr(), data_type(datatype)?.size()) };
+            scalar.copy_to(bytes.as_mut_ptr(), data_type(datatype)?.size());
             Factor::Value(bytes)
         } else {
             Factor::At(scalar as usize)
@@ -108,6 +161,12 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclRedOpDestroy(op: c_int, _comm: Handle) -> c_int {
-    answer(|| handles::destroy_operator(op))
+pub unsafe extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> c_int {
+    answer(|| match comm.server() {
+        // SAFETY: nccl.h asks the same of the caller.
+        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs.0)) },
+        _ => handles::destroy_operator(op),
+    })
 }
+
+twins!(ncclBcast ncclSend ncclRecv ncclRedOpCreatePreMulSum ncclRedOpDestroy);

@@ -1,107 +1,117 @@
 //! Takes NCCL's place in a process, without `LD_PRELOAD`.
 //!
 //! The loader gives the name `libnccl.so.2` to the first library that carries it. This makes such a library, the
-//! *front*, in memory: it depends on `librsrun.so`, and defines the NCCL functions that the program imports and we
-//! lack, so that the program still loads. `librsrun.so` cannot carry the name itself, because loading it for the
-//! CPU backend would then displace NCCL too.
+//! *front*, in memory: it depends on ours, and defines the NCCL functions that we have never heard of, so that a
+//! program which imports them still loads. Native programs have no front: they find a copy of ours under that
+//! name on `LD_LIBRARY_PATH`.
 
 use std::error::Error;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fs::File;
 use std::io::Write;
+use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use object::read::elf::ElfFile64;
 use object::write::elf::{FileHeader, ProgramHeader, Sym, Writer};
-use object::{Endianness, Object, ObjectSymbol, elf};
+use object::{Endianness, elf};
 use rsrun_comm::ErrorKind;
 
+use crate::elf::Library;
 use crate::outcome::answer;
+use crate::vendor::{locate, passed_on};
 
-const CORE: &CStr = c"librsrun.so";
 const STUB_BYTES: usize = 32;
 /// The largest page size of the machines that we run on.
 const PAGE: u64 = 64 << 10;
 
 /// Serves the NCCL calls of the library at `client`, which must not have been loaded yet. It does nothing if that
-/// library imports none.
+/// library imports none. `wheel` is a directory that holds NVIDIA's library, or is empty.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn rsrunServeNccl(client: *const c_char) -> c_int {
-    // SAFETY: the caller passes a C string.
-    let client = OsStr::from_bytes(unsafe { CStr::from_ptr(client) }.to_bytes());
-    answer(|| serve(client).map_err(|error| ErrorKind::System.because(format!("cannot take NCCL's place: {error}"))))
+pub unsafe extern "C" fn rsrunServeNccl(client: *const c_char, wheel: *const c_char) -> c_int {
+    // SAFETY: the caller passes C strings.
+    let [client, wheel] = [client, wheel].map(|path| OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()));
+    answer(|| serve(client.as_ref(), wheel.into()).map_err(|error| ErrorKind::System.because(error.to_string())))
 }
 
-fn serve(client: &OsStr) -> Result<(), Box<dyn Error>> {
-    let mut names = nccl_imports(client)?;
-    if names.is_empty() {
-        return Ok(());
+fn serve(client: &Path, wheel: PathBuf) -> Result<(), Box<dyn Error>> {
+    let imports = Library::open(client)?.nccl_imports();
+    if imports.is_empty() {
+        let is_static = Library::open(client)?.has_pytorchs_nccl_backend();
+        return if is_static { Err("PyTorch has it linked in statically".into()) } else { Ok(()) };
     }
-    // SAFETY: these only look up what is loaded already.
-    unsafe {
-        if !libc::dlopen(c"libnccl.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD).is_null() {
-            return Err("another libnccl.so.2 was loaded first".into());
-        }
-        let core = libc::dlopen(CORE.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        names.retain(|name| libc::dlsym(core, name.as_ptr()).is_null());
+    let core = file_of(serve as *const c_void).ok_or("the loader does not know rsrun's library")?;
+    // SAFETY: this loads nothing. The null path stands for the global scope.
+    let global =
+        file_of(unsafe { libc::dlsym(libc::dlopen(std::ptr::null(), libc::RTLD_NOW), c"ncclAllReduce".as_ptr()) });
+    if let Some(other) = global.filter(|global| *global != core) {
+        return Err(format!("{} was loaded first, as by LD_PRELOAD", other.display()).into());
     }
-    let mut file = File::from(memfd_create("libnccl.so.2", MFdFlags::MFD_CLOEXEC)?);
+    let mut names = imports.clone();
+    // Libraries that are loaded later may import anything that NVIDIA's has.
+    let _ = locate::HINTS.set((client.into(), wheel));
+    names.extend(locate::find().and_then(|path| Library::open(&path).ok()).iter().flat_map(Library::nccl_exports));
+    let known = Library::open(&core)?.nccl_exports();
+    names.retain(|name| !known.contains(name));
+    names.sort();
+    names.dedup();
+
+    let mut file = File::from(memfd_create(locate::FILE_NAME, MFdFlags::MFD_CLOEXEC)?);
     // The stubs point at the names for as long as the process lives.
-    file.write_all(&front_library(names.leak())?)?;
+    file.write_all(&front_library(core.as_os_str().as_bytes(), names.leak())?)?;
     // The descriptor stays open: the loader would take another library that is opened by this path for this one.
     let path = CString::new(format!("/proc/self/fd/{}", file.into_raw_fd()))?;
-    // SAFETY: the front has no initialisers, and `dlerror` has a text after a failure.
+    // SAFETY: the front has no initialisers, the other calls load nothing, and `dlerror` has a text after a failure.
     unsafe {
-        if libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL).is_null() {
+        let front = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+        if front.is_null() {
             return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into());
+        }
+        let first = libc::dlopen(c"libnccl.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        if first.is_null() || libc::dlsym(first, c"rsrunServeNccl".as_ptr()).is_null() {
+            return Err("another libnccl.so.2 was loaded first".into());
+        }
+        // Ours or an earlier front has the name already, so the client can see these stubs only if all can.
+        if first != front && imports.iter().any(|name| libc::dlsym(first, name.as_ptr()).is_null()) {
+            libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_GLOBAL);
         }
     }
     Ok(())
 }
 
-fn nccl_imports(client: &OsStr) -> Result<Vec<CString>, Box<dyn Error>> {
-    // SAFETY: an installed library is not rewritten while a program starts.
-    let contents = unsafe { memmap2::Mmap::map(&File::open(client)?) }?;
-    let library = ElfFile64::<Endianness>::parse(&contents[..])?;
-    let imports = library.dynamic_symbols().filter(ObjectSymbol::is_undefined).filter_map(|symbol| symbol.name().ok());
-    Ok(imports
-        .filter(|name| name.trim_start_matches('p').starts_with("nccl"))
-        .map(CString::new)
-        .collect::<Result<_, _>>()?)
+/// The library that the address is in.
+fn file_of(address: *const c_void) -> Option<PathBuf> {
+    let mut place = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the loader takes any address, and fills in the name if it knows it.
+    unsafe {
+        let is_known = libc::dladdr(address, place.as_mut_ptr()) != 0;
+        is_known.then(|| OsStr::from_bytes(CStr::from_ptr(place.assume_init().dli_fname).to_bytes()).into())
+    }
 }
 
-/// What every stub jumps to.
-unsafe extern "C" fn unsupported(name: *const c_char) -> c_int {
-    // SAFETY: stubs pass the names that `serve` has leaked.
-    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    answer(|| {
-        Err(ErrorKind::InvalidUsage
-            .because(format!("{name} is not supported; rsrun --comm vendor uses NVIDIA's library")))
-    })
-}
-
-/// Machine code that calls [`unsupported`] with the name. It is made for this process, so it needs no relocation.
+/// Machine code that jumps to [`passed_on::unknown`] with the name. It is made for this process, so it needs no
+/// relocation.
 fn stub(name: &'static CStr) -> Vec<u8> {
-    let [name, target] = [name.as_ptr() as usize, unsupported as *const () as usize].map(usize::to_le_bytes);
+    let [name, target] = [name.as_ptr() as usize, passed_on::unknown as *const () as usize].map(usize::to_le_bytes);
     let mut code = if cfg!(target_arch = "x86_64") {
-        // movabs rdi, name; movabs rax, target; jmp rax
-        [&[0x48, 0xBF][..], &name, &[0x48, 0xB8], &target, &[0xFF, 0xE0]].concat()
+        // movabs r11, name; movq xmm7, r11; movabs r11, target; jmp r11
+        [&[0x49, 0xBB][..], &name, &[0x66, 0x49, 0x0F, 0x6E, 0xFB, 0x49, 0xBB], &target, &[0x41, 0xFF, 0xE3]].concat()
     } else {
-        // ldr x0, name; ldr x16, target; br x16; nop; and then the two words
-        [[0x5800_0080, 0x5800_00B0, 0xD61F_0200, 0xD503_201F].map(u32::to_le_bytes).as_flattened(), &name, &target]
+        // ldr d7, name; ldr x16, target; br x16; nop; and then the two words
+        [[0x5C00_0087, 0x5800_00B0, 0xD61F_0200, 0xD503_201F].map(u32::to_le_bytes).as_flattened(), &name, &target]
             .concat()
     };
     code.resize(STUB_BYTES, 0);
     code
 }
 
-fn front_library(stubbed: &'static [CString]) -> Result<Vec<u8>, object::write::Error> {
+fn front_library(core: &[u8], stubbed: &'static [CString]) -> Result<Vec<u8>, object::write::Error> {
     let mut image = Vec::new();
     let mut writer = Writer::new(Endianness::Little, true, &mut image);
-    let (soname, needed) = (writer.add_dynamic_string(b"libnccl.so.2"), writer.add_dynamic_string(CORE.to_bytes()));
+    let (soname, needed) = (writer.add_dynamic_string(b"libnccl.so.2"), writer.add_dynamic_string(core));
     let names: Vec<_> = stubbed.iter().map(|name| writer.add_dynamic_string(name.to_bytes())).collect();
     let symbols = names.len() as u32 + 1;
     writer.reserve_null_dynamic_symbol_index();

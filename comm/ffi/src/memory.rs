@@ -1,42 +1,108 @@
-//! Allocation and registration. Data passes through the library's own buffers, so any memory will do as it is.
+//! Allocation and registration. Our kernels take any memory; windows are for NVIDIA's.
 
 use std::ffi::c_int;
 
 use rsrun_comm::{ErrorKind, Gpu, Result};
 
-use crate::handles::Handle;
+use crate::creation;
+use crate::handles::{Handle, Server};
 use crate::outcome::{answer, required};
+use crate::vendor::{self, Vendor, forward};
 
 fn current_gpu() -> Result<Gpu> {
     Gpu::current()?.ok_or_else(|| ErrorKind::Cuda.because("this machine has no CUDA device"))
 }
 
+/// Where NVIDIA's library may come to serve, the memory must be its own, or it could not be a window.
+fn allocator() -> Option<&'static Vendor> {
+    vendor::library().ok().filter(|vendor| vendor.function(c"ncclMemAlloc").is_ok())
+}
+
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclMemAlloc(pointer: Option<&mut u64>, bytes: usize) -> c_int {
+pub unsafe extern "C" fn ncclMemAlloc(pointer: Option<&mut u64>, bytes: usize) -> c_int {
     answer(|| {
-        *required(pointer, "ptr")? = current_gpu()?.allocate(bytes.max(1))?;
-        Ok(())
+        let pointer = required(pointer, "ptr")?;
+        match allocator() {
+            // SAFETY: the address has a place to go.
+            Some(vendor) => unsafe { vendor.call(c"ncclMemAlloc", &[&raw mut *pointer as usize, bytes]) },
+            None => current_gpu()?.allocate(bytes.max(1)).map(|address| *pointer = address),
+        }
     })
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclMemFree(pointer: u64) -> c_int {
+pub unsafe extern "C" fn ncclMemFree(pointer: usize) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
-    answer(|| if pointer == 0 { Ok(()) } else { unsafe { current_gpu()?.free(pointer) } })
+    answer(|| unsafe {
+        match allocator() {
+            _ if pointer == 0 => Ok(()),
+            Some(vendor) => vendor.call(c"ncclMemFree", &[pointer]),
+            None => current_gpu()?.free(pointer as u64),
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclCommRegister(
+pub unsafe extern "C" fn ncclCommRegister(
     comm: Handle,
     buffer: usize,
-    _bytes: usize,
-    registration: Option<&mut usize>,
+    bytes: usize,
+    registration: *mut usize,
 ) -> c_int {
-    answer(|| comm.get().and(required(registration, "handle")).map(|registration| *registration = buffer))
+    // SAFETY: nccl.h asks the same of the caller.
+    answer(|| unsafe {
+        match comm.server()? {
+            Server::Vendor(theirs) => forward!(ncclCommRegister(theirs.0, buffer, bytes, registration)),
+            Server::Ours(own) => {
+                *required(registration.as_mut(), "handle")? = buffer;
+                own.communicator.register(buffer);
+                Ok(())
+            }
+        }
+    })
 }
 
-/// PyTorch calls this on its way to an abort, and it must succeed whatever state the communicator is in.
+/// PyTorch calls this on its way to an abort, and it must succeed whatever state a communicator of ours is in.
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclCommDeregister(_comm: Handle, _registration: usize) -> c_int {
-    0
+pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -> c_int {
+    answer(|| match comm.server() {
+        // SAFETY: nccl.h asks the same of the caller.
+        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs.0, registration)) },
+        Ok(Server::Ours(own)) => own.communicator.deregister(registration),
+        Err(_) => Ok(()),
+    })
 }
+
+/// Without NVIDIA's library the window is null, which is how NCCL says that there is no symmetric memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclCommWindowRegister(
+    comm: Handle,
+    buffer: usize,
+    bytes: usize,
+    window: *mut usize,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: nccl.h asks the same of the caller.
+    answer(|| unsafe {
+        if vendor::library().is_err() {
+            return comm.server().and(required(window.as_mut(), "win")).map(|window| *window = 0);
+        }
+        let theirs = creation::in_vendors_library(comm, "ncclCommWindowRegister")?;
+        forward!(ncclCommWindowRegister(theirs.0, buffer, bytes, window, flags))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ncclCommWindowDeregister(comm: Handle, window: usize) -> c_int {
+    let theirs = match comm.server() {
+        Ok(Server::Vendor(theirs)) => Some(theirs),
+        Ok(Server::Ours(own)) => own.existing_twin(),
+        Err(_) => None,
+    };
+    // SAFETY: nccl.h asks the same of the caller.
+    answer(|| theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommWindowDeregister(theirs.0, window)) }))
+}
+
+crate::profiling_names::twins!(
+    ncclMemAlloc ncclMemFree ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister
+);

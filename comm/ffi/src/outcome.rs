@@ -7,20 +7,27 @@ use std::sync::Mutex;
 use rsrun_comm::{ErrorKind, Result};
 
 use crate::handles::Handle;
+use crate::vendor;
 
-/// The NCCL release whose behaviour we follow, 2.28.9. PyTorch turns later features on by this number.
-const VERSION: c_int = 22809;
+/// The NCCL release whose ABI we have, 2.32.3. Where calls may be passed on, NVIDIA's library gives the version,
+/// because programs turn features on by it.
+const VERSION: c_int = 23203;
 const LAST_ERROR_BYTES: usize = 1024;
 
 /// One text for the process, as in NCCL. Its last byte stays zero, so a reader that races a writer stays inside.
 static LAST_ERROR: Mutex<[u8; LAST_ERROR_BYTES]> = Mutex::new([0; LAST_ERROR_BYTES]);
 
-/// Runs the body of an exported function. No panic gets past it.
+/// No panic gets past this.
+pub fn guarded<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|_| Err(ErrorKind::Internal.because("the library panicked")))
+}
+
+/// Runs the body of an exported function.
 pub fn answer(body: impl FnOnce() -> Result<()>) -> c_int {
-    let outcome = catch_unwind(AssertUnwindSafe(body));
-    let Err(error) = outcome.unwrap_or_else(|_| Err(ErrorKind::Internal.because("the library panicked"))) else {
-        return 0;
-    };
+    let Err(error) = guarded(body) else { return 0 };
+    if error.kind == ErrorKind::InProgress {
+        return error.kind as c_int;
+    }
     let text = CString::new(format!("rsrun: {error}")).unwrap_or_default();
     if let Ok(mut last) = LAST_ERROR.lock() {
         let length = text.count_bytes().min(LAST_ERROR_BYTES - 1);
@@ -42,7 +49,10 @@ pub fn natural(number: c_int, name: &str) -> Result<usize> {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ncclGetVersion(version: Option<&mut c_int>) -> c_int {
-    answer(|| required(version, "version").map(|version| *version = VERSION))
+    answer(|| {
+        required(version, "version")
+            .map(|version| *version = vendor::library().map_or(VERSION, |vendor| vendor.version))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -56,6 +66,7 @@ pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
         5 => c"invalid usage",
         6 => c"a peer failed or did not answer",
         7 => c"in progress",
+        8 => c"timed out",
         _ => c"unknown result code",
     };
     text.as_ptr()
@@ -65,3 +76,5 @@ pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 pub extern "C" fn ncclGetLastError(_comm: Handle) -> *const c_char {
     LAST_ERROR.lock().map_or(c"".as_ptr(), |last| last.as_ptr().cast())
 }
+
+crate::profiling_names::twins!(ncclGetVersion ncclGetErrorString ncclGetLastError);

@@ -56,6 +56,11 @@ class TorchWatcher:
         self.instructions, self.whereabouts, self.searching = instructions, whereabouts, False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        # CuPy opens the wheel's NCCL by its path, unless one is loaded already.
+        if name == "cupy_backends.cuda" and path:
+            from _rsrun.shim import serve_cupy
+
+            serve_cupy(os.path.dirname(path[0]))
         if name != "torch" or self.searching:
             return None
         import importlib.util

@@ -25,7 +25,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
     name = "rsrun",
     version = crate::BUILD,
     args_override_self = true,
-    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun store --listen ADDR:PORT",
+    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun tune [OPTIONS]\n       rsrun store --listen ADDR:PORT",
     after_help = "Flags may be spelt with underscores or cut to a unique prefix. PET_<FLAG> sets a torchrun flag's default."
 )]
 pub struct Options {
@@ -210,7 +210,7 @@ pub enum SshClient {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Comm {
-    /// rsrun's in a one-node job, NVIDIA's otherwise
+    /// rsrun's, except where NVIDIA's must do better
     Auto,
     /// rsrun's
     Bundled,

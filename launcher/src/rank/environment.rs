@@ -9,7 +9,7 @@ use crate::cli::{Comm, Options};
 use crate::node::Node;
 use crate::topology::slurm::format_counts;
 use crate::vars::Vars;
-use crate::{gpus, network};
+use crate::{bundle, gpus, network};
 
 #[derive(Debug, Clone)]
 pub struct Setting {
@@ -139,22 +139,25 @@ impl Environment<'_> {
         defaults
     }
 
-    fn for_bundled_library(&self) -> [Setting; 4] {
-        let mut path = OsString::from(self.bundle);
-        if let Some(inherited) = self.inherited.raw("PYTHONPATH").filter(|inherited| !inherited.is_empty()) {
-            path.extend([":".as_ref(), inherited]);
-        }
-        let serves_nccl = match self.options.comm {
-            Comm::Auto => self.assignment.node_count() == 1,
-            Comm::Bundled => true,
-            Comm::Vendor => false,
-        };
+    fn for_bundled_library(&self) -> Vec<Setting> {
         let address = self.assignment.network.as_ref().map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
-        [
-            Setting::new("PYTHONPATH", path, "rsrun's start-up hook"),
+        let mut settings = vec![
+            self.put_first("PYTHONPATH", self.bundle, "rsrun's start-up hook"),
             Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
-            Setting::new("RSRUN_NCCL", if serves_nccl { "bundled" } else { "vendor" }, "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
-        ]
+        ];
+        if self.options.comm != Comm::Vendor {
+            settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));
+        }
+        settings
+    }
+
+    fn put_first(&self, name: &str, directory: &Path, source: &str) -> Setting {
+        let from_profile = self.node.profile_settings.iter().rfind(|setting| setting.name == name);
+        let rest = from_profile.map(|setting| setting.value.as_os_str()).or(self.inherited.raw(name));
+        let mut path = OsString::from(directory);
+        // An empty entry would stand for the working directory.
+        path.extend(rest.filter(|rest| !rest.is_empty()).into_iter().flat_map(|rest| [":".as_ref(), rest]));
+        Setting::new(name, path, source)
     }
 }

@@ -1,67 +1,115 @@
-//! The flags that one rank waits for, and its status word. They are in host memory, which every rank maps and
-//! which the host can write without CUDA.
+//! A rank's status, and the flags that it waits for. They are in host memory, which the ranks of a node map and
+//! which the host can read and write without CUDA.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::{Mutex, OnceLock};
 
-use rsrun_kernels::cuda::{ABORTED, FLAG_STRIDE, FREE, HEALTHY, LANES, MISMATCH};
+use rsrun_kernels::cuda::{Flag, LANES, LOST, MISMATCH, Status};
 use rsrun_sys::shared_memory::SharedMemory;
 
-use crate::{ErrorKind, Result};
+use super::parameters::describe;
+use crate::{Error, ErrorKind, Result};
 
-/// A collective alternates between this many slots for each peer.
+/// A collective alternates between this many slots for each peer. The lanes of sends and receives come after them.
 pub const SLOTS: usize = 2;
-const FLAGS_PER_KIND: usize = SLOTS + LANES;
+pub const FLAGS_PER_KIND: usize = SLOTS + LANES;
+/// The flags that are about one peer.
+pub type PeerFlags = [[Flag; FLAGS_PER_KIND]; 2];
 
-#[derive(Clone, Copy)]
-pub enum Flag {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
     /// The peer has filled its slot in our inbox.
     Filled,
     /// Our slot in the peer's inbox may be written.
     Free,
 }
 
-/// Where a flag is on a board; the status word is at 0. Slots from [`SLOTS`] up are the lanes of sends and receives.
-pub fn offset(flag: Flag, peer: usize, slot: usize) -> usize {
-    (1 + (2 * peer + flag as usize) * FLAGS_PER_KIND + slot) * FLAG_STRIDE
+/// Where a peer's flags are on a board. The status is at 0.
+pub fn offset_of_peer(peer: usize) -> usize {
+    size_of::<Status>().next_multiple_of(align_of::<Flag>()) + peer * size_of::<PeerFlags>()
+}
+
+pub fn offset_of_flag(kind: Kind, slot: usize) -> usize {
+    (kind as usize * FLAGS_PER_KIND + slot) * size_of::<Flag>()
 }
 
 pub struct Board {
-    pub memory: SharedMemory,
+    memory: SharedMemory,
+    /// The descriptor by which peers open the board. They take the rank to be gone once it is closed.
+    presence: Mutex<Option<SharedMemory>>,
+    pub path: PathBuf,
+    rank: usize,
     ranks: usize,
+    failure: OnceLock<Error>,
 }
 
 impl Board {
-    pub fn new(ranks: usize) -> Result<Board> {
-        let board = Board { memory: SharedMemory::create(offset(Flag::Filled, ranks, 0))?, ranks };
-        board.offsets(Flag::Free).for_each(|offset| board.word(offset).store(FREE, Ordering::Release));
+    pub fn new(rank: usize, ranks: usize) -> Result<Board> {
+        let memory = SharedMemory::create(offset_of_peer(ranks))?;
+        let presence = SharedMemory::open(&memory.path())?;
+        let (path, presence) = (presence.path(), Mutex::new(Some(presence)));
+        let board = Board { memory, presence, path, rank, ranks, failure: OnceLock::new() };
+        for flag in (0..ranks).flat_map(|peer| &board.flags(peer)[Kind::Free as usize]) {
+            flag.set.store(1, SeqCst);
+            flag.delivered.store(1, SeqCst);
+        }
         Ok(board)
     }
 
-    /// A stream waits until a flag's 64 bits are not zero, and GPUs write only the first 32. Setting the others
-    /// ends every wait for good.
+    /// Ends every wait for good.
     pub fn abort(&self) {
-        let _ = self.word(0).compare_exchange(HEALTHY, ABORTED, Ordering::SeqCst, Ordering::SeqCst);
-        self.offsets(Flag::Filled)
-            .chain(self.offsets(Flag::Free))
-            .for_each(|offset| self.word(offset + 4).store(1, Ordering::SeqCst));
+        self.status().aborted.store(1, SeqCst);
+        (0..self.ranks).for_each(|peer| self.let_streams_through(peer));
+        self.presence.lock().unwrap().take();
     }
 
+    pub fn is_aborted(&self) -> bool {
+        self.status().aborted.load(Relaxed) != 0
+    }
+
+    /// That is no failure yet, because the peer may have finished. A kernel that still needs it makes a report.
+    pub fn mark_gone(&self, peer: usize) {
+        self.status().gone.fetch_or(1 << peer, SeqCst);
+        self.let_streams_through(peer);
+    }
+
+    /// The first failure that a kernel has reported.
     pub fn health(&self) -> Result<()> {
-        if self.word(0).load(Ordering::Acquire) == MISMATCH {
-            let complaint =
-                "the ranks made different calls: a peer's operation, count, type, operator or root is not this rank's";
-            return Err(ErrorKind::InvalidUsage.because(complaint));
+        let found = self.failure.get().cloned().or_else(|| self.find_failure());
+        found.map_or(Ok(()), |failure| Err(self.failure.get_or_init(|| failure).clone()))
+    }
+
+    pub fn flags(&self, peer: usize) -> &PeerFlags {
+        assert!(peer < self.ranks);
+        // SAFETY: they are aligned and within the mapping, and hold only atomics.
+        unsafe { &*self.memory.as_ptr().add(offset_of_peer(peer)).cast() }
+    }
+
+    fn find_failure(&self) -> Option<Error> {
+        let (rank, reports) = (self.rank, &self.status().reports[..self.ranks]);
+        let first_with = |trouble| reports.iter().position(|report| report.trouble.load(Acquire) == trouble);
+        let mismatch = first_with(MISMATCH).map(|peer| {
+            let [ours, theirs] = [&reports[peer].ours, &reports[peer].theirs].map(|call| describe(call.load(Relaxed)));
+            ErrorKind::InvalidUsage.because(format!("rank {rank} is in {ours}, but rank {peer} is in {theirs}"))
+        });
+        mismatch.or_else(|| {
+            let peer = first_with(LOST)?;
+            Some(ErrorKind::Remote.because(format!(
+                "rank {peer} closed its connection while rank {rank} waited for it: it has exited or aborted"
+            )))
+        })
+    }
+
+    fn let_streams_through(&self, peer: usize) {
+        for flag in self.flags(peer).as_flattened() {
+            flag.set_upper.store(1, SeqCst);
+            flag.delivered_upper.store(1, SeqCst);
         }
-        Ok(())
     }
 
-    fn offsets(&self, flag: Flag) -> impl Iterator<Item = usize> {
-        (0..self.ranks).flat_map(move |peer| (0..FLAGS_PER_KIND).map(move |slot| offset(flag, peer, slot)))
-    }
-
-    fn word(&self, offset: usize) -> &AtomicU32 {
-        assert!(offset < self.memory.size());
-        // SAFETY: the word is aligned and within the mapping, and the host only ever accesses it atomically.
-        unsafe { AtomicU32::from_ptr(self.memory.as_ptr().add(offset).cast()) }
+    fn status(&self) -> &Status {
+        // SAFETY: it is at the start of the mapping, and holds only atomics.
+        unsafe { &*self.memory.as_ptr().cast() }
     }
 }

@@ -1,14 +1,12 @@
 //! The CUDA driver. The contexts and streams are the caller's, so this wraps cudarc's raw bindings.
 
+use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::{ErrorKind, Result};
-
-/// The driver that the PTX was made for.
-const OLDEST_DRIVER: i32 = 12020;
+use crate::{ErrorKind, Result, Stream};
 
 /// Calls the driver, and names the call in any error.
 macro_rules! cuda {
@@ -76,17 +74,101 @@ impl Gpu {
         self.with(|| unsafe { cuda!(cuMemFree_v2(address)) })
     }
 
+    /// The product's name, such as "NVIDIA H100 80GB HBM3".
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 128];
+        // SAFETY: the driver writes no more than it is told there is room for.
+        unsafe { cuda!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, self.ordinal)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
+    }
+
+    /// Unlike the device's number, this is the same in every process.
+    pub(crate) fn uuid(self) -> Result<[u8; 16]> {
+        let mut uuid = sys::CUuuid { bytes: [0; 16] };
+        // SAFETY: the result has a place to go.
+        unsafe { cuda!(cuDeviceGetUuid_v2(&mut uuid, self.ordinal)) }?;
+        Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
+    pub(crate) fn multiprocessors(self) -> Result<usize> {
+        self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    }
+
+    /// The major compute capability.
+    pub(crate) fn generation(self) -> Result<usize> {
+        self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+    }
+
+    fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: the result has a place to go.
+        unsafe { cuda!(cuDeviceGetAttribute(&mut value, attribute, self.ordinal)) }.map(|()| value as usize)
+    }
+
+    /// # Safety
+    /// The event and the stream must be of this GPU.
+    pub unsafe fn record(self, event: usize, stream: Stream) -> Result<()> {
+        // SAFETY: as the caller promises.
+        self.with(|| unsafe { cuda!(cuEventRecord(event as sys::CUevent, stream.0 as sys::CUstream)) })
+    }
+
     /// Runs `work` in this context, and leaves the thread's own as it was.
-    pub(crate) fn with<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         // SAFETY: the driver gave out the context, and reports one that has been destroyed.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.context as sys::CUcontext)) }?;
         let outcome = work();
         // SAFETY: this pops what was pushed above.
         unsafe { cuda!(cuCtxPopCurrent_v2(&mut null_mut())) }.and(outcome)
     }
+
+    /// Like [`Gpu::with`], for work that may allocate or wait while the program captures a graph.
+    pub(crate) fn apart_from_captures<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the mode is the thread's own, and the second call puts the earlier one back.
+        let mut swap = || unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        swap()?;
+        let outcome = self.with(work);
+        swap().and(outcome)
+    }
 }
 
-/// Returns whether there is a GPU. cudarc panics on a missing library or symbol, so both are ruled out first.
+/// Whether the toolkit's stub `libcuda.so` comes before a real driver in the loader's path. Programs ask for
+/// `libcuda.so.1` and so get past it, but cudarc does not.
+pub fn is_driver_hidden() -> bool {
+    // SAFETY: loading the driver is sound, and this call needs no `cuInit`.
+    std::path::Path::new("/dev/nvidiactl").exists()
+        && unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut 0) == CUresult::CUDA_ERROR_STUB_LIBRARY }
+}
+
+/// A stream of the current context that does not wait for the program's work.
+pub(crate) struct PrivateStream(pub Stream);
+
+impl PrivateStream {
+    pub fn new() -> Result<PrivateStream> {
+        let mut stream = null_mut();
+        // SAFETY: the result has a place to go.
+        unsafe { cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(PrivateStream(Stream(stream as usize)))
+    }
+
+    pub fn raw(&self) -> sys::CUstream {
+        self.0.0 as sys::CUstream
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is ours.
+        unsafe { cuda!(cuStreamSynchronize(self.raw())) }
+    }
+}
+
+impl Drop for PrivateStream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and the driver lets its work finish.
+        let _ = unsafe { cuda!(cuStreamDestroy_v2(self.raw())) };
+    }
+}
+
+/// Returns whether there is a GPU. cudarc panics on a missing library, so that is ruled out first.
 fn initialize() -> Result<bool> {
     static OUTCOME: OnceLock<Result<bool>> = OnceLock::new();
     // SAFETY: loading the driver is sound, and no call is made unless it is there.
@@ -95,16 +177,12 @@ fn initialize() -> Result<bool> {
             return Ok(false);
         }
         match sys::cuInit(0) {
-            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(false),
-            result => check("cuInit", result)?,
+            CUresult::CUDA_ERROR_STUB_LIBRARY if is_driver_hidden() => {
+                Err(ErrorKind::Cuda.because("a stub libcuda.so hides the driver; take it out of LD_LIBRARY_PATH"))
+            }
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => Ok(false),
+            result => check("cuInit", result).map(|()| true),
         }
-        let mut version = 0;
-        cuda!(cuDriverGetVersion(&mut version))?;
-        if version < OLDEST_DRIVER {
-            return Err(ErrorKind::Cuda
-                .because("rsrun's kernels need driver 535 or later; --comm vendor uses NVIDIA's library"));
-        }
-        Ok(true)
     };
     OUTCOME.get_or_init(initialize).clone()
 }

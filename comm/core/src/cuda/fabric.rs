@@ -1,215 +1,245 @@
 //! The memory that the ranks of a communicator share: each rank's board of flags, and its inbox.
 //!
-//! Data always passes through the inboxes, never straight between the callers' buffers, so those may be any kind
-//! of device memory. Inboxes are on the GPUs and reached by CUDA IPC, or in host memory if some pair of GPUs cannot
-//! reach each other.
+//! Inboxes are on the GPUs and reached by CUDA IPC, or in host memory if some pair of a node's GPUs cannot reach each
+//! other. A peer on another node has a stand-in in host memory, which the relay keeps in step with the real one.
 
-use std::path::PathBuf;
-use std::ptr::null_mut;
-use std::sync::{Arc, Mutex};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
-use rsrun_kernels::cuda::{GATE_BYTES, LANE_BYTES, LANES, MAX_RANKS};
+use rsrun_kernels::cuda::{LANE_BYTES, LANES, STATE_BYTES, Watch};
 use rsrun_sys::shared_memory::SharedMemory;
-use serde::{Deserialize, Serialize};
 
-use super::board::{self, Board, Flag, SLOTS};
-use super::driver::{Gpu, check, cuda};
+use super::board::{self, Board, Kind, SLOTS};
+use super::driver::{Gpu, PrivateStream};
+use super::layout::{Layout, Place, Reach, Waiting};
+use super::memory::{Mapping, release_retired};
+use super::order::LastCall;
+use super::registry::Registry;
+use super::relay::{self, StandIn};
+use super::{agree, agree_on_success, in_kernel, watcher};
+use crate::Result;
 use crate::host::HostExecutor;
-use crate::{ErrorKind, Result};
+use crate::wait::Patience;
 
-/// What a rank's slots for collectives take together.
+/// What a rank's slots take together.
 const SLOT_BUDGET: usize = 64 << 20;
+/// Between nodes, smaller slots let the network and the GPU's copies overlap.
+const RELAYED_SLOT_BYTES: usize = 4 << 20;
 
-/// What a rank tells the others.
-#[derive(Serialize, Deserialize)]
-struct Card {
-    boot_id: String,
-    process: u32,
-    context: usize,
-    board: PathBuf,
-    inbox: u64,
-    /// Empty if the inbox cannot be exported.
-    ipc_handle: Vec<u8>,
+/// What one peer has in an inbox: the slots of collectives that wait in the stream, and then the lanes.
+#[derive(Clone, Copy)]
+pub struct Compartment {
+    pub slot_bytes: usize,
+}
+
+impl Compartment {
+    fn of(layout: &Layout) -> Compartment {
+        let share = SLOT_BUDGET / SLOTS / (layout.ranks - 1).next_power_of_two();
+        let slot_bytes = match layout.waiting {
+            Waiting::InKernel => 0,
+            Waiting::InStream if layout.spans_nodes => share.min(RELAYED_SLOT_BYTES),
+            Waiting::InStream => share,
+        };
+        Compartment { slot_bytes }
+    }
+
+    /// Where a slot starts.
+    pub fn offset(self, slot: usize) -> usize {
+        slot.min(SLOTS) * self.slot_bytes + slot.saturating_sub(SLOTS) * LANE_BYTES
+    }
+
+    pub fn bytes(self) -> usize {
+        self.offset(SLOTS + LANES)
+    }
+}
+
+/// A peer, as this GPU addresses it.
+#[derive(Clone, Copy, Default)]
+pub struct Link {
+    pub is_relayed: bool,
+    /// Our compartment in its inbox, and its in ours.
+    pub outgoing: u64,
+    pub incoming: u64,
+    /// The flags about it on our board, and about us on its.
+    awaited: u64,
+    signalled: u64,
+}
+
+impl Link {
+    pub fn awaited(&self, kind: Kind, slot: usize) -> u64 {
+        self.awaited + board::offset_of_flag(kind, slot) as u64
+    }
+
+    pub fn signalled(&self, kind: Kind, slot: usize) -> u64 {
+        self.signalled + board::offset_of_flag(kind, slot) as u64
+    }
 }
 
 pub struct Fabric {
+    pub gpu: Gpu,
     pub rank: usize,
-    pub slot_bytes: usize,
+    pub layout: Layout,
+    pub compartment: Compartment,
     pub board: Arc<Board>,
-    /// Device memory through which the blocks of a kernel keep together.
-    pub gate: u64,
-    /// By rank, as this GPU addresses them.
-    boards: Vec<u64>,
-    inboxes: Vec<u64>,
-    resources: Resources,
+    pub watch: Watch,
+    /// By rank. Ranks on other nodes have no inbox here.
+    pub inboxes: Vec<u64>,
+    pub links: Vec<Link>,
+    pub registry: Option<Arc<Registry>>,
+    pub device_bytes: usize,
+    mappings: Vec<Arc<Mapping>>,
 }
 
 impl Fabric {
-    /// The GPU's context must be current.
-    pub fn connect(gpu: Gpu, ranks: usize, host: &mut HostExecutor) -> Result<Fabric> {
-        if ranks > MAX_RANKS {
-            return Err(unsupported(&format!("at most {MAX_RANKS} ranks")));
-        }
+    /// The GPU's context must be current. All ranks succeed, or all fail.
+    pub fn connect(
+        gpu: Gpu,
+        blocks: Option<usize>,
+        last_call: LastCall,
+        stream: &PrivateStream,
+        host: &mut HostExecutor,
+        patience: &Patience,
+    ) -> Result<Fabric> {
         release_retired();
-        let (rank, peers) = (host.rank(), ranks - 1);
-        let slot_bytes = SLOT_BUDGET / SLOTS / peers.max(1).next_power_of_two();
-        let inbox_bytes = (peers * (SLOTS * slot_bytes + LANES * LANE_BYTES)).max(1);
-        let board = Arc::new(Board::new(ranks)?);
-        let mut resources = Resources { gpu, items: Vec::new() };
-        let (gate, inbox) = (resources.allocate(GATE_BYTES)?, resources.allocate(inbox_bytes)?);
-        clear_gate(gate)?;
-
-        let cards = host.share(&Card {
-            boot_id: std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?,
-            process: std::process::id(),
-            context: gpu.context,
-            board: board.memory.path(),
-            inbox,
-            ipc_handle: export(inbox).unwrap_or_default(),
-        })?;
-        if cards.iter().any(|card| card.boot_id != cards[rank].boot_id) {
-            return Err(unsupported("the ranks of one node"));
-        }
-        let boards =
-            cards.iter().map(|card| resources.map_host(SharedMemory::open(&card.board)?)).collect::<Result<_>>()?;
-        let disabled = std::env::var("NCCL_P2P_DISABLE").is_ok_and(|value| value == "1");
-        let on_gpus =
-            cards.iter().map(|card| resources.reach(card).ok()).collect::<Option<Vec<u64>>>().filter(|_| !disabled);
-        let inboxes = match (host.share(&on_gpus.is_some())?.contains(&false), on_gpus) {
-            (false, Some(inboxes)) => inboxes,
-            _ => {
-                let own = SharedMemory::create(inbox_bytes)?;
-                let paths = host.share(&own.path())?;
-                let inboxes =
-                    paths.iter().map(|path| resources.map_host(SharedMemory::open(path)?)).collect::<Result<_>>()?;
-                // `own` must stay open until all have mapped it.
-                host.share(&())?;
-                inboxes
-            }
+        let places = agree(host, Place::here(gpu, blocks))?;
+        let (rank, layout) = (host.rank(), Layout::of(&places)?);
+        let own = Board::new(rank, layout.ranks)
+            .and_then(|board| Ok((Arc::new(board), Mapping::allocate(gpu, STATE_BYTES, STATE_BYTES, stream)?)));
+        let (board, state) = agree_on_success(host, own)?;
+        let mut fabric = Fabric {
+            gpu,
+            rank,
+            layout,
+            compartment: Compartment::of(&layout),
+            board,
+            watch: Watch { status: 0, state: state.address },
+            inboxes: vec![0; layout.ranks],
+            links: vec![Link::default(); layout.ranks],
+            registry: None,
+            device_bytes: STATE_BYTES,
+            mappings: vec![state],
         };
-        Ok(Fabric { rank, slot_bytes, board, gate, boards, inboxes, resources })
-    }
-
-    pub fn gpu(&self) -> Gpu {
-        self.resources.gpu
-    }
-
-    pub fn status(&self) -> u64 {
-        self.boards[self.rank]
-    }
-
-    /// The flag on `owner`'s board that is about `peer`.
-    pub fn flag(&self, owner: usize, flag: Flag, peer: usize, slot: usize) -> u64 {
-        self.boards[owner] + board::offset(flag, peer, slot) as u64
-    }
-
-    /// Where `sender` writes in `receiver`'s inbox. The lanes begin at slot [`SLOTS`].
-    pub fn slot(&self, receiver: usize, sender: usize, slot: usize) -> u64 {
-        let position = sender - usize::from(sender > receiver);
-        self.inboxes[receiver]
-            + (position * (SLOTS * self.slot_bytes + LANES * LANE_BYTES) + slot * self.slot_bytes) as u64
-    }
-}
-
-fn unsupported(limit: &str) -> crate::Error {
-    ErrorKind::InvalidUsage
-        .because(format!("rsrun's GPU collectives serve {limit}; --comm vendor uses NVIDIA's library"))
-}
-
-fn export(address: u64) -> Result<Vec<u8>> {
-    let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
-    // SAFETY: the address is that of an allocation.
-    unsafe { cuda!(cuIpcGetMemHandle(&mut handle, address)) }?;
-    Ok(handle.reserved.iter().map(|byte| byte.to_ne_bytes()[0]).collect())
-}
-
-/// On a stream of its own, so as not to wait for the program's work.
-fn clear_gate(address: u64) -> Result<()> {
-    let mut stream = null_mut();
-    // SAFETY: the address is that of an allocation, and the stream is used only while it exists.
-    unsafe {
-        cuda!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-        let outcome = cuda!(cuMemsetD8Async(address, 0, GATE_BYTES, stream)).and(cuda!(cuStreamSynchronize(stream)));
-        cuda!(cuStreamDestroy_v2(stream)).and(outcome)
-    }
-}
-
-enum Resource {
-    Allocated(u64),
-    Imported(u64),
-    Registered(SharedMemory),
-}
-
-/// Dropping these only retires them, because kernels may still use them and CUDA may have shut down.
-struct Resources {
-    gpu: Gpu,
-    items: Vec<Resource>,
-}
-
-static RETIRED: Mutex<Vec<(Gpu, Vec<Resource>)>> = Mutex::new(Vec::new());
-
-impl Drop for Resources {
-    fn drop(&mut self) {
-        RETIRED.lock().unwrap().push((self.gpu, std::mem::take(&mut self.items)));
-    }
-}
-
-pub fn release_retired() {
-    let retired = std::mem::take(&mut *RETIRED.lock().unwrap());
-    for (gpu, items) in retired {
-        // SAFETY: each is released once, after the GPU has finished with it. Errors mean that CUDA has shut down.
-        let _ = gpu.with(|| unsafe {
-            cuda!(cuCtxSynchronize())?;
-            items.iter().rev().try_for_each(|item| match item {
-                Resource::Allocated(address) => cuda!(cuMemFree_v2(*address)),
-                Resource::Imported(address) => cuda!(cuIpcCloseMemHandle(*address)),
-                Resource::Registered(memory) => cuda!(cuMemHostUnregister(memory.as_ptr().cast())),
-            })
-        });
-    }
-}
-
-impl Resources {
-    fn allocate(&mut self, bytes: usize) -> Result<u64> {
-        self.gpu.allocate(bytes).inspect(|&address| self.items.push(Resource::Allocated(address)))
-    }
-
-    fn map_host(&mut self, memory: SharedMemory) -> Result<u64> {
-        let (pointer, mut address) = (memory.as_ptr().cast(), 0);
-        // SAFETY: the mapping is kept until it has been unregistered.
-        unsafe {
-            cuda!(cuMemHostRegister_v2(pointer, memory.size(), sys::CU_MEMHOSTREGISTER_DEVICEMAP))?;
-            self.items.push(Resource::Registered(memory));
-            cuda!(cuMemHostGetDevicePointer_v2(&mut address, pointer, 0))?;
+        let neighbours: Vec<usize> = (0..layout.ranks).filter(|&peer| places[peer].node == places[rank].node).collect();
+        let boards = fabric.map_boards(&neighbours, host)?;
+        if !layout.peer_access || !fabric.map_device_inboxes(&neighbours, &places, stream, host)? {
+            fabric.layout = layout.without_peer_access();
+            fabric.compartment = Compartment::of(&fabric.layout);
+            fabric.map_host_inboxes(&neighbours, host)?;
         }
-        Ok(address)
+        fabric.assign_compartments(&neighbours);
+        if layout.spans_nodes {
+            fabric.start_relay(&neighbours, host, patience)?;
+        }
+        if fabric.layout.reach == Reach::Registered {
+            fabric.registry = Some(Registry::open(gpu, last_call, host)?);
+        }
+        agree_on_success(host, watcher::watch(&fabric.board, boards, fabric.registry.as_ref()))?;
+        Ok(fabric)
     }
 
-    /// Makes a rank's inbox addressable from this GPU.
-    fn reach(&mut self, card: &Card) -> Result<u64> {
-        if card.process == std::process::id() {
-            if card.context != self.gpu.context {
-                // SAFETY: the context is one of this process, and alive while its rank connects.
-                match unsafe { sys::cuCtxEnablePeerAccess(card.context as sys::CUcontext, 0) } {
-                    CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
-                    result => check("cuCtxEnablePeerAccess", result)?,
+    pub fn peers(&self) -> impl Iterator<Item = (usize, &Link)> {
+        self.links.iter().enumerate().filter(|(peer, _)| *peer != self.rank)
+    }
+
+    /// Returns the neighbours with the paths of their boards.
+    fn map_boards(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<Vec<(usize, PathBuf)>> {
+        let paths = host.share(&self.board.path)?;
+        let mut map = || {
+            for &peer in neighbours {
+                let address = self.map_host(&paths[peer])?;
+                self.links[peer].signalled = address + board::offset_of_peer(self.rank) as u64;
+                if peer == self.rank {
+                    self.watch.status = address;
                 }
             }
-            return Ok(card.inbox);
+            for (peer, link) in self.links.iter_mut().enumerate() {
+                link.awaited = self.watch.status + board::offset_of_peer(peer) as u64;
+            }
+            Ok(neighbours.iter().map(|&peer| (peer, paths[peer].clone())).collect())
+        };
+        agree_on_success(host, map())
+    }
+
+    /// Returns whether every rank reaches those of its node.
+    fn map_device_inboxes(
+        &mut self,
+        neighbours: &[usize],
+        places: &[Place],
+        stream: &PrivateStream,
+        host: &mut HostExecutor,
+    ) -> Result<bool> {
+        let (gpu, bytes) = (self.gpu, self.inbox_bytes(neighbours));
+        let own = Mapping::allocate(gpu, bytes, self.compartments_offset(), stream);
+        let offer = own.clone().map(|own| (own.address, own.export().unwrap_or_default()));
+        let offers = agree(host, offer)?;
+        let reach = |&peer: &usize| match &offers[peer] {
+            (address, _) if places[peer].process == places[self.rank].process => Mapping::borrow(gpu, *address),
+            (_, handle) => Mapping::import(gpu, handle),
+        };
+        let reached: Result<Vec<_>> = neighbours.iter().map(reach).collect();
+        if host.share(&reached.is_ok())?.contains(&false) {
+            return Ok(false);
         }
-        let bytes = <[u8; 64]>::try_from(&card.ipc_handle[..]).map_err(|_| ErrorKind::Cuda.because("no IPC handle"))?;
-        let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| std::ffi::c_char::from_ne_bytes([byte])) };
-        let mut address = 0;
-        // SAFETY: the driver checks the handle.
-        unsafe {
-            cuda!(cuIpcOpenMemHandle_v2(
-                &mut address,
-                handle,
-                sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32
-            ))
-        }?;
-        self.items.push(Resource::Imported(address));
-        Ok(address)
+        for (&peer, mapping) in neighbours.iter().zip(reached?) {
+            self.inboxes[peer] = self.keep(mapping);
+        }
+        self.device_bytes += bytes;
+        Ok(true)
+    }
+
+    fn map_host_inboxes(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<()> {
+        let own = agree_on_success(host, SharedMemory::create(self.inbox_bytes(neighbours)).map_err(Into::into))?;
+        let paths = host.share(&own.path())?;
+        let mapped =
+            neighbours.iter().try_for_each(|&peer| self.map_host(&paths[peer]).map(|inbox| self.inboxes[peer] = inbox));
+        agree_on_success(host, mapped)
+    }
+
+    fn assign_compartments(&mut self, neighbours: &[usize]) {
+        let (first, size) = (self.compartments_offset(), self.compartment.bytes());
+        let offset = |receiver: usize, sender: usize| {
+            (first + neighbours.iter().filter(|&&other| other < sender && other != receiver).count() * size) as u64
+        };
+        for &peer in neighbours {
+            self.links[peer].outgoing = self.inboxes[peer] + offset(peer, self.rank);
+            self.links[peer].incoming = self.inboxes[self.rank] + offset(self.rank, peer);
+        }
+    }
+
+    fn start_relay(&mut self, neighbours: &[usize], host: &mut HostExecutor, patience: &Patience) -> Result<()> {
+        let distant = (0..self.layout.ranks).filter(|peer| !neighbours.contains(peer));
+        let stand_ins = distant.map(|peer| {
+            let stand_in = StandIn::new(peer, self.compartment)?;
+            let address = self.keep(Mapping::of_host(self.gpu, stand_in.memory.clone())?);
+            self.links[peer] = Link {
+                is_relayed: true,
+                outgoing: address + stand_in.outgoing() as u64,
+                incoming: address + stand_in.incoming() as u64,
+                signalled: address,
+                ..self.links[peer]
+            };
+            Ok(stand_in)
+        });
+        let stand_ins = agree_on_success(host, stand_ins.collect())?;
+        relay::start(stand_ins, &self.board, host, patience)
+    }
+
+    /// Ranks that wait in the kernel keep their packets and chunks before the compartments.
+    fn compartments_offset(&self) -> usize {
+        if self.layout.waiting == Waiting::InKernel { in_kernel::inbox_bytes(&self.layout) } else { 0 }
+    }
+
+    fn inbox_bytes(&self, neighbours: &[usize]) -> usize {
+        (self.compartments_offset() + (neighbours.len() - 1) * self.compartment.bytes()).max(1)
+    }
+
+    fn map_host(&mut self, path: &Path) -> Result<u64> {
+        Ok(self.keep(Mapping::of_host(self.gpu, Arc::new(SharedMemory::open(path)?))?))
+    }
+
+    pub fn keep(&mut self, mapping: Arc<Mapping>) -> u64 {
+        let address = mapping.address;
+        self.mappings.push(mapping);
+        address
     }
 }

@@ -1,8 +1,47 @@
-//! Collectives on device memory, between the GPUs of one node. kernels/cuda explains the protocol.
+//! Collectives on device memory. kernels/cuda explains the protocols.
 
 pub mod board;
 pub mod driver;
 pub mod executor;
-pub mod fabric;
+mod fabric;
+mod in_kernel;
+mod in_stream;
+pub mod layout;
+pub mod memory;
+mod messages;
 mod module;
 mod order;
+mod parameters;
+mod proof;
+pub mod registry;
+mod relay;
+mod watcher;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::host::HostExecutor;
+use crate::{ErrorKind, Result};
+
+/// So much of an error's text reaches the other ranks.
+const SHARED_COMPLAINT_CHARACTERS: usize = 200;
+
+/// Gives every rank each rank's value, or else the same error. So a step that fails on one rank leaves none waiting,
+/// and all can turn to another library together.
+fn agree<T: Serialize + DeserializeOwned>(host: &mut HostExecutor, outcome: Result<T>) -> Result<Vec<T>> {
+    let outcome = outcome.map_err(|error| {
+        (error.kind == ErrorKind::Remote, error.message.chars().take(SHARED_COMPLAINT_CHARACTERS).collect::<String>())
+    });
+    let outcomes = host.share(&outcome)?;
+    let failures = outcomes.iter().enumerate().filter_map(|(rank, outcome)| Some((outcome.as_ref().err()?, rank)));
+    // A rank that has lost a peer is seldom the cause.
+    match failures.min_by_key(|((is_remote, _), rank)| (*is_remote, *rank)) {
+        Some(((_, complaint), rank)) => Err(ErrorKind::System.because(format!("on rank {rank}, {complaint}"))),
+        None => Ok(outcomes.into_iter().flatten().collect()),
+    }
+}
+
+/// Like [`agree`], for a value that stays with its rank.
+fn agree_on_success<T>(host: &mut HostExecutor, outcome: Result<T>) -> Result<T> {
+    agree(host, outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
+}

@@ -1,0 +1,120 @@
+//! A collective as one kernel that spins for its peers.
+
+use rsrun_kernels::cuda::{
+    self as abi, HEADER_PACKETS, MAX_RANKS, PACKET_BYTES, PACKETS_OFFSET, Pattern, SHARE_ALIGNMENT, SMALL_THREADS,
+    UNREACHABLE,
+};
+
+use super::fabric::Fabric;
+use super::layout::{Layout, Reach};
+use super::memory::is_open_to_peers;
+use super::module::Kernels;
+use super::parameters::{arithmetic, signature};
+use crate::{Call, Collective, Result};
+
+/// A call is small while the blocks that a rank gets from all ranks are no larger than this.
+const SMALL_BYTES: usize = 512 << 10;
+/// The chunks that one block of threads gets from all ranks between two barriers, each of which takes 2 µs.
+const STEP_BYTES: usize = 256 << 10;
+/// Less than this is not worth another block of threads.
+const BYTES_PER_BLOCK: usize = 16 << 10;
+const ONE_SHOT_BYTES: usize = 4 << 20;
+const MAX_SMALL_BLOCKS: usize = 32;
+
+/// The longest block of a small call.
+pub fn small_limit(ranks: usize) -> usize {
+    SMALL_BYTES / ranks.next_power_of_two()
+}
+
+/// What these kernels need at the start of each inbox, zeroed.
+pub fn inbox_bytes(layout: &Layout) -> usize {
+    staging_offset(layout.ranks) + layout.blocks * 2 * STEP_BYTES
+}
+
+fn packets_per_slot(ranks: usize) -> usize {
+    HEADER_PACKETS + small_limit(ranks) / 8
+}
+
+fn staging_offset(ranks: usize) -> usize {
+    (PACKETS_OFFSET + 2 * ranks * packets_per_slot(ranks) * PACKET_BYTES).next_multiple_of(SHARE_ALIGNMENT)
+}
+
+/// # Safety
+/// The call's buffers and stream must be valid on the fabric's GPU.
+pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()> {
+    let (layout, mut collective) = (&fabric.layout, describe(fabric, call));
+    let (ranks, bytes) = (layout.ranks, collective.bytes as usize);
+    if bytes <= small_limit(ranks) {
+        // Four of these blocks fit on a multiprocessor. One more checks the headers.
+        let blocks = 1 + bytes.div_ceil(8 * SMALL_THREADS).min(MAX_SMALL_BLOCKS).min(2 * layout.multiprocessors);
+        // SAFETY: the caller vouches for the buffers, and all other addresses are the fabric's.
+        return unsafe { kernels.small.launch((blocks, 1), &collective, call.stream) };
+    }
+    // Two ranks send as much in one shot as in two, and pass one barrier less. They must then use the inboxes.
+    let is_one_shot = call.collective == Collective::AllReduce
+        && ranks == 2
+        && bytes <= ONE_SHOT_BYTES
+        && matches!(layout.reach, Reach::None | Reach::Registered);
+    if is_one_shot {
+        collective.pattern = Pattern::Pairs;
+    }
+    let part = if collective.pattern == Pattern::Shares { bytes.div_ceil(ranks) } else { bytes };
+    let blocks = (part * ranks).div_ceil(BYTES_PER_BLOCK).min(layout.blocks);
+    let chunk = part.div_ceil(blocks).next_multiple_of(SHARE_ALIGNMENT);
+    collective.chunk_bytes = chunk.min(STEP_BYTES / ranks.next_power_of_two()) as u32;
+    let offers = offers(fabric, call)
+        .filter(|_| !is_one_shot)
+        .unwrap_or([abi::Offer { input: UNREACHABLE, output: UNREACHABLE }; _]);
+    // SAFETY: as above.
+    unsafe { kernels.large.launch((blocks, 1), &abi::Large { collective, offers }, call.stream) }
+}
+
+fn offers(fabric: &Fabric, call: &Call) -> Option<[abi::Offer; MAX_RANKS]> {
+    // Peers do not know this rank's factor, and in an all-to-all in place they would read what it overwrites.
+    if call.reduction.factor.is_some() || call.collective == Collective::AllToAll && call.input == call.output {
+        return None;
+    }
+    let addresses = |buffer: usize| match fabric.layout.reach {
+        Reach::None => None,
+        Reach::Registered if buffer != 0 => fabric.registry.as_ref()?.addresses(buffer),
+        Reach::Allocations if buffer != 0 && !is_open_to_peers(buffer) => None,
+        _ => Some([buffer as u64; MAX_RANKS]),
+    };
+    let (inputs, outputs) = (addresses(call.input)?, addresses(call.output)?);
+    Some(std::array::from_fn(|rank| abi::Offer { input: inputs[rank], output: outputs[rank] }))
+}
+
+fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
+    let (ranks, bytes) = (fabric.layout.ranks, (call.count * call.data_type.size()) as u64);
+    let all = u32::MAX >> (MAX_RANKS - ranks);
+    let (pattern, senders, receivers, input_stride, output_stride) = match call.collective {
+        Collective::AllReduce => (Pattern::Shares, all, all, 0, 0),
+        Collective::Reduce { root } => (Pattern::Shares, all, 1 << root, 0, 0),
+        Collective::Broadcast { root } => (Pattern::Shares, 1 << root, all, 0, 0),
+        Collective::AllGather => (Pattern::Gathers, all, all, 0, bytes),
+        Collective::ReduceScatter => (Pattern::Pairs, all, all, bytes, 0),
+        Collective::AllToAll => (Pattern::Pairs, all, all, bytes, bytes),
+        Collective::Gather { root } => (Pattern::Pairs, all, 1 << root, 0, bytes),
+        Collective::Scatter { root } => (Pattern::Pairs, 1 << root, all, bytes, 0),
+    };
+    abi::Collective {
+        watch: fabric.watch,
+        arithmetic: arithmetic(call),
+        signature: signature(call),
+        input: call.input as u64,
+        output: call.output as u64,
+        bytes,
+        input_stride,
+        output_stride,
+        senders,
+        receivers,
+        rank: fabric.rank as u32,
+        ranks: ranks as u32,
+        pattern,
+        scales: call.reduction.factor.is_some().into(),
+        packets_per_slot: packets_per_slot(ranks) as u32,
+        staging_offset: staging_offset(ranks) as u32,
+        chunk_bytes: 0,
+        inboxes: std::array::from_fn(|rank| fabric.inboxes.get(rank).copied().unwrap_or(0)),
+    }
+}

@@ -1,0 +1,165 @@
+//! Turns schedules into stream waits, and kernels that start when they can finish.
+
+use std::mem::offset_of;
+
+use cudarc::driver::sys;
+use rsrun_kernels::cuda::{self as abi, MAX_RANKS, NO_SIGNATURE};
+use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
+
+use super::board::{Kind, SLOTS};
+use super::driver::cuda;
+use super::fabric::Fabric;
+use super::module::Kernels;
+use super::parameters::{arithmetic, signature};
+use crate::{Call, Collective, Result, Stream};
+
+/// Less than this is not worth another block of threads.
+const BYTES_PER_BLOCK: u64 = 32 << 10;
+
+/// Every slice is announced to every peer, even if it has nothing for it. So all ranks count the same slices, and
+/// each sees every other's signature.
+///
+/// `slices_run` chooses the slots. A captured call keeps its choice, which is safe because each slot has its own flags.
+///
+/// # Safety
+/// The call's buffers and stream must be valid on the fabric's GPU.
+pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
+    let slice_elements = fabric.compartment.slot_bytes / call.data_type.size();
+    // SAFETY: a schedule stays within the call's buffers, and a slice within a slot.
+    let launch = |step| unsafe { launch(fabric, kernels, step, call.stream) };
+    for round in schedule(fabric, call) {
+        let (slices, first) = (round.slices(slice_elements).collect::<Vec<_>>(), *slices_run);
+        let slot = |index: usize| (first + index) % SLOTS;
+        // All slots are filled before the first is awaited, so that a rank does as much as it can in its turn.
+        for index in 0..slices.len() + SLOTS - 1 {
+            if let Some(slice) = slices.get(index) {
+                launch(sends(fabric, call, slice, slot(index)))?;
+            }
+            if let Some(earlier) = index.checked_sub(SLOTS - 1) {
+                launch(folds(fabric, call, &slices[earlier], slot(earlier)))?;
+            }
+        }
+        *slices_run += slices.len();
+    }
+    let relayed = fabric.peers().filter(|(_, link)| link.is_relayed);
+    let flags = relayed.flat_map(|(_, link)| (0..SLOTS).map(|slot| link.awaited(Kind::Free, slot)));
+    // SAFETY: the flags are the fabric's.
+    unsafe { await_delivery(flags, call.stream) }
+}
+
+/// Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
+fn schedule(fabric: &Fabric, call: &Call) -> Vec<Round> {
+    let (layout, bytes) = (&fabric.layout, call.count * call.data_type.size());
+    let is_cheap = layout.peer_access && !layout.spans_nodes && bytes <= fabric.compartment.slot_bytes;
+    if call.collective != Collective::AllReduce || !is_cheap {
+        return call.schedule(fabric.rank, layout.ranks);
+    }
+    let [from, into] = [Buffer::Input, Buffer::Output].map(|buffer| Span { buffer, start: 0, count: call.count });
+    let source = |rank| if rank == fabric.rank { Source::Local(from) } else { Source::Peer(rank) };
+    vec![Round {
+        sends: fabric.peers().map(|(peer, _)| Send { from, peer }).collect(),
+        folds: vec![Fold { into, sources: (0..layout.ranks).map(source).collect() }],
+        reduces: true,
+    }]
+}
+
+fn sends(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step {
+    let mut step = abi::Step { announced: signature(call), ..empty_step(fabric, call, Kind::Free, Kind::Filled, slot) };
+    for send in &round.sends {
+        let into = fabric.links[send.peer].outgoing + fabric.compartment.offset(slot) as u64;
+        step.peers[send.peer].bytes = bytes_of(call, send.from);
+        add_copy(&mut step.work, into, call.address(send.from) as u64, bytes_of(call, send.from));
+    }
+    if round.reduces && call.reduction.factor.is_some() {
+        step.work.scaled_copies = step.work.copy_count;
+    }
+    step
+}
+
+fn folds(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step {
+    let mut step = abi::Step { expected: signature(call), ..empty_step(fabric, call, Kind::Filled, Kind::Free, slot) };
+    let address = |source: &Source| match *source {
+        Source::Local(span) => call.address(span) as u64,
+        Source::Peer(peer) => fabric.links[peer].incoming + fabric.compartment.offset(slot) as u64,
+    };
+    for fold in &round.folds {
+        let (into, bytes) = (call.address(fold.into) as u64, bytes_of(call, fold.into));
+        if !round.reduces {
+            add_copy(&mut step.work, into, address(&fold.sources[0]), bytes);
+            continue;
+        }
+        assert!(step.work.fold.bytes == 0, "a round reduces into one span");
+        let own = fold.sources.iter().position(|source| matches!(source, Source::Local(_)));
+        step.work.fold = abi::Fold {
+            bytes,
+            source_count: fold.sources.len() as u16,
+            target_count: 1,
+            scaled_source: call.reduction.factor.and(own).map_or(-1, |index| index as i32),
+            sources: std::array::from_fn(|index| fold.sources.get(index).map_or(0, address)),
+            targets: [into; MAX_RANKS],
+        };
+    }
+    step
+}
+
+fn empty_step(fabric: &Fabric, call: &Call, awaited: Kind, signalled: Kind, slot: usize) -> abi::Step {
+    let mut peers = [abi::Peer::default(); MAX_RANKS];
+    for (peer, link) in fabric.peers() {
+        peers[peer] =
+            abi::Peer { awaited: link.awaited(awaited, slot), signalled: link.signalled(signalled, slot), bytes: 0 };
+    }
+    let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
+    let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
+    let (expected, announced) = (NO_SIGNATURE, NO_SIGNATURE);
+    abi::Step { watch: fabric.watch, arithmetic: arithmetic(call), expected, announced, peers, work }
+}
+
+fn bytes_of(call: &Call, span: Span) -> u64 {
+    (span.count * call.data_type.size()) as u64
+}
+
+fn add_copy(work: &mut abi::Work, into: u64, from: u64, bytes: u64) {
+    if into != from {
+        work.copies[work.copy_count as usize] = abi::Transfer { into, from, bytes };
+        work.copy_count += 1;
+        work.longest_copy = work.longest_copy.max(bytes);
+    }
+}
+
+unsafe fn launch(fabric: &Fabric, kernels: &Kernels, step: abi::Step, stream: Stream) -> Result<()> {
+    let work = &step.work;
+    let read = work.fold.bytes * u64::from(work.fold.source_count) + work.longest_copy * u64::from(work.copy_count);
+    let blocks = (read.div_ceil(BYTES_PER_BLOCK) as usize).clamp(1, fabric.layout.blocks);
+    // SAFETY: as the caller promises.
+    unsafe {
+        await_flags(fabric.peers().map(|(peer, _)| step.peers[peer].awaited), stream)?;
+        kernels.step.launch((blocks, 1), &step, stream)
+    }
+}
+
+/// A program may exit as soon as its call is done, so a call is not done while its data is with the relay.
+///
+/// # Safety
+/// As for [`await_flags`].
+pub unsafe fn await_delivery(free_flags: impl Iterator<Item = u64>, stream: Stream) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { await_flags(free_flags.map(|flag| flag + offset_of!(abi::Flag, delivered) as u64), stream) }
+}
+
+/// # Safety
+/// The flags and the stream must be valid in the current context.
+pub unsafe fn await_flags(flags: impl Iterator<Item = u64>, stream: Stream) -> Result<()> {
+    let waits = flags.map(|address| {
+        let mut wait = sys::CUstreamBatchMemOpParams { pad: [0; 6] };
+        wait.waitValue.operation = sys::CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WAIT_VALUE_64;
+        wait.waitValue.address = address;
+        wait.waitValue.__bindgen_anon_1.value64 = 1;
+        wait.waitValue.flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
+        wait
+    });
+    // The driver takes fewer than 256 at once.
+    waits.collect::<Vec<_>>().chunks_mut(255).try_for_each(|batch| {
+        // SAFETY: as the caller promises.
+        unsafe { cuda!(cuStreamBatchMemOp_v2(stream.0 as sys::CUstream, batch.len() as u32, batch.as_mut_ptr(), 0)) }
+    })
+}

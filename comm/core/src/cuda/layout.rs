@@ -1,0 +1,174 @@
+//! Where a communicator's ranks are, and what follows from that. Every rank works this out alike.
+
+use std::os::unix::fs::MetadataExt;
+
+use rsrun_kernels::cuda::{MAX_BLOCKS, MAX_RANKS};
+use serde::{Deserialize, Serialize};
+
+use super::driver::Gpu;
+use crate::{ErrorKind, Result};
+
+/// Each fills a multiprocessor, and moves about 60 GB/s on an H100.
+const USUAL_BLOCKS: usize = 32;
+
+/// `NCCL_HOSTID` splits a machine into several.
+pub fn machine_identity() -> Result<String> {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let claimed: String = std::env::var("NCCL_HOSTID").unwrap_or_default().chars().take(64).collect();
+    Ok(format!("{} {claimed}", boot.trim()))
+}
+
+/// The ranks of one node see each other in `/proc`, and so can open each other's memory.
+pub fn node_identity() -> Result<String> {
+    let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |link| link.ino());
+    Ok(format!("{} {namespace}", machine_identity()?))
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Waiting {
+    /// Kernels spin, which is the quickest while all ranks run at once.
+    InKernel,
+    /// Streams wait for flags in host memory, and kernels start when they can finish.
+    InStream,
+}
+
+/// What a rank tells the others about itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Place {
+    pub node: String,
+    pub process: u32,
+    context: usize,
+    device: [u8; 16],
+    multiprocessors: usize,
+    blocks: Option<usize>,
+    waiting: Option<Waiting>,
+    peer_access: bool,
+    direct: bool,
+}
+
+impl Place {
+    pub fn here(gpu: Gpu, blocks: Option<usize>) -> Result<Place> {
+        let waiting = |word: &str| match word {
+            "kernel" => Some(Waiting::InKernel),
+            "stream" => Some(Waiting::InStream),
+            _ => None,
+        };
+        let switch = |word: &str| word.parse::<u8>().ok().map(|number| number != 0);
+        Ok(Place {
+            node: node_identity()?,
+            process: std::process::id(),
+            context: gpu.context,
+            device: gpu.uuid()?,
+            multiprocessors: gpu.multiprocessors()?,
+            blocks: setting("NCCL_MAX_CTAS", "a number", |word| word.parse().ok())?.or(blocks),
+            waiting: setting("RSRUN_GPU_WAIT", "kernel or stream", waiting)?,
+            peer_access: !setting("NCCL_P2P_DISABLE", "0 or 1", switch)?.unwrap_or(false),
+            direct: setting("RSRUN_GPU_DIRECT", "0 or 1", switch)?.unwrap_or(true),
+        })
+    }
+
+    fn shares_context_with(&self, other: &Place) -> bool {
+        (&self.node, self.process, self.context) == (&other.node, other.process, other.context)
+    }
+}
+
+fn setting<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+    let complaint = |value| ErrorKind::InvalidArgument.because(format!("{name} is {value:?}, not {expected}"));
+    value.map(|value| parse(&value).ok_or_else(|| complaint(value))).transpose()
+}
+
+/// Which of its peers' buffers a rank may use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    None,
+    Registered,
+    /// Those that peer access opens.
+    Allocations,
+    All,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Layout {
+    pub ranks: usize,
+    pub spans_nodes: bool,
+    /// Whether inboxes are in device memory. They are in the host's otherwise.
+    pub peer_access: bool,
+    pub waiting: Waiting,
+    pub reach: Reach,
+    /// For a large call.
+    pub blocks: usize,
+    /// A rank's share of its GPU.
+    pub multiprocessors: usize,
+}
+
+impl Layout {
+    pub fn of(places: &[Place]) -> Result<Layout> {
+        if places.len() > MAX_RANKS {
+            let complaint = format!("rsrun's GPU collectives serve at most {MAX_RANKS} ranks, not {}", places.len());
+            return Err(ErrorKind::InvalidUsage.because(complaint));
+        }
+        let first = &places[0];
+        let all = |fact: &dyn Fn(&Place) -> bool| places.iter().all(fact);
+        let (spans_nodes, peer_access) = (!all(&|place| place.node == first.node), all(&|place| place.peer_access));
+        // A GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
+        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.shares_context_with(other)));
+        let waiting = match places.iter().find_map(|place| place.waiting) {
+            _ if spans_nodes || !peer_access => Waiting::InStream,
+            Some(chosen) => chosen,
+            None if take_turns => Waiting::InStream,
+            None => Waiting::InKernel,
+        };
+        let reach = if waiting == Waiting::InStream || !all(&|place| place.direct) {
+            Reach::None
+        } else if !all(&|place| place.process == first.process) {
+            Reach::Registered
+        } else if all(&|place| place.shares_context_with(first)) {
+            Reach::All
+        } else {
+            Reach::Allocations
+        };
+        let share = |one: &Place| one.multiprocessors / places.iter().filter(|o| one.shares_context_with(o)).count();
+        let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
+        // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
+        let usual = (multiprocessors.saturating_sub(1) / 2).min(USUAL_BLOCKS);
+        let blocks = places.iter().filter_map(|place| place.blocks).min().unwrap_or(usual);
+        let blocks = blocks.clamp(1, multiprocessors.min(MAX_BLOCKS));
+        Ok(Layout { ranks: places.len(), spans_nodes, peer_access, waiting, reach, blocks, multiprocessors })
+    }
+
+    pub fn without_peer_access(self) -> Layout {
+        Layout { peer_access: false, waiting: Waiting::InStream, reach: Reach::None, ..self }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each rank is a node, a process and a device.
+    fn layout(ranks: &[(&str, u32, u8)]) -> (Waiting, Reach, usize) {
+        let place = |&(node, process, device): &(&str, u32, u8)| Place {
+            node: node.into(),
+            process,
+            context: device.into(),
+            device: [device; 16],
+            multiprocessors: 132,
+            blocks: None,
+            waiting: None,
+            peer_access: true,
+            direct: true,
+        };
+        let layout = Layout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
+        (layout.waiting, layout.reach, layout.blocks)
+    }
+
+    #[test]
+    fn ranks_spin_only_where_they_run_at_once_and_reach_each_other() {
+        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1)]), (Waiting::InKernel, Reach::Registered, 32));
+        assert_eq!(layout(&[("a", 1, 0), ("a", 1, 1)]), (Waiting::InKernel, Reach::Allocations, 32));
+        assert_eq!(layout(&[("a", 1, 0); 4]), (Waiting::InKernel, Reach::All, 16));
+        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1), ("a", 3, 1)]), (Waiting::InStream, Reach::None, 32));
+        assert_eq!(layout(&[("a", 1, 0), ("b", 1, 1)]), (Waiting::InStream, Reach::None, 32));
+    }
+}

@@ -1,0 +1,170 @@
+//! Memory that a GPU addresses: its own, its peers', and the host's.
+
+use std::ffi::c_char;
+use std::sync::{Arc, Mutex, Weak};
+
+use cudarc::driver::sys::CUpointer_attribute::{
+    CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+};
+use cudarc::driver::sys::{self, CUresult};
+use rsrun_sys::shared_memory::SharedMemory;
+
+use super::driver::{Gpu, PrivateStream, check, cuda};
+use crate::{ErrorKind, Result};
+
+pub const IPC_HANDLE_BYTES: usize = 64;
+
+enum Resource {
+    Allocated(u64),
+    Imported(u64),
+    Registered(Arc<SharedMemory>),
+}
+
+impl Resource {
+    unsafe fn release(self) -> Result<()> {
+        // SAFETY: the caller vouches that no kernel uses it any more.
+        unsafe {
+            match &self {
+                Resource::Allocated(address) => cuda!(cuMemFree_v2(*address)),
+                Resource::Imported(address) => cuda!(cuIpcCloseMemHandle(*address)),
+                Resource::Registered(memory) => cuda!(cuMemHostUnregister(memory.as_ptr().cast())),
+            }
+        }
+    }
+}
+
+/// Dropping this only retires the memory, because kernels may still use it and CUDA may have shut down.
+pub struct Mapping {
+    pub address: u64,
+    gpu: Gpu,
+    resource: Option<Resource>,
+}
+
+static RETIRED: Mutex<Vec<(Gpu, Resource)>> = Mutex::new(Vec::new());
+/// What other ranks of this process may borrow. It must outlive their kernels too.
+static ALLOCATED: Mutex<Vec<Weak<Mapping>>> = Mutex::new(Vec::new());
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        RETIRED.lock().unwrap().extend(self.resource.take().map(|resource| (self.gpu, resource)));
+    }
+}
+
+pub fn release_retired() {
+    let retired = std::mem::take(&mut *RETIRED.lock().unwrap());
+    // Errors mean that CUDA has shut down.
+    for (gpu, _) in &retired {
+        // SAFETY: the context is current.
+        let _ = gpu.with(|| unsafe { cuda!(cuCtxSynchronize()) });
+    }
+    for (gpu, resource) in retired {
+        // SAFETY: each is released once, after the GPUs have finished with it.
+        let _ = gpu.with(|| unsafe { resource.release() });
+    }
+}
+
+/// The GPU's context must be current for all of these.
+impl Mapping {
+    /// The first `zeroed` bytes are cleared.
+    pub fn allocate(gpu: Gpu, bytes: usize, zeroed: usize, stream: &PrivateStream) -> Result<Arc<Mapping>> {
+        let address = gpu.allocate(bytes)?;
+        let mapping = Arc::new(Mapping { address, gpu, resource: Some(Resource::Allocated(address)) });
+        // SAFETY: the bytes are within the allocation.
+        unsafe { cuda!(cuMemsetD8Async(address, 0, zeroed.min(bytes), stream.raw())) }?;
+        stream.synchronize()?;
+        let mut allocated = ALLOCATED.lock().unwrap();
+        allocated.retain(|other| other.strong_count() > 0);
+        allocated.push(Arc::downgrade(&mapping));
+        Ok(mapping)
+    }
+
+    pub fn of_host(gpu: Gpu, memory: Arc<SharedMemory>) -> Result<Arc<Mapping>> {
+        let pointer = memory.as_ptr().cast();
+        // SAFETY: the memory is kept until it has been unregistered.
+        unsafe { cuda!(cuMemHostRegister_v2(pointer, memory.size(), sys::CU_MEMHOSTREGISTER_DEVICEMAP)) }?;
+        let mut mapping = Mapping { address: 0, gpu, resource: Some(Resource::Registered(memory)) };
+        // SAFETY: the memory is registered.
+        unsafe { cuda!(cuMemHostGetDevicePointer_v2(&mut mapping.address, pointer, 0)) }?;
+        Ok(Arc::new(mapping))
+    }
+
+    /// What another rank of this process has allocated.
+    pub fn borrow(gpu: Gpu, address: u64) -> Result<Arc<Mapping>> {
+        let found = ALLOCATED.lock().unwrap().iter().filter_map(Weak::upgrade).find(|other| other.address == address);
+        let mapping = found.ok_or_else(|| ErrorKind::Remote.because("a peer's inbox is gone"))?;
+        if mapping.gpu != gpu {
+            // SAFETY: the context is one of this process, and alive while its rank connects.
+            match unsafe { sys::cuCtxEnablePeerAccess(mapping.gpu.context as sys::CUcontext, 0) } {
+                CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+                result => check("cuCtxEnablePeerAccess", result)?,
+            }
+        }
+        Ok(mapping)
+    }
+
+    /// What another process has exported.
+    pub fn import(gpu: Gpu, handle: &[u8]) -> Result<Arc<Mapping>> {
+        let bytes = <[u8; IPC_HANDLE_BYTES]>::try_from(handle).map_err(|_| ErrorKind::Cuda.because("no IPC handle"))?;
+        let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| c_char::from_ne_bytes([byte])) };
+        let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        // SAFETY: the driver checks the handle.
+        unsafe { cuda!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
+        Ok(Arc::new(Mapping { address, gpu, resource: Some(Resource::Imported(address)) }))
+    }
+
+    pub fn export(&self) -> Result<Vec<u8>> {
+        export(self.address).map(Vec::from)
+    }
+
+    /// # Safety
+    /// No kernel may use the memory any more.
+    pub unsafe fn release(mut self) -> Result<()> {
+        // SAFETY: as the caller promises.
+        self.resource.take().map_or(Ok(()), |resource| unsafe { resource.release() })
+    }
+}
+
+/// One of the program's.
+#[derive(PartialEq, Eq)]
+pub struct Allocation {
+    pub start: u64,
+    bytes: usize,
+    /// Unlike the address, this is never used again.
+    id: u64,
+}
+
+impl Allocation {
+    /// The one that holds the buffer, with the handle by which other processes map it.
+    pub fn exported(buffer: usize) -> Result<(Allocation, [u8; IPC_HANDLE_BYTES])> {
+        let (mut start, mut bytes) = (0, 0);
+        // SAFETY: the driver checks the address, and the results have places to go.
+        unsafe { cuda!(cuMemGetAddressRange_v2(&mut start, &mut bytes, buffer as u64)) }?;
+        Ok((Allocation { start, bytes, id: attribute(buffer, CU_POINTER_ATTRIBUTE_BUFFER_ID) }, export(start)?))
+    }
+
+    pub fn holds(&self, buffer: usize) -> bool {
+        (self.start..self.start + self.bytes as u64).contains(&(buffer as u64))
+            && attribute(buffer, CU_POINTER_ATTRIBUTE_BUFFER_ID) == self.id
+    }
+}
+
+/// Whether peer access opens this buffer to other GPUs. It does for `cudaMalloc`'s memory, but not for pools or for
+/// mappings such as PyTorch's expandable segments.
+pub fn is_open_to_peers(buffer: usize) -> bool {
+    attribute(buffer, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) != 0
+}
+
+fn export(address: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
+    let mut handle = sys::CUipcMemHandle { reserved: [0; _] };
+    // SAFETY: the driver checks the address.
+    unsafe { cuda!(cuIpcGetMemHandle(&mut handle, address)) }?;
+    Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
+}
+
+/// Zero for an address that CUDA does not know.
+fn attribute(address: usize, mut attribute: sys::CUpointer_attribute) -> u64 {
+    let mut answer = 0u64;
+    let mut place = (&raw mut answer).cast();
+    // SAFETY: the answer has a place to go.
+    unsafe { cuda!(cuPointerGetAttributes(1, &mut attribute, &mut place, address as u64)) }.map_or(0, |()| answer)
+}

@@ -1,0 +1,217 @@
+//! Carries slots and flags between nodes, over TCP.
+//!
+//! Kernels treat a distant peer like a near one, but what they write for it goes to a stand-in in pinned memory. A
+//! thread sends each flag that they set, with the slot's data, to the peer's thread, which sets it on the real board.
+
+use std::collections::VecDeque;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::socket::{MsgFlags, recv, send};
+use rsrun_sys::shared_memory::SharedMemory;
+
+use super::agree_on_success;
+use super::board::{Board, FLAGS_PER_KIND, Kind, PeerFlags};
+use super::fabric::Compartment;
+use crate::host::HostExecutor;
+use crate::mailbox::Mailbox;
+use crate::wait::Patience;
+use crate::{Result, in_background};
+
+const SUBJECT: &str = "connect its relay";
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
+/// Nothing wakes the thread when a kernel sets a flag. It sleeps for a tenth of the time that it has been idle, up to this.
+const LONGEST_SLEEP: Duration = Duration::from_micros(500);
+/// Sockets and flags get their turns between pieces of this size.
+const PIECE_BYTES: usize = 1 << 20;
+const STAND_IN_FLAGS_BYTES: usize = size_of::<PeerFlags>().next_multiple_of(4096);
+
+/// The flags that our kernels set for a distant peer, our compartment for it, and its compartment for us.
+pub struct StandIn {
+    pub memory: Arc<SharedMemory>,
+    peer: usize,
+    compartment: Compartment,
+}
+
+impl StandIn {
+    pub fn new(peer: usize, compartment: Compartment) -> Result<StandIn> {
+        let memory = Arc::new(SharedMemory::create(STAND_IN_FLAGS_BYTES + 2 * compartment.bytes())?);
+        Ok(StandIn { memory, peer, compartment })
+    }
+
+    pub fn outgoing(&self) -> usize {
+        STAND_IN_FLAGS_BYTES
+    }
+
+    pub fn incoming(&self) -> usize {
+        STAND_IN_FLAGS_BYTES + self.compartment.bytes()
+    }
+
+    fn flags(&self) -> &PeerFlags {
+        // SAFETY: they are at the start of the mapping, and hold only atomics.
+        unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    /// The next piece of a frame's data in one of the compartments, or `None` if the frame does not fit a slot.
+    fn piece(&self, compartment: usize, frame: &Frame, done: usize) -> Option<*mut [u8]> {
+        let (slot, bytes) = (frame.slot as usize, frame.bytes as usize);
+        let start = (slot < FLAGS_PER_KIND).then(|| self.compartment.offset(slot))?;
+        let place = self.memory.as_ptr().wrapping_add(compartment + start + done);
+        let fits = bytes <= self.compartment.offset(slot + 1) - start;
+        fits.then(|| std::ptr::slice_from_raw_parts_mut(place, (bytes - done).min(PIECE_BYTES)))
+    }
+}
+
+/// All ranks call this together. The thread ends when the board is aborted or dropped.
+pub fn start(stand_ins: Vec<StandIn>, board: &Arc<Board>, host: &mut HostExecutor, patience: &Patience) -> Result<()> {
+    let (rank, mut mailbox) = (host.rank(), Mailbox::open(host)?);
+    let patience = Patience { timeout: Some(CONNECT_TIMEOUT), ..patience.clone() };
+    let connect = |stand_in: StandIn| {
+        let socket = if stand_in.peer < rank {
+            mailbox.post(stand_in.peer, SUBJECT, &[0; _])?
+        } else {
+            mailbox.collect(stand_in.peer, SUBJECT, &patience)?.1
+        };
+        socket.set_nonblocking(true).and(socket.set_nodelay(true))?;
+        Ok(Connection { stand_in, socket, queue: VecDeque::new(), sent: 0, header: Default::default(), received: 0 })
+    };
+    let (connections, board) = (stand_ins.into_iter().map(connect).collect::<Result<Vec<_>>>(), Arc::downgrade(board));
+    let started = connections.and_then(|connections| in_background("rsrun-relay", move || run(connections, &board)));
+    agree_on_success(host, started)
+}
+
+fn run(mut connections: Vec<Connection>, board: &Weak<Board>) {
+    let mut last_busy = Instant::now();
+    while let Some(board) = board.upgrade().filter(|board| !board.is_aborted() && !connections.is_empty()) {
+        let mut busy = false;
+        connections.retain_mut(|connection| {
+            let progress = connection.progress(&board);
+            busy |= progress.unwrap_or(false);
+            progress.inspect_err(|_| board.mark_gone(connection.stand_in.peer)).is_ok()
+        });
+        if busy {
+            last_busy = Instant::now();
+            continue;
+        }
+        let mut sockets: Vec<PollFd> = connections.iter().map(Connection::interest).collect();
+        let _ = ppoll(&mut sockets, Some((last_busy.elapsed() / 10).min(LONGEST_SLEEP).into()), None);
+    }
+}
+
+const FILLED: u64 = Kind::Filled as u64;
+const FREE: u64 = Kind::Free as u64;
+/// The answer to `FILLED`, from the relay and not from the GPU.
+const DELIVERED: u64 = 2;
+const HEADER_BYTES: usize = 32;
+
+/// A header, which `bytes` of data follow.
+struct Frame {
+    kind: u64,
+    slot: u64,
+    signature: u64,
+    bytes: u64,
+}
+
+impl Frame {
+    fn encode(&self) -> [[u8; 8]; 4] {
+        [self.kind, self.slot, self.signature, self.bytes].map(u64::to_le_bytes)
+    }
+
+    fn decode(header: [[u8; 8]; 4]) -> Frame {
+        let [kind, slot, signature, bytes] = header.map(u64::from_le_bytes);
+        Frame { kind, slot, signature, bytes }
+    }
+}
+
+struct Connection {
+    stand_in: StandIn,
+    socket: TcpStream,
+    queue: VecDeque<Frame>,
+    /// Of the first frame in the queue, with its header.
+    sent: usize,
+    header: [[u8; 8]; 4],
+    received: usize,
+}
+
+/// Whether anything moved. An error ends the connection.
+type Progress = nix::Result<bool>;
+
+impl Connection {
+    fn interest(&self) -> PollFd<'_> {
+        let writing = if self.queue.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
+        PollFd::new(self.socket.as_fd(), PollFlags::POLLIN | writing)
+    }
+
+    fn progress(&mut self, board: &Board) -> Progress {
+        for kind in [FILLED, FREE] {
+            // No kernel sets a flag again before the peer has answered it.
+            for (slot, flag) in self.stand_in.flags()[kind as usize].iter().enumerate() {
+                if flag.set.load(Acquire) != 0 {
+                    flag.set.store(0, Relaxed);
+                    let (signature, bytes) = (flag.signature.load(Relaxed), flag.bytes.load(Relaxed));
+                    self.queue.push_back(Frame { kind, slot: slot as u64, signature, bytes });
+                }
+            }
+        }
+        Ok(self.receive(board)? | self.send()?)
+    }
+
+    fn send(&mut self) -> Progress {
+        let Some(frame) = self.queue.front() else { return Ok(false) };
+        let header = frame.encode();
+        let bytes = match self.sent.checked_sub(HEADER_BYTES) {
+            None => &header.as_flattened()[self.sent..],
+            // SAFETY: the piece is within the slot, which no kernel writes until the peer has freed it.
+            Some(done) => unsafe { &*self.stand_in.piece(self.stand_in.outgoing(), frame, done).ok_or(Errno::EPROTO)? },
+        };
+        // Without the flag, a closed connection would kill the host program with SIGPIPE.
+        let Some(count) = moved(send(self.socket.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL))? else {
+            return Ok(false);
+        };
+        self.sent += count;
+        if self.sent == HEADER_BYTES + frame.bytes as usize {
+            self.queue.pop_front();
+            self.sent = 0;
+        }
+        Ok(true)
+    }
+
+    fn receive(&mut self, board: &Board) -> Progress {
+        let stand_in = &self.stand_in;
+        let room = match self.received.checked_sub(HEADER_BYTES) {
+            None => &mut self.header.as_flattened_mut()[self.received..],
+            // SAFETY: the piece is within the slot, which no kernel reads until its flag is set below.
+            Some(done) => unsafe {
+                &mut *stand_in.piece(stand_in.incoming(), &Frame::decode(self.header), done).ok_or(Errno::EPROTO)?
+            },
+        };
+        let Some(count) = moved(recv(self.socket.as_raw_fd(), room, MsgFlags::empty()))? else { return Ok(false) };
+        self.received += count;
+        let frame = Frame::decode(self.header);
+        if self.received.checked_sub(HEADER_BYTES) != Some(frame.bytes as usize) {
+            return Ok(true);
+        }
+        self.received = 0;
+        let kind = if frame.kind == FILLED { Kind::Filled } else { Kind::Free };
+        let flag = board.flags(stand_in.peer)[kind as usize].get(frame.slot as usize).ok_or(Errno::EPROTO)?;
+        flag.signature.store(frame.signature, Relaxed);
+        if frame.kind == DELIVERED { &flag.delivered } else { &flag.set }.store(1, Release);
+        if frame.kind == FILLED {
+            self.queue.push_back(Frame { kind: DELIVERED, bytes: 0, ..frame });
+        }
+        Ok(true)
+    }
+}
+
+fn moved(outcome: nix::Result<usize>) -> nix::Result<Option<usize>> {
+    match outcome {
+        Ok(0) => Err(Errno::ECONNRESET),
+        Err(Errno::EAGAIN | Errno::EINTR) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

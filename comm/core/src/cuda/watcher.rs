@@ -1,0 +1,64 @@
+//! One thread for the process, which notices that a peer on this node has gone or has registered a buffer. It also
+//! prints failures, because a program that is blocked in CUDA would otherwise hang without a word.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use super::board::Board;
+use super::registry::Registry;
+use crate::{Result, in_background, log};
+
+const TICK: Duration = Duration::from_millis(100);
+
+struct Watched {
+    board: Weak<Board>,
+    registry: Weak<Registry>,
+    /// Ranks, with the paths and inodes of their boards.
+    peers: Vec<(usize, PathBuf, u64)>,
+}
+
+/// The thread runs while this is not empty.
+static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
+
+pub fn watch(board: &Arc<Board>, peers: Vec<(usize, PathBuf)>, registry: Option<&Arc<Registry>>) -> Result<()> {
+    let registry = registry.map_or_else(Weak::new, Arc::downgrade);
+    let peers = peers.into_iter().map(|(peer, path)| path.metadata().map(|file| (peer, path, file.ino())));
+    let entry = Watched { board: Arc::downgrade(board), registry, peers: peers.collect::<std::io::Result<_>>()? };
+    let mut watched = WATCHED.lock().unwrap();
+    if watched.is_empty() {
+        in_background("rsrun-watcher", run)?;
+    }
+    watched.push(entry);
+    Ok(())
+}
+
+fn run() {
+    loop {
+        std::thread::sleep(TICK);
+        let mut watched = WATCHED.lock().unwrap();
+        watched.retain_mut(Watched::look);
+        if watched.is_empty() {
+            return;
+        }
+    }
+}
+
+impl Watched {
+    /// Returns whether to look again.
+    fn look(&mut self) -> bool {
+        let Some(board) = self.board.upgrade().filter(|board| !board.is_aborted()) else { return false };
+        // Unlike a socket, this is not kept alive by the peer's forked workers.
+        let is_gone = |(_, path, inode): &mut (usize, PathBuf, u64)| match path.metadata() {
+            Ok(file) => file.ino() != *inode,
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        };
+        self.peers.extract_if(.., is_gone).for_each(|(peer, ..)| board.mark_gone(peer));
+        self.registry.upgrade().inspect(Registry::look);
+        let Err(failure) = board.health() else { return true };
+        log::warn(&failure.message);
+        false
+    }
+}

@@ -1,0 +1,109 @@
+// A collective as one kernel, for ranks that run at the same time and reach each other's device memory.
+//
+// Every call opens with a header from each rank to every other, which says what the call is. So a mismatch is always
+// seen, and no rank finishes a call before all have finished the one before. Hence two areas for packets, used in
+// turn, are enough: nobody still reads the one that is written next.
+#pragma once
+
+#include "arithmetic.cuh"
+
+// How a large call is spread over the ranks.
+enum Pattern : u32 {
+  PAIRS,    // each sender gives each receiver a block
+  GATHERS,  // every rank gives all the same block
+  SHARES,   // each rank makes its share of the result, and gives that to the receivers
+};
+
+struct Collective {
+  Watch watch;
+  Arithmetic arithmetic;
+  u64 signature;
+  const u8* input;
+  u8* output;
+  u64 bytes;          // of one block
+  u64 input_stride;   // between the blocks for different receivers, or 0 if they get the same
+  u64 output_stride;  // between the blocks from different senders, or 0 if they make one
+  u32 senders, receivers;  // a bit for each rank
+  u32 rank, ranks;
+  Pattern pattern;
+  u32 scales;  // whether the input is multiplied by the factor
+  u32 packets_per_slot;
+  u32 staging_offset;
+  u32 chunk_bytes;
+  // Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
+  u8* inboxes[MAX_RANKS];
+
+  __device__ bool sends(u32 who) const { return senders >> who & 1; }
+  __device__ bool receives(u32 who) const { return receivers >> who & 1; }
+  __device__ bool reduces() const { return output_stride == 0 && senders & (senders - 1); }
+};
+static_assert(sizeof(Collective) == 384, "src/cuda.rs asserts the same size");
+
+constexpr u32 PACKETS_OFFSET = MAX_BLOCKS * MAX_RANKS * sizeof(u64);
+
+// Eight bytes of data. Each half shares a word with the call's number, and an aligned 64-bit access is atomic at
+// system scope. So whoever reads the number has the data too, and no fence is needed.
+struct alignas(16) Packet {
+  u64 low, high;
+
+  __device__ bool is_of(u32 call) const { return u32(low >> 32) == call && u32(high >> 32) == call; }
+  __device__ u64 data() const { return high << 32 | u32(low); }
+};
+
+// The header's packets come first in a slot, and take a whole cache line.
+enum Header { SIGNATURE, INPUT, OUTPUT, HEADER_PACKETS = 8 };
+
+__device__ inline void put(Packet* packet, u64 data, u32 call) {
+  const u64 number = u64(call) << 32;
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" : : "l"(packet), "l"(number | u32(data)), "l"(number | data >> 32) : "memory");
+}
+
+__device__ inline Packet get(const Packet* packet) {
+  Packet seen;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(seen.low), "=l"(seen.high) : "l"(packet) : "memory");
+  return seen;
+}
+
+__device__ inline Packet* packet_slot(const Collective& c, u32 receiver, u32 sender, u32 call) {
+  return reinterpret_cast<Packet*>(c.inboxes[receiver] + PACKETS_OFFSET) + (call % 2 * c.ranks + sender) * c.packets_per_slot;
+}
+
+// Numbers come round again, so the last two calls of every 2^30 wipe the area that they do not use. The numbers start
+// at those two, which makes zeroed memory safe and has every communicator take this path.
+constexpr u32 WIPE_PERIOD = 1 << 30;
+
+// Gives the call its number, and returns false after an abort. Each block keeps a count of its own, so that none
+// changes a word which another has yet to read.
+__device__ inline bool enter(const Collective& c, u32& call) {
+  State& state = *c.watch.state;
+  const u32 earlier = state.calls[blockIdx.x];
+  if (__syncthreads_or(state.dead)) return false;
+  if (threadIdx.x == 0) state.calls[blockIdx.x] = earlier + 1;
+  call = earlier - 2;
+  if (blockIdx.x > 0) return true;
+  if (threadIdx.x >= gridDim.x && threadIdx.x < MAX_BLOCKS) state.calls[threadIdx.x] = earlier + 1;
+  if (earlier % WIPE_PERIOD < 2) {
+    Packet* unused = packet_slot(c, c.rank, 0, call + 1);
+    for (u32 index = threadIdx.x; index < c.ranks * c.packets_per_slot; index += blockDim.x) put(unused + index, 0, call);
+    // No peer writes there before it has this call's header.
+    __threadfence_system();
+    __syncthreads();
+  }
+  return true;
+}
+
+// Awaits the first `PACKETS` of a peer's header. One that is in another call may never send more than the signature.
+template <int PACKETS>
+__device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Packet (&header)[PACKETS]) {
+  const Packet* slot = packet_slot(c, c.rank, peer, call);
+  const bool arrived = await(c.watch, [&] {
+    bool whole = true;
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++) header[i] = get(slot + i);
+#pragma unroll
+    for (int i = 0; i < PACKETS; i++) whole &= header[i].is_of(call);
+    return whole || (header[SIGNATURE].is_of(call) && header[SIGNATURE].data() != c.signature) ? 0 : 1u << peer;
+  });
+  const u64 theirs = header[SIGNATURE].data();
+  return arrived && (theirs == c.signature || disagree(c.watch, peer, c.signature, theirs));
+}

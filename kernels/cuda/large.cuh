@@ -1,0 +1,212 @@
+// Large collectives. If every rank's header offers its buffers, the ranks work straight on each other's. Otherwise
+// the data is pipelined through their inboxes in chunks.
+//
+// A block only ever waits for the blocks with its own number on the peers. Its first warp plans each step's work,
+// with a thread for each rank.
+#pragma once
+
+#include "collective.cuh"
+#include "work.cuh"
+
+constexpr u64 UNREACHABLE = ~0ull;
+// Shares start at multiples of this, so that they are as well aligned as the buffer.
+constexpr u64 SHARE_ALIGNMENT = 512;
+
+// This rank's buffers as each rank addresses them. Either every input is UNREACHABLE, or none.
+struct Offer {
+  u64 input, output;
+};
+
+struct Large {
+  Collective collective;
+  Offer offers[MAX_RANKS];
+};
+
+struct Part {
+  u64 start, bytes;
+};
+
+// The part of a block that `owner` is in charge of.
+__device__ inline Part part_of(const Collective& c, u32 owner) {
+  if (c.pattern != SHARES) return {0, c.bytes};
+  const u64 size = ((c.bytes + SHARE_ALIGNMENT - 1) / SHARE_ALIGNMENT + c.ranks - 1) / c.ranks * SHARE_ALIGNMENT;
+  const u64 start = min(c.bytes, owner * size);
+  return {start, min(size, c.bytes - start)};
+}
+
+// Makes lists of the pointers of those threads that have one.
+__device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* target, int scaled_source) {
+  const u32 sources = __ballot_sync(WHOLE_WARP, source != nullptr), targets = __ballot_sync(WHOLE_WARP, target != nullptr);
+  const u32 below = (1u << lane()) - 1;
+  if (source) fold.sources[__popc(sources & below)] = source;
+  if (target) fold.targets[__popc(targets & below)] = target;
+  if (lane() > 0) return;
+  fold.bytes = sources && targets ? bytes : 0;
+  fold.source_count = __popc(sources);
+  fold.target_count = __popc(targets);
+  fold.scaled_source = scaled_source;
+}
+
+// Each thread has two copies, either of which may be empty. The first ones are scaled if the call scales.
+__device__ inline void plan_copies(const Collective& c, Work& work, Transfer first, Transfer second, u64 longest) {
+  const u32 firsts = __ballot_sync(WHOLE_WARP, first.bytes > 0), seconds = __ballot_sync(WHOLE_WARP, second.bytes > 0);
+  const u32 below = (1u << lane()) - 1;
+  if (first.bytes) work.copies[__popc(firsts & below)] = first;
+  if (second.bytes) work.copies[__popc(firsts) + __popc(seconds & below)] = second;
+  if (lane() > 0) return;
+  work.copy_count = __popc(firsts) + __popc(seconds);
+  work.scaled_copies = c.scales ? __popc(firsts) : 0;
+  work.longest_copy = longest;
+}
+
+// `input` and `output` are those of this thread's rank.
+__device__ inline void plan_direct(const Collective& c, Work& work, const u8* input, u8* output) {
+  const u32 who = lane(), me = c.rank;
+  const Part own = part_of(c, me);
+  const u8* source = nullptr;
+  u8* target = nullptr;
+  Transfer copy = {};
+  if (c.pattern == SHARES) {
+    if (c.sends(who)) source = input + own.start;
+    if (c.receives(who)) target = output + own.start;
+  } else if (c.pattern == GATHERS) {
+    if (who == me) source = input;
+    if (c.receives(who)) target = output + me * c.output_stride;
+  } else if (c.reduces()) {
+    if (c.sends(who)) source = input + me * c.input_stride;
+    if (who == me) target = output;
+  } else if (c.input_stride == 0) {
+    // The senders push to the one receiver, so that all ranks share the work.
+    if (c.receives(who)) copy = {output + me * c.output_stride, c.input, c.bytes};
+  } else if (c.sends(who)) {
+    copy = {c.output + who * c.output_stride, input + me * c.input_stride, c.bytes};
+  }
+  plan_fold(work.fold, own.bytes, source, target, -1);
+  plan_copies(c, work, copy, {}, c.bytes);
+}
+
+// A chunk goes through up to three stages, one in each step and with a barrier between: the senders push it to its
+// owner, the owner folds or copies it, and the receivers pull the result from the owner's own slot. A slot is written
+// every other step and read in the step between.
+__device__ inline void plan_staged(const Collective& c, Work& work, int step) {
+  const u32 who = lane(), me = c.rank;
+  const bool is_peer = who < c.ranks && who != me;
+  const auto chunk_of = [&](u32 owner, int chunk) -> Part {
+    const Part part = part_of(c, owner);
+    const u64 offset = (u64(chunk) * gridDim.x + blockIdx.x) * c.chunk_bytes;
+    if (chunk < 0 || offset >= part.bytes) return {};
+    return {part.start + offset, min(u64(c.chunk_bytes), part.bytes - offset)};
+  };
+  const auto slot = [&](u32 owner, u32 writer, int chunk) {
+    return c.inboxes[owner] + c.staging_offset + ((blockIdx.x * 2 + (chunk & 1)) * c.ranks + writer) * c.chunk_bytes;
+  };
+
+  Transfer push = {}, collect = {};
+  if (is_peer && c.pattern != GATHERS && c.sends(me) && (c.pattern == SHARES || c.receives(who))) {
+    const Part chunk = chunk_of(who, step);
+    push = {slot(who, me, step), c.input + who * c.input_stride + chunk.start, chunk.bytes};
+  }
+
+  const Part own = chunk_of(me, step - 1);
+  const u8* pushed = who == me ? c.input + me * c.input_stride + own.start : slot(me, who, step - 1);
+  const u8* source = nullptr;
+  u8* target = nullptr;
+  if (c.pattern == PAIRS && !c.reduces() && !c.scales) {
+    if (c.sends(who) && c.receives(me)) collect = {c.output + who * c.output_stride + own.start, pushed, own.bytes};
+  } else {
+    if (c.pattern == GATHERS ? who == me : c.sends(who)) source = pushed;
+    if (who == 0 && c.receives(me)) target = c.output + me * c.output_stride + own.start;
+    if (who == 1 && c.pattern != PAIRS) target = slot(me, me, step - 1);
+  }
+
+  if (is_peer && c.pattern != PAIRS && c.receives(me)) {
+    const Part chunk = chunk_of(who, step - 2);
+    collect = {c.output + who * c.output_stride + chunk.start, slot(who, who, step - 2), chunk.bytes};
+  }
+  plan_fold(work.fold, own.bytes, source, target, c.scales ? int(me) : -1);
+  plan_copies(c, work, push, collect, c.chunk_bytes);
+}
+
+// The first warp's half of a barrier between this block and its peers.
+struct Barrier {
+  const Collective& c;
+  u64 passed;
+
+  __device__ bool is_peer() const { return lane() < c.ranks && lane() != c.rank; }
+  __device__ u64* flag(u32 owner, u32 writer) const { return reinterpret_cast<u64*>(c.inboxes[owner]) + blockIdx.x * MAX_RANKS + writer; }
+
+  __device__ void arrive() {
+    passed++;
+    if (is_peer()) release(flag(lane(), c.rank), passed);
+  }
+
+  __device__ bool wait() const {
+    return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); });
+  }
+};
+
+// Learns the buffers of this thread's rank. The fence and the acquire make what earlier kernels wrote to them visible,
+// and keep this call's writes behind those kernels' reads. The inboxes need neither: a header comes from a rank whose
+// last kernel has ended, so its loads from them have returned, and its stores were released by a barrier.
+__device__ inline bool exchange_headers(const Large& large, u32 call, u64& input, u64& output) {
+  const Collective& c = large.collective;
+  const u32 peer = lane();
+  input = large.offers[peer].input;
+  output = large.offers[peer].output;
+  if (peer >= c.ranks || peer == c.rank) return true;
+  if (blockIdx.x == 0) {
+    Packet* header = packet_slot(c, peer, c.rank, call);
+    if (input != UNREACHABLE) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    put(header + INPUT, input, call);
+    put(header + OUTPUT, output, call);
+    put(header + SIGNATURE, c.signature, call);
+  }
+  Packet header[3];
+  if (!await_header(c, peer, call, header)) return false;
+  input = header[INPUT].data();
+  output = header[OUTPUT].data();
+  if (input != UNREACHABLE) acquire(&packet_slot(c, c.rank, peer, call)[SIGNATURE].low);
+  return true;
+}
+
+// After an abort the program may reuse its buffers, so a peer that comes late must not find them on offer.
+__device__ inline void withdraw_header(const Collective& c, u32 call) {
+  if (threadIdx.x < c.ranks && threadIdx.x != c.rank) put(packet_slot(c, threadIdx.x, c.rank, call) + INPUT, 0, call - 1);
+}
+
+extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const __grid_constant__ Large large) {
+  __shared__ Work work;
+  __shared__ u32 taken;
+  const Collective& c = large.collective;
+  await_earlier_kernels();
+  const bool plans = threadIdx.x < WARP;
+  Barrier barrier = {c, c.watch.state->barriers[blockIdx.x]};
+  u32 call;
+  if (!enter(c, call)) return;
+
+  u64 input = 0, output = 0;
+  if (!__syncthreads_and(!plans || exchange_headers(large, call, input, output))) return withdraw_header(c, call);
+  const bool direct = __syncthreads_and(input != UNREACHABLE);
+  const u64 stride = u64(gridDim.x) * c.chunk_bytes;
+  const int chunks = (part_of(c, 0).bytes + stride - 1) / stride;
+  const int first = c.pattern == GATHERS, last = direct ? first : chunks + (c.pattern != PAIRS);
+  for (int step = first; step <= last; step++) {
+    bool fine = true;
+    if (plans) {
+      if (step > first) barrier.arrive();
+      direct ? plan_direct(c, work, reinterpret_cast<u8*>(input), reinterpret_cast<u8*>(output)) : plan_staged(c, work, step);
+      taken = 0;
+      if (step > first) fine = barrier.wait();
+    }
+    if (!__syncthreads_and(fine)) return;
+    perform(work, c.arithmetic, direct ? blockIdx.x : 0, direct ? gridDim.x : 1, &taken);
+    __syncthreads();
+  }
+  if (!plans) return;
+  // The buffers are the program's again once no peer reads or writes them.
+  if (direct) {
+    barrier.arrive();
+    barrier.wait();
+  }
+  if (threadIdx.x == 0) c.watch.state->barriers[blockIdx.x] = barrier.passed;
+}

@@ -1,0 +1,132 @@
+// Small collectives in one shot: each thread sends eight bytes to every receiver as packets, and awaits the same
+// eight bytes from every sender. Block 0 checks the headers meanwhile.
+#pragma once
+
+#include "collective.cuh"
+
+constexpr int SMALL_THREADS = 256;
+// So many loads are in flight at once.
+constexpr int BATCH = 8;
+
+__device__ __noinline__ u64 load_bytes(const u8* from, u32 bytes) {
+  u64 word = 0;
+  for (u32 i = 0; i < bytes; i++) word |= u64(from[i]) << 8 * i;
+  return word;
+}
+
+__device__ __noinline__ void store_bytes(u8* into, u64 word, u32 bytes) {
+  for (u32 i = 0; i < bytes; i++) into[i] = word >> 8 * i;
+}
+
+__device__ inline bool is_word(const u8* address, u32 bytes) { return bytes == 8 && reinterpret_cast<u64>(address) % 8 == 0; }
+
+__device__ inline u64 load_word(const u8* from, u32 bytes) {
+  return is_word(from, bytes) ? __ldcg(reinterpret_cast<const u64*>(from)) : load_bytes(from, bytes);
+}
+
+__device__ inline void store_word(u8* into, u64 word, u32 bytes) {
+  is_word(into, bytes) ? __stcg(reinterpret_cast<u64*>(into), word) : store_bytes(into, word, bytes);
+}
+
+__device__ __noinline__ u64 scale_word(const Arithmetic& arithmetic, u64 word) {
+  with_type(arithmetic.type, [&](auto type) { Total<decltype(type), u64, 1>::scale(arithmetic, &word); });
+  return word;
+}
+
+__device__ inline u64 fold_words(const Arithmetic& arithmetic, const u64* words, u32 count) {
+  u64 result;
+  with_type(arithmetic.type, [&](auto type) {
+    Total<decltype(type), u64, 1> total = {};
+#pragma unroll 1
+    for (u32 index = 0; index < count; index++) total.absorb(arithmetic.op, index == 0, words + index);
+    total.finish(arithmetic.op, count, &result);
+  });
+  return result;
+}
+
+// Fills in the words of the peers that send.
+__device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u64* words) {
+  const Packet* first = packet_slot(c, c.rank, 0, call) + HEADER_PACKETS + index;
+  for (u32 base = 0; base < c.ranks; base += BATCH) {
+    u32 missing = (c.senders & ~(1u << c.rank)) >> base & ((1 << BATCH) - 1);
+    const bool arrived = await(c.watch, [&] {
+      Packet seen[BATCH] = {};
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        if (missing >> i & 1) seen[i] = get(first + (base + i) * c.packets_per_slot);
+      }
+#pragma unroll
+      for (int i = 0; i < BATCH; i++) {
+        if (missing >> i & 1 && seen[i].is_of(call)) {
+          words[base + i] = seen[i].data();
+          missing ^= 1 << i;
+        }
+      }
+      return missing << base;
+    });
+    if (!arrived) return false;
+  }
+  return true;
+}
+
+// Fills in what this rank has for each receiver; with no stride, only in its own place.
+__device__ inline void load_words(const Collective& c, u32 index, u64* words) {
+  const u32 bytes = min(8ull, c.bytes - 8 * index);
+  const u8* from = c.input + 8 * index;
+  if (c.input_stride == 0) {
+    words[c.rank] = load_word(from, bytes);
+    return;
+  }
+  for (u32 base = 0; base < c.ranks; base += BATCH) {
+    u64 batch[BATCH] = {};
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) {
+      if (base + i < c.ranks) batch[i] = load_word(from + (base + i) * c.input_stride, bytes);
+    }
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) words[base + i] = batch[i];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const __grid_constant__ Collective c) {
+  u64 words[MAX_RANKS];
+  const u32 count = (c.bytes + 7) / 8;
+  u32 index = (blockIdx.x - 1) * SMALL_THREADS + threadIdx.x;
+  const bool sends = blockIdx.x > 0 && c.sends(c.rank);
+  await_earlier_kernels();
+  // Block 0 does so by ending, once all peers have begun. A waiting kernel could keep another communicator's off the GPU.
+  if (blockIdx.x > 0) admit_next_kernel();
+  if (sends && index < count) load_words(c, index, words);
+  u32 call;
+  if (!enter(c, call)) return;
+  if (blockIdx.x == 0) {
+    const u32 peer = threadIdx.x;
+    if (peer >= c.ranks || peer == c.rank) return;
+    put(packet_slot(c, peer, c.rank, call) + SIGNATURE, c.signature, call);
+    Packet header[1];
+    await_header(c, peer, call, header);
+    return;
+  }
+  for (const u32 start = index; index < count; index += (gridDim.x - 1) * SMALL_THREADS) {
+    if (sends) {
+      if (index != start) load_words(c, index, words);
+      const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
+      for (u32 who = first; c.scales && who < last; who++) words[who] = scale_word(c.arithmetic, words[who]);
+      for (u32 peers = c.receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
+        const u32 peer = __ffs(peers) - 1;
+        put(packet_slot(c, peer, c.rank, call) + HEADER_PACKETS + index, words[c.input_stride ? peer : c.rank], call);
+      }
+    }
+    if (!c.receives(c.rank)) continue;
+    if (!receive_words(c, call, index, words)) return;
+    const u32 bytes = min(8ull, c.bytes - 8 * index);
+    if (c.reduces()) {
+      store_word(c.output + 8 * index, fold_words(c.arithmetic, words, c.ranks), bytes);
+      continue;
+    }
+    for (u32 senders = c.senders; senders; senders &= senders - 1) {
+      const u32 sender = __ffs(senders) - 1;
+      store_word(c.output + sender * c.output_stride + 8 * index, words[sender], bytes);
+    }
+  }
+}
