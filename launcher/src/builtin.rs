@@ -42,6 +42,7 @@ pub fn run_rank(program: &[OsString], vars: &Vars) -> Result<i32> {
     match program.first().and_then(|name| name.to_str()) {
         Some("bench") => crate::bench::run_rank(&Parser::parse_from(program)),
         Some("doctor") => crate::doctor::run_rank(vars),
+        Some("tune") => crate::tune::run_rank(&Parser::parse_from(program)),
         _ => bail!("{RANK_ARGUMENT} is for rsrun's own use"),
     }
 }

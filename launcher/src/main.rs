@@ -24,6 +24,7 @@ mod store_command;
 mod submit;
 mod text_file;
 mod topology;
+mod tune;
 mod vars;
 mod verdict;
 mod yaml;
@@ -70,6 +71,7 @@ fn run() -> Result<i32> {
         Invocation::Submit(options) => submit::run(&options, &vars),
         Invocation::Bench => bench::launch(&arguments[2..], vars),
         Invocation::Doctor => doctor::launch(&arguments[2..], vars),
+        Invocation::Tune => tune::launch(&arguments[2..], vars),
         Invocation::Launch(options) => start_job(*options, vars),
     }
 }

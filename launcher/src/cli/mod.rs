@@ -21,6 +21,7 @@ pub enum Invocation {
     Status(StatusOptions),
     Store(StoreOptions),
     Submit(SubmitOptions),
+    Tune,
 }
 
 /// `arguments` excludes the program's name. Help, completions and bad usage end the process here.
@@ -31,6 +32,7 @@ pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
         Some("status") => return Invocation::Status(StatusOptions::parse_from(arguments)),
         Some("store") => return Invocation::Store(StoreOptions::parse_from(arguments)),
         Some("submit") => return Invocation::Submit(SubmitOptions::parse_from(arguments)),
+        Some("tune") => return Invocation::Tune,
         _ => {}
     }
     let options = parse_launch(arguments, vars).unwrap_or_else(|error| error.exit());
