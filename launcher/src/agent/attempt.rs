@@ -15,6 +15,7 @@ use super::autopsy::{ERROR_FILE, Record};
 use super::ranks::{Progress, Ranks};
 use super::routes::{self, Writer};
 use super::{Equipment, Member, last_words, sleep_until};
+use crate::cli::Comm;
 use crate::lookout::{Lookout, hooks};
 use crate::output::pump;
 use crate::process::signals::Interruption;
@@ -37,7 +38,8 @@ impl Member {
         let (all_ended, end_of_ranks) = io::pipe()?;
         let mut ranks = Ranks::new(self.agent.options.shutdown_timeout());
         let records = self.start_ranks(assignment, &mut ranks, &lookout, Arc::new(all_ended))?;
-        self.watch(&mut ranks, &lookout).await?;
+        let watches_shim = self.agent.options.comm != Comm::Vendor && assignment.first_rank == 0;
+        self.watch(&mut ranks, &lookout, watches_shim).await?;
         drop(end_of_ranks);
         self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
         Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
@@ -116,7 +118,7 @@ impl Member {
     }
 
     /// Returns when no process is left.
-    async fn watch(&mut self, ranks: &mut Ranks, lookout: &Lookout) -> Result<()> {
+    async fn watch(&mut self, ranks: &mut Ranks, lookout: &Lookout, watches_shim: bool) -> Result<()> {
         let mut child_ended = signal(SignalKind::child())?;
         let patience = self.agent.options.patience();
         let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
@@ -148,6 +150,9 @@ impl Member {
                 () = sleep_until(Some(next_patrol)) => {
                     next_patrol = Instant::now() + interval;
                     lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
+                    if let Some(cause) = watches_shim.then(|| lookout.patrol_shim()).flatten() {
+                        self.say(&format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
+                    }
                 }
                 _ = child_ended.recv() => {}
                 interruption = self.interruptions.next() => match interruption {

@@ -31,7 +31,6 @@ pub struct State {
     moved: bool,
     pub call: Option<Call>,
     pub collectives: Option<u64>,
-    pub library: Option<String>,
 }
 
 /// How to get a stack without the GIL: the signal makes the hook's thread write it to the pipe.
@@ -46,7 +45,12 @@ pub struct StackDump {
 enum News {
     Hello(StackDump),
     Answer(Option<State>),
-    Exiting { raised: Option<String>, state: State },
+    /// From the collective library, in any program.
+    ServedBy(String),
+    Exiting {
+        raised: Option<String>,
+        state: State,
+    },
 }
 
 #[derive(Deserialize)]
@@ -92,6 +96,8 @@ pub struct Hooks {
     /// Anyone on the machine can see the socket's name, but only the ranks know this.
     secret: String,
     by_rank: Vec<Vec<Hook>>,
+    /// Which library serves each rank's NCCL calls, once it has made a communicator.
+    pub libraries: Vec<Option<String>>,
     buffer: Vec<u8>,
 }
 
@@ -101,7 +107,14 @@ impl Hooks {
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
         let by_rank = (0..ranks).map(|_| Vec::new()).collect();
-        Ok(Hooks { socket, name, secret: random_id()?, by_rank, buffer: vec![0; MAX_MESSAGE_BYTES] })
+        Ok(Hooks {
+            socket,
+            name,
+            secret: random_id()?,
+            by_rank,
+            libraries: vec![None; ranks],
+            buffer: vec![0; MAX_MESSAGE_BYTES],
+        })
     }
 
     pub fn socket(&self) -> &UnixDatagram {
@@ -143,6 +156,10 @@ impl Hooks {
     fn note(&mut self, Message { key, pid, news }: Message, address: SocketAddr) -> Option<usize> {
         let index: usize = key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
         let hooks = self.by_rank.get_mut(index)?;
+        if let News::ServedBy(library) = news {
+            self.libraries[index] = Some(library);
+            return None;
+        }
         let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
         if !hooks.iter().any(is_sender) {
             // A process that has replaced itself keeps its pid.
@@ -172,7 +189,7 @@ impl Hooks {
                 (hook.is_exiting, hook.raised) = (true, raised);
                 return self.of(index).filter(|speaker| speaker.pid == pid).map(|_| index);
             }
-            News::Exiting { .. } => {}
+            News::Exiting { .. } | News::ServedBy(_) => {}
         }
         None
     }

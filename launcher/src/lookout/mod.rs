@@ -4,6 +4,7 @@ mod activity;
 pub mod fault_dump;
 pub mod hooks;
 mod out_of_memory;
+mod shim;
 mod sockets;
 
 use std::fs::File;
@@ -23,6 +24,7 @@ use crate::agent::last_words;
 use activity::Families;
 use hooks::{Hook, Hooks};
 use out_of_memory::KillCounter;
+use shim::ShimWatch;
 
 const CPU_SAMPLE: Duration = Duration::from_millis(200);
 const ANSWER_PATIENCE: Duration = Duration::from_millis(800);
@@ -43,6 +45,7 @@ struct Shared {
     /// Ranks whose exit notice has not been passed on.
     exiting: Vec<usize>,
     kills: KillCounter,
+    shim: ShimWatch,
     reported_wait: Option<Instant>,
 }
 
@@ -58,7 +61,8 @@ impl Lookout {
         let hooks = Hooks::open(ranks)?;
         let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
         let (ranks, kills) = (vec![Rank::default(); ranks], KillCounter::open());
-        let shared = Shared { hooks, ranks, exiting: Vec::new(), kills, reported_wait: None };
+        let shared =
+            Shared { hooks, ranks, exiting: Vec::new(), kills, shim: ShimWatch::default(), reported_wait: None };
         Ok(Lookout { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
     }
 
@@ -118,6 +122,13 @@ impl Lookout {
         })
     }
 
+    /// Returns, once, why the first rank's NCCL calls pass our library by. It is to be called on each patrol.
+    pub fn patrol_shim(&self) -> Option<String> {
+        let mut shared = self.lock();
+        let rank = shared.ranks.first()?.pid.filter(|_| shared.hooks.libraries[0].is_none())?;
+        shared.shim.patrol(rank)
+    }
+
     /// Takes at most a second.
     pub async fn look(&self) -> Sighting {
         let start = Instant::now();
@@ -166,7 +177,7 @@ impl Lookout {
                 stack: None,
                 blames_peer: raised.as_deref().is_some_and(last_words::blames_a_peer),
                 raised,
-                library: hook.and_then(|hook| hook.state.library.clone()),
+                library: shared.hooks.libraries[index].clone(),
                 sockets: table.of(&family, self.store_port),
                 condition,
             });
