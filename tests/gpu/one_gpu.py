@@ -1,0 +1,32 @@
+"""Starts jobs whose ranks share a GPU."""
+
+import os
+import sys
+from pathlib import Path
+
+from harness import rsrun
+
+HERE = Path(__file__).parent
+CASES = HERE / "torch_cases.py"
+NCCL = Path(os.environ["NCCL_HOME"]).absolute() / "lib/libnccl.so.2"
+# PyTorch's own NCCL may be too old to take several ranks on one GPU.
+RECENT_NCCL = {"RSRUN_NCCL_LIBRARY": NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": 1}
+# What ranks with a GPU each do. On one GPU it is right too, but slow.
+SPINNING = {"RSRUN_GPU_WAIT": "kernel"}
+os.environ["PYTHON_EXEC"] = sys.executable
+
+
+def on_one_gpu(ranks, *program, **options):
+    return rsrun("--share-gpus", "--nproc-per-node", ranks, *program, **options)
+
+
+def said(result, prefix):
+    return [line.removeprefix(prefix) for line in result.stdout.splitlines() if line.startswith(prefix)]
+
+
+def servers(result):
+    return said(result, "served by ")
+
+
+def library_path(*directories):
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, [*map(str, directories), os.environ.get("LD_LIBRARY_PATH")]))}

@@ -1,0 +1,81 @@
+"""NVIDIA's nccl-tests, unmodified and linked against NVIDIA's library."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from harness import rsrun
+from one_gpu import NCCL, RECENT_NCCL, SPINNING, library_path
+
+BUILD = Path(os.environ["NCCL_TESTS"]).absolute()
+PROGRAMS = "all_reduce reduce reduce_scatter all_gather broadcast alltoall alltoallv gather scatter sendrecv hypercube"
+DETAILS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "/dev/stderr"}
+ONCE = "-n 1 -w 0 -c 1 -T 100".split()
+
+
+def check(program, ranks, flags, env, comm="bundled", under=(), first_on_path=()):
+    env = {"NCCL_TESTS_DEVICE": 0, **DETAILS, **library_path(*first_on_path, NCCL.parent), **env}
+    command = ["mpiexec", "-n", ranks, *under, BUILD / f"{program}_perf", *ONCE, *flags.split()]
+    result = rsrun(f"--comm={comm}", "--no-python", *command, env=env)
+    rows = [line.split() for line in result.stdout.splitlines() if re.match(r" +\d+ +\d+ +[a-z]", line)]
+    assert rows and all(row[-5] == "0" and row[-1] in ("0", "N/A") for row in rows), result.stdout
+    assert "Out of bounds values : 0 OK" in result.stdout
+    return result
+
+
+def check_ours(program, ranks, *arguments, **options):
+    result = check(program, ranks, *arguments, **options)
+    assert len(re.findall(r"rsrun: rank \d on GPU 0", result.stderr)) == ranks
+    return result
+
+
+@pytest.mark.parametrize("program", PROGRAMS.split())
+def test_every_type_and_operator(program):
+    operators = "all" if "reduce" in program else "sum"
+    check_ours(program, 3 if program == "all_reduce" else 2, f"-b 1K -e 4M -f 4096 -d all -o {operators}", {})
+
+
+@pytest.mark.parametrize("program", PROGRAMS.split())
+def test_graphs_groups_and_misaligned_buffers(program):
+    check_ours(program, 2, "-b 8 -e 128M -f 64 -d half -G 2 -m 3 -u 1", {})
+
+
+@pytest.mark.parametrize(
+    ("program", "flags"),
+    [
+        ("all_reduce", "-d all -o avg"),
+        ("all_reduce", "-o all"),
+        ("reduce_scatter", "-G 2 -m 2 -u 1"),
+        ("all_gather", "-G 2 -m 2 -R 1"),
+    ],
+)
+def test_spinning_kernels(program, flags):
+    check_ours(program, 2, f"-b 1K -e 1M -f 1024 {flags}", SPINNING)
+
+
+@pytest.mark.parametrize(
+    ("program", "flags", "env"),
+    [
+        ("all_reduce", "-u 1 -d half", {}),
+        ("all_reduce", "-u 1 -d half", SPINNING),
+        ("all_reduce", "-R 1 -N 5", SPINNING),
+        ("alltoall", "-d uint8 -u 1", SPINNING),
+        ("sendrecv", "-d uint8 -u 1", {}),
+    ],
+)
+def test_memcheck(program, flags, env):
+    result = check_ours(
+        program, 2, f"-b 2002 -e 3M -f 1100 {flags}", env, under=["compute-sanitizer", "--tool=memcheck"]
+    )
+    assert result.stdout.count("ERROR SUMMARY: 0 errors") == 2, result.stdout
+
+
+def test_a_native_program_is_forwarded_when_the_links_fail(lossy_driver):
+    result = check("all_reduce", 2, "-b 1M -e 1M", RECENT_NCCL, "auto", first_on_path=[lossy_driver])
+    assert "NVIDIA's library serves a communicator" in result.stderr
+
+
+def test_windows_are_registered_with_nvidias_library():
+    result = check_ours("all_reduce", 2, "-b 1M -e 1M -R 2", RECENT_NCCL, "auto")
+    assert "Init COMPLETE" in result.stderr

@@ -1,0 +1,194 @@
+"""Programs whose ranks share one process, and so run on the GPU at the same time. It runs the one that is named."""
+
+import sys
+import threading
+import time
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+import torch
+from nccl_binding import (
+    F32,
+    INVALID_USAGE,
+    REMOTE_ERROR,
+    SUM,
+    TYPES,
+    Nccl,
+    Ranks,
+    check_every_collective,
+    check_split_shrink_and_grow,
+    reduced,
+)
+
+GPU = "cuda:0"
+SMALL, LARGE = 1001, 3_000_001
+nccl = Nccl("libnccl.so.2")
+
+
+def ranks_on_gpu(ranks):
+    return Ranks(nccl, nccl.communicators(ranks), GPU)
+
+
+def in_place(tensors, operator=SUM):
+    return lambda rank: (tensors[rank], tensors[rank], c_size_t(tensors[rank].numel()), F32, operator)
+
+
+def holds(tensor, value):
+    return bool((tensor == value).all())
+
+
+def await_failure(comm):
+    while not (code := nccl.number("CommGetAsyncError", comm)):
+        time.sleep(0.01)
+    return code, nccl.last_error()
+
+
+def collectives():
+    for ranks in 1, 2, 3, 4, 8:
+        with ranks_on_gpu(ranks) as group:
+            for seed in range(12):
+                check_every_collective(group, 120 * ranks + seed, [0, 1, 7, 1000, 7001])
+                check_every_collective(group, 120 * ranks + 12 + seed, [70_001, 300_000, 1_200_003])
+
+
+def fp8_sums():
+    every = torch.arange(256, dtype=torch.uint8)
+    with ranks_on_gpu(2) as group:
+        for code in 10, 11:
+            inputs = torch.cartesian_prod(every, every).T.contiguous().view(TYPES[code])
+            data = inputs.to(GPU)
+            group.run("AllReduce", lambda rank, d=data, code=code: (d[rank], d[rank], c_size_t(1 << 16), code, SUM))
+            expected = reduced(inputs, SUM).float()
+            torch.testing.assert_close(data[1].cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def factors():
+    with ranks_on_gpu(3) as group:
+        on_device = torch.tensor([2.0, 3.0, 4.0], device=GPU)
+        for count, residence in (SMALL, 0), (SMALL, 1), (LARGE, 0), (LARGE, 1):
+            operators = [c_int() for _ in group.comms]
+            for rank, comm in enumerate(group.comms):
+                factor = on_device[rank].cpu() if residence else on_device[rank]
+                nccl.RedOpCreatePreMulSum(byref(operators[rank]), factor, F32, residence, comm)
+            data, shares = torch.ones(3, count, device=GPU), torch.zeros(3, count // 3, device=GPU)
+            group.run("AllReduce", lambda rank, d=data, op=operators: in_place(d, op[rank])(rank))
+            group.run("ReduceScatter", lambda r, d=data, s=shares, op=operators: (d[r], *in_place(s, op[r])(r)[1:]))
+            assert holds(data, 9) and holds(shares, 81)
+
+
+def more_than_two_billion_elements():
+    count = 2**31 + 1001
+    data = torch.ones(2, count, dtype=torch.uint8, device=GPU)
+    with ranks_on_gpu(2) as group:
+        group.run("AllReduce", lambda rank: (data[rank], data[rank], c_size_t(count), 1, SUM))
+    assert holds(data, 2)
+
+
+def messages():
+    sizes = [1, 5_000_001, 0, 1000] + [3] * 60
+    sent = torch.randn(3, 3, sum(sizes), device=GPU)
+    received = torch.zeros_like(sent)
+    with ranks_on_gpu(3) as group:
+        group.wait()
+        with nccl.group():
+            for rank, (comm, stream) in enumerate(zip(group.comms, group.streams, strict=True)):
+                for name, buffers in ("Send", sent), ("Recv", received):
+                    for peer in range(3):
+                        for part in buffers[rank, peer].split(sizes):
+                            getattr(nccl, name)(part, c_size_t(len(part)), F32, peer, comm, stream)
+        group.wait()
+    assert torch.equal(received, sent.transpose(0, 1))
+
+
+def several_streams_and_communicators():
+    data = torch.ones(2, 2, LARGE, device=GPU)
+    with ranks_on_gpu(2) as first, ranks_on_gpu(2) as second:
+        first_again = Ranks(nccl, first.comms, GPU)
+        first.wait()
+        for _ in range(5):
+            with nccl.group():
+                first.start("AllReduce", in_place(data[0]))
+                second.start("AllReduce", in_place(data[1]))
+            first_again.start("AllReduce", in_place(data[0]))
+        first.wait()
+    assert holds(data[0], 2**10) and holds(data[1], 2**5)
+
+
+def graphs():
+    small, large, passed = (torch.ones(2, count, device=GPU) for count in (SMALL, LARGE, LARGE))
+    with ranks_on_gpu(2) as group:
+        streams = [torch.cuda.ExternalStream(stream.value) for stream in group.streams]
+        captured = [torch.cuda.CUDAGraph() for _ in streams]
+        for rank, (comm, stream) in enumerate(zip(group.comms, group.streams, strict=True)):
+            with torch.cuda.graph(captured[rank], stream=streams[rank]):
+                for tensors in small, small, large:
+                    nccl.AllReduce(*in_place(tensors)(rank), comm, stream)
+                with nccl.group():
+                    nccl.Send(large[rank], c_size_t(LARGE), F32, 1 - rank, comm, stream)
+                    nccl.Recv(passed[rank], c_size_t(LARGE), F32, 1 - rank, comm, stream)
+        elsewhere = Ranks(nccl, group.comms, GPU)
+        group.wait()
+        for _ in range(3):
+            for graph, stream in zip(captured, streams, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+            elsewhere.start("AllReduce", in_place(small))
+        group.wait()
+    assert holds(small, 2**9) and holds(large, 8) and holds(passed, 8)
+
+
+def life_cycle():
+    check_split_shrink_and_grow(nccl, GPU)
+    nccl.CommInitAll(comms := (c_void_p * 2)(), 2, (c_int * 2)(0, 0))
+    with Ranks(nccl, [c_void_p(comm) for comm in comms], GPU) as group:
+        assert group.gathered([1, 2]) == [[1, 2]] * 2
+        nccl.CommMemStats(group.comms[0], 3, byref(total := c_uint64()))
+        assert 0 < total.value < 80 << 20
+
+
+def abort():
+    data = torch.ones(LARGE, device=GPU)
+    for name, arguments in [
+        ("AllReduce", (data, data, c_size_t(SMALL), F32, SUM)),
+        ("AllReduce", (data, data, c_size_t(LARGE), F32, SUM)),
+        ("Recv", (data, c_size_t(LARGE), F32, 1)),
+    ]:
+        group = ranks_on_gpu(2)
+        for _ in range(20):
+            getattr(nccl, name)(*arguments, group.comms[0], group.streams[0])
+        assert not torch.cuda.ExternalStream(group.streams[0].value).query()
+        (timer := threading.Timer(0.2, nccl.CommAbort, [group.comms[0]])).start()
+        torch.cuda.synchronize()
+        timer.join()
+        assert holds(data, 1)
+        # The peer comes late, and finds nobody.
+        nccl.Recv(data, c_size_t(SMALL), F32, 0, group.comms[1], group.streams[1])
+        code, text = await_failure(group.comms[1])
+        assert code == REMOTE_ERROR and "rank 0 closed its connection" in text, text
+        nccl.CommAbort(group.comms[1])
+        torch.cuda.synchronize()
+
+
+def mismatches():
+    data = torch.ones(2, LARGE, device=GPU)
+    for counts, codes, shown in [
+        ((SMALL, SMALL), (F32, 2), "AllReduce of 1001 i32"),
+        ((SMALL, LARGE), (F32, F32), "AllReduce of 3000001 f32"),
+        ((LARGE, LARGE - 1), (F32, F32), "AllReduce of 3000000 f32"),
+    ]:
+        group = ranks_on_gpu(2)
+        group.start(
+            "AllReduce", lambda rank, n=counts, t=codes: (data[rank], data[rank], c_size_t(n[rank]), t[rank], SUM)
+        )
+        code, text = await_failure(group.comms[0])
+        assert code == INVALID_USAGE and f"but rank 1 is in {shown}" in text, text
+        # Nothing that follows in the stream may see the output.
+        assert not torch.cuda.ExternalStream(group.streams[0].value).query()
+        for comm in group.comms:
+            nccl.CommAbort(comm)
+        group.wait()
+
+
+torch.cuda.init()
+for case in sys.argv[1:]:
+    globals()[case]()
+print("checked")
