@@ -105,7 +105,8 @@ void check_result(const std::string& name, size_t bytes) {
   CHECK(cudaDeviceSynchronize());
   on_ranks([&](Rank& rank) { call(name, rank, bytes, 0); });
   CHECK(cudaDeviceSynchronize());
-  CHECK(cudaMemcpy(data.data(), name == "all_reduce" ? ranks[last].input : ranks[last].output, bytes, cudaMemcpyDefault));
+  const float* result = name == "all_reduce" ? ranks[last].input : ranks[last].output;
+  CHECK(cudaMemcpy(data.data(), result, bytes, cudaMemcpyDefault));
   for (size_t index = 0; index < (name == "reduce_scatter" ? block : count); index++) {
     const float expected = name == "all_reduce"       ? value(0, index) * size + size * last / 2
                            : name == "reduce_scatter" ? value(0, last * block + index) * size + size * last / 2

@@ -71,7 +71,8 @@ struct Total {
 
   // The product is rounded to T, as in the copies that the peers get, so that all ranks add the same numbers.
   __device__ static void scale(const Arithmetic& arithmetic, Word* words) {
-    const Wide factor(*static_cast<const T*>(arithmetic.factor_address ? arithmetic.factor_address : &arithmetic.factor));
+    const void* place = arithmetic.factor_address ? arithmetic.factor_address : &arithmetic.factor;
+    const Wide factor(*static_cast<const T*>(place));
     T elements[N];
     memcpy(elements, words, sizeof(elements));
 #pragma unroll

@@ -55,17 +55,20 @@ enum Header { SIGNATURE, INPUT, OUTPUT, HEADER_PACKETS = 8 };
 
 __device__ inline void put(Packet* packet, u64 data, u32 call) {
   const u64 number = u64(call) << 32;
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" : : "l"(packet), "l"(number | u32(data)), "l"(number | data >> 32) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};"
+               : : "l"(packet), "l"(number | u32(data)), "l"(number | data >> 32) : "memory");
 }
 
 __device__ inline Packet get(const Packet* packet) {
   Packet seen;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(seen.low), "=l"(seen.high) : "l"(packet) : "memory");
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(seen.low), "=l"(seen.high) : "l"(packet) : "memory");
   return seen;
 }
 
 __device__ inline Packet* packet_slot(const Collective& c, u32 receiver, u32 sender, u32 call) {
-  return reinterpret_cast<Packet*>(c.inboxes[receiver] + PACKETS_OFFSET) + (call % 2 * c.ranks + sender) * c.packets_per_slot;
+  return reinterpret_cast<Packet*>(c.inboxes[receiver] + PACKETS_OFFSET) +
+         (call % 2 * c.ranks + sender) * c.packets_per_slot;
 }
 
 // Numbers come round again, so the last two calls of every 2^30 wipe the area that they do not use. The numbers start
@@ -84,7 +87,9 @@ __device__ inline bool enter(const Collective& c, u32& call) {
   if (threadIdx.x >= gridDim.x && threadIdx.x < MAX_BLOCKS) state.calls[threadIdx.x] = earlier + 1;
   if (earlier % WIPE_PERIOD < 2) {
     Packet* unused = packet_slot(c, c.rank, 0, call + 1);
-    for (u32 index = threadIdx.x; index < c.ranks * c.packets_per_slot; index += blockDim.x) put(unused + index, 0, call);
+    for (u32 index = threadIdx.x; index < c.ranks * c.packets_per_slot; index += blockDim.x) {
+      put(unused + index, 0, call);
+    }
     // No peer writes there before it has this call's header.
     __threadfence_system();
     __syncthreads();

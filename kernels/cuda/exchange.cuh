@@ -38,7 +38,8 @@ static_assert(sizeof(Exchange) == 3880, "src/cuda.rs asserts the same size");
 
 // The two sides may have different numbers of blocks, which must divide LANES: the first piece that has not arrived
 // is always the next one of some block on each side.
-extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4) rsrun_exchange(const __grid_constant__ Exchange exchange) {
+extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4)
+    rsrun_exchange(const __grid_constant__ Exchange exchange) {
   if (__syncthreads_or(exchange.watch.state->dead)) return;
   const Channel& channel = exchange.channels[blockIdx.y];
   for (u64 index = 0; index < exchange.message_count; index++) {
@@ -48,7 +49,8 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4) rsrun_exchange
     for (u64 start = exchange.first_byte + blockIdx.x * LANE_BYTES; start < end; start += gridDim.x * LANE_BYTES) {
       const u32 lane = start / LANE_BYTES % LANES, bytes = min(LANE_BYTES, end - start);
       const u64 expected = channel.sends ? NO_SIGNATURE : signature;
-      if (!__syncthreads_and(threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected))) return;
+      const bool fine = threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected);
+      if (!__syncthreads_and(fine)) return;
       u8 *slot = channel.lanes + lane * LANE_BYTES, *piece = message.buffer + start;
       const u8* from = channel.sends ? piece : slot;
       u8* into = channel.sends ? slot : piece;
@@ -56,7 +58,9 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4) rsrun_exchange
         copy_tile({&from, &into, 1, 1, offset, min(COPY_TILE, bytes - offset)});
       }
       __syncthreads();
-      if (threadIdx.x == 0) hand_over(channel.awaited + lane, channel.signalled + lane, signature, channel.sends ? bytes : 0);
+      if (threadIdx.x == 0) {
+        hand_over(channel.awaited + lane, channel.signalled + lane, signature, channel.sends ? bytes : 0);
+      }
     }
   }
 }

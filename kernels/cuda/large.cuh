@@ -36,7 +36,8 @@ __device__ inline Part part_of(const Collective& c, u32 owner) {
 
 // Makes lists of the pointers of those threads that have one.
 __device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* target, int scaled_source) {
-  const u32 sources = __ballot_sync(WHOLE_WARP, source != nullptr), targets = __ballot_sync(WHOLE_WARP, target != nullptr);
+  const u32 sources = __ballot_sync(WHOLE_WARP, source != nullptr);
+  const u32 targets = __ballot_sync(WHOLE_WARP, target != nullptr);
   const u32 below = (1u << lane()) - 1;
   if (source) fold.sources[__popc(sources & below)] = source;
   if (target) fold.targets[__popc(targets & below)] = target;
@@ -133,7 +134,9 @@ struct Barrier {
   u64 passed;
 
   __device__ bool is_peer() const { return lane() < c.ranks && lane() != c.rank; }
-  __device__ u64* flag(u32 owner, u32 writer) const { return reinterpret_cast<u64*>(c.inboxes[owner]) + blockIdx.x * MAX_RANKS + writer; }
+  __device__ u64* flag(u32 owner, u32 writer) const {
+    return reinterpret_cast<u64*>(c.inboxes[owner]) + blockIdx.x * MAX_RANKS + writer;
+  }
 
   __device__ void arrive() {
     passed++;
@@ -171,7 +174,9 @@ __device__ inline bool exchange_headers(const Large& large, u32 call, u64& input
 
 // After an abort the program may reuse its buffers, so a peer that comes late must not find them on offer.
 __device__ inline void withdraw_header(const Collective& c, u32 call) {
-  if (threadIdx.x < c.ranks && threadIdx.x != c.rank) put(packet_slot(c, threadIdx.x, c.rank, call) + INPUT, 0, call - 1);
+  if (threadIdx.x < c.ranks && threadIdx.x != c.rank) {
+    put(packet_slot(c, threadIdx.x, c.rank, call) + INPUT, 0, call - 1);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const __grid_constant__ Large large) {
@@ -194,7 +199,8 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
     bool fine = true;
     if (plans) {
       if (step > first) barrier.arrive();
-      direct ? plan_direct(c, work, reinterpret_cast<u8*>(input), reinterpret_cast<u8*>(output)) : plan_staged(c, work, step);
+      direct ? plan_direct(c, work, reinterpret_cast<u8*>(input), reinterpret_cast<u8*>(output))
+             : plan_staged(c, work, step);
       taken = 0;
       if (step > first) fine = barrier.wait();
     }

@@ -18,7 +18,9 @@ __device__ __noinline__ void store_bytes(u8* into, u64 word, u32 bytes) {
   for (u32 i = 0; i < bytes; i++) into[i] = word >> 8 * i;
 }
 
-__device__ inline bool is_word(const u8* address, u32 bytes) { return bytes == 8 && reinterpret_cast<u64>(address) % 8 == 0; }
+__device__ inline bool is_word(const u8* address, u32 bytes) {
+  return bytes == 8 && reinterpret_cast<u64>(address) % 8 == 0;
+}
 
 __device__ inline u64 load_word(const u8* from, u32 bytes) {
   return is_word(from, bytes) ? __ldcg(reinterpret_cast<const u64*>(from)) : load_bytes(from, bytes);
@@ -94,7 +96,8 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
   u32 index = (blockIdx.x - 1) * SMALL_THREADS + threadIdx.x;
   const bool sends = blockIdx.x > 0 && c.sends(c.rank);
   await_earlier_kernels();
-  // Block 0 does so by ending, once all peers have begun. A waiting kernel could keep another communicator's off the GPU.
+  // Block 0 does so by ending, once all peers have begun. Until then the next kernel could wait for long, and keep
+  // another communicator's off the GPU.
   if (blockIdx.x > 0) admit_next_kernel();
   if (sends && index < count) load_words(c, index, words);
   u32 call;

@@ -35,7 +35,9 @@ struct Work {
 template <typename Unit, int UNITS>
 __device__ inline void load(Unit (&units)[UNITS], const u8* from, u32 first, u32 count) {
 #pragma unroll
-  for (int i = 0; i < UNITS; i++) units[i] = __ldcg(reinterpret_cast<const Unit*>(from) + min(first + i * WARP, count - 1));
+  for (int i = 0; i < UNITS; i++) {
+    units[i] = __ldcg(reinterpret_cast<const Unit*>(from) + min(first + i * WARP, count - 1));
+  }
 }
 
 template <typename Unit, int UNITS>
@@ -117,7 +119,9 @@ __device__ inline void fold_units(const Arithmetic& arithmetic, Tile& tile, int 
     }
     total.finish(op, tile.source_count, units);
 #pragma unroll 1
-    for (int target = 0; target < tile.target_count; target++) store(units, tile.targets[target] + tile.offset, first, count);
+    for (int target = 0; target < tile.target_count; target++) {
+      store(units, tile.targets[target] + tile.offset, first, count);
+    }
   }
   tile.skip(count * sizeof(Unit));
 }

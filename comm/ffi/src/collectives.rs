@@ -30,7 +30,8 @@ macro_rules! collectives {
     ($($name:ident $configured:ident($($parameter:ident),*) => $collective:expr, $operator:expr;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(
-            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)* comm: Handle, stream: Pointer,
+            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)*
+            comm: Handle, stream: Pointer,
         ) -> c_int {
             // SAFETY: the contract is the same.
             unsafe { $configured(input, output, count, datatype, $($parameter,)* comm, stream, std::ptr::null()) }
@@ -38,8 +39,8 @@ macro_rules! collectives {
 
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $configured(
-            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)* comm: Handle, stream: Pointer,
-            config: *const c_void,
+            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)*
+            comm: Handle, stream: Pointer, config: *const c_void,
         ) -> c_int {
             let call = || {
                 // The operator is looked up now, because PyTorch destroys it before the group ends.
@@ -111,16 +112,21 @@ pub unsafe extern "C" fn ncclBcast(
 macro_rules! messages {
     ($($name:ident => $direction:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer) -> c_int {
+        pub unsafe extern "C" fn $name(
+            buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer,
+        ) -> c_int {
             answer(|| {
                 let own = match comm.server()? {
                     Server::Ours(own) => own,
                     // SAFETY: nccl.h asks the same of the caller.
-                    Server::Vendor(theirs) => return unsafe { forward!($name(buffer, count, datatype, peer, theirs.0, stream)) },
+                    Server::Vendor(theirs) => unsafe {
+                        return forward!($name(buffer, count, datatype, peer, theirs.0, stream));
+                    },
                 };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);
-                let bytes = bytes.ok_or_else(|| ErrorKind::InvalidArgument.because("the count is more than memory can hold"))?;
-                let message = Message { direction: $direction, peer: natural(peer, "peer")?, buffer, bytes, stream: Stream(stream) };
+                let too_many = || ErrorKind::InvalidArgument.because("the count is more than memory can hold");
+                let (bytes, peer) = (bytes.ok_or_else(too_many)?, natural(peer, "peer")?);
+                let message = Message { direction: $direction, peer, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
                 unsafe { group::submit(vec![Work::Message(own.communicator.clone(), message)]) }
             })

@@ -120,7 +120,8 @@ macro_rules! facts {
                 match comm.server()? {
                     Server::Vendor(theirs) => forward!($name(theirs.0, place)),
                     Server::Ours(own) => {
-                        required(place.as_mut(), "the place for the result").map(|place| *place = fact(&own.communicator))
+                        *required(place.as_mut(), "the place for the result")? = fact(&own.communicator);
+                        Ok(())
                     }
                 }
             })

@@ -25,7 +25,7 @@ use crate::{Result, in_background};
 
 const SUBJECT: &str = "connect its relay";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
-/// Nothing wakes the thread when a kernel sets a flag. It sleeps for a tenth of the time that it has been idle, up to this.
+/// Nothing wakes the thread when a kernel sets a flag. It sleeps for a tenth of its idle time, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);
 /// Sockets and flags get their turns between pieces of this size.
 const PIECE_BYTES: usize = 1 << 20;
