@@ -1,9 +1,10 @@
+import contextlib
 import subprocess
 import sys
 import uuid
 
 import pytest
-from harness import ROOT, TRAIN, marked_processes, run, wait_until
+from harness import ROOT, RSRUN, TRAIN, marked_processes, run, started, wait_until
 
 TESTCLUSTER = ROOT / "tests/cluster/testcluster"
 
@@ -54,6 +55,11 @@ class Cluster:
         for host in hosts:
             self.control("exec", host, "bash", "-ec", script)
 
+    def signal_rsrun(self, host, signal):
+        """Signals the processes of this build on that host."""
+        pids = f"$(for p in /proc/[0-9]*; do [ ! $p/exe -ef {RSRUN} ] || basename $p; done)"
+        self.control("exec", host, "sh", "-c", f'pids={pids}; [ "$pids" ] && {{ kill -{signal} $pids || true; }}')
+
     def restart(self):
         self.control("down")
         self.control("up", "3")
@@ -75,6 +81,17 @@ def cluster(running_cluster, private_files, monkeypatch):
     run(*login, "scancel", "--user=root")
     wait_until(lambda: run(*login, "sinfo", "--noheader", "--format=%t %D").stdout == "idle 3\n", "all nodes are idle")
     return running_cluster
+
+
+@pytest.fixture
+def agent(cluster):
+    """Starts rsrun on a node."""
+    with contextlib.ExitStack() as stack:
+
+        def start(node, *arguments, **options):
+            return stack.enter_context(started(*cluster.on(f"node{node}"), RSRUN, *arguments, **options))
+
+        yield start
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Runs the built binary as a user would."""
 
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -18,6 +19,8 @@ PYTHONS = {
     "2.16": Path(sys.executable),
 }
 PATIENCE = 120
+# For the test cluster, of which each worker has its own.
+PORTS = itertools.count(21000)
 
 
 def environment(extra=None):
@@ -61,6 +64,14 @@ def dry_run(*arguments, **options):
 
 def placement(plan):
     return " ".join(f"{node['host'] or '?'}:{node['ranks']}" for node in plan["nodes"])
+
+
+def static(nodes):
+    return [f"--nnodes={nodes}", "--master-addr=node1", f"--master-port={next(PORTS)}"]
+
+
+def c10d(nodes):
+    return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint=node1:{next(PORTS)}", "--rdzv-id=job"]
 
 
 def shell(script):

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 
 import pytest
 from harness import PROGRAMS, PYTHONS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, started
@@ -166,10 +167,9 @@ def test_a_short_stall_of_a_node_is_not_a_death(cluster, tmp_path):
     program = shell(f"echo ready; until [ -e {tmp_path}/end ]; do sleep 0.05; done")
     with started(*cluster.salloc("-N2"), RSRUN, *program) as job:
         assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
-        agents = "$(for p in /proc/[0-9]*; do [ $p/exe -ef " + str(RSRUN) + " ] && basename $p; done)"
-        cluster.control(
-            "exec", "node2", "sh", "-c", f'p={agents}; [ "$p" ] && kill -STOP $p && sleep 5 && kill -CONT $p'
-        )
+        cluster.signal_rsrun("node2", "STOP")
+        time.sleep(5)
+        cluster.signal_rsrun("node2", "CONT")
         (tmp_path / "end").touch()
         assert len(finish(job).stderr.splitlines()) == 1
 

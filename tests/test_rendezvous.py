@@ -1,32 +1,27 @@
 """Agents that are started by hand on the nodes of the test cluster, with torchrun's flags."""
 
-import contextlib
-import itertools
 import os
 import signal
 import subprocess
 import sys
 
 import pytest
-from harness import RSRUN, TRAIN, assert_same_weights, finish, lines, run, screen_of, shell, started
+from harness import (
+    PORTS,
+    RSRUN,
+    TRAIN,
+    assert_same_weights,
+    c10d,
+    finish,
+    lines,
+    run,
+    screen_of,
+    shell,
+    started,
+    static,
+)
 
-PORTS = itertools.count(21000)
 PLACE = shell("echo $(hostname) $GROUP_RANK $RANK/$WORLD_SIZE $MASTER_ADDR")
-
-
-@pytest.fixture
-def agent(cluster):
-    """Starts rsrun on a node."""
-    with contextlib.ExitStack() as stack:
-        yield lambda node, *arguments: stack.enter_context(started(*cluster.on(f"node{node}"), RSRUN, *arguments))
-
-
-def static(nodes):
-    return [f"--nnodes={nodes}", "--master-addr=node1", f"--master-port={next(PORTS)}"]
-
-
-def c10d(nodes):
-    return [f"--nnodes={nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint=node1:{next(PORTS)}", "--rdzv-id=job"]
 
 
 def outputs(agents, code=0):

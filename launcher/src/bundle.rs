@@ -23,6 +23,7 @@ pub const SHIM_DIRECTORY: &str = "_rsrun/nccl";
 static FILES: &[(&str, &[u8])] = &[
     ("_rsrun/librsrun.so", LIBRARY),
     ("_rsrun/nccl/libnccl.so.2", LIBRARY),
+    python_file!("preloader.py"),
     python_file!("sitecustomize.py"),
     python_file!("_rsrun/__init__.py"),
     python_file!("_rsrun/agent.py"),
@@ -32,6 +33,8 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/executor.py"),
     python_file!("_rsrun/library.py"),
     python_file!("_rsrun/operations.py"),
+    python_file!("_rsrun/preload.py"),
+    python_file!("_rsrun/program.py"),
     python_file!("_rsrun/records.py"),
     python_file!("_rsrun/registration.py"),
     python_file!("_rsrun/shim.py"),

@@ -67,12 +67,21 @@ fn plan(options: &Options, inherited: &Vars) -> Result<Plan> {
     let mut notes = Vec::new();
     let (place, nodes, here, started_by, node);
     match topology::resolve(options, vars, task.as_ref(), MADE_UP_ID)? {
-        Role::Head(launch) => {
+        Role::Head(mut launch) => {
+            let spares: Vec<String> = launch.hosts.drain(launch.nodes.max as usize..).map(|(host, _)| host).collect();
+            notes.extend((!spares.is_empty()).then(|| format!("spares: {}", crate::hostlist::summarize(&spares))));
             (nodes, here) = (launched_nodes(&launch, vars, &mut notes), 0);
             started_by =
                 if matches!(launch.means, Means::Srun(_)) { "rsrun, through srun" } else { "rsrun, through ssh" }
                     .to_string();
-            let first = Place::under_head(options, 0, launch.nodes, RankCount::Exactly(nodes[0].ranks), MADE_UP_ID);
+            let first = Place::under_head(
+                options,
+                0,
+                launch.nodes,
+                !spares.is_empty(),
+                RankCount::Exactly(nodes[0].ranks),
+                MADE_UP_ID,
+            );
             place = Place { origin: Some(launch.origin), ..first };
             notes.push(
                 "the profile and the variables are worked out on this machine, which need not be like the nodes".into(),

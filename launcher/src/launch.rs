@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::Agent;
 use crate::block_on;
@@ -15,18 +17,33 @@ use crate::process::guard::Lifeline;
 use crate::process::signals::Interruptions;
 use crate::process::tree;
 use crate::remote::{self, head};
+use crate::requeue::Requeue;
 use crate::topology::{self, Role, launchers};
 use crate::vars::Vars;
 use crate::verdict::Ending;
 
-pub fn serve_head(lifeline: Lifeline) -> Result<i32> {
-    lifeline.on_break(tree::abandon);
-    block_on(remote::uplink::serve_head())
+pub fn serve_head(lifeline: Lifeline, handled: &[Signal]) -> Result<i32> {
+    block_on(async {
+        let interruptions = Interruptions::watch(handled)?;
+        lifeline.on_break(interruptions.injector(), tree::abandon);
+        remote::uplink::serve_head(interruptions).await
+    })
 }
 
 pub fn supervise(lifeline: Lifeline, options: Options, vars: Vars) -> Result<i32> {
     let screen = Arc::new(Screen::open(vars.text("TORCHELASTIC_ERROR_FILE").map(PathBuf::from))?);
-    let ending = block_on(play_role(lifeline, options, vars, screen.clone())).unwrap_or_else(Ending::from);
+    let requeue = Requeue::if_wanted(&options, &vars, screen.clone())?;
+    let ending = block_on(async {
+        if let Some(requeue) = requeue.clone() {
+            let mut sigterm = signal(SignalKind::terminate())?;
+            tokio::spawn(
+                async move { sigterm.recv().await.map(|()| std::thread::spawn(move || requeue.consider(false))) },
+            );
+        }
+        play_role(lifeline, options, vars, screen.clone()).await
+    });
+    let ending = ending.unwrap_or_else(Ending::from);
+    requeue.iter().filter(|_| ending.code == 128 + Signal::SIGTERM as i32).for_each(|requeue| requeue.consider(true));
     tree::clear(&[], Duration::ZERO);
     screen.end(&ending);
     Ok(ending.code)
@@ -41,12 +58,12 @@ async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc
     let vars = options.with_env(&vars);
     match topology::resolve(&options, &vars, task.as_ref(), &fresh_id) {
         Ok(Role::Agent(place)) => {
-            lifeline.on_break(tree::abandon);
+            lifeline.on_break(interruptions.injector(), tree::abandon);
             Agent { options, vars, place: *place, audience: screen, head: None }.run(interruptions).await
         }
         Ok(Role::Head(launch)) => {
             // The agents end their ranks when their input closes. Killing srun would keep that from them.
-            lifeline.on_break(|| std::process::exit(1));
+            lifeline.on_break(interruptions.injector(), || std::process::exit(1));
             head::run(&launch, &options, &vars, fresh_id, screen, interruptions).await
         }
         // Where the tasks know the whole layout, all come to the same refusal, and the first gives it.

@@ -8,6 +8,8 @@ mod cli;
 mod diagnosis;
 mod doctor;
 mod dry_run;
+#[cfg(test)]
+mod fuzzing;
 mod gpus;
 mod hostlist;
 mod launch;
@@ -19,6 +21,7 @@ mod process;
 mod profile;
 mod rank;
 mod remote;
+mod requeue;
 mod status;
 mod store_command;
 mod submit;
@@ -57,7 +60,8 @@ fn run() -> Result<i32> {
     if let [_, flag, signals] = &arguments[..]
         && flag == remote::AGENT_ARGUMENT
     {
-        return guard::run(&signals.to_string_lossy().parse::<Signals>()?.0, launch::serve_head);
+        let Signals(handled) = signals.to_string_lossy().parse()?;
+        return guard::run(&handled, |lifeline| launch::serve_head(lifeline, &handled));
     }
     let vars = Vars::capture();
     if let [_, flag, program @ ..] = &arguments[..]

@@ -1,7 +1,6 @@
 //! This node's interfaces, and which of them the user's settings allow or insist on.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Error, Result, anyhow, ensure};
@@ -10,6 +9,7 @@ use rsrun_proto::job::network::{Attachment, Interface, Merit};
 use rsrun_sys::Sysfs;
 use rsrun_sys::interfaces::{self, Address};
 
+use crate::cli::values;
 use crate::vars::Vars;
 
 /// `ARPHRD_INFINIBAND`.
@@ -38,7 +38,7 @@ impl FromStr for InterfaceChoice {
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
-        if let Ok(subnet) = text.parse().or(text.parse::<IpAddr>().map(IpNet::from)) {
+        if let Ok(subnet) = values::subnet(text) {
             return Ok(InterfaceChoice::Subnet(subnet));
         }
         ensure!(

@@ -1,7 +1,7 @@
 //! `rsrun store`: the c10d store on its own.
 
 use anyhow::{Context, Result};
-use rsrun_server::Listener;
+use rsrun_server::{Listener, Server};
 
 use crate::cli::StoreOptions;
 use crate::process::limits;
@@ -14,7 +14,7 @@ pub fn run(options: &StoreOptions) -> Result<i32> {
         let address = address.with_context(|| format!("--listen {listen} is not ADDR:PORT with a known address"))?;
         let listener = Listener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         eprintln!("rsrun: store on {}", listener.address());
-        let (_server, _) = listener.serve();
+        let _server = Server::new(listener, None);
         std::future::pending().await
     })
 }

@@ -46,11 +46,17 @@ pub fn run(options: &SubmitOptions, vars: &Vars) -> Result<i32> {
 fn script(mut job: JobFile, default_name: &str, vars: &Vars) -> Result<Vec<u8>> {
     let words = job.command.iter().map(OsString::from);
     let arguments: Vec<OsString> = job.flags.iter().cloned().chain(["--".into()]).chain(words).collect();
-    let nodes = cli::parse_launch(&arguments, vars).unwrap_or_else(|error| error.exit()).nnodes;
-    let nodes = nodes.map(|range| ("nodes", range.to_string().replace(':', "-")));
-    for (option, value) in [("job-name", default_name.replace(char::is_control, " "))].into_iter().chain(nodes) {
+    let launch = cli::parse_launch(&arguments, vars).unwrap_or_else(|error| error.exit());
+    let implied = [
+        Some(("job-name", Some(default_name.replace(char::is_control, " ")))),
+        launch.nnodes.map(|range| ("nodes", Some(range.to_string().replace(':', "-")))),
+        (launch.max_restarts > 0).then_some(("no-kill", None)),
+        launch.requeue.then_some(("requeue", None)),
+        launch.requeue.then(|| ("open-mode", Some("append".into()))),
+    ];
+    for (option, value) in implied.into_iter().flatten() {
         if job.slurm.iter().all(|(given, _)| given != option) {
-            job.slurm.push((option.into(), Some(value)));
+            job.slurm.push((option.into(), value));
         }
     }
 

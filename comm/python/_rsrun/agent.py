@@ -14,7 +14,7 @@ import faulthandler
 import os
 import sys
 
-from _rsrun.whereabouts import Whereabouts
+from _rsrun.whereabouts import BUNDLE, Whereabouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Agent:
         self.answering = _thread.allocate_lock()
 
     def attend(self) -> None:
+        self.whereabouts.place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
         self.print_exception, sys.excepthook = sys.excepthook, self.mark_exception
         atexit.register(self.say_farewell)
         os.register_at_fork(after_in_child=self.hang_up)
@@ -92,6 +93,9 @@ class Agent:
                 os.write(2, TRACEBACK_BEGINS)
                 # torch's hook prints after this one has returned. The newest exit handler is the first to run.
                 atexit.register(os.write, 2, TRACEBACK_ENDS)
+        # Under --preload, the outermost frames are ours.
+        while traceback and traceback.tb_frame.f_code.co_filename.startswith(BUNDLE):
+            traceback = error.__traceback__ = traceback.tb_next
         self.print_exception(kind, error, traceback)
 
     def say_farewell(self) -> None:

@@ -16,16 +16,23 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
+whereabouts = Whereabouts()
+
+
 def run() -> None:
-    whereabouts = Whereabouts()
-    instructions = os.environ.get("RSRUN_AGENT", "").split()
-    # Of the Python processes below this one, only those that import torch may turn out to be the real rank.
-    if len(instructions) == 3:
-        os.environ["RSRUN_AGENT"] += " nested"
-        call_agent(instructions, whereabouts)
-        instructions = []
-    sys.meta_path.insert(0, TorchWatcher(instructions, whereabouts))
+    sys.meta_path.insert(0, TorchWatcher(attend_if_a_rank(), whereabouts))
     run_shadowed_sitecustomize()
+
+
+def attend_if_a_rank() -> list[str]:
+    """Of the Python processes below a rank, only one that imports torch may turn out to be the real one. Returns the
+    instructions for that case."""
+    instructions = os.environ.get("RSRUN_AGENT", "").split()
+    if len(instructions) != 3:
+        return instructions
+    os.environ["RSRUN_AGENT"] += " nested"
+    call_agent(instructions, whereabouts)
+    return []
 
 
 def call_agent(instructions: list[str], whereabouts: Whereabouts) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any
 
+BUNDLE = os.path.dirname(os.path.dirname(__file__))
 MAX_FRAMES = 64
 C10D = "torch.distributed.distributed_c10d"
 # The functions of that module which wait for other ranks start with one of these.
@@ -29,7 +30,7 @@ SECONDS_BEFORE_READING_ENTRIES = 1.5
 class Whereabouts:
     def __init__(self) -> None:
         self.main_thread = _thread.get_ident()
-        self.place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+        self.place: tuple[str | None, str | None] = None, None
         self.stage = "Started"
         self.counters: list[object] = []
         self.moved_at = time.monotonic()
@@ -101,6 +102,9 @@ class Whereabouts:
 
 
 def innermost_frame(thread: int) -> FrameType | None:
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        # The frames of a thread that runs meanwhile may be freed while they are read.
+        return None
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
         return sys._current_frames().get(thread)
     # There the call can start a collection while it holds the lock on the threads, which may deadlock.
@@ -117,4 +121,4 @@ def is_waiting_call(frame: FrameType) -> bool:
 
 def is_machinery(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
-    return file.startswith(("<frozen ", os.path.dirname(__file__))) or file.endswith("c10d_logger.py")
+    return file.startswith(("<frozen ", BUNDLE)) or file.endswith("c10d_logger.py")

@@ -4,6 +4,7 @@ pub mod cpus;
 pub mod fork;
 pub mod interfaces;
 pub mod shared_memory;
+pub mod sockets;
 mod sysfs;
 
 pub use sysfs::Sysfs;

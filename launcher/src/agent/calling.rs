@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use rsrun_proto::job::Hello;
 use rsrun_server::probe::describe;
-use rsrun_server::{Greeted, greet};
+use rsrun_server::{Greeted, Secret, greet};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -15,6 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::Agent;
 use super::mailbox::Mailbox;
+use super::secret::VARIABLE;
 use crate::verdict;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -23,6 +24,13 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How much later each less likely host or port is first tried.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_HOSTS: usize = 16;
+
+#[derive(Clone)]
+pub struct Credentials {
+    pub hello: Hello,
+    pub secret: Secret,
+    pub silence_limit: Duration,
+}
 
 pub struct Candidates {
     pub hosts: Vec<String>,
@@ -34,23 +42,19 @@ pub struct Candidates {
     pub mailbox: Option<Mailbox>,
 }
 
-pub async fn until_answered(agent: &Agent, hello: &Hello, candidates: Candidates) -> Result<Greeted> {
-    let settings = &agent.options.rdzv_conf;
+pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates: Candidates) -> Result<Greeted> {
+    let (settings, hello) = (&agent.options.rdzv_conf, &credentials.hello);
     let (outcomes, mut heard) = mpsc::unbounded_channel();
     let (mut callers, mut places) = (JoinSet::new(), 0);
     let mut keep_calling = |host: &str, port: u16, delay: Duration| {
-        let (host, hello, outcomes, silence_limit, place) =
-            (host.to_string(), hello.clone(), outcomes.clone(), settings.silence_limit, places);
+        let (host, credentials, outcomes, place) = (host.to_string(), credentials.clone(), outcomes.clone(), places);
         places += 1;
         callers.spawn(async move {
             if !delay.is_zero() {
                 sleep(delay).await;
             }
             let mut pause = FIRST_PAUSE;
-            while outcomes
-                .send((place, host_and_port(&host, port), call(&host, port, &hello, silence_limit).await))
-                .is_ok()
-            {
+            while outcomes.send((place, host_and_port(&host, port), call(&host, port, &credentials).await)).is_ok() {
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 3 / 2);
             }
@@ -72,7 +76,14 @@ pub async fn until_answered(agent: &Agent, hello: &Hello, candidates: Candidates
         tokio::select! {
             Some((index, place, outcome)) = heard.recv() => match outcome {
                 Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => {
-                    return hello.conflict_with(&greeted.peer).map_or(Ok(greeted), |conflict| Err(anyhow!(conflict)));
+                    hello.conflict_with(&greeted.peer).map_or(Ok(()), |conflict| Err(anyhow!(conflict)))?;
+                    let (here, there) = (&hello.host, &greeted.peer.host);
+                    ensure!(
+                        greeted.secret.is_some(),
+                        "{here} does not have the secret of the job on {there}\n\
+                         hint: give all nodes the same {VARIABLE}; without one, a job is closed once it has formed"
+                    );
+                    return Ok(greeted);
                 }
                 Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),
                 Err(finding) => drop(findings.insert(index, format!("{place} {finding}"))),
@@ -102,7 +113,11 @@ pub async fn until_answered(agent: &Agent, hello: &Hello, candidates: Candidates
 }
 
 /// The error says what was observed.
-async fn call(host: &str, port: u16, hello: &Hello, silence_limit: Duration) -> Result<Greeted, String> {
+pub async fn call(
+    host: &str,
+    port: u16,
+    Credentials { hello, secret, silence_limit }: &Credentials,
+) -> Result<Greeted, String> {
     let mut finding = "is not a known name".to_string();
     for address in lookup_host((host, port)).await.into_iter().flatten() {
         finding = match timeout(CONNECT_TIMEOUT, TcpStream::connect(address))
@@ -113,7 +128,7 @@ async fn call(host: &str, port: u16, hello: &Hello, silence_limit: Duration) -> 
             Ok(stream) if stream.local_addr().is_ok_and(|own| own == address) => {
                 describe(&ErrorKind::ConnectionRefused.into())
             }
-            Ok(stream) => match greet(stream, hello, silence_limit).await {
+            Ok(stream) => match greet(stream, hello, secret, *silence_limit).await {
                 Ok(greeted) => return Ok(greeted),
                 Err(_) => "is held by something that is not an rsrun coordinator".into(),
             },

@@ -1,20 +1,25 @@
 //! Becomes the coordinator, or finds it.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use rsrun_proto::job::{Hello, Offer, Report, Rules};
-use rsrun_server::{Link, Listener, Server, coordinate, probe};
+use rsrun_proto::job::{Charter, Hello, Offer, Report, Rules};
+use rsrun_server::{Greeted, Link, Listener, Server, coordinate, probe};
 use serde::{Deserialize, Serialize};
 use tokio::net::lookup_host;
+use tokio::task::JoinSet;
 
-use super::Agent;
-use super::calling::{self, Candidates};
+use super::calling::{self, Candidates, Credentials};
+use super::doorman::Doorman;
 use super::mailbox::{Mailbox, Posting};
 use super::pmi::Pmi;
+use super::reporter::Reporter;
+use super::{Agent, secret};
 use crate::launch::random_id;
 use crate::node::Node;
+use crate::process::limits;
 use crate::topology::{Meeting, is_loopback};
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -23,13 +28,24 @@ const MAX_ANNOUNCED_HOSTS: usize = 12;
 
 pub struct Membership {
     pub link: Link,
+    pub reporter: Reporter,
     /// This agent's store, which is the job's if it gets rank 0.
     pub server: Server,
+    pub doorman: Arc<Doorman>,
     pub coordinates: bool,
-    /// The coordinator's host, if the user named it.
+    /// The first coordinator's host, if the user named it.
     pub named_host: Option<String>,
-    /// What that node calls itself.
+    /// Where that one is, unless it is here, and whether the job still has it.
+    pub endpoint: Option<(String, u16)>,
+    pub is_at_endpoint: bool,
+    /// What the coordinator's node calls itself.
     pub coordinator_name: String,
+    pub coordinator_address: Option<SocketAddr>,
+    pub charter: Charter,
+    pub credentials: Credentials,
+    pub offer: Offer,
+    pub rules: Rules,
+    pub calls_to_seniors: JoinSet<()>,
     _posting: Option<Posting>,
     _pmi: Option<Pmi>,
 }
@@ -49,7 +65,8 @@ enum Approach {
 
 pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<String>) -> Result<Membership> {
     let mut meeting = Arrangements {
-        own_address: agent.place.is_on_one_machine.then_some(LOOPBACK),
+        own_address: Some(LOOPBACK).filter(|_| agent.place.is_on_one_machine && agent.options.store_allow.is_empty()),
+        secret: agent.head.as_ref().map(|head| head.secret.clone()),
         job: agent.place.job.clone(),
         posting: None,
         pmi: None,
@@ -64,7 +81,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         (attachment.probe_port, attachment.token) = (listener.address().port(), getrandom::u64()?);
         probe::answer(listener, attachment.token);
     }
-    let offer = |store: &Listener| Offer {
+    let mut offer = Offer {
         host: host.into(),
         nodes: place.agents,
         node_rank: place.position,
@@ -74,54 +91,82 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         attachment,
         fault,
         advertised: options.local_addr.clone().filter(|_| !place.is_on_one_machine),
-        store_port: store.address().port(),
-    };
-    let coordinates = matches!(approach, Approach::Listen(_));
-    let (link, server, coordinator_name) = match approach {
-        Approach::Listen(listener) => {
-            let rules = Rules {
-                nodes: place.agents,
-                hosts: place.hosts.clone(),
-                machines: place.machines,
-                max_restarts: options.max_restarts,
-                join_timeout: options.rdzv_conf.join_timeout,
-                last_call: options.rdzv_conf.last_call,
-                started_together: place.started_together,
-                patience: options.patience(),
-                diagnose: crate::diagnosis::diagnose,
-            };
-            let offer = offer(&listener);
-            let (server, arrivals) = listener.serve();
-            (coordinate(rules, hello, offer, options.rdzv_conf.silence_limit, arrivals), server, host.into())
-        }
-        Approach::Call(candidates) => {
-            let greeted = calling::until_answered(agent, &hello, candidates).await?;
-            let (listener, name) = (listen(meeting.own_address, &[0])?, greeted.peer.host.clone());
-            let link = greeted.into_link();
-            link.reports.send(Report::Join(Box::new(offer(&listener))))?;
-            (link, listener.serve().0, name)
-        }
+        identity: getrandom::u64()?,
+        addresses: node.addresses.iter().map(|address| address.ip).collect(),
+        contact: None,
+        past: None,
     };
     let named_host = match &place.meeting {
         Meeting::Alone { host, .. } => host.clone(),
         Meeting::Search { hosts, named: true, .. } => hosts.first().cloned(),
         _ => None,
     };
+    let (rules, reporter) = (rules(agent), Reporter::default());
+    let doorman = Doorman::new(options.store_allow.clone(), reporter.clone(), agent.audience.clone());
+    let secret = secret::of(agent, meeting.secret.as_deref())?;
+    let mut credentials = Credentials { hello, secret, silence_limit: rules.silence_limit };
+    let (link, server, coordinator_name, coordinator_address) = match approach {
+        Approach::Listen(listener) => {
+            offer.fault = offer.fault.or(limits::too_few_for_agents(place.agents.min));
+            let (server, Credentials { hello, secret, .. }) =
+                (Server::new(listener, Some(doorman.gate())), credentials.clone());
+            (coordinate(rules.clone(), hello, offer.clone(), secret, server.take_agents()), server, host.into(), None)
+        }
+        Approach::Call(candidates) => {
+            let Greeted { peer, secret, connection, .. } =
+                calling::until_answered(agent, &credentials, candidates).await?;
+            credentials.secret = secret.expect("we have been admitted");
+            let (listener, address) = (listen(Some(connection.local_address.ip()), &[0])?, connection.peer_address);
+            offer.contact = Some(listener.address());
+            let link = connection.into_link();
+            link.reports.send(Report::Join(Box::new(offer.clone())))?;
+            (link, Server::new(listener, Some(doorman.gate())), peer.host, Some(address))
+        }
+    };
+    reporter.connect(&link);
     Ok(Membership {
         link,
+        reporter,
         server,
-        coordinates,
+        doorman,
+        coordinates: coordinator_address.is_none(),
+        endpoint: coordinator_address.map(|its| (named_host.clone().unwrap_or(its.ip().to_string()), its.port())),
         named_host,
+        is_at_endpoint: true,
         coordinator_name,
+        coordinator_address,
+        charter: Charter::default(),
+        credentials,
+        offer,
+        rules,
+        calls_to_seniors: JoinSet::new(),
         _posting: meeting.posting,
         _pmi: meeting.pmi,
     })
+}
+
+fn rules(Agent { options, place, .. }: &Agent) -> Rules {
+    Rules {
+        nodes: place.agents,
+        hosts: place.hosts.clone(),
+        machines: place.machines,
+        max_restarts: options.max_restarts,
+        join_timeout: options.rdzv_conf.join_timeout,
+        last_call: options.rdzv_conf.last_call,
+        silence_limit: options.rdzv_conf.silence_limit,
+        started_together: place.started_together,
+        patience: options.patience(),
+        diagnose: crate::diagnosis::diagnose,
+        describe_absence: crate::verdict::absence,
+    }
 }
 
 struct Arrangements {
     /// The only address to listen on, if not all.
     own_address: Option<IpAddr>,
     job: String,
+    /// If one has been handed over.
+    secret: Option<String>,
     posting: Option<Posting>,
     pmi: Option<Pmi>,
 }
@@ -132,8 +177,8 @@ impl Arrangements {
         match agent.place.meeting {
             Meeting::Alone { ref host, port } => {
                 // A name that is not this machine's, such as a service's, may lead here by any address.
-                if let Some(host) = host.as_ref().filter(|host| *host != "localhost") {
-                    self.own_address = local_address_of(host).await;
+                if let Some(host) = host.as_ref().filter(|host| *host != "localhost" && self.own_address.is_some()) {
+                    self.own_address = local_addresses_of(host).await.first().copied();
                 }
                 listen(self.own_address, &[port]).map(Approach::Listen)
             }
@@ -143,7 +188,7 @@ impl Arrangements {
                     .filter(|_| agent.place.job_is_unique && !named && !agent.place.is_on_one_machine);
                 let listener = match coordinates {
                     Some(true) => Some(listen(self.own_address, ports)?),
-                    None if is_loopback(&hosts[0]) || local_address_of(&hosts[0]).await.is_some() => {
+                    None if is_loopback(&hosts[0]) || !local_addresses_of(&hosts[0]).await.is_empty() => {
                         match listen(None, ports) {
                             // Another agent that was started by hand on this machine has most likely come first.
                             Err(_) if !agent.place.started_together => None,
@@ -179,9 +224,12 @@ impl Arrangements {
                 self.job = random_id()?;
                 let listener = is_first.then(|| listen(self.own_address, &[port])).transpose()?;
                 let here = listener.as_ref().map(|listener| self.whereabouts(listener)).transpose()?;
-                let sharing = tokio::task::spawn_blocking(move || Pmi::share(descriptor, here));
-                let (pmi, whereabouts) = sharing.await?.context("cannot learn from mpiexec where rank 0 is")?;
-                self.pmi = Some(pmi);
+                let secret = random_id()?;
+                let sharing =
+                    tokio::task::spawn_blocking(move || Pmi::share(descriptor, here.map(|here| (here, secret))));
+                let (pmi, (whereabouts, secret)) =
+                    sharing.await?.context("cannot learn from mpiexec where rank 0 is")?;
+                (self.pmi, self.secret) = (Some(pmi), Some(secret));
                 Ok(listener.map_or_else(|| self.call(whereabouts), Approach::Listen))
             }
         }
@@ -208,7 +256,7 @@ impl Arrangements {
 }
 
 /// On the first of the ports that is free.
-fn listen(address: Option<IpAddr>, ports: &[u16]) -> Result<Listener> {
+pub fn listen(address: Option<IpAddr>, ports: &[u16]) -> Result<Listener> {
     for &port in ports {
         match address.map_or_else(|| Listener::bind_everywhere(port), |address| Listener::bind((address, port).into()))
         {
@@ -222,7 +270,8 @@ fn listen(address: Option<IpAddr>, ports: &[u16]) -> Result<Listener> {
     )
 }
 
-/// An address of `host` that belongs to this machine.
-async fn local_address_of(host: &str) -> Option<IpAddr> {
-    lookup_host((host, 0)).await.ok()?.find(|address| UdpSocket::bind(address).is_ok()).map(|address| address.ip())
+/// The addresses of `host` that belong to this machine.
+pub async fn local_addresses_of(host: &str) -> Vec<IpAddr> {
+    let addresses = lookup_host((host, 0)).await.into_iter().flatten();
+    addresses.filter(|address| UdpSocket::bind(address).is_ok()).map(|address| address.ip()).collect()
 }

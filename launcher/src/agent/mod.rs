@@ -3,19 +3,26 @@
 mod attempt;
 mod autopsy;
 mod calling;
+mod doorman;
 pub mod last_words;
 mod mailbox;
 mod meet;
 mod pmi;
 mod ranks;
+pub mod reporter;
 mod routes;
+mod secret;
+mod start;
+mod store;
+mod succession;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use rsrun_proto::job::{Assignment, Cause, Order, Report};
+use anyhow::{Result, ensure};
+use rsrun_proto::job::{Cause, Loss, Order, Report};
 use rsrun_server::probe;
 
 use crate::cli::Options;
@@ -24,6 +31,7 @@ use crate::node::Node;
 use crate::output::Audience;
 use crate::output::logs::Logs;
 use crate::process::signals::{Interruption, Interruptions};
+use crate::rank::preload::Preloader;
 use crate::remote::uplink::HeadLine;
 use crate::status::desk::Desk;
 use crate::topology::{Meeting, Place};
@@ -64,6 +72,9 @@ struct Member {
     /// Of the latest attempt.
     lookout: Option<Lookout>,
     desk: Desk,
+    preloader: Option<Preloader>,
+    /// With a coordinator that has been lost.
+    last_contact: Option<Instant>,
 }
 
 impl Agent {
@@ -79,16 +90,26 @@ impl Agent {
         };
         let membership = tokio::select! {
             membership = meet::join(&mut self, &host, &equipment.node, fault) => membership?,
-            Interruption::Stop(signal) = interruptions.next() => {
+            signal = interruptions.next_stop() => {
                 return Ok(Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
             }
         };
-        let desk = Desk::open(&self.place, &self.vars, membership.link.reports.downgrade())?;
+        let desk = Desk::open(&self.place, &self.vars, membership.reporter.clone())?;
         if self.options.writes_log_files() {
             equipment.logs.keep();
         }
-        let mut member =
-            Member { agent: self, host, equipment, membership, interruptions, interrupted: false, lookout: None, desk };
+        let mut member = Member {
+            agent: self,
+            host,
+            equipment,
+            membership,
+            interruptions,
+            interrupted: false,
+            lookout: None,
+            desk,
+            preloader: None,
+            last_contact: None,
+        };
         let ending = member.follow_orders().await;
         let link = member.membership.link;
         drop(link.reports);
@@ -117,6 +138,7 @@ impl Member {
                         self.report_interruption(signal as i32);
                         continue;
                     }
+                    Interruption::Pass { .. } => continue,
                     Interruption::Kill => {
                         return Ok(Ending::from(&Cause::Interrupted { host: self.host.clone(), signal: libc::SIGINT }));
                     }
@@ -126,10 +148,14 @@ impl Member {
                     return Ok(Ending::default());
                 }
             };
-            let Some(order) = order else { return self.coordinator_lost().await };
-            if !matches!(order, Order::Look(_) | Order::Answer(_) | Order::Tell(_)) {
+            let moved_to = if let Some(Order::Move(senior)) = order { Some(senior) } else { None };
+            let Some(order) = order.filter(|_| moved_to.is_none()) else {
                 leave_at = None;
-            }
+                match self.look_for_the_job(moved_to).await? {
+                    Some(ending) => return Ok(ending),
+                    None => continue,
+                }
+            };
             match order {
                 Order::Probe(target) => {
                     let own: Vec<_> = self
@@ -144,9 +170,9 @@ impl Member {
                 Order::Race(target) => {
                     self.report(Report::Raced { survey: target.survey, winner: probe::race(&target).await })
                 }
-                Order::EmptyStore => {
-                    self.membership.server.empty_store();
-                    self.report(Report::StoreEmpty);
+                Order::OpenStore { survey, assignment } => {
+                    let port = self.open_store(&assignment).await?;
+                    self.report(Report::StoreOpen { survey, port });
                 }
                 Order::Start(assignment) => {
                     let went_well = self.run_attempt(&assignment).await?;
@@ -157,8 +183,9 @@ impl Member {
                         && !self.agent.place.started_together;
                     leave_at = may_leave.then(|| Instant::now() + self.agent.options.exit_barrier_timeout());
                 }
-                Order::StandBy => self.say(&format!("the job has all its nodes, so {} waits as a spare", self.host)),
                 Order::Restarting(cause) => {
+                    leave_at = None;
+                    self.membership.charter.note_restart(&cause);
                     self.keep_logs_after(&cause);
                     if self.speaks() {
                         self.agent.audience.say(&verdict::screen("rsrun: restarting: ", &cause));
@@ -171,7 +198,7 @@ impl Member {
     }
 
     /// Carries out an order that may come at any time.
-    fn serve(&self, order: Order) {
+    fn serve(&mut self, order: Order) {
         match order {
             Order::Look(number) => {
                 let (lookout, reports) = (self.lookout.clone(), self.membership.link.reports.downgrade());
@@ -180,6 +207,12 @@ impl Member {
                     reports.upgrade()?.send(Report::Seen(number, sighting)).ok()
                 });
             }
+            Order::Charter { charter, survey } => {
+                self.membership.charter = charter;
+                survey.into_iter().for_each(|survey| self.report(Report::CharterKept { survey }));
+            }
+            Order::Identify(asker, caller) => self.report(Report::Identified(asker, caller, doorman::identify(caller))),
+            Order::Identified(caller, refusal) => self.membership.doorman.hear(caller, refusal),
             Order::Answer(status) => self.desk.answer(&status),
             Order::Tell(notice) => {
                 // A stalled terminal must not hold up the watch.
@@ -221,14 +254,6 @@ impl Member {
         !self.agent.place.started_together || self.membership.coordinates
     }
 
-    fn announce(&self, assignment: &Assignment, store_host: &str) {
-        if !self.agent.place.started_together || assignment.first_rank == 0 {
-            self.agent.place.remark.iter().for_each(|remark| self.say(remark));
-            let store = calling::host_and_port(store_host, assignment.store_port);
-            self.agent.audience.say(&verdict::start_line(assignment, self.agent.place.origin.as_deref(), &store));
-        }
-    }
-
     fn report(&self, report: Report) {
         // A lost coordinator shows when the next order is awaited.
         let _ = self.membership.link.reports.send(report);
@@ -239,19 +264,49 @@ impl Member {
         self.report(Report::Interrupted { signal });
     }
 
-    async fn coordinator_lost(&self) -> Result<Ending> {
-        let cause = Cause::NodeLost { host: self.membership.coordinator_name.clone() };
-        // Only the head knows whether it is this node that has been cut off, and the job goes on.
-        if self.agent.head.is_some() {
-            self.end(Some(cause.clone()), true).await;
-            bail!("{}", verdict::headline(&cause));
+    fn note_loss(&mut self) {
+        if self.last_contact.is_none() {
+            let loss = self.membership.link.loss.get().copied().unwrap_or(Loss::Closed);
+            self.membership.charter.note_loss(loss);
+            let silence = if let Loss::CutOff(silence) = loss { silence } else { Duration::ZERO };
+            self.last_contact = Instant::now().checked_sub(silence);
         }
-        Ok(self.end(Some(cause), self.speaks_without_coordinator()).await)
     }
 
-    /// The last agent is the least likely to have been on the lost node too.
+    fn job_may_go_on(&self) -> bool {
+        self.membership.charter.job_may_go_on(self.agent.options.max_restarts)
+    }
+
+    /// Returns how this agent ends, unless it has found the job again.
+    async fn look_for_the_job(&mut self, moved_to: Option<SocketAddr>) -> Result<Option<Ending>> {
+        match moved_to {
+            Some(_) => self.membership.charter.note_move(),
+            None => self.note_loss(),
+        }
+        let cause = Cause::NodeLost { host: self.membership.coordinator_name.clone() };
+        let last_contact = self.last_contact.take().unwrap_or_else(Instant::now);
+        if self.interrupted || !self.job_may_go_on() {
+            let ending = self.end(Some(cause.clone()), self.speaks_without_coordinator()).await;
+            // The head must stop the others, for which this node may be the one that is lost.
+            ensure!(self.agent.head.is_none(), verdict::headline(&cause));
+            return Ok(Some(ending));
+        }
+        let is_found = tokio::select! {
+            is_found = self.membership.rejoin(moved_to.or(self.membership.coordinator_address), last_contact) => is_found,
+            signal = self.interruptions.next_stop() => {
+                return Ok(Some(Ending::from(&Cause::Interrupted { host: self.host.clone(), signal: signal as i32 })));
+            }
+        };
+        if is_found {
+            return Ok(None);
+        }
+        let stranded = format!("{} finds no other coordinator, and {}", self.host, verdict::headline(&cause));
+        Ok(Some(self.end(Some(Cause::Stranded(stranded)), true).await))
+    }
+
+    /// A head drops the repeats. Otherwise the last agent is the least likely to have been on the lost node too.
     fn speaks_without_coordinator(&self) -> bool {
-        self.speaks() || self.agent.place.position == Some(self.agent.place.agents.max - 1)
+        self.speaks() || self.agent.head.is_some() || self.agent.place.position == Some(self.agent.place.agents.max - 1)
     }
 
     fn say(&self, message: &str) {

@@ -8,15 +8,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
-
-use super::meet::Whereabouts;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// The rank inherits the socket too, and may use MPI itself. So the talk is closed only when this is dropped.
 pub struct Pmi(BufReader<UnixStream>);
 
 impl Pmi {
     /// Gives all tasks what the first of them has.
-    pub fn share(descriptor: i32, own: Option<Whereabouts>) -> Result<(Pmi, Whereabouts)> {
+    pub fn share<T: Serialize + DeserializeOwned>(descriptor: i32, own: Option<T>) -> Result<(Pmi, T)> {
         ensure!(descriptor > 2, "PMI_FD={descriptor} is not a socket");
         // SAFETY: the descriptor is only duplicated, which fails if it is not open.
         let socket =

@@ -8,7 +8,7 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use rsrun_proto::job::Exit;
 
-use crate::process::tree;
+use crate::process::{tree, user_signals};
 
 /// How long after its exit notice a rank still counts as exiting.
 const EXIT_WINDOW: Duration = Duration::from_secs(5);
@@ -55,6 +55,8 @@ pub struct Ranks {
     stop: Option<Stop>,
     all_ended: Option<Instant>,
     warned_leftovers: HashSet<Pid>,
+    /// Processes that outlast the attempt.
+    spared: Vec<Pid>,
     pub casualties: Vec<Casualty>,
 }
 
@@ -74,6 +76,7 @@ impl Ranks {
             stop: None,
             all_ended: None,
             warned_leftovers: HashSet::new(),
+            spared: Vec::new(),
             casualties: Vec::new(),
         }
     }
@@ -116,6 +119,23 @@ impl Ranks {
         self.stop.get_or_insert(Stop { signal, trouble_began, kill_at: Instant::now() + self.grace });
     }
 
+    /// Also cuts short a grace period that has begun.
+    pub fn stop_within(&mut self, grace: Duration) {
+        self.stop(Signal::SIGTERM, None);
+        self.stop.iter_mut().for_each(|stop| stop.kill_at = stop.kill_at.min(Instant::now() + grace));
+    }
+
+    pub fn spare(&mut self, process: Option<Pid>) {
+        self.spared.extend(process);
+    }
+
+    /// Returns the ranks that would have died of the signal, and so did not get it.
+    pub fn pass_on(&self, signal: Signal) -> Vec<u32> {
+        let leaders: Vec<Option<Pid>> = self.ranks.iter().map(|rank| rank.pid.filter(|_| rank.running)).collect();
+        let living = (0..).zip(tree::families(&leaders)).filter(|(_, family)| !family.is_empty());
+        living.filter(|(_, family)| !user_signals::deliver(signal, family)).map(|(index, _)| index).collect()
+    }
+
     pub fn kill(&mut self) {
         self.stop = Some(Stop { signal: Signal::SIGKILL, trouble_began: None, kill_at: Instant::now() });
     }
@@ -145,7 +165,8 @@ impl Ranks {
         if self.ranks.iter().any(|rank| rank.running) && kill_at.is_none_or(|kill_at| now < kill_at) {
             return Progress::Waiting(next_signal.into_iter().chain(kill_at).min());
         }
-        if !tree::has_children() {
+        let leftovers = tree::descendants(&self.spared);
+        if leftovers.is_empty() {
             return Progress::Over { unkillable: Vec::new() };
         }
         let ended = *self.all_ended.get_or_insert(now);
@@ -154,7 +175,6 @@ impl Ranks {
         if now < warn_at && kill_at.is_none_or(|kill_at| now < kill_at) {
             return Progress::Waiting(Some(warn_at));
         }
-        let leftovers = tree::descendants(&[]);
         if now > last_kill + tree::KILL_PATIENCE {
             let mut unkillable: Vec<u32> = leftovers.iter().map(|process| process.pid.as_raw() as u32).collect();
             unkillable.sort();

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use clap::{Parser, ValueEnum};
+use clap::{ArgAction, Parser, ValueEnum};
+use ipnet::IpNet;
 use nix::sys::signal::Signal;
 use rsrun_proto::job::{NodeRange, Patience};
 
@@ -188,6 +189,15 @@ pub struct Options {
     /// End the attempt once ranks have waited for others this long [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = values::positive_seconds, help_heading = OWN_HEADING)]
     hang_timeout: Option<Duration>,
+    /// Import these modules once on each node, and fork the ranks from there, also at each restart
+    #[arg(long, value_name = "MODULE,…", value_delimiter = ',', action = ArgAction::Set, help_heading = OWN_HEADING)]
+    pub preload: Vec<String>,
+    /// Put the Slurm job back into the queue when it is preempted or reaches its time limit
+    #[arg(long, help_heading = OWN_HEADING)]
+    pub requeue: bool,
+    /// Let everyone at these addresses use the job's store
+    #[arg(long, value_name = "SUBNET,…", value_delimiter = ',', action = ArgAction::Set, value_parser = values::subnet, help_heading = OWN_HEADING)]
+    pub store_allow: Vec<IpNet>,
     /// Start nothing; print the placement and each variable with its source
     #[arg(long, help_heading = OWN_HEADING)]
     pub dry_run: bool,
@@ -237,6 +247,11 @@ impl Options {
         self.log_line_prefix_template = self.log_line_prefix_template.take().or(inherited_template);
 
         ensure!(self.run_path || !(self.module && self.no_python), "--module and --no-python exclude each other");
+        self.preload.retain(|module| !module.trim().is_empty());
+        ensure!(
+            self.run_path || !self.no_python || self.preload.is_empty(),
+            "--preload and --no-python exclude each other"
+        );
         if let Some(nodes) = self.nnodes {
             ensure!(!self.standalone || nodes.min == 1, "--standalone runs on one node, but --nnodes is {nodes}");
         }

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
+use ipnet::IpNet;
 use nix::sys::signal::Signal;
 use rsrun_proto::job::NodeRange;
 use rsrun_sys::cpus::Binding;
@@ -40,6 +41,12 @@ pub fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::from_secs_f64(
         FOREVER.as_secs_f64().min(seconds.with_context(|| format!("{text:?} is not a number of seconds"))?),
     ))
+}
+
+/// An address is a subnet of one.
+pub fn subnet(text: &str) -> Result<IpNet> {
+    let text = text.trim();
+    text.parse().or(text.parse::<IpAddr>().map(IpNet::from)).ok().context("expected a subnet such as 10.2.0.0/16")
 }
 
 pub fn positive_seconds(text: &str) -> Result<Duration> {

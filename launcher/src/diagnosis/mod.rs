@@ -71,7 +71,12 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
     details.extend(hint.map(|hint| format!("hint: {hint}")));
     let place = usual[0].place().map(frame_text).unwrap_or_default();
     let reason = format!("{} {place} {is_suspicious} {:?}", call.name, culprits.first().map(|group| group[0].number));
-    Some(Diagnosis { line, blame, details, reason, is_suspicious })
+    let culprit_host = roots
+        .first()
+        .map(|rank| &rank.seat.host)
+        .filter(|host| roots.iter().all(|rank| rank.seat.host == **host))
+        .cloned();
+    Some(Diagnosis { line, blame, details, culprit_host, reason, is_suspicious })
 }
 
 /// A rank may fail for want of a peer in a place that is not known to wait, such as DDP's backward pass.
@@ -97,6 +102,7 @@ fn without_a_wait(ranks: &[Rank], obstacle: Option<network::Obstacle>) -> Option
         line: blame.clone(),
         reason: blame.clone(),
         blame: Some(blame),
+        culprit_host: None,
         details,
         is_suspicious: true,
     })

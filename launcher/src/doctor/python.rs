@@ -26,7 +26,7 @@ pub struct Python {
 }
 
 pub fn inspect(vars: &Vars) -> Result<Python> {
-    run_check("describe", Command::new(interpreter(vars)).env("RSRUN_COMM", "vendor").env("RSRUN_NCCL", "vendor"))
+    run_check("describe", Command::new(interpreter(vars)).env("RSRUN_COMM", "vendor"))
 }
 
 /// Returns the library that served it.

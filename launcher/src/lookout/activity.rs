@@ -1,6 +1,5 @@
 //! Whether a rank computes, sleeps or cannot run, from two readings of `/proc`.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use nix::unistd::Pid;
@@ -13,22 +12,11 @@ const TICK: Duration = Duration::from_millis(10);
 /// A rank is busy if it used more than one part in so many of a core.
 const BUSY_FRACTION: u32 = 10;
 
-/// Each rank's first process, followed by all that descend from it.
 pub struct Families(Vec<Vec<Process>>);
 
 impl Families {
     pub fn sample(leaders: &[Option<Pid>]) -> Families {
-        let mut family_of: HashMap<Pid, usize> =
-            leaders.iter().enumerate().filter_map(|(index, pid)| Some(((*pid)?, index))).collect();
-        let mut families = vec![Vec::new(); leaders.len()];
-        // Parents come before their children.
-        for process in tree::descendants(&[]) {
-            if let Some(&index) = family_of.get(&process.pid).or(family_of.get(&process.parent)) {
-                family_of.insert(process.pid, index);
-                families[index].push(process);
-            }
-        }
-        Families(families)
+        Families(tree::families(leaders))
     }
 
     pub fn of(&self, index: usize) -> Vec<Pid> {

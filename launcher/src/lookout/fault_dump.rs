@@ -23,6 +23,6 @@ pub fn crashed_stack(text: &str) -> Option<Vec<Frame>> {
 fn frame(line: &str) -> Option<Frame> {
     let (file, rest) = line.trim().strip_prefix("File \"")?.rsplit_once("\", line ")?;
     let (line, function) = rest.split_once(" in ")?;
-    let is_machinery = file.starts_with("<frozen ") || file.contains("/_rsrun/");
+    let is_machinery = file.starts_with("<frozen ") || file.contains("/_rsrun/") || file.ends_with("/preloader.py");
     Some(Frame { file: file.into(), line: line.parse().ok()?, function: function.into() }).filter(|_| !is_machinery)
 }

@@ -6,7 +6,7 @@
 
 use std::ffi::CStr;
 use std::fs::{self, File};
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
@@ -16,6 +16,8 @@ use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
 use rsrun_proto::job::Exit;
 
+use super::signals::Injector;
+use super::user_signals::USER_SIGNALS;
 use super::{limits, signals, tree};
 
 const SUPERVISOR_NAME: &CStr = c"job-supervisor";
@@ -28,12 +30,12 @@ pub fn run(handled: &[Signal], supervise: impl FnOnce(Lifeline) -> Result<i32>) 
     prctl::set_child_subreaper(true)?;
     // SAFETY: this installs no handler. Were SIGCHLD ignored, exit codes would be thrown away.
     unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let awaited: SigSet = handled.iter().copied().chain([Signal::SIGCHLD]).collect();
+    let awaited: SigSet = handled.iter().copied().chain(USER_SIGNALS).chain([Signal::SIGCHLD]).collect();
     awaited.thread_block()?;
     // A shell that became rsrun by `exec` may have left children, such as a `tee`. They are not ours to end.
     let inherited: Vec<Pid> = tree::descendants(&[]).iter().map(|process| process.pid).collect();
 
-    let (lifeline, held_by_guard) = io::pipe()?;
+    let (lifeline, mut held_by_guard) = io::pipe()?;
     // SAFETY: the process has one thread, so the child may do anything.
     let ForkResult::Parent { child: supervisor } = unsafe { fork() }.context("cannot start the supervisor")? else {
         drop(held_by_guard);
@@ -52,6 +54,8 @@ pub fn run(handled: &[Signal], supervise: impl FnOnce(Lifeline) -> Result<i32>) 
                     break exit;
                 }
             }
+            // Not as a signal, so that the supervisor can tell whether the sender has reached it too.
+            signal if USER_SIGNALS.contains(&signal) => drop(held_by_guard.write(&[signal as u8])),
             signal => kill(supervisor, signal)?,
         }
     };
@@ -79,9 +83,12 @@ pub struct Lifeline(PipeReader);
 
 impl Lifeline {
     /// Runs `last_act` when the guard dies, on a thread of its own, so that nothing which blocks can delay it.
-    pub fn on_break(mut self, last_act: fn() -> !) {
+    pub fn on_break(mut self, injector: Injector, last_act: fn() -> !) {
         std::thread::spawn(move || {
-            let _ = self.0.read_to_end(&mut Vec::new());
+            let mut relayed = [0];
+            while self.0.read_exact(&mut relayed).is_ok() {
+                Signal::try_from(i32::from(relayed[0])).into_iter().for_each(|signal| injector.send(signal));
+            }
             last_act()
         });
     }

@@ -17,3 +17,33 @@ pub fn raise_open_files() {
 pub fn restore_open_files() -> nix::Result<()> {
     ORIGINAL.get().map_or(Ok(()), |&(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard))
 }
+
+/// What the supervisor needs beside its connections.
+const OWN_FILES: u64 = 64;
+
+fn open_files() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+pub fn too_few_for_agents(agents: u32) -> Option<String> {
+    let (limit, needed) = (open_files(), OWN_FILES + u64::from(agents));
+    (limit < needed)
+        .then(|| format!("coordinating {agents} agents takes {needed} open files, but ulimit -Hn is {limit}"))
+}
+
+/// What may keep this node from serving the store, as the rest of a sentence. Not every program uses the store.
+pub fn shortfalls(ranks: u32, agents: u32) -> impl Iterator<Item = String> {
+    // With NCCL, each rank has a second connection for its watchdog.
+    let (limit, needed) = (open_files(), OWN_FILES + u64::from(agents) + 2 * u64::from(ranks));
+    let files = (limit < needed).then(|| {
+        format!("may open only {limit} files, but the store of {ranks} ranks can take {needed}\nhint: raise ulimit -Hn")
+    });
+    let backlog =
+        std::fs::read_to_string("/proc/sys/net/core/somaxconn").ok().and_then(|text| text.trim().parse().ok());
+    let backlog = backlog.filter(|&backlog: &u32| backlog < ranks).map(|backlog| {
+        format!(
+            "queues only {backlog} connections, so some of {ranks} ranks may start late\nhint: raise net.core.somaxconn"
+        )
+    });
+    files.into_iter().chain(backlog)
+}

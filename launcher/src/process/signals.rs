@@ -1,5 +1,6 @@
 //! Signals, as the supervisor's event loop sees them.
 
+use std::collections::HashMap;
 use std::mem::MaybeUninit;
 use std::time::{Duration, Instant};
 
@@ -7,6 +8,8 @@ use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+
+use super::user_signals::{self, USER_SIGNALS, Way};
 
 /// Slurm and `pkill` signal both the guard and the supervisor, so one signal can arrive twice within this time.
 const ECHO: Duration = Duration::from_millis(300);
@@ -17,43 +20,86 @@ pub enum Interruption {
     Stop(Signal),
     /// Ctrl-C again: do not wait for the ranks any longer.
     Kill,
+    /// A signal for the ranks alone. Its sender may have reached all processes here by itself.
+    Pass { signal: Signal, has_reached_all: bool },
 }
 
 pub struct Interruptions {
-    sender: mpsc::UnboundedSender<Signal>,
-    receiver: mpsc::UnboundedReceiver<Signal>,
+    injector: Injector,
+    receiver: mpsc::UnboundedReceiver<Interruption>,
     first: Option<Instant>,
+}
+
+/// For signals that reach this process through another.
+#[derive(Clone)]
+pub struct Injector {
+    stops: mpsc::UnboundedSender<Interruption>,
+    passed: HashMap<Signal, mpsc::UnboundedSender<Way>>,
+}
+
+impl Injector {
+    pub fn send(&self, signal: Signal) {
+        self.send_by(signal, Way::Relayed);
+    }
+
+    fn send_by(&self, signal: Signal, way: Way) {
+        match self.passed.get(&signal) {
+            Some(gatherer) => drop(gatherer.send(way)),
+            None => drop(self.stops.send(Interruption::Stop(signal))),
+        }
+    }
 }
 
 impl Interruptions {
     pub fn watch(handled: &[Signal]) -> Result<Interruptions> {
-        let (sender, receiver) = mpsc::unbounded_channel();
-        for &kind in handled {
-            let (mut stream, sender) = (signal(SignalKind::from_raw(kind as i32))?, sender.clone());
-            tokio::spawn(async move { while stream.recv().await.is_some() && sender.send(kind).is_ok() {} });
+        let (stops, receiver) = mpsc::unbounded_channel();
+        let mut injector = Injector { stops, passed: HashMap::new() };
+        for signal in USER_SIGNALS.into_iter().filter(|signal| !handled.contains(signal)) {
+            let (gatherer, arrivals) = mpsc::unbounded_channel();
+            tokio::spawn(user_signals::gather(signal, arrivals, injector.stops.clone()));
+            injector.passed.insert(signal, gatherer);
+        }
+        for &kind in handled.iter().chain(injector.passed.keys()) {
+            let (mut stream, injector) = (signal(SignalKind::from_raw(kind as i32))?, injector.clone());
+            tokio::spawn(async move {
+                while stream.recv().await.is_some() {
+                    injector.send_by(kind, Way::Direct);
+                }
+            });
         }
         // The guard left them blocked, so that none was lost before now.
         SigSet::empty().thread_set_mask()?;
-        Ok(Interruptions { sender, receiver, first: None })
+        Ok(Interruptions { injector, receiver, first: None })
     }
 
-    /// For signals that reach this process by another way.
-    pub fn injector(&self) -> mpsc::UnboundedSender<Signal> {
-        self.sender.clone()
+    pub fn injector(&self) -> Injector {
+        self.injector.clone()
     }
 
     pub async fn next(&mut self) -> Interruption {
         loop {
-            let signal = self.receiver.recv().await.expect("this holds a sender");
+            let interruption = self.receiver.recv().await.expect("this holds a sender");
+            let Interruption::Stop(signal) = interruption else { return interruption };
             match self.first {
                 None => {
                     self.first = Some(Instant::now());
-                    return Interruption::Stop(signal);
+                    return interruption;
                 }
                 Some(first) if signal == Signal::SIGKILL || signal == Signal::SIGINT && first.elapsed() > ECHO => {
                     return Interruption::Kill;
                 }
                 Some(_) => {}
+            }
+        }
+    }
+
+    /// For a time at which there is no rank to pass a signal to.
+    pub async fn next_stop(&mut self) -> Signal {
+        loop {
+            match self.next().await {
+                Interruption::Stop(signal) => return signal,
+                Interruption::Kill => return Signal::SIGINT,
+                Interruption::Pass { .. } => {}
             }
         }
     }

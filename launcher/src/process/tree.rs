@@ -49,7 +49,7 @@ impl Process {
     }
 }
 
-pub fn has_children() -> bool {
+fn has_children() -> bool {
     waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(nix::Error::ECHILD)
 }
 
@@ -73,6 +73,20 @@ pub fn descendants(spared: &[Pid]) -> Vec<Process> {
         visited += 1;
     }
     found
+}
+
+/// Each leader, followed by all that descend from it. Parents come before their children.
+pub fn families(leaders: &[Option<Pid>]) -> Vec<Vec<Process>> {
+    let mut family_of: HashMap<Pid, usize> =
+        leaders.iter().enumerate().filter_map(|(index, pid)| Some(((*pid)?, index))).collect();
+    let mut families = vec![Vec::new(); leaders.len()];
+    for process in descendants(&[]) {
+        if let Some(&index) = family_of.get(&process.pid).or(family_of.get(&process.parent)) {
+            family_of.insert(process.pid, index);
+            families[index].push(process);
+        }
+    }
+    families
 }
 
 /// Collects the children that have ended.

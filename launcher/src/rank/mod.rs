@@ -2,6 +2,7 @@
 
 pub mod command;
 pub mod environment;
+pub mod preload;
 pub mod slots;
 
 use std::io;

@@ -12,6 +12,7 @@ use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
 use rsrun_proto::job::Cause;
 use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::time::MissedTickBehavior;
 
 use super::connection::Connection;
 use super::frames::{Decoder, Line};
@@ -19,6 +20,7 @@ use super::{Brief, Down, HEARTBEAT, Opening, Up, srun, ssh, stdin};
 use crate::agent::sleep_until;
 use crate::cli::Options;
 use crate::hostlist;
+use crate::launch::random_id;
 use crate::output::screen::Screen;
 use crate::output::{Audience, Stream};
 use crate::process::signals::{Interruption, Interruptions};
@@ -30,6 +32,7 @@ use crate::verdict::{self, Ending};
 
 /// How long the agents may be silent once the outcome is known. One on a dead node stays so for ever.
 const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
+const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(1);
 
 enum Event {
     From(u32, Up),
@@ -49,7 +52,12 @@ pub async fn run(
 ) -> Result<Ending> {
     let count = launch.hosts.len() as u32;
     let (events, mut incoming) = mpsc::unbounded_channel();
-    let reader = Reader { screen: screen.clone(), events, last_heard: Arc::new(Mutex::new(Instant::now())) };
+    let reader = Reader {
+        screen: screen.clone(),
+        events,
+        last_heard: Arc::new(Mutex::new(Instant::now())),
+        last_message: Arc::default(),
+    };
     let mut head = Head {
         launch,
         reader,
@@ -59,13 +67,19 @@ pub async fn run(
         present: HashSet::new(),
         owe_stdin: None,
         ending: None,
+        local_ending: None,
+        unanswered_calls: 0,
+        may_restart: options.max_restarts > 0,
         give_up_at: None,
     };
+    let secret = random_id()?;
     let brief = |nodes: Range<u32>, directory, vars| Brief {
         arguments: options.arguments.clone(),
         job: job.clone(),
+        secret: secret.clone(),
         origin: launch.origin.clone(),
         nodes: launch.nodes,
+        has_spares: count > launch.nodes.max,
         hosts: launch.hosts.iter().filter(|_| nodes.contains(&0)).map(|(host, _)| host.clone()).collect(),
         ranks: nodes.map(|node| (node, launch.hosts[node as usize].1)).collect(),
         destinations: screen.destinations(),
@@ -99,13 +113,22 @@ pub async fn run(
 
     head.read_stdin();
     let (mut interrupted, mut heartbeat) = (None, tokio::time::interval(HEARTBEAT));
-    let mut roll_call = Some(Instant::now() + options.patience().first_notice);
+    let mut latecomers_due = Some(Instant::now() + options.patience().first_notice);
+    let mut roll_calls = tokio::time::interval(ROLL_CALL_INTERVAL);
+    roll_calls.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while head.open > 0 {
         tokio::select! {
             Some(event) = incoming.recv() => head.handle(event),
             _ = heartbeat.tick(), if !matches!(launch.means, Means::Srun(_)) => head.send(&Down::Alive),
             interruption = interruptions.next() => {
-                let signal = if let Interruption::Stop(signal) = interruption { signal } else { Signal::SIGKILL };
+                let signal = match interruption {
+                    Interruption::Stop(signal) => signal,
+                    Interruption::Kill => Signal::SIGKILL,
+                    Interruption::Pass { signal, .. } => {
+                        head.send(&Down::Signal(signal as i32));
+                        continue;
+                    }
+                };
                 interrupted.get_or_insert(signal as i32);
                 if head.present.is_empty() {
                     // A step that waits for its resources has no agent to tell.
@@ -115,8 +138,9 @@ pub async fn run(
                 let grace = if signal == Signal::SIGKILL { Duration::ZERO } else { options.shutdown_timeout() };
                 head.give_up_at = Some(Instant::now() + grace + STRAGGLER_PATIENCE);
             }
-            () = sleep_until(roll_call) => {
-                roll_call = None;
+            _ = roll_calls.tick(), if head.is_in_doubt() => head.call_the_roll(options.rdzv_conf.silence_limit),
+            () = sleep_until(latecomers_due) => {
+                latecomers_due = None;
                 head.name_the_absent(options.patience().first_notice);
             }
             () = sleep_until(head.give_up_at) => {
@@ -133,7 +157,7 @@ pub async fn run(
     tree::clear(&[], STRAGGLER_PATIENCE);
     let host = hostname::get()?.to_string_lossy().into_owned();
     let ending = head.ending.or(interrupted.map(|signal| Ending::from(&Cause::Interrupted { host, signal })));
-    ending.ok_or_else(|| anyhow!("the agents ended without an outcome"))
+    ending.or(head.local_ending).ok_or_else(|| anyhow!("the agents ended without an outcome"))
 }
 
 struct Head<'a> {
@@ -148,6 +172,10 @@ struct Head<'a> {
     /// The agents that have not yet taken the last part of stdin.
     owe_stdin: Option<HashSet<u32>>,
     ending: Option<Ending>,
+    /// That of the first agent which has lost the job. It counts only if no other has an outcome.
+    local_ending: Option<Ending>,
+    unanswered_calls: u32,
+    may_restart: bool,
     give_up_at: Option<Instant>,
 }
 
@@ -185,7 +213,10 @@ impl Head<'_> {
             }
             Event::ReaderLeft(stream) => self.send(&Down::ReaderLeft(stream)),
             Event::Closed(nodes, how) => self.closed(nodes, &how),
-            Event::From(node, Up::Present) => drop(self.present.insert(node)),
+            Event::From(node, Up::Present) => {
+                self.present.insert(node);
+                self.unanswered_calls = 0;
+            }
             Event::From(_, Up::Listening(whereabouts)) => self.send(&Down::Coordinator(whereabouts)),
             Event::From(node, Up::StdinTaken) => self.settle_stdin(node),
             Event::From(node, Up::Ended { ending, gave_up }) => {
@@ -208,7 +239,8 @@ impl Head<'_> {
             Means::Ssh { .. } => format!("cannot start rsrun on {host}: {how}"),
         };
         // An elastic job goes on, or not, as its coordinator decides.
-        if node != 0 && self.live.len() >= self.launch.nodes.min as usize && self.ending.is_none() {
+        if (node != 0 || self.may_restart) && self.live.len() >= self.launch.nodes.min as usize && self.ending.is_none()
+        {
             self.reader.screen.say(&format!("rsrun: {complaint}"));
         } else {
             self.note_ending(anyhow!(complaint).into(), true);
@@ -231,6 +263,11 @@ impl Head<'_> {
     }
 
     fn note_ending(&mut self, ending: Ending, gave_up: bool) {
+        if ending.is_local {
+            self.local_ending.take_if(|known| known.message.is_none());
+            self.local_ending.get_or_insert(ending);
+            return;
+        }
         if gave_up && self.ending.is_none() {
             self.send(&Down::Signal(Signal::SIGTERM as i32));
         }
@@ -241,10 +278,20 @@ impl Head<'_> {
                 self.give_up_at = Some(Instant::now() + STRAGGLER_PATIENCE);
             }
         }
-        // All others have lost the coordinator, so its node is down.
-        if gave_up && self.live.iter().eq([&0]) && self.present.contains(&0) {
-            self.give_up_at.get_or_insert(Instant::now() + STRAGGLER_PATIENCE);
+    }
+
+    /// An agent has given up, and the others may be running on, stopping, or on dead nodes.
+    fn is_in_doubt(&self) -> bool {
+        self.give_up_at.is_none() && (self.ending.is_some() || self.local_ending.is_some())
+    }
+
+    fn call_the_roll(&mut self, silence_limit: Duration) {
+        let patience = if self.ending.is_some() { STRAGGLER_PATIENCE } else { silence_limit };
+        if ROLL_CALL_INTERVAL * self.unanswered_calls >= patience {
+            self.give_up_at = Some(Instant::now());
         }
+        self.unanswered_calls += 1;
+        self.send(&Down::RollCall);
     }
 
     fn settle_stdin(&mut self, node: u32) {
@@ -274,6 +321,7 @@ struct Reader {
     events: UnboundedSender<Event>,
     /// Locked while output is being shown.
     last_heard: Arc<Mutex<Instant>>,
+    last_message: Arc<Mutex<Option<(u32, String)>>>,
 }
 
 impl Reader {
@@ -293,7 +341,13 @@ impl Reader {
                     *last_heard = Instant::now();
                 }
                 Line::Message(_, Up::Closed(source)) => self.screen.close(source),
-                Line::Message(_, Up::Message(message)) => self.screen.say(&message),
+                Line::Message(node, Up::Message(message)) => {
+                    let last = self.last_message.lock().unwrap().replace((node, message.clone()));
+                    // What all nodes have to say is said once.
+                    if last.is_none_or(|(its_node, text)| its_node == node || text != message) {
+                        self.screen.say(&message);
+                    }
+                }
                 Line::Message(node, message) => drop(self.events.send(Event::From(node, message))),
             }
         }

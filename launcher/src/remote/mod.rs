@@ -50,8 +50,10 @@ struct Opening {
 struct Brief {
     arguments: Vec<OsString>,
     job: String,
+    secret: String,
     origin: String,
     nodes: NodeRange,
+    has_spares: bool,
     /// The names of all, if the first node reads this.
     hosts: Vec<String>,
     /// For the nodes that read this.
@@ -75,6 +77,7 @@ enum Down {
     /// Nobody reads this stream of the head's any more.
     ReaderLeft(Stream),
     Alive,
+    RollCall,
 }
 
 /// From an agent to the head.

@@ -65,7 +65,7 @@ pub fn commands(
         command.args(step_id(vars).map(|_| "--overlap"));
         // rsrun, not Slurm, decides what a failure means.
         command.arg(format!("--wait={}", patience.as_secs().min(u16::MAX.into())));
-        command.args(["--kill-on-bad-exit=0", "--input=all", "--mpi=none", "--quiet"]);
+        command.args(["--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
         command.arg(std::env::current_exe()?).args([AGENT_ARGUMENT, &signal_list(options)]);
         withheld(vars).iter().for_each(|(name, _)| _ = command.env_remove(name));
         commands.push((command, first as u32..(first + tasks.len()) as u32));

@@ -19,7 +19,7 @@ use super::{Brief, Down, HEARTBEAT, MISSED_BEATS, Opening, Up, frames};
 use crate::agent::{Agent, Whereabouts};
 use crate::cli;
 use crate::output::{Audience, Destinations, Source};
-use crate::process::signals::Interruptions;
+use crate::process::signals::{Injector, Interruptions};
 use crate::process::tree;
 use crate::rank::command::interpreter_beside_binary;
 use crate::topology::Place;
@@ -27,12 +27,12 @@ use crate::vars::Vars;
 use crate::verdict::Ending;
 
 /// Runs as an agent of the head that is behind stdin and stdout.
-pub async fn serve_head() -> Result<i32> {
+pub async fn serve_head(interruptions: Interruptions) -> Result<i32> {
     let (vars, opening) = (Vars::capture(), receive::<Opening>()?);
     let offset = if opening.through_ssh { Some(0) } else { vars.number("SLURM_PROCID")? };
     let node = opening.first_node + offset.context("SLURM_PROCID is not set")?;
     send(node, &Up::Present)?;
-    let outcome = run_agent(node, opening, vars).await;
+    let outcome = run_agent(node, opening, vars, interruptions).await;
     tree::clear(&[], Duration::ZERO);
     let gave_up = outcome.is_err();
     let host = hostname::get()?;
@@ -42,7 +42,12 @@ pub async fn serve_head() -> Result<i32> {
     Ok(0)
 }
 
-async fn run_agent(node: u32, Opening { build, through_ssh, .. }: Opening, mut vars: Vars) -> Result<Ending> {
+async fn run_agent(
+    node: u32,
+    Opening { build, through_ssh, .. }: Opening,
+    mut vars: Vars,
+    interruptions: Interruptions,
+) -> Result<Ending> {
     ensure!(build == crate::BUILD, "rsrun is {} here, but {build} where the job was started", crate::BUILD);
     let brief: Brief = receive()?;
     // Another account has its own home.
@@ -64,11 +69,11 @@ async fn run_agent(node: u32, Opening { build, through_ssh, .. }: Opening, mut v
     {
         vars.set("PYTHON_EXEC", interpreter);
     }
-    let interruptions = Interruptions::watch(&options.handled_signals())?;
     let place = Place::under_head(
         &options,
         node,
         brief.nodes,
+        brief.has_spares,
         *brief.ranks.get(&node).context("the job has no such node")?,
         &brief.job,
     );
@@ -94,7 +99,7 @@ async fn run_agent(node: u32, Opening { build, through_ssh, .. }: Opening, mut v
     }
     let uplink = audience.clone();
     std::thread::spawn(move || obey_head(&uplink, stdin_feed, &announcements, &signals));
-    let head = Some(HeadLine { node, stdin, coordinator });
+    let head = Some(HeadLine { node, secret: brief.secret, stdin, coordinator });
     Agent { options, vars, place: Place { origin: Some(brief.origin), hosts: brief.hosts, ..place }, audience, head }
         .run(interruptions)
         .await
@@ -114,7 +119,7 @@ fn obey_head(
     uplink: &Uplink,
     mut stdin_feed: PipeWriter,
     announcements: &mpsc::UnboundedSender<Whereabouts>,
-    signals: &mpsc::UnboundedSender<Signal>,
+    signals: &Injector,
 ) {
     let node = uplink.node;
     // On a thread of its own, because the ranks may never read.
@@ -130,11 +135,12 @@ fn obey_head(
         uplink.missed_beats.store(0, Ordering::Relaxed);
         match message {
             Down::Alive => {}
+            Down::RollCall => drop(send(node, &Up::Present)),
             Down::Coordinator(whereabouts) => drop(announcements.send(whereabouts)),
             Down::Stdin(part) => drop(stdin_parts.as_ref().map(|parts| parts.send(part))),
             Down::ReaderLeft(stream) => uplink.reader_left[stream as usize].store(true, Ordering::Relaxed),
             Down::StdinEnd => stdin_parts = None,
-            Down::Signal(signal) => drop(signals.send(signal.try_into().unwrap_or(Signal::SIGTERM))),
+            Down::Signal(signal) => signals.send(signal.try_into().unwrap_or(Signal::SIGTERM)),
         }
     }
     tree::abandon()
@@ -143,6 +149,7 @@ fn obey_head(
 /// What an agent gets from its head, beyond an audience.
 pub struct HeadLine {
     node: u32,
+    pub secret: String,
     /// For the ranks.
     pub stdin: PipeReader,
     coordinator: mpsc::UnboundedReceiver<Whereabouts>,

@@ -11,9 +11,9 @@ use rsrun_proto::job::{Report, Status};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc::WeakUnboundedSender;
 use tokio::sync::watch;
 
+use crate::agent::reporter::Reporter;
 use crate::launch::random_id;
 use crate::topology::{Meeting, Place};
 use crate::vars::Vars;
@@ -35,7 +35,7 @@ pub struct Plate {
 pub struct Desk(watch::Sender<String>);
 
 impl Desk {
-    pub fn open(place: &Place, vars: &Vars, reports: WeakUnboundedSender<Report>) -> Result<Desk> {
+    pub fn open(place: &Place, vars: &Vars, reporter: Reporter) -> Result<Desk> {
         let address = SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}-{}", geteuid(), random_id()?))?;
         let listener =
             std::os::unix::net::UnixListener::bind_addr(&address).context("cannot listen for rsrun status")?;
@@ -45,7 +45,7 @@ impl Desk {
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
                 if client.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw()) {
-                    tokio::spawn(attend(client, plate.clone(), reports.clone(), subscription.clone()));
+                    tokio::spawn(attend(client, plate.clone(), reporter.clone(), subscription.clone()));
                 }
             }
         });
@@ -76,15 +76,13 @@ fn plate(place: &Place, vars: &Vars) -> Plate {
 async fn attend(
     mut client: UnixStream,
     plate: Arc<String>,
-    reports: WeakUnboundedSender<Report>,
+    reporter: Reporter,
     mut answers: watch::Receiver<String>,
 ) -> io::Result<()> {
     client.write_all(plate.as_bytes()).await?;
     while client.read_u8().await.is_ok() {
         answers.mark_unchanged();
-        if reports.upgrade().is_none_or(|reports| reports.send(Report::Ask).is_err())
-            || answers.changed().await.is_err()
-        {
+        if !reporter.send(Report::Ask) || answers.changed().await.is_err() {
             break;
         }
         let answer = answers.borrow().clone();

@@ -52,7 +52,7 @@ fn notable_wait(snapshot: &Snapshot, ranks: &[Rank]) -> Option<String> {
 
 pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String> {
     let snapshot = match status {
-        Status::Forming(absence) => return vec![format!("{title} is forming: {}", verdict::absence(absence))],
+        Status::Forming(absence) => return vec![format!("{title} is forming: {absence}")],
         Status::Running(snapshot) => snapshot,
     };
     let ranks = ranks::all(snapshot);
@@ -120,7 +120,7 @@ fn grid(ranks: &[Rank]) -> Vec<String> {
 pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
     let snapshot = match status {
         Status::Forming(absence) => {
-            return json!({ "version": JSON_VERSION, "job": title, "state": "forming", "wait": verdict::absence(absence), "ranks": [] });
+            return json!({ "version": JSON_VERSION, "job": title, "state": "forming", "wait": absence, "ranks": [] });
         }
         Status::Running(snapshot) => snapshot,
     };

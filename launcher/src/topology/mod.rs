@@ -140,7 +140,8 @@ fn narrow(mut launch: Launch, options: &Options) -> Result<Launch> {
         let offered = launch.hosts.len() as u32;
         ensure!(nodes.min <= offered, "--nnodes is {nodes}, but {} has only {offered}", launch.origin);
         launch.nodes = NodeRange { min: nodes.min, max: nodes.max.min(offered) };
-        launch.hosts.truncate(nodes.max as usize);
+        // With restarts, the others wait as spares.
+        launch.hosts.truncate(if options.max_restarts > 0 { usize::MAX } else { nodes.max as usize });
     }
     launch.hosts.iter_mut().for_each(|(_, ranks)| *ranks = options.nproc_per_node.unwrap_or(*ranks));
     Ok(launch)
@@ -177,15 +178,23 @@ impl Place {
     }
 
     /// Of an agent that a head has started. `job` is unique.
-    pub fn under_head(options: &Options, node: u32, nodes: NodeRange, ranks: RankCount, job: &str) -> Place {
+    pub fn under_head(
+        options: &Options,
+        node: u32,
+        nodes: NodeRange,
+        has_spares: bool,
+        ranks: RankCount,
+        job: &str,
+    ) -> Place {
         let port = named_endpoint(options).1.unwrap_or(0);
+        let is_alone = nodes.max == 1 && !has_spares;
         let meeting = match named_meeting(options, job, true) {
             Some(named) => named,
-            None if nodes.max == 1 => Meeting::Alone { host: None, port },
+            None if is_alone => Meeting::Alone { host: None, port },
             None => Meeting::ThroughHead { port },
         };
         let place = Place::new(nodes, Some(node), ranks, meeting, options.rdzv_id.as_deref().unwrap_or(job));
-        Place { job: job.into(), started_together: true, ..place }
+        Place { job: job.into(), started_together: true, is_on_one_machine: is_alone, ..place }
     }
 }
 

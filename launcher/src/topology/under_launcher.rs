@@ -23,7 +23,8 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
     if options.standalone && !(repeats_the_tasks && local_size == size) {
         return Ok(None);
     }
-    let tasks_are_nodes = admits(*size) && (is_alone_on_node || nnodes.is_some());
+    let has_spares = options.max_restarts > 0 && is_alone_on_node && nnodes.is_some_and(|nodes| nodes.max < *size);
+    let tasks_are_nodes = (admits(*size) || has_spares) && (is_alone_on_node || nnodes.is_some());
     if !tasks_are_nodes && task.node_count.is_some_and(|nodes| !admits(nodes)) {
         if named_endpoint(options).0.is_some_and(|host| !is_loopback(&host))
             && nnodes.is_some_and(|nodes| nodes.min > *size)
@@ -55,12 +56,8 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
     if tasks_are_nodes && (is_alone_on_node || nproc.is_some()) && (task.node_count.is_some() || nnodes.is_some()) {
         let position = options.node_rank.unwrap_or(task.rank);
         ensure!(position < *size, "--node-rank {position} is out of range for the {size} nodes of {launcher}");
-        let min = nnodes.map_or(*size, |nodes| nodes.min);
-        return Ok(Some(Place {
-            agents: rsrun_proto::job::NodeRange { min, max: *size },
-            position: Some(position),
-            ..place
-        }));
+        let (min, max) = nnodes.map_or((*size, *size), |nodes| (nodes.min, nodes.max.min(*size)));
+        return Ok(Some(Place { agents: rsrun_proto::job::NodeRange { min, max }, position: Some(position), ..place }));
     }
 
     let machines = nnodes

@@ -16,6 +16,7 @@ pub fn contents(cause: Option<&Cause>, ending: &Ending) -> String {
         }
         Some(Cause::Hung { diagnosis, .. }) => ("hung", vec![], Some(diagnosis), None),
         Some(Cause::NodeLost { host }) => ("node_lost", vec![], None, Some(host)),
+        Some(Cause::Stranded(_)) => ("node_lost", vec![], None, None),
         Some(Cause::Interrupted { host, .. }) => ("interrupted", vec![], None, Some(host)),
         Some(Cause::NodeJoined { .. } | Cause::NeverFormed(_) | Cause::Conflict(_)) => {
             ("not_formed", vec![], None, None)

@@ -17,6 +17,8 @@ pub struct Ending {
     pub message: Option<String>,
     /// For the file that rsrun's own `TORCHELASTIC_ERROR_FILE` names.
     pub error_record: Option<String>,
+    /// The job may be going on without this node.
+    pub is_local: bool,
 }
 
 impl Ending {
@@ -30,7 +32,7 @@ impl Ending {
 
 impl From<anyhow::Error> for Ending {
     fn from(error: anyhow::Error) -> Ending {
-        Ending { code: 1, message: Some(format!("error: {error:#}")), error_record: None }
+        Ending { code: 1, message: Some(format!("error: {error:#}")), ..Ending::default() }
     }
 }
 
@@ -51,7 +53,12 @@ impl From<&Cause> for Ending {
             _ => (1, None),
         };
         let opening = if matches!(cause, Cause::Interrupted { .. }) { "rsrun: " } else { "error: " };
-        Ending { code, message: Some(screen(opening, cause)), error_record }
+        Ending {
+            code,
+            message: Some(screen(opening, cause)),
+            error_record,
+            is_local: matches!(cause, Cause::Stranded(_)),
+        }
     }
 }
 
@@ -90,7 +97,11 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
         Cause::NeverFormed(_) => {
             lines.push("hint: check that rsrun runs on every node, with the same address and port".into())
         }
-        Cause::Interrupted { .. } | Cause::NodeLost { .. } | Cause::NodeJoined { .. } | Cause::Conflict(_) => {}
+        Cause::Interrupted { .. }
+        | Cause::NodeLost { .. }
+        | Cause::NodeJoined { .. }
+        | Cause::Conflict(_)
+        | Cause::Stranded(_) => {}
     }
     lines.join("\n")
 }
@@ -127,7 +138,11 @@ fn indented(line: &str) -> String {
 
 pub fn notice(notice: &Notice) -> String {
     match notice {
-        Notice::Absence(missing) => format!("rsrun: {}", absence(missing)),
+        Notice::Absence(missing) => format!("rsrun: {missing}"),
+        Notice::Spare(host) => format!("rsrun: the job has all its nodes, so {host} waits as a spare"),
+        Notice::LeftOut(host) => {
+            format!("rsrun: {host} keeps failing, so it is left out while there are enough others")
+        }
         Notice::Wait { waited, diagnosis, in_full } => {
             let details = diagnosis.details.iter().filter(|_| *in_full).map(|line| format!("\n{}", indented(line)));
             format!("rsrun: after {}, {}{}", duration(*waited), diagnosis.line, details.collect::<String>())
@@ -170,13 +185,18 @@ pub fn headline(cause: &Cause) -> String {
         }
         Cause::NodeJoined { host } => format!("{host} has joined"),
         Cause::Interrupted { host, signal } => format!("the job was stopped by {} on {host}", signals::name(*signal)),
-        Cause::NeverFormed(missing) => format!("giving up: {}", absence(missing)),
+        Cause::NeverFormed(missing) | Cause::Stranded(missing) => format!("giving up: {missing}"),
         Cause::Conflict(conflict) => conflict.clone(),
     }
 }
 
-pub fn absence(Absence { waited, present, needed, missing_node_ranks, missing_hosts }: &Absence) -> String {
+pub fn absence(Absence { waited, present, needed, missing_node_ranks, missing_hosts, minority }: &Absence) -> String {
     let (waited, hosts) = (duration(*waited), hostlist::summarize(present));
+    if let Some((here, all)) = minority {
+        return format!(
+            "after {waited}, only {here} of the job's {all} nodes are in touch ({hosts}), so the others may be going on"
+        );
+    }
     let mut text = format!("after {waited}, {} of {needed} nodes have joined ({hosts})", present.len());
     if !missing_hosts.is_empty() {
         text += &format!("; missing: {}", hostlist::summarize(missing_hosts));

@@ -1,84 +1,146 @@
 //! The connection between an agent and the coordinator: one JSON message per line.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rsrun_proto::job::{Hello, Order, Report};
+use rsrun_proto::job::{Loss, Order, Report};
+use rsrun_sys::sockets::silence;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
-const MAX_GREETING_BYTES: u64 = 64 << 10;
 /// The status of 100,000 ranks fits.
-pub(crate) const MAX_MESSAGE_BYTES: u64 = 128 << 20;
-const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_MESSAGE_BYTES: u64 = 128 << 20;
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(3);
+const MESSAGES_PER_WRITE: usize = 256;
 
-/// An agent's side of the connection. `orders` closes when the coordinator is lost.
+/// An agent's side of the connection. `orders` closes when the coordinator is lost, and `loss` then says how.
 pub struct Link {
     pub reports: mpsc::UnboundedSender<Report>,
-    pub orders: mpsc::UnboundedReceiver<Order>,
+    pub orders: UnboundedReceiver<Order>,
+    pub loss: Arc<OnceLock<Loss>>,
     /// Ends once `reports` has been dropped and all that this process owes other nodes is sent.
     pub flushed: JoinHandle<()>,
 }
 
-/// A connection whose two ends have introduced themselves.
-pub struct Greeted {
-    pub peer: Hello,
+pub struct Connection {
     pub local_address: SocketAddr,
     pub peer_address: SocketAddr,
-    pub(crate) reader: BufReader<OwnedReadHalf>,
-    pub(crate) writer: OwnedWriteHalf,
+    reader: Reader,
+    writer: OwnedWriteHalf,
 }
 
-/// Exchanges [`Hello`]s. The connection fails later if the peer's machine is silent for `silence_limit`.
-pub async fn greet(stream: TcpStream, own: &Hello, silence_limit: Duration) -> io::Result<Greeted> {
-    // The kernel sends and answers these heartbeats, so a process that is starved of CPU is not taken for dead.
-    let socket = SockRef::from(&stream);
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL))?;
-    socket.set_tcp_user_timeout(Some(silence_limit))?;
-    stream.set_nodelay(true)?;
-    let (local_address, peer_address) = (stream.local_addr()?, stream.peer_addr()?);
-    let (reader, mut writer) = stream.into_split();
-    let mut reader = BufReader::new(reader);
-    send(&mut writer, own).await?;
-    let peer = tokio::time::timeout(GREETING_TIMEOUT, receive(&mut reader, MAX_GREETING_BYTES)).await??;
-    Ok(Greeted { peer, local_address, peer_address, reader, writer })
+struct Reader {
+    stream: BufReader<OwnedReadHalf>,
+    silence_limit: Duration,
 }
 
-impl Greeted {
-    pub fn into_link(mut self) -> Link {
+impl Connection {
+    pub(crate) fn new(stream: TcpStream, silence_limit: Duration) -> io::Result<Connection> {
+        // The kernel sends and answers these heartbeats, so a process that is starved of CPU is not taken for dead.
+        let (socket, silence_limit) = (SockRef::from(&stream), silence_limit.max(SHORTEST_SILENCE_LIMIT));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL))?;
+        socket.set_tcp_user_timeout(Some(silence_limit))?;
+        stream.set_nodelay(true)?;
+        let (local_address, peer_address) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));
+        let (reader, writer) = stream.into_split();
+        let reader = Reader { stream: BufReader::new(reader), silence_limit };
+        Ok(Connection { local_address, peer_address, reader, writer })
+    }
+
+    pub(crate) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
+        self.writer.write_all(&lines([message])?).await
+    }
+
+    pub(crate) async fn receive<T: DeserializeOwned>(&mut self, limit: u64) -> io::Result<T> {
+        self.reader.receive(limit).await
+    }
+
+    pub fn into_link(self) -> Link {
         let (reports, outgoing) = mpsc::unbounded_channel();
         let (incoming, orders) = mpsc::unbounded_channel();
-        tokio::spawn(async move {
-            while let Ok(order) = receive(&mut self.reader, MAX_MESSAGE_BYTES).await
-                && incoming.send(order).is_ok()
-            {}
+        let loss = Arc::new(OnceLock::new());
+        let noted = loss.clone();
+        let flushed = tokio::spawn(async move {
+            let loss = self.carry(outgoing, |order| drop(incoming.send(order))).await;
+            loss.into_iter().for_each(|loss| _ = noted.set(loss));
         });
-        Link { reports, orders, flushed: tokio::spawn(send_all(self.writer, outgoing)) }
+        Link { reports, orders, loss, flushed }
+    }
+
+    /// Returns nothing when `outgoing` has ended and all of it is sent.
+    pub(crate) async fn carry<Out: Serialize, In: DeserializeOwned>(
+        mut self,
+        mut outgoing: UnboundedReceiver<Out>,
+        mut deliver: impl FnMut(In),
+    ) -> Option<Loss> {
+        let sending = async {
+            let mut batch = Vec::new();
+            // After a failure it is for the reader to say what has happened.
+            while outgoing.recv_many(&mut batch, MESSAGES_PER_WRITE).await > 0 {
+                let _ = self.writer.write_all(&lines(batch.drain(..)).expect("messages are plain data")).await;
+            }
+        };
+        let receiving = async {
+            loop {
+                match self.reader.receive(MAX_MESSAGE_BYTES).await {
+                    Ok(message) => deliver(message),
+                    Err(error) => break error,
+                }
+            }
+        };
+        let error = tokio::select! {
+            () = sending => return None,
+            error = receiving => error,
+        };
+        // A close in good order tells the other side that this process has ended.
+        let _ = self.writer.as_ref().set_zero_linger();
+        self.writer.forget();
+        Some(match error.kind() {
+            ErrorKind::UnexpectedEof => Loss::Closed,
+            ErrorKind::TimedOut => Loss::CutOff(self.reader.silence_limit),
+            _ => Loss::CutOff(Duration::ZERO),
+        })
     }
 }
 
-async fn send(writer: &mut OwnedWriteHalf, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    writer.write_all(&line).await
+impl Reader {
+    async fn receive<T: DeserializeOwned>(&mut self, limit: u64) -> io::Result<T> {
+        let (mut line, mut patience) = (Vec::new(), self.silence_limit);
+        // The kernel's own timeout starts anew when something is sent into the silence.
+        while timeout(patience, (&mut self.stream).take(limit - line.len() as u64).read_until(b'\n', &mut line))
+            .await
+            .map_or(Ok(true), |outcome| outcome.map(|_| false))?
+        {
+            let silent_for = silence(self.stream.get_ref().as_ref()).unwrap_or_default();
+            patience = self.silence_limit.checked_sub(silent_for).ok_or(ErrorKind::TimedOut)?;
+        }
+        if line.last() != Some(&b'\n') && (line.len() as u64) < limit {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        serde_json::from_slice(&line).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+    }
 }
 
-pub(crate) async fn send_all<T: Serialize>(mut writer: OwnedWriteHalf, mut messages: mpsc::UnboundedReceiver<T>) {
-    while let Some(message) = messages.recv().await
-        && send(&mut writer, &message).await.is_ok()
-    {}
+fn lines<T: Serialize>(messages: impl IntoIterator<Item = T>) -> io::Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for message in messages {
+        serde_json::to_writer(&mut text, &message)?;
+        text.push(b'\n');
+    }
+    Ok(text)
 }
 
-pub(crate) async fn receive<T: DeserializeOwned>(reader: &mut BufReader<OwnedReadHalf>, limit: u64) -> io::Result<T> {
-    let mut line = Vec::new();
-    reader.take(limit).read_until(b'\n', &mut line).await?;
-    Ok(serde_json::from_slice(&line)?)
+/// A socket for both families shows an IPv4 address in the form of IPv6.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

@@ -1,18 +1,18 @@
 //! Runs the [`Coordinator`] beside one agent.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rsrun_proto::job::{AgentId, Coordinator, HOST, Hello, Offer, Order, Report, Rules};
+use rsrun_proto::job::{AgentId, Coordinator, HOST, Hello, Loss, Offer, Order, Report, Rules};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 
-use crate::control::{Link, MAX_MESSAGE_BYTES, greet, receive, send_all};
+use crate::{Connection, Link, Secret, handshake};
 
 enum Event {
     Reported(AgentId, Report),
-    Disconnected(AgentId),
+    Disconnected(AgentId, Loss),
     Stranger(String),
 }
 
@@ -21,12 +21,13 @@ pub fn coordinate(
     rules: Rules,
     hello: Hello,
     own_offer: Offer,
-    silence_limit: Duration,
+    secret: Secret,
     mut arrivals: UnboundedReceiver<TcpStream>,
 ) -> Link {
     let (reports, mut own_reports) = mpsc::unbounded_channel();
     let (own_orders, orders) = mpsc::unbounded_channel();
     let flushed = tokio::spawn(async move {
+        let silence_limit = rules.silence_limit;
         let mut coordinator = Coordinator::new(rules, own_offer, Instant::now());
         let mut agents = HashMap::from([(HOST, own_orders)]);
         let (events, mut incoming) = mpsc::unbounded_channel();
@@ -49,16 +50,24 @@ pub fn coordinate(
                 Some(event) = incoming.recv() => match event {
                     Event::Reported(agent, report) => coordinator.report(agent, report, Instant::now()),
                     Event::Stranger(conflict) => coordinator.stranger(conflict, Instant::now()),
-                    Event::Disconnected(agent) => {
+                    Event::Disconnected(agent, loss) => {
                         agents.remove(&agent);
-                        coordinator.disconnected(agent, Instant::now());
+                        coordinator.disconnected(agent, loss, Instant::now());
                     }
                 },
                 Some(stream) = arrivals.recv() => {
                     newest += 1;
                     let (orders, outgoing) = mpsc::unbounded_channel();
                     agents.insert(newest, orders);
-                    connections.spawn(attend(newest, stream, hello.clone(), silence_limit, events.clone(), outgoing));
+                    let (agent, hello, mut secret, events) = (newest, hello.clone(), secret.clone(), events.clone());
+                    secret.is_binding |= coordinator.has_formed();
+                    connections.spawn(async move {
+                        let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
+                            Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
+                            _ => None,
+                        };
+                        events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
+                    });
                 }
                 Some(_) = connections.join_next() => {}
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
@@ -66,40 +75,34 @@ pub fn coordinate(
                 }
             }
         }
-        drop(agents);
+        drop((agents, arrivals));
         connections.join_all().await;
     });
-    Link { reports, orders, flushed }
+    Link { reports, orders, loss: Default::default(), flushed }
 }
 
 /// Carries one agent's messages until either side is done.
 async fn attend(
     agent: AgentId,
-    stream: TcpStream,
-    own: Hello,
-    silence_limit: Duration,
-    events: UnboundedSender<Event>,
+    (peer, connection): (Hello, Connection),
+    own: &Hello,
+    events: &UnboundedSender<Event>,
     orders: UnboundedReceiver<Order>,
-) {
-    if let Ok(mut greeted) = greet(stream, &own, silence_limit).await {
-        // The agent makes the same comparison, and reports a mismatch to its user.
-        match greeted.peer.conflict_with(&own) {
-            Some(conflict) if greeted.peer.insists || greeted.peer.job == own.job => {
-                let _ = events.send(Event::Stranger(conflict));
-            }
-            Some(_) => {}
-            None => {
-                let listen = async {
-                    while let Ok(report) = receive(&mut greeted.reader, MAX_MESSAGE_BYTES).await {
-                        let _ = events.send(Event::Reported(agent, report));
-                    }
-                };
-                tokio::select! {
-                    () = listen => {}
-                    () = send_all(greeted.writer, orders) => {}
-                }
-            }
+) -> Option<Loss> {
+    // The agent makes the same comparison, and reports a mismatch to its user.
+    if let Some(conflict) = peer.conflict_with(own) {
+        if peer.insists || peer.job == own.job {
+            let _ = events.send(Event::Stranger(conflict));
         }
+        return None;
     }
-    let _ = events.send(Event::Disconnected(agent));
+    let seen_from = connection.peer_address.ip();
+    let deliver = |mut report| {
+        // Behind address translation, its ranks will seem to come from there too.
+        if let Report::Join(offer) = &mut report {
+            offer.addresses.push(seen_from);
+        }
+        let _ = events.send(Event::Reported(agent, report));
+    };
+    connection.carry(orders, deliver).await
 }

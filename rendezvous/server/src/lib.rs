@@ -6,11 +6,15 @@
 
 mod control;
 mod coordinator;
+mod handshake;
 mod listener;
 pub mod probe;
+mod server;
 mod store;
 
-pub use control::{Greeted, Link, greet};
+pub use control::{Connection, Link};
 pub use coordinator::coordinate;
-pub use listener::{Listener, Server};
+pub use handshake::{Greeted, Secret, greet};
+pub use listener::Listener;
+pub use server::{Gate, Server};
 pub use store::SharedStore;

@@ -37,13 +37,12 @@ const TRIES_AGAINST_A_SLOW_LEADER: usize = 4;
 pub fn answer(listener: Listener, token: u64) {
     tokio::spawn(async move {
         loop {
-            tokio::spawn(timeout(4 * PATIENCE, acknowledge(listener.accept().await, token)));
+            tokio::spawn(timeout(4 * PATIENCE, acknowledge(listener.accept().await.0, token)));
         }
     });
 }
 
 async fn acknowledge(mut stream: TcpStream, token: u64) -> io::Result<()> {
-    stream.set_nodelay(true)?;
     stream.write_u64(token).await?;
     let mut piece = PIECE.to_vec();
     for _ in 0..BURSTS {

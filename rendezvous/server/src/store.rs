@@ -24,7 +24,7 @@ struct State {
 
 struct Client {
     waker: Arc<Notify>,
-    address: Option<SocketAddr>,
+    address: SocketAddr,
     last_served: Instant,
 }
 
@@ -62,17 +62,16 @@ impl SharedStore {
 
     pub fn sighting(&self) -> StoreSighting {
         let state = self.0.lock().unwrap();
-        let clients = state.group_waits().filter_map(|(client, waited)| Some((client.address?, waited)));
+        let clients = state.group_waits().map(|(client, waited)| (client.address, waited));
         StoreSighting { clients: clients.collect(), published: state.store.published_addresses() }
     }
 
-    pub(crate) async fn serve(&self, mut stream: TcpStream) {
+    pub(crate) async fn serve(&self, mut stream: TcpStream, address: SocketAddr) {
         let waker = Arc::new(Notify::new());
         let client = {
             let mut state = self.0.lock().unwrap();
             state.clients_seen += 1;
             let client = state.clients_seen;
-            let address = stream.peer_addr().ok().map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port()));
             state.clients.insert(client, Client { waker: waker.clone(), address, last_served: Instant::now() });
             client
         };

@@ -77,6 +77,26 @@ impl Attempt {
         self.unfinished.len() == self.seats.len()
     }
 
+    pub fn agents(&self) -> u32 {
+        self.seats.len() as u32
+    }
+
+    /// The one node that the cause points to, if it does not lie with all alike.
+    pub fn host_at_fault(&self, cause: &Cause) -> Option<String> {
+        match cause {
+            Cause::NodeLost { host } => Some(host.clone()),
+            Cause::Hung { diagnosis, .. } | Cause::RankFailed { wait: Some(diagnosis), .. } => {
+                diagnosis.culprit_host.clone()
+            }
+            Cause::RankFailed { failure, .. } if !failure.blames_peer => {
+                let (_, seat) = self.seats.iter().rfind(|(_, seat)| seat.first_rank <= failure.rank)?;
+                let its_ranks = seat.first_rank..seat.first_rank + seat.ranks;
+                failure.ranks.iter().all(|rank| its_ranks.contains(&rank)).then(|| seat.host.clone())
+            }
+            _ => None,
+        }
+    }
+
     pub fn is_over(&self) -> bool {
         self.unfinished.is_empty() && self.unexplained.is_none()
     }
@@ -90,7 +110,7 @@ impl Attempt {
 
     /// Stops the ranks for a reason other than their own failure.
     pub fn stop_for(&mut self, cause: Cause, signal: i32, now: Instant) {
-        if self.cause.as_ref().is_none_or(|(known, _)| is_harmless(known) && !is_harmless(&cause)) {
+        if self.cause.as_ref().is_none_or(|(known, _)| !known.uses_a_restart() && cause.uses_a_restart()) {
             self.cause = Some((cause, now));
         }
         self.stop(signal, None);
@@ -169,7 +189,7 @@ impl Attempt {
         let mut failures = std::mem::take(&mut self.failures).folded(now).into_iter();
         let Some(failure) = failures.next() else { return self.cause.take().map(|(cause, _)| cause) };
         if let Some((cause, began)) = self.cause.take()
-            && !is_harmless(&cause)
+            && cause.uses_a_restart()
             && (failure.blames_peer || now - began > failure.ago)
         {
             return Some(cause);
@@ -218,9 +238,4 @@ impl Attempt {
             }
         }
     }
-}
-
-/// Any other cause displaces it.
-fn is_harmless(cause: &Cause) -> bool {
-    matches!(cause, Cause::NodeJoined { .. })
 }

@@ -1,12 +1,13 @@
 //! What agents and the coordinator say to each other. None of it is a command line or code.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::network::{Attachment, Finding, Interface, Target};
-use super::{Diagnosis, RankSet, Sighting, Status};
+use super::{AgentId, Charter, Diagnosis, Identity, Past, RankSet, Sighting, Status};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,8 +60,27 @@ pub struct Offer {
     pub fault: Option<String>,
     /// What `--local-addr` said.
     pub advertised: Option<String>,
-    /// Where the agent serves the store if it gets rank 0.
-    pub store_port: u16,
+    pub identity: Identity,
+    /// All from which its ranks may call the store.
+    pub addresses: Vec<IpAddr>,
+    /// Where it will coordinate if it has to.
+    pub contact: Option<SocketAddr>,
+    pub past: Option<Past>,
+}
+
+/// A connection to the store.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Caller {
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    OtherHost,
+    OtherUser,
+    /// It was closed before its owner could be seen.
+    Closed,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,8 +96,21 @@ pub enum Report {
         survey: u32,
         winner: usize,
     },
-    /// Answers [`Order::EmptyStore`].
-    StoreEmpty,
+    /// Answers [`Order::OpenStore`], with its port.
+    StoreOpen {
+        survey: u32,
+        port: u16,
+    },
+    /// Answers an [`Order::Charter`] that asks for it.
+    CharterKept {
+        survey: u32,
+    },
+    /// The store wants to know whose connection this is.
+    WhoIs(Caller),
+    /// Answers [`Order::Identify`].
+    Identified(AgentId, Caller, Option<Refusal>),
+    /// The coordinator's own agent has found a coordinator that comes before it.
+    Senior(SocketAddr),
     /// A rank began to fail this long ago. Sent at once, so that the other nodes can stop.
     Failing {
         ago: Duration,
@@ -105,16 +138,30 @@ pub enum Order {
     Probe(Target),
     /// Measure which of them is fastest. They come with the most promising first.
     Race(Target),
-    /// For the agent of rank 0, when no rank runs anywhere.
-    EmptyStore,
+    /// For the agent of rank 0, when no rank runs anywhere. The store must be empty.
+    OpenStore {
+        survey: u32,
+        assignment: Assignment,
+    },
+    /// With the number of a survey, if the agent is to confirm it.
+    Charter {
+        charter: Charter,
+        survey: Option<u32>,
+    },
+    /// That agent's store asks whether one of this node's ranks is the caller.
+    Identify(AgentId, Caller),
+    /// Answers [`Report::WhoIs`].
+    Identified(Caller, Option<Refusal>),
+    /// The job may be going on without these nodes, so ranks must end within [`super::FENCE_GRACE`].
+    Fence,
+    /// This coordinator gives way to that one.
+    Move(SocketAddr),
     Start(Assignment),
     /// `trouble_began` is how long ago. A rank that was exiting before then may be the cause, and is left to finish.
     Stop {
         signal: i32,
         trouble_began: Option<Duration>,
     },
-    /// The job has room for no more nodes at present.
-    StandBy,
     /// Say what the ranks are doing. The numbers are those of the attempt and of the question.
     Look((u32, u32)),
     /// Answers [`Report::Ask`].
@@ -130,7 +177,10 @@ pub enum Order {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     /// The job has not formed yet.
-    Absence(Absence),
+    Absence(String),
+    /// The job has room for no more nodes at present.
+    Spare(String),
+    LeftOut(String),
     Wait {
         waited: Duration,
         diagnosis: Diagnosis,
@@ -213,7 +263,7 @@ pub struct Failure {
     pub log_directory: Option<String>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Absence {
     pub waited: Duration,
     pub present: Vec<String>,
@@ -222,6 +272,8 @@ pub struct Absence {
     pub missing_node_ranks: Vec<u32>,
     /// Empty unless the launcher has listed the nodes.
     pub missing_hosts: Vec<String>,
+    /// How many of how many earlier members are here, if that is too few to rule out a partition.
+    pub minority: Option<(u32, u32)>,
 }
 
 /// Why an attempt or a job ended other than well.
@@ -250,7 +302,15 @@ pub enum Cause {
         host: String,
         signal: i32,
     },
-    NeverFormed(Absence),
+    NeverFormed(String),
+    /// Too few nodes have come together again here. Others may have, elsewhere.
+    Stranded(String),
     /// The job cannot start as it is set up. The text names the nodes and settings that are at odds.
     Conflict(String),
+}
+
+impl Cause {
+    pub fn uses_a_restart(&self) -> bool {
+        !matches!(self, Cause::NodeJoined { .. })
+    }
 }

@@ -1,7 +1,9 @@
 //! Membership: which nodes run which ranks, when they restart, and how the job ends.
 
 mod attempt;
+mod charter;
 mod coordinator;
+mod electorate;
 mod failures;
 mod messages;
 pub mod network;
@@ -9,9 +11,12 @@ mod rank_set;
 mod roster;
 mod sight;
 #[cfg(test)]
+mod simulation;
+#[cfg(test)]
 mod tests;
 mod watch;
 
+pub use charter::*;
 pub use coordinator::{Coordinator, HOST, Rules};
 pub use failures::Failures;
 pub use messages::*;

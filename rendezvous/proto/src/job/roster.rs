@@ -1,16 +1,26 @@
 //! The agents that have joined, and how ranks are dealt to them.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::network::Interface;
-use super::{Absence, AgentId, Assignment, HOST, Offer, Rules, Seat};
+use super::{Absence, AgentId, Assignment, HOST, Identity, NodeRange, Offer, Rules, Seat};
+
+/// A node is left out once it has been the cause of so many failures.
+const MAX_STRIKES: u32 = 2;
+const HEIRS: usize = 4;
 
 /// Agent ids grow with time, so their order is seniority, and the coordinator's own agent is first.
 #[derive(Default)]
 pub struct Roster {
     offers: BTreeMap<AgentId, Offer>,
     claims: BTreeMap<u32, AgentId>,
+    identities: HashMap<Identity, AgentId>,
+    addresses: HashMap<IpAddr, BTreeSet<AgentId>>,
+    /// Each agent's place among the nodes in its last attempt.
+    places: HashMap<AgentId, u32>,
+    strikes: HashMap<String, u32>,
 }
 
 impl Roster {
@@ -50,31 +60,73 @@ impl Roster {
             }
             self.claims.insert(node_rank, agent);
         }
+        self.identities.insert(offer.identity, agent);
+        offer.addresses.iter().for_each(|ip| _ = self.addresses.entry(*ip).or_default().insert(agent));
+        self.places.extend(offer.past.as_ref().and_then(|past| Some((agent, past.charter.place?))));
         self.offers.insert(agent, offer);
         Ok(())
     }
 
-    pub fn remove(&mut self, agent: AgentId) {
-        if let Some(Offer { node_rank: Some(node_rank), .. }) = self.offers.remove(&agent) {
-            self.claims.remove(&node_rank);
-        }
+    pub fn remove(&mut self, agent: AgentId) -> Option<Offer> {
+        let offer = self.offers.remove(&agent)?;
+        offer.node_rank.iter().for_each(|node_rank| _ = self.claims.remove(node_rank));
+        offer.addresses.iter().for_each(|ip| _ = self.addresses.get_mut(ip).map(|agents| agents.remove(&agent)));
+        self.identities.remove(&offer.identity);
+        self.places.remove(&agent);
+        Some(offer)
     }
 
-    pub fn absence(&self, Rules { nodes, hosts, .. }: &Rules, waited: Duration) -> Absence {
+    pub fn with_identity(&self, identity: Identity) -> Option<AgentId> {
+        self.identities.get(&identity).copied()
+    }
+
+    pub fn at_address(&self, ip: IpAddr) -> Option<AgentId> {
+        self.addresses.get(&ip)?.first().copied()
+    }
+
+    pub fn place_of(&self, agent: AgentId) -> Option<u32> {
+        self.places.get(&agent).copied()
+    }
+
+    pub fn strike(&mut self, host: String) {
+        *self.strikes.entry(host).or_default() += 1;
+    }
+
+    pub fn keeps_failing(&self, agent: AgentId) -> bool {
+        self.strikes.get(&self.offer(agent).host).is_some_and(|&strikes| strikes >= MAX_STRIKES)
+    }
+
+    /// Spread over the job, since neighbours tend to fail together. The coordinator's machine comes last.
+    pub fn heirs(&self) -> Vec<(Identity, SocketAddr)> {
+        let reachable = self.offers.iter().filter(|(agent, offer)| **agent != HOST && offer.contact.is_some());
+        let (near, far): (Vec<&Offer>, Vec<&Offer>) = reachable
+            .map(|(_, offer)| offer)
+            .partition(|offer| offer.attachment.stack == self.offer(HOST).attachment.stack);
+        let candidates = if far.is_empty() { near } else { far };
+        let spread = candidates.iter().step_by(candidates.len().div_ceil(HEIRS).max(1));
+        spread.filter_map(|offer| Some((offer.identity, offer.contact?))).collect()
+    }
+
+    pub fn absence(
+        &self,
+        Rules { nodes, hosts, .. }: &Rules,
+        waited: Duration,
+        minority: Option<(u32, u32)>,
+    ) -> Absence {
         let all_ranked = self.claims.len() == self.offers.len();
         let missing_node_ranks: Vec<u32> =
             (0..nodes.max).filter(|rank| all_ranked && !self.claims.contains_key(rank)).collect();
         let present: Vec<String> = self.offers.values().map(|offer| offer.host.clone()).collect();
         let (here, listed): (HashSet<_>, HashSet<_>) = (present.iter().collect(), hosts.iter().collect());
         // A scheduler's name for a node need not be its host name, so places come first.
-        let missing_hosts = if hosts.len() == nodes.max as usize {
+        let missing_hosts = if hosts.len() >= nodes.max as usize {
             missing_node_ranks.iter().map(|&rank| hosts[rank as usize].clone()).collect()
         } else if here.is_subset(&listed) {
             hosts.iter().filter(|host| !here.contains(host)).cloned().collect()
         } else {
             Vec::new()
         };
-        Absence { waited, present, needed: nodes.min, missing_node_ranks, missing_hosts }
+        Absence { waited, present, needed: nodes.min, missing_node_ranks, missing_hosts, minority }
     }
 
     pub fn seat(&self, agent: AgentId, first_rank: u32) -> Seat {
@@ -83,11 +135,22 @@ impl Roster {
         Seat { host: host.clone(), first_rank, ranks: *ranks, network_stack: attachment.stack.clone(), addresses }
     }
 
-    /// Up to `max` agents in rank order. Those that named a node rank get it, and the rest fill the gaps by
-    /// seniority. Gaps that remain, in an elastic job below its maximum, close up.
-    pub fn order(&self, max: u32) -> Vec<AgentId> {
-        let mut unranked = self.agents().filter(|agent| self.offers[agent].node_rank.is_none());
-        (0..max).filter_map(|rank| self.claims.get(&rank).copied().or_else(|| unranked.next())).collect()
+    /// The agents of the next attempt, in rank order. A place goes to the agent that named it as its node rank, else
+    /// to the one that had it, else to the most senior spare. Gaps that remain close up.
+    pub fn deal_places(&mut self, NodeRange { min, max }: NodeRange) -> Vec<AgentId> {
+        let (failing, mut agents): (Vec<AgentId>, Vec<AgentId>) =
+            self.agents().partition(|&agent| self.keeps_failing(agent));
+        agents.extend(failing.into_iter().take((min as usize).saturating_sub(agents.len())));
+        let mut holders = BTreeMap::new();
+        let mut take = |place: Option<u32>, agent: AgentId| {
+            place.is_some_and(|place| place < max && *holders.entry(place).or_insert(agent) == agent)
+        };
+        agents.retain(|&agent| !take(self.offer(agent).node_rank, agent));
+        agents.retain(|&agent| !take(self.place_of(agent), agent));
+        let gaps: Vec<u32> = (0..max).filter(|place| !holders.contains_key(place)).take(agents.len()).collect();
+        holders.extend(gaps.into_iter().zip(agents));
+        self.places = holders.iter().map(|(&place, &agent)| (agent, place)).collect();
+        holders.into_values().collect()
     }
 
     /// `networks` holds the chosen interface of each network stack, or nothing if all agents share one.
@@ -130,7 +193,7 @@ impl Roster {
             layout: layout.clone(),
             hosts: if first_rank == 0 { nodes.iter().map(|(host, _)| host.to_string()).collect() } else { Vec::new() },
             store_host: store.advertised.clone().unwrap_or(store_address.clone()),
-            store_port: store.store_port,
+            store_port: 0,
             store_is_at_coordinator: order[0] == HOST && store.advertised.is_none(),
             network: network_of(offer),
         });

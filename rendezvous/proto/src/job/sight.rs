@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Absence, Exit, RankSet};
+use super::{Exit, RankSet};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
-    Forming(Absence),
+    Forming(String),
     Running(Snapshot),
 }
 
@@ -140,6 +140,8 @@ pub struct Diagnosis {
     /// The same with the culprit first, if there is one.
     pub blame: Option<String>,
     pub details: Vec<String>,
+    /// The host of the ranks that are to blame, if there is just one.
+    pub culprit_host: Option<String>,
     /// Equal for waits that have the same reason, such as rank 0 writing each epoch's checkpoint.
     pub reason: String,
     /// It does not look like work that will end.

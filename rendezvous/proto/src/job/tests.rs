@@ -7,7 +7,7 @@ use proptest::test_runner::RngSeed;
 use super::network::*;
 use super::*;
 
-const SECOND: Duration = Duration::from_secs(1);
+pub(super) const SECOND: Duration = Duration::from_secs(1);
 
 /// A coordinator with a pretend clock, and agents that answer at once what needs no rank.
 struct Job {
@@ -39,11 +39,14 @@ pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) ->
         },
         fault: None,
         advertised: None,
-        store_port: 1000 + agent as u16,
+        identity: agent,
+        addresses: vec![[192, 0, 2, agent as u8].into()],
+        contact: None,
+        past: None,
     }
 }
 
-fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
+pub(super) fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
     let failure = Failure {
         rank,
         host: String::new(),
@@ -63,7 +66,7 @@ fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
     Report::Finished { failures: vec![failure] }
 }
 
-const DONE: Report = Report::Finished { failures: Vec::new() };
+pub(super) const DONE: Report = Report::Finished { failures: Vec::new() };
 
 /// Blames the first rank that is stopped, or else busy.
 fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
@@ -71,6 +74,22 @@ fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
     let is_suspicious = ranks().any(|rank| rank.condition == Condition::Stopped);
     let reason = if is_suspicious { "stopped" } else { "busy" };
     Some(Diagnosis { line: reason.into(), reason: reason.into(), is_suspicious, ..Diagnosis::default() })
+}
+
+pub(super) fn rules(nodes: NodeRange) -> Rules {
+    Rules {
+        nodes,
+        hosts: Vec::new(),
+        machines: None,
+        max_restarts: 0,
+        join_timeout: 600 * SECOND,
+        last_call: 30 * SECOND,
+        silence_limit: 12 * SECOND,
+        started_together: false,
+        patience: Patience { first_notice: 10 * SECOND, hang_timeout: None },
+        diagnose,
+        describe_absence: |absence| format!("{} s, {:?}", absence.waited.as_secs(), absence.missing_node_ranks),
+    }
 }
 
 impl Job {
@@ -86,17 +105,8 @@ impl Job {
         hang_timeout: Option<Duration>,
     ) -> Job {
         let (nodes, now) = (NodeRange { min, max }, Instant::now() + 100 * SECOND);
-        let rules = Rules {
-            nodes,
-            machines: None,
-            max_restarts,
-            join_timeout: 600 * SECOND,
-            last_call: 30 * SECOND,
-            hosts: Vec::new(),
-            started_together: false,
-            patience: Patience { first_notice: 10 * SECOND, hang_timeout },
-            diagnose,
-        };
+        let patience = Patience { first_notice: 10 * SECOND, hang_timeout };
+        let rules = Rules { max_restarts, patience, ..rules(nodes) };
         let coordinator = Coordinator::new(rules, offer(HOST, nodes, own_node_rank), now);
         let mut job = Job { coordinator, nodes, now, inboxes: BTreeMap::new(), condition: Some(Condition::Busy) };
         job.deliver();
@@ -109,7 +119,12 @@ impl Job {
                 Order::Probe(Target { survey, addresses, .. }) => {
                     self.report(agent, Report::Probed { survey, findings: vec![Ok("eth0".into()); addresses.len()] });
                 }
-                Order::EmptyStore => self.report(agent, Report::StoreEmpty),
+                Order::OpenStore { survey, .. } => {
+                    self.report(agent, Report::StoreOpen { survey, port: 1000 + agent as u16 })
+                }
+                Order::Charter { survey, .. } => {
+                    survey.into_iter().for_each(|survey| self.report(agent, Report::CharterKept { survey }))
+                }
                 Order::Look(number) => {
                     if let Some(condition) = self.condition.clone() {
                         let ranks = vec![RankSighting { condition, ..RankSighting::default() }];
@@ -131,7 +146,7 @@ impl Job {
     }
 
     fn disconnect(&mut self, agent: AgentId) {
-        self.coordinator.disconnected(agent, self.now);
+        self.coordinator.disconnected(agent, Loss::Closed, self.now);
         self.deliver();
     }
 
@@ -235,12 +250,10 @@ fn missing_nodes_are_named_until_the_timeout() {
         job.skip_to_deadline();
     }
     let seen = job.inboxes[&HOST].iter().map(|order| match order {
-        Order::Tell(Notice::Absence(absence)) | Order::End(Some(Cause::NeverFormed(absence))) => {
-            (absence.waited.as_secs(), absence.missing_node_ranks.clone())
-        }
+        Order::Tell(Notice::Absence(absence)) | Order::End(Some(Cause::NeverFormed(absence))) => absence.clone(),
         other => panic!("{other:?}"),
     });
-    assert_eq!(seen.collect::<Vec<_>>(), [10, 30, 90, 270, 600].map(|seconds| (seconds, vec![1])));
+    assert_eq!(seen.collect::<Vec<_>>(), [10, 30, 90, 270, 600].map(|seconds| format!("{seconds} s, [1]")));
 }
 
 #[test]
@@ -336,10 +349,36 @@ fn an_elastic_job_grows_for_free_and_takes_on_a_spare() {
     job.report(HOST, DONE);
     assert_eq!((job.assignment(1).attempt, job.assignment(1).restarts), (1, 0));
     job.join(2, None);
-    assert_eq!(job.last(2), Some(&Order::StandBy));
+    assert_eq!(job.last(2), Some(&Order::Tell(Notice::Spare("n2".into()))));
     job.disconnect(1);
     job.report(HOST, DONE);
     assert_eq!((job.assignment(2).node_rank, job.assignment(2).restarts), (1, 1));
+}
+
+#[test]
+fn a_node_that_keeps_failing_is_left_out_until_it_is_needed() {
+    let mut job = Job::new(2, 3, 9, None);
+    [1, 2].into_iter().for_each(|agent| job.join(agent, None));
+    for _ in 0..2 {
+        job.report(1, failure(job.assignment(1).first_rank, SECOND, false));
+        [0, 2].into_iter().for_each(|agent| job.report(agent, DONE));
+    }
+    assert_eq!((job.assignment(2).node_count(), job.last(1)), (2, Some(&Order::Tell(Notice::LeftOut("n1".into())))));
+    job.disconnect(2);
+    job.report(HOST, DONE);
+    assert_eq!(job.assignment(1).node_count(), 2);
+}
+
+#[test]
+fn a_caller_of_the_store_is_identified_by_its_own_node() {
+    let mut job = Job::new(2, 2, 0, None);
+    job.join(1, None);
+    let [member, outsider] =
+        [1, 9].map(|node| Caller { from: ([192, 0, 2, node], 5).into(), to: ([192, 0, 2, 0], 6).into() });
+    job.report(HOST, Report::WhoIs(outsider));
+    assert_eq!(job.last(HOST), Some(&Order::Identified(outsider, Some(Refusal::OtherHost))));
+    job.report(HOST, Report::WhoIs(member));
+    assert_eq!(job.last(1), Some(&Order::Identify(HOST, member)));
 }
 
 #[test]

@@ -140,6 +140,35 @@ proptest! {
     }
 
     #[test]
+    fn no_bytes_make_the_store_panic(
+        pieces in prop::collection::vec((0..3u64, 0..20u8, prop::collection::vec(0..4u8, 0..3), any::<u8>()), 0..60),
+    ) {
+        let (mut store, mut decoders) = (Store::default(), [(); 3].map(|()| Decoder::default()));
+        for (client, code, words, noise) in pieces {
+            let decoder = &mut decoders[client as usize];
+            if noise < 60 {
+                *decoder = Decoder::default();
+                store.disconnect(client);
+                decoder.input().extend_from_slice(GREETING);
+            }
+            decoder.input().extend_from_slice(&[code]);
+            words.iter().for_each(|&word| decoder.input().extend_from_slice(&sized(&vec![b'1'; word.into()])));
+            decoder.input().extend((noise > 240).then_some(noise));
+            while let Ok(Some(request)) = decoder.next_request() {
+                let _ = store.serve(client, request, &mut Replies::default());
+            }
+        }
+        prop_assert!(store.newly_released().all(|client| client < 3));
+    }
+
+    #[test]
+    fn an_address_that_is_cut_short_is_none(length in 0..40usize, name_length in prop_oneof![0..4usize, any::<usize>()]) {
+        let value = [&name_length.to_ne_bytes()[..], &[2, 0].repeat(20)].concat();
+        let address = group_keys::gloo_address(b"/default_pg/0//cpu//0/3", &value[..length]);
+        prop_assert!(address.is_none() || length - 24 >= name_length);
+    }
+
+    #[test]
     fn values_of_any_size_come_back_in_order(sizes in prop::collection::vec(prop_oneof![0..130usize, 0..200_000usize], 1..6)) {
         let mut store = Store::default();
         let values: HashMap<Key, Vec<u8>> =

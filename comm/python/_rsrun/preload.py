@@ -1,0 +1,152 @@
+"""Imports the modules of --preload, and then forks a rank for each request that comes on stdin.
+
+The arguments are the modules, and then those that a rank's interpreter would have. Each answer is a line with a process
+id, or with the reason why ranks must start normally.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import signal
+import socket
+import sys
+import time
+import warnings
+from typing import Any, Iterator
+
+from _rsrun import program, startup
+
+PR_SET_PDEATHSIG = 1
+CUDA_ERROR_NOT_INITIALIZED = 3
+USER_SIGNALS = {signal.SIGUSR1, signal.SIGUSR2}
+# Allocators' own threads, which they restart after a fork.
+HARMLESS_THREADS = ("jemalloc_bg_thd",)
+
+
+def main() -> None:
+    agent, modules, arguments = socket.socket(fileno=0), sys.argv[1].split(","), sys.argv[2:]
+    variables = dict(os.environb)
+    obstacle = program.prepare(arguments)
+    with noting_variables() as read:
+        for module in [] if obstacle else modules:
+            importlib.import_module(module.strip())
+    obstacle = obstacle or obstacle_to_forking()
+    # Slurm may send these to every process of the job.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
+    # Otherwise each rank's first collection would copy the memory that it shares with the others.
+    gc.freeze()
+    agent.sendall(f"{obstacle or os.getpid()}\n".encode())
+    while True:
+        request, streams = receive(agent)
+        its_variables = {bytes(name): bytes(value) for name, value in request["variables"]}
+        changed = {name for name in variables.keys() | its_variables if variables.get(name) != its_variables.get(name)}
+        if changed & read:
+            agent.sendall(b"an import has read %s, which is not the same for every rank\n" % min(changed & read))
+        elif fork_an_orphan():
+            break
+        for stream in streams:
+            os.close(stream)
+
+    agent.sendall(b"%d\n" % os.getpid())
+    agent.detach()
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    for name in changed:
+        if name in its_variables:
+            os.environb[name] = its_variables[name]
+        else:
+            os.environb.pop(name, None)
+    if request["cpus"]:
+        os.sched_setaffinity(0, request["cpus"])
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    reseed()
+    startup.attend_if_a_rank()
+    program.run([os.fsdecode(bytes(argument)) for argument in request["arguments"]])
+
+
+@contextlib.contextmanager
+def noting_variables() -> Iterator[set[bytes]]:
+    """Collects the names that Python code asks for. One that came from listing them all is only being copied."""
+    read: set[bytes] = set()
+    plain: Any = type(os.environ)
+
+    class Listed(str):
+        pass
+
+    class Noting(plain):  # type: ignore[misc]
+        def __getitem__(self, name: str) -> str:
+            if not isinstance(name, Listed):
+                read.add(os.fsencode(name))
+            return str(plain.__getitem__(self, name))
+
+        def __iter__(self) -> Iterator[str]:
+            return map(Listed, plain.__iter__(self))
+
+    os.environ.__class__ = Noting
+    try:
+        yield read
+    finally:
+        os.environ.__class__ = plain
+
+
+def obstacle_to_forking() -> str | None:
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != CUDA_ERROR_NOT_INITIALIZED:
+            return "an import has initialised CUDA"
+    # Thread pools that are ready for a fork, such as OpenBLAS's, end at the first one.
+    child = fork()
+    if child == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    names = []
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:
+            names.append(name.read().strip())
+    harmful = [name for name in names if name not in HARMLESS_THREADS]
+    return f"an import has started a thread ({harmful[0]}), which a fork would lose" if harmful else None
+
+
+def receive(agent: socket.socket) -> tuple[dict[str, Any], array.array[int]]:
+    length, rights, _, _ = agent.recvmsg(8, socket.CMSG_SPACE(3 * 4))
+    if not length:
+        os._exit(0)
+    request = agent.recv(int.from_bytes(length, "little"), socket.MSG_WAITALL)
+    return json.loads(request), array.array("i", rights[0][2])
+
+
+def fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def fork_an_orphan() -> bool:
+    """Returns True in the new process, once the supervisor has adopted it."""
+    parent = fork()
+    if parent:
+        os.waitpid(parent, 0)
+        return False
+    parent = os.getpid()
+    if fork():
+        os._exit(0)
+    os.setsid()
+    while os.getppid() == parent:
+        time.sleep(0.0005)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    return True
+
+
+def reseed() -> None:
+    """Python's own generator does this by itself."""
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()

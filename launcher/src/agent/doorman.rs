@@ -1,0 +1,110 @@
+//! Decides who may use the store. Its clients send no credential, so the kernel of the caller's node is asked whose
+//! socket it is. docs/security.md says what that proves.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, UdpSocket};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+use ipnet::IpNet;
+use nix::unistd::geteuid;
+use rsrun_proto::job::{Caller, Refusal, Report};
+use rsrun_server::Gate;
+use rsrun_sys::sockets::{self, Owner};
+use tokio::sync::oneshot;
+
+use super::reporter::Reporter;
+use crate::output::Audience;
+
+const MAX_COMPLAINTS: u32 = 3;
+
+pub struct Doorman {
+    allowed: Mutex<Vec<IpNet>>,
+    unanswered: Mutex<HashMap<Caller, oneshot::Sender<Option<Refusal>>>>,
+    complaints: AtomicU32,
+    reporter: Reporter,
+    audience: Arc<dyn Audience>,
+}
+
+impl Doorman {
+    pub fn new(allowed: Vec<IpNet>, reporter: Reporter, audience: Arc<dyn Audience>) -> Arc<Doorman> {
+        Arc::new(Doorman {
+            allowed: allowed.into(),
+            unanswered: Mutex::default(),
+            complaints: 0.into(),
+            reporter,
+            audience,
+        })
+    }
+
+    pub fn gate(self: &Arc<Doorman>) -> Gate {
+        let doorman = self.clone();
+        Arc::new(move |caller| Box::pin(doorman.clone().admits(caller)))
+    }
+
+    pub fn allow(&self, ip: IpAddr) {
+        self.allowed.lock().unwrap().push(ip.into());
+    }
+
+    pub fn hear(&self, caller: Caller, refusal: Option<Refusal>) {
+        if let Some(asker) = self.unanswered.lock().unwrap().remove(&caller) {
+            let _ = asker.send(refusal);
+        }
+    }
+
+    pub fn turn_away_all_who_wait(&self) {
+        self.unanswered.lock().unwrap().clear();
+    }
+
+    async fn admits(self: Arc<Doorman>, caller: Caller) -> bool {
+        let ip = caller.from.ip();
+        if self.allowed.lock().unwrap().iter().any(|subnet| subnet.contains(&ip)) {
+            return true;
+        }
+        let refusal = match ip.is_loopback() || ip == caller.to.ip() {
+            true => identify(caller),
+            false => match self.ask_its_node(caller).await {
+                None => return false,
+                Some(Some(Refusal::OtherHost)) if is_a_container_here(ip) == Some(true) => None,
+                Some(refusal) => refusal,
+            },
+        };
+        let reason = match refusal {
+            None => return true,
+            Some(Refusal::Closed) => return false,
+            Some(Refusal::OtherHost) => "is not one of the job's nodes",
+            Some(Refusal::OtherUser) => "is another user's",
+        };
+        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
+            let (audience, from) = (self.audience.clone(), caller.from);
+            let complaint =
+                format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it");
+            tokio::task::spawn_blocking(move || audience.say(&complaint));
+        }
+        false
+    }
+
+    async fn ask_its_node(&self, caller: Caller) -> Option<Option<Refusal>> {
+        let (asker, answer) = oneshot::channel();
+        self.unanswered.lock().unwrap().insert(caller, asker);
+        self.reporter.send(Report::WhoIs(caller)).then_some(answer)?.await.ok()
+    }
+}
+
+/// For a caller that has one of this node's addresses. Without a socket here, its address has been translated.
+pub fn identify(caller: Caller) -> Option<Refusal> {
+    match sockets::owner(caller.from, caller.to) {
+        Ok(Some(Owner::User(user))) => (user != 0 && user != geteuid().as_raw()).then_some(Refusal::OtherUser),
+        Ok(Some(Owner::Nobody)) => Some(Refusal::Closed),
+        Ok(None) | Err(_) => None,
+    }
+}
+
+/// Whether the way to it is a bridge that leads only to containers.
+fn is_a_container_here(ip: IpAddr) -> Option<bool> {
+    let socket = UdpSocket::bind((if ip.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).ok()?;
+    let own = socket.connect((ip, 1)).and(socket.local_addr()).ok()?.ip();
+    let bridge = rsrun_sys::interfaces::addresses().ok()?.into_iter().find(|address| address.ip == own)?.interface;
+    let mut ports = std::fs::read_dir(format!("/sys/class/net/{bridge}/brif")).ok()?.flatten();
+    Some(ports.all(|port| port.file_name().as_encoded_bytes().starts_with(b"veth")))
+}

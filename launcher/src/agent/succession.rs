@@ -1,0 +1,87 @@
+//! Finds the job again after its coordinator was lost, or takes that one's place.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use rsrun_proto::job::{Offer, Past, Report};
+use rsrun_server::{Greeted, coordinate};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::calling::{self, Credentials};
+use super::meet::Membership;
+
+/// An heir that takes over too early gives way again, so it need not wait long for those before it.
+const HEIRS_PATIENCE: Duration = Duration::from_secs(1);
+const CALL_PATIENCE: Duration = Duration::from_secs(4);
+const PAUSE: Duration = Duration::from_millis(50);
+const PAUSE_OF_A_COORDINATOR: Duration = Duration::from_secs(1);
+
+type Place = (String, u16);
+
+impl Membership {
+    /// `likeliest` is where the job was, or has moved. Returns whether it was found in time.
+    pub async fn rejoin(&mut self, likeliest: Option<SocketAddr>, last_contact: Instant) -> bool {
+        self.calls_to_seniors = JoinSet::new();
+        let (heirs, is_heir) = self.charter.heirs_before(self.offer.identity);
+        let others = likeliest.into_iter().chain(heirs).map(|address| (address.ip().to_string(), address.port()));
+        let seniors: Vec<Place> = self.endpoint.iter().cloned().chain(others).collect();
+        let (start, mut calls) = (Instant::now(), JoinSet::new());
+        for senior in &seniors {
+            calls.spawn(call_until_admitted(senior.clone(), self.credentials.clone(), PAUSE));
+        }
+        let has_died = self.charter.views.iter().any(|known| known.leader_is_gone);
+        let patience = match self.charter.heirs.first() {
+            Some((first, _)) if has_died && *first == self.offer.identity => PAUSE,
+            _ if is_heir => HEIRS_PATIENCE,
+            _ => self.rules.reunion_timeout().saturating_sub(start - last_contact),
+        };
+        let answer = timeout(patience, calls.join_next()).await;
+        let past = Some(Past { charter: self.charter.clone(), silence: last_contact.elapsed() });
+        let offer = Offer { past, ..self.offer.clone() };
+        match answer {
+            Ok(Some(Ok(greeted))) => {
+                let port = greeted.connection.peer_address.port();
+                self.is_at_endpoint = self.endpoint.as_ref().is_some_and(|endpoint| endpoint.1 == port);
+                (self.coordinates, self.coordinator_name) = (false, greeted.peer.host);
+                self.coordinator_address = Some(greeted.connection.peer_address);
+                self.link = greeted.connection.into_link();
+                let _ = self.link.reports.send(Report::Join(Box::new(offer)));
+            }
+            _ if is_heir => self.take_over(offer, seniors),
+            _ => return false,
+        }
+        self.reporter.connect(&self.link);
+        true
+    }
+
+    fn take_over(&mut self, offer: Offer, seniors: Vec<Place>) {
+        let Credentials { hello, secret, .. } = self.credentials.clone();
+        (self.coordinates, self.is_at_endpoint) = (true, false);
+        (self.coordinator_name, self.coordinator_address) = (hello.host.clone(), None);
+        self.link = coordinate(self.rules.clone(), hello, offer, secret, self.server.take_agents());
+        for senior in seniors {
+            let (credentials, reporter) = (self.credentials.clone(), self.reporter.clone());
+            self.calls_to_seniors.spawn(async move {
+                loop {
+                    let greeted =
+                        call_until_admitted(senior.clone(), credentials.clone(), PAUSE_OF_A_COORDINATOR).await;
+                    reporter.send(Report::Senior(greeted.connection.peer_address));
+                    drop(greeted);
+                    sleep(PAUSE_OF_A_COORDINATOR).await;
+                }
+            });
+        }
+    }
+}
+
+async fn call_until_admitted((host, port): Place, credentials: Credentials, first_pause: Duration) -> Greeted {
+    let mut pause = first_pause;
+    loop {
+        match timeout(CALL_PATIENCE, calling::call(&host, port, &credentials)).await {
+            Ok(Ok(greeted)) if greeted.secret.is_some() => return greeted,
+            _ => sleep(pause).await,
+        }
+        pause = PAUSE_OF_A_COORDINATOR.min(pause * 3 / 2);
+    }
+}

@@ -1,0 +1,138 @@
+//! The way to an attempt: enough nodes, a network, a view that all know, and an empty store.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::{Coordinator, Phase, Rules};
+use crate::job::attempt::Attempt;
+use crate::job::network::{Progress, Survey};
+use crate::job::{AgentId, Assignment, Cause, Notice, Order};
+
+const SETTLING: Duration = Duration::from_secs(1);
+/// After an attempt, a survey may fail just because a node has died and is not missed yet.
+const SURVEY_RETRIES: u32 = 4;
+
+impl Phase {
+    pub(super) fn forming(rules: &Rules, since: Instant) -> Phase {
+        Phase::Forming { since, last_call_ends: None, next_notice: rules.patience.first_notice, wake_at: since }
+    }
+}
+
+impl Coordinator {
+    pub(super) fn advance_forming(&mut self, now: Instant) {
+        let Phase::Forming { since, last_call_ends, next_notice, wake_at } = &mut self.phase else { return };
+        if let Some(senior) = self.senior {
+            self.broadcast(Order::Move(senior));
+            self.phase = Phase::Ended;
+            return;
+        }
+        let (rules, present, waited) = (&self.rules, self.roster.len(), now - *since);
+        if present >= rules.nodes.min && self.electorate.shortfall().is_none() {
+            // After the first attempt nobody is known to be on the way, and a latecomer restarts the job anyway.
+            let awaits_more = self.attempts == 0 && present < rules.nodes.max.max(rules.hosts.len() as u32);
+            let last_call = awaits_more.then(|| *last_call_ends.get_or_insert(now + rules.last_call));
+            *wake_at = last_call.max(self.electorate.quiet_at(rules.silence_limit)).unwrap_or(now).max(self.settled_at);
+            if now >= *wake_at {
+                self.survey(now);
+            }
+            return;
+        }
+        *last_call_ends = None;
+        let timeout = if self.attempts == 0 { rules.join_timeout } else { rules.reunion_timeout() };
+        let is_due = waited >= *next_notice;
+        if is_due {
+            *next_notice = waited * 3;
+        }
+        *wake_at = *since + timeout.min(*next_notice);
+        if waited >= timeout {
+            let cause = if self.attempts == 0 { Cause::NeverFormed } else { Cause::Stranded };
+            self.end(Some(cause(self.absence(waited))));
+        } else if is_due {
+            self.tell(Notice::Absence(self.absence(waited)));
+        }
+    }
+
+    pub(super) fn absence(&self, waited: Duration) -> String {
+        (self.rules.describe_absence)(&self.roster.absence(&self.rules, waited, self.electorate.shortfall()))
+    }
+
+    /// Drops an attempt that has not started yet.
+    pub(super) fn form_again(&mut self, now: Instant) {
+        if matches!(self.phase, Phase::Surveying(..) | Phase::Preparing { .. }) {
+            self.electorate.withdraw_proposal();
+            self.settled_at = now + SETTLING;
+            self.phase = Phase::forming(&self.rules, now);
+            // The last call has been made.
+            if let Phase::Forming { last_call_ends, .. } = &mut self.phase {
+                *last_call_ends = Some(now);
+            }
+        }
+    }
+
+    fn survey(&mut self, now: Instant) {
+        let members = self.roster.deal_places(self.rules.nodes);
+        self.surveys += 1;
+        let (survey, progress) =
+            Survey::begin(self.surveys, members.iter().map(|&agent| (agent, self.roster.offer(agent))));
+        self.phase = Phase::Surveying(members, survey);
+        self.continue_survey(self.surveys, now, |_| progress);
+    }
+
+    /// An answer to an earlier survey, which a change of members has cut short, is dropped.
+    pub(super) fn continue_survey(&mut self, number: u32, now: Instant, step: impl FnOnce(&mut Survey) -> Progress) {
+        let (Phase::Surveying(members, survey), true) = (&mut self.phase, number == self.surveys) else { return };
+        match step(survey) {
+            Progress::Asking(orders) => self.orders.extend(orders),
+            Progress::Failed(_) if self.attempts > 0 && self.failed_surveys < SURVEY_RETRIES => {
+                self.failed_surveys += 1;
+                self.form_again(now);
+            }
+            Progress::Failed(reason) => self.end(Some(Cause::Conflict(reason))),
+            Progress::Chosen(networks) => {
+                let assignments = self.roster.assign(members, &networks, self.attempts, self.restarts);
+                let found = assignments[0].node_count();
+                if let Some(expected) = self.rules.machines.filter(|&expected| expected != found) {
+                    let conflict =
+                        format!("--nnodes is {expected}, but the launcher has started rsrun on {found} nodes");
+                    return self.end(Some(Cause::Conflict(conflict)));
+                }
+                let assignments = members.iter().copied().zip(assignments).collect();
+                self.prepare(assignments);
+            }
+        }
+    }
+
+    fn prepare(&mut self, assignments: Vec<(AgentId, Assignment)>) {
+        let (store_holder, assignment) = assignments[0].clone();
+        self.orders.push((store_holder, Order::OpenStore { survey: self.surveys, assignment }));
+        let mut unconfirmed = HashSet::new();
+        if self.rules.max_restarts > 0 {
+            unconfirmed.extend(self.roster.agents());
+            self.electorate.propose(unconfirmed.iter().map(|&agent| self.roster.offer(agent).identity).collect());
+            self.heirs = self.roster.heirs();
+        }
+        self.phase = Phase::Preparing { assignments, store_port: None, unconfirmed };
+        self.send_charters(Some(self.surveys));
+    }
+
+    pub(super) fn prepared(&mut self, survey: u32, confirmer: Option<AgentId>, port: Option<u16>, now: Instant) {
+        let (Phase::Preparing { assignments, store_port, unconfirmed }, true) =
+            (&mut self.phase, survey == self.surveys)
+        else {
+            return;
+        };
+        confirmer.iter().for_each(|agent| _ = unconfirmed.remove(agent));
+        *store_port = store_port.or(port);
+        let (Some(port), true) = (*store_port, unconfirmed.is_empty()) else { return };
+        let mut assignments = std::mem::take(assignments);
+        assignments.iter_mut().for_each(|(_, assignment)| assignment.store_port = port);
+        let seats = assignments.iter().map(|(agent, its)| (*agent, self.roster.seat(*agent, its.first_rank)));
+        self.phase = Phase::Running(Box::new(Attempt::new(&self.rules, &assignments[0].1, seats.collect(), now)));
+        (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
+        self.electorate.commit_proposal();
+        self.send_charters(None);
+        self.orders.extend(assignments.into_iter().map(|(agent, assignment)| (agent, Order::Start(assignment))));
+        let idle: Vec<AgentId> = self.roster.agents().filter(|&agent| self.roster.place_of(agent).is_none()).collect();
+        idle.into_iter().for_each(|agent| self.tell_to_stand_by(agent));
+    }
+}

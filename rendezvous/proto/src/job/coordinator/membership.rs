@@ -1,0 +1,159 @@
+//! Agents that come and go.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::{Coordinator, HOST, Phase, SIGTERM};
+use crate::job::{AgentId, Cause, Charter, Loss, Notice, Offer, Order};
+
+/// How long a job that cannot start waits to tell that to agents which are still on their way.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Coordinator {
+    pub(super) fn join(&mut self, agent: AgentId, offer: Offer, now: Instant) {
+        // It has missed us before we missed it.
+        if let Some(earlier) = self.roster.with_identity(offer.identity).filter(|&earlier| earlier != HOST) {
+            self.disconnected(earlier, Loss::CutOff(Duration::ZERO), now);
+        }
+        let (host, identity, past) = (offer.host.clone(), offer.identity, offer.past.clone());
+        match &mut self.phase {
+            Phase::Ended => return,
+            Phase::Refusing { cause, told, .. } => {
+                *told += 1;
+                return self.orders.push((agent, Order::End(Some(cause.clone()))));
+            }
+            _ => {}
+        }
+        if let Err(conflict) = self.roster.admit(agent, offer) {
+            let cause = Cause::Conflict(conflict);
+            self.orders.extend((agent != HOST).then(|| (agent, Order::End(Some(cause.clone())))));
+            // A job that has already run is not brought down by a newcomer's mistake.
+            if self.attempts == 0 {
+                self.refuse(cause, now);
+            }
+            return;
+        }
+        let is_spare = self.roster.len() > self.rules.nodes.max;
+        if !is_spare || past.is_some() {
+            self.form_again(now);
+        }
+        if let Some(past) = past {
+            self.electorate.admit(identity, &past, now);
+            if matches!(self.phase, Phase::Forming { .. }) {
+                self.attempts = self.attempts.max(past.charter.attempts);
+                self.restarts = self.restarts.max(past.charter.restarts);
+            }
+            if self.heirs.is_empty() {
+                self.heirs = past.charter.heirs;
+            }
+        }
+        self.send_charter(agent, None);
+        if let Phase::Running(attempt) = &mut self.phase {
+            if attempt.agents() >= self.rules.nodes.max || self.roster.keeps_failing(agent) {
+                self.tell_to_stand_by(agent);
+            } else if attempt.is_running_everywhere() {
+                attempt.stop_for(Cause::NodeJoined { host }, SIGTERM, now);
+            }
+        }
+    }
+
+    /// An agent that was meant to come here is of another job or build.
+    pub fn stranger(&mut self, conflict: String, now: Instant) {
+        if self.attempts == 0 && matches!(self.phase, Phase::Forming { .. }) {
+            self.refuse(Cause::Conflict(conflict), now);
+        }
+        self.advance(now);
+    }
+
+    pub fn disconnected(&mut self, agent: AgentId, loss: Loss, now: Instant) {
+        let (had_quorum, had_place) = (self.electorate.shortfall().is_none(), self.roster.place_of(agent).is_some());
+        let Some(host) = self.forget(agent, loss, now) else { return };
+        let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.electorate.shortfall().is_some());
+        match &mut self.phase {
+            Phase::Running(attempt) => {
+                attempt.disconnected(agent, host.clone(), now);
+                if lost_quorum && self.restarts < self.rules.max_restarts {
+                    attempt.stop_for(Cause::NodeLost { host }, SIGTERM, now);
+                    self.broadcast(Order::Fence);
+                }
+            }
+            Phase::Refusing { .. } | Phase::Ended => {}
+            _ if !can_form => self.end(Some(Cause::NodeLost { host })),
+            _ if had_place || self.rules.max_restarts > 0 => self.form_again(now),
+            _ => {}
+        }
+        self.advance(now);
+    }
+
+    pub(super) fn interrupted(&mut self, agent: AgentId, host: String, signal: i32, now: Instant) {
+        let cause = Cause::Interrupted { host, signal };
+        match &mut self.phase {
+            Phase::Running(attempt) if agent == HOST || attempt.is_running_on(agent) => {
+                attempt.stop_for(cause.clone(), signal, now);
+                self.leaving.insert(agent, cause);
+            }
+            _ if agent == HOST => self.end(Some(cause)),
+            _ => {
+                self.orders.push((agent, Order::End(Some(cause))));
+                self.disconnected(agent, Loss::Closed, now);
+            }
+        }
+    }
+
+    /// The two sides of a healed partition, or a job and its restarted first node, become one again.
+    pub(super) fn found_senior(&mut self, address: SocketAddr, now: Instant) {
+        if let Phase::Running(attempt) = &mut self.phase {
+            if attempt.agents() >= self.rules.nodes.max || !attempt.is_running_everywhere() {
+                return;
+            }
+            attempt.stop_for(Cause::NodeJoined { host: address.ip().to_string() }, SIGTERM, now);
+        }
+        self.senior = Some(address);
+        self.form_again(now);
+    }
+
+    /// Returns its host, if it was there.
+    pub(super) fn forget(&mut self, agent: AgentId, loss: Loss, now: Instant) -> Option<String> {
+        let offer = self.roster.remove(agent)?;
+        self.electorate.remove(offer.identity, loss, now);
+        Some(offer.host)
+    }
+
+    pub(super) fn can_form(&self) -> bool {
+        !self.rules.started_together || self.roster.len() + self.electorate.absent() >= self.rules.nodes.min
+    }
+
+    pub(super) fn tell_to_stand_by(&mut self, agent: AgentId) {
+        let notice = if self.roster.keeps_failing(agent) { Notice::LeftOut } else { Notice::Spare };
+        self.orders.push((agent, Order::Tell(notice(self.roster.offer(agent).host.clone()))));
+    }
+
+    pub(super) fn send_charters(&mut self, survey: Option<u32>) {
+        self.roster.agents().collect::<Vec<_>>().into_iter().for_each(|agent| self.send_charter(agent, survey));
+    }
+
+    /// Without restarts, a job ends with its coordinator, and needs none.
+    fn send_charter(&mut self, agent: AgentId, survey: Option<u32>) {
+        if self.rules.max_restarts == 0 {
+            return;
+        }
+        let charter = Charter {
+            views: self.electorate.views_of(self.roster.offer(agent).identity),
+            coordinator: Some(self.roster.offer(HOST).identity),
+            heirs: self.heirs.clone(),
+            // The attempt that is being prepared may start without this agent hearing of it.
+            attempts: self.attempts + u32::from(matches!(self.phase, Phase::Preparing { .. })),
+            restarts: self.restarts,
+            is_running: matches!(self.phase, Phase::Running(_)),
+            place: self.roster.place_of(agent),
+        };
+        self.orders.push((agent, Order::Charter { charter, survey }));
+    }
+
+    /// Dismisses the agents that have joined. The one that the conflict is with already knows.
+    fn refuse(&mut self, cause: Cause, now: Instant) {
+        let others = self.roster.agents().filter(|&agent| agent != HOST);
+        self.orders.extend(others.map(|agent| (agent, Order::End(Some(cause.clone())))));
+        self.phase = Phase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_PATIENCE };
+    }
+}

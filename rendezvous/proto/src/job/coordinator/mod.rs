@@ -1,0 +1,241 @@
+//! The job's life: forming, running, stopping, and then another attempt or the verdict.
+
+mod forming;
+mod membership;
+
+use std::collections::{BTreeMap, HashSet};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use super::attempt::Attempt;
+use super::electorate::Electorate;
+use super::network::Survey;
+use super::roster::Roster;
+use super::{
+    Absence, AgentId, Assignment, Cause, Diagnosis, Identity, Loss, NodeRange, Notice, Offer, Order, Patience, Refusal,
+    Report, Snapshot, Status,
+};
+
+/// The agent that the coordinator runs beside.
+pub const HOST: AgentId = 0;
+const SIGTERM: i32 = 15;
+
+#[derive(Debug, Clone)]
+pub struct Rules {
+    pub nodes: NodeRange,
+    /// The nodes' names in order, where the launcher lists them. Those beyond the maximum are spares.
+    pub hosts: Vec<String>,
+    /// How many machines the agents must be on, where none of them could check that.
+    pub machines: Option<u32>,
+    pub max_restarts: u32,
+    /// How long to wait for the minimum number of nodes.
+    pub join_timeout: Duration,
+    /// How long to wait for more once the minimum is there.
+    pub last_call: Duration,
+    /// After how long each end of a silent connection gives it up.
+    pub silence_limit: Duration,
+    /// The agents were started as one. So a lost one cannot be replaced, and they share their output.
+    pub started_together: bool,
+    pub patience: Patience,
+    /// Says why ranks wait, if any do.
+    pub diagnose: fn(&Snapshot) -> Option<Diagnosis>,
+    /// In words whose length does not grow with the job, since all agents may be told.
+    pub describe_absence: fn(&Absence) -> String,
+}
+
+impl Rules {
+    /// How long the job waits to come together again after an attempt.
+    pub fn reunion_timeout(&self) -> Duration {
+        if self.started_together { self.last_call + self.silence_limit } else { self.join_timeout }
+    }
+}
+
+enum Phase {
+    Forming {
+        since: Instant,
+        last_call_ends: Option<Instant>,
+        next_notice: Duration,
+        wake_at: Instant,
+    },
+    /// These agents, in rank order, are trying their networks.
+    Surveying(Vec<AgentId>, Survey),
+    /// The job will not start, for a reason that `told` agents have been given.
+    Refusing {
+        cause: Cause,
+        told: u32,
+        until: Instant,
+    },
+    /// The agent of rank 0 is opening an empty store, and all agents are taking note of the attempt's view.
+    Preparing {
+        assignments: Vec<(AgentId, Assignment)>,
+        store_port: Option<u16>,
+        unconfirmed: HashSet<AgentId>,
+    },
+    Running(Box<Attempt>),
+    Ended,
+}
+
+pub struct Coordinator {
+    rules: Rules,
+    roster: Roster,
+    electorate: Electorate,
+    heirs: Vec<(Identity, SocketAddr)>,
+    phase: Phase,
+    surveys: u32,
+    failed_surveys: u32,
+    /// No survey begins before this, so that many comings and goings cost one.
+    settled_at: Instant,
+    attempts: u32,
+    restarts: u32,
+    /// Agents that got a signal. They leave when the attempt's ranks have stopped.
+    leaving: BTreeMap<AgentId, Cause>,
+    /// The coordinator to give way to, once no rank runs.
+    senior: Option<SocketAddr>,
+    orders: Vec<(AgentId, Order)>,
+}
+
+impl Coordinator {
+    pub fn new(rules: Rules, own_offer: Offer, now: Instant) -> Self {
+        let mut coordinator = Coordinator {
+            phase: Phase::forming(&rules, now),
+            rules,
+            roster: Roster::default(),
+            electorate: Electorate::new(own_offer.identity),
+            heirs: Vec::new(),
+            surveys: 0,
+            failed_surveys: 0,
+            settled_at: now,
+            attempts: 0,
+            restarts: 0,
+            leaving: BTreeMap::new(),
+            senior: None,
+            orders: Vec::new(),
+        };
+        coordinator.report(HOST, Report::Join(Box::new(own_offer)), now);
+        coordinator
+    }
+
+    pub fn take_orders(&mut self) -> Vec<(AgentId, Order)> {
+        std::mem::take(&mut self.orders)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Ended)
+    }
+
+    /// From then on, only agents that know the job's secret may join.
+    pub fn has_formed(&self) -> bool {
+        self.attempts > 0
+    }
+
+    /// When to call [`Coordinator::advance`] if nothing else happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Forming { wake_at, .. } => Some(wake_at),
+            Phase::Refusing { until, .. } => Some(until),
+            Phase::Running(ref attempt) => attempt.deadline(),
+            _ => None,
+        }
+    }
+
+    pub fn report(&mut self, agent: AgentId, report: Report, now: Instant) {
+        match (report, self.roster.host_of(agent)) {
+            _ if self.has_ended() => {}
+            (Report::Join(offer), None) => self.join(agent, *offer, now),
+            (Report::Join(_), Some(_)) | (_, None) => {}
+            (Report::Probed { survey, findings }, _) => {
+                self.continue_survey(survey, now, |survey| survey.probed(agent, findings))
+            }
+            (Report::Raced { survey, winner }, _) => self.continue_survey(survey, now, |survey| survey.raced(winner)),
+            (Report::StoreOpen { survey, port }, _) => self.prepared(survey, None, Some(port), now),
+            (Report::CharterKept { survey }, _) => self.prepared(survey, Some(agent), None, now),
+            (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
+            (Report::Senior(address), _) if agent == HOST => self.found_senior(address, now),
+            (Report::WhoIs(caller), _) => self.orders.push(match self.roster.at_address(caller.from.ip()) {
+                Some(witness) => (witness, Order::Identify(agent, caller)),
+                None => (agent, Order::Identified(caller, Some(Refusal::OtherHost))),
+            }),
+            (Report::Identified(asker, caller, refusal), _) => {
+                self.orders.push((asker, Order::Identified(caller, refusal)))
+            }
+            (report, _) => self.report_on_ranks(agent, report, now),
+        }
+        self.advance(now);
+    }
+
+    /// Takes the steps that the state and the time call for.
+    pub fn advance(&mut self, now: Instant) {
+        if let Phase::Running(attempt) = &mut self.phase {
+            attempt.advance(now);
+            self.orders.append(&mut attempt.orders);
+            let notices = std::mem::take(&mut attempt.notices);
+            let outcome = attempt.is_over().then(|| attempt.outcome(now));
+            let at_fault = outcome.iter().flatten().find_map(|cause| attempt.host_at_fault(cause));
+            at_fault.into_iter().for_each(|host| self.roster.strike(host));
+            notices.into_iter().for_each(|notice| self.tell(notice));
+            if let Some(cause) = outcome {
+                self.conclude(cause, now);
+            }
+        }
+        if let Phase::Refusing { cause, told, until } = &self.phase
+            && (*told >= self.rules.nodes.min || now >= *until)
+        {
+            self.orders.push((HOST, Order::End(Some(cause.clone()))));
+            self.phase = Phase::Ended;
+        }
+        self.advance_forming(now);
+    }
+
+    fn report_on_ranks(&mut self, agent: AgentId, report: Report, now: Instant) {
+        match (report, &mut self.phase) {
+            (Report::Failing { ago, blames_peer }, Phase::Running(attempt)) => attempt.failing(ago, blames_peer, now),
+            (Report::Finished { failures }, Phase::Running(attempt)) => attempt.finished(agent, failures, now),
+            (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
+            (Report::Seen(number, sighting), Phase::Running(attempt)) => attempt.seen(agent, number, sighting),
+            (Report::Ask, Phase::Running(attempt)) => attempt.asked_by(agent, now),
+            (Report::Ask, phase) => {
+                let waited = if let Phase::Forming { since, .. } = phase { now - *since } else { Duration::ZERO };
+                self.orders.push((agent, Order::Answer(Status::Forming(self.absence(waited)))));
+            }
+            _ => {}
+        }
+    }
+
+    /// All of an attempt's ranks have ended.
+    fn conclude(&mut self, cause: Option<Cause>, now: Instant) {
+        let Some(cause) = cause else { return self.end(None) };
+        if let Some(leaving) = self.leaving.remove(&HOST) {
+            return self.end(Some(if cause.uses_a_restart() { cause } else { leaving }));
+        }
+        if cause.uses_a_restart() && self.restarts >= self.rules.max_restarts {
+            return self.end(Some(cause));
+        }
+        for (agent, reason) in std::mem::take(&mut self.leaving) {
+            self.forget(agent, Loss::Closed, now);
+            self.orders.push((agent, Order::End(Some(reason))));
+        }
+        if !self.can_form() {
+            return self.end(Some(cause));
+        }
+        self.restarts += u32::from(cause.uses_a_restart());
+        self.broadcast(Order::Restarting(cause));
+        self.phase = Phase::forming(&self.rules, now);
+    }
+
+    fn end(&mut self, cause: Option<Cause>) {
+        self.broadcast(Order::End(cause));
+        self.phase = Phase::Ended;
+    }
+
+    fn tell(&mut self, notice: Notice) {
+        if self.rules.started_together {
+            self.orders.push((HOST, Order::Tell(notice)));
+        } else {
+            self.broadcast(Order::Tell(notice));
+        }
+    }
+
+    fn broadcast(&mut self, order: Order) {
+        self.orders.extend(self.roster.agents().map(|agent| (agent, order.clone())));
+    }
+}

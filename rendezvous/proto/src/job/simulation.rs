@@ -1,0 +1,372 @@
+//! Whole jobs under random kills, power losses and partitions, with the real coordinator and a pretend network.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::tests::{DONE, SECOND, failure, offer, rules};
+use super::*;
+
+const TICK: Duration = Duration::from_millis(500);
+const SILENCE_LIMIT: Duration = Duration::from_secs(4);
+/// Ranks that are told to stop take this many ticks, unless they are fenced.
+const SLOW_STOP: u32 = 12;
+
+#[derive(Debug, Clone, Copy)]
+enum Fault {
+    RankFails(usize),
+    Kill(usize),
+    PowerOff(usize),
+    /// Each bit puts a node on one side. 0 heals.
+    Partition(u8),
+}
+
+/// An agent's connection. Each end notices its silence by itself.
+struct Connection {
+    agent: usize,
+    coordinator: usize,
+    reports: VecDeque<Report>,
+    orders: VecDeque<Order>,
+    /// For the agent's end and the coordinator's: whether it is open, and whether it was closed in good order.
+    is_open: [bool; 2],
+    is_closed_well: [bool; 2],
+    last_contact: Instant,
+}
+
+#[derive(Default)]
+struct Node {
+    is_dead: bool,
+    side: bool,
+    charter: Charter,
+    connection: Option<usize>,
+    last_contact: Option<Instant>,
+    /// Whom to call before the heirs, and whom to give way to.
+    earlier: Vec<usize>,
+    seniors: Vec<usize>,
+    coordinator: Option<Coordinator>,
+    /// The attempt whose ranks run here, and in how many ticks they will have ended.
+    ranks: Option<(u32, Option<u32>)>,
+}
+
+struct World {
+    rules: Rules,
+    now: Instant,
+    nodes: Vec<Node>,
+    connections: Vec<Connection>,
+    /// The coordinator and the members of each attempt that has started anywhere.
+    attempts: BTreeMap<u32, (usize, Vec<(u32, usize)>)>,
+}
+
+fn address(node: usize) -> SocketAddr {
+    ([192, 0, 2, 1], node as u16).into()
+}
+
+impl World {
+    fn new(size: usize, min: u32, max: u32, max_restarts: u32) -> World {
+        let rules =
+            Rules { max_restarts, silence_limit: SILENCE_LIMIT, last_call: SECOND, ..rules(NodeRange { min, max }) };
+        let (now, nodes) = (Instant::now() + 100 * SECOND, (0..size).map(|_| Node::default()).collect());
+        let mut world = World { rules, now, nodes, connections: Vec::new(), attempts: BTreeMap::new() };
+        world.coordinate(0);
+        (1..size).for_each(|node| world.connect(node, 0));
+        world
+    }
+
+    fn offer(&self, index: usize) -> Offer {
+        let node = &self.nodes[index];
+        let past = node.last_contact.map(|then| Past { charter: node.charter.clone(), silence: self.now - then });
+        Offer { contact: Some(address(index)), past, ..offer(index as u64, self.rules.nodes, None) }
+    }
+
+    fn open(&mut self, agent: usize, coordinator: usize, reports: VecDeque<Report>) {
+        self.nodes[agent].connection = Some(self.connections.len());
+        let (orders, is_open, is_closed_well) = (VecDeque::new(), [true; 2], [false; 2]);
+        self.connections.push(Connection {
+            agent,
+            coordinator,
+            reports,
+            orders,
+            is_open,
+            is_closed_well,
+            last_contact: self.now,
+        });
+    }
+
+    fn coordinate(&mut self, node: usize) {
+        self.nodes[node].coordinator = Some(Coordinator::new(self.rules.clone(), self.offer(node), self.now));
+        self.open(node, node, VecDeque::new());
+    }
+
+    fn connect(&mut self, agent: usize, coordinator: usize) {
+        self.nodes[agent].earlier = if coordinator == 0 { vec![0] } else { vec![0, coordinator] };
+        self.open(agent, coordinator, [Report::Join(self.offer(agent).into())].into());
+    }
+
+    fn answers(&self, caller: usize, other: usize) -> bool {
+        caller != other && self.nodes[other].coordinator.is_some() && self.nodes[other].side == self.nodes[caller].side
+    }
+
+    fn report(&mut self, node: usize, report: Report) {
+        if let Some(connection) = self.nodes[node].connection {
+            self.connections[connection].reports.push_back(report);
+        }
+    }
+
+    fn end_process(&mut self, node: usize, in_good_order: bool) {
+        self.close_ends(node, 0, in_good_order);
+        self.close_ends(node, 1, in_good_order);
+        self.nodes[node] = Node { is_dead: true, side: self.nodes[node].side, ..Node::default() };
+    }
+
+    fn close_ends(&mut self, node: usize, end: usize, in_good_order: bool) {
+        for connection in
+            self.connections.iter_mut().filter(|its| [its.agent, its.coordinator][end] == node && its.is_open[end])
+        {
+            (connection.is_open[end], connection.is_closed_well[end]) = (false, in_good_order);
+        }
+    }
+
+    fn suffer(&mut self, fault: Fault) {
+        let size = self.nodes.len();
+        match fault {
+            Fault::Kill(node) => self.end_process(node % size, true),
+            Fault::PowerOff(node) => self.end_process(node % size, false),
+            Fault::Partition(sides) => (0..size).for_each(|node| self.nodes[node].side = sides >> node & 1 == 1),
+            Fault::RankFails(node) if self.nodes[node % size].ranks.take().is_some() => {
+                self.report(node % size, failure(0, SECOND, false))
+            }
+            Fault::RankFails(_) => {}
+        }
+    }
+
+    /// Every message takes a tick, so that faults come between any two steps of the protocol.
+    fn tick(&mut self) {
+        self.now += TICK;
+        for index in 0..self.connections.len() {
+            if self.connections[index].is_open != [false; 2] {
+                self.carry(index);
+            }
+        }
+        (0..self.nodes.len())
+            .filter(|&node| !self.nodes[node].is_dead)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|node| self.act(node));
+    }
+
+    fn carry(&mut self, index: usize) {
+        let connection = &mut self.connections[index];
+        let (agent, coordinator) = (connection.agent, connection.coordinator);
+        let is_joined = self.nodes[agent].side == self.nodes[coordinator].side;
+        let (reports, orders) = match is_joined {
+            true => (std::mem::take(&mut connection.reports), std::mem::take(&mut connection.orders)),
+            false => Default::default(),
+        };
+        if is_joined && connection.is_open == [true; 2] {
+            connection.last_contact = self.now;
+        }
+        let silence = self.now - connection.last_contact;
+        let loss = [0, 1].map(|end| match connection.is_closed_well[1 - end] && is_joined {
+            true => Some(Loss::Closed),
+            // The coordinator's heartbeats are out of step with the agent's.
+            false => {
+                (silence >= SILENCE_LIMIT + TICK * ((index + end) as u32 % 2 * 4)).then_some(Loss::CutOff(silence))
+            }
+        });
+        if connection.is_open[1] {
+            connection.is_open[1] = loss[1].is_none();
+            let (id, its) =
+                (if agent == coordinator { HOST } else { index as u64 + 1 }, &mut self.nodes[coordinator].coordinator);
+            let its = its.as_mut().expect("an open end has a coordinator");
+            reports.into_iter().for_each(|report| its.report(id, report, self.now));
+            loss[1].into_iter().for_each(|loss| its.disconnected(id, loss, self.now));
+        }
+        for order in orders {
+            if self.connections[index].is_open[0] {
+                self.obey(agent, coordinator, order);
+            }
+        }
+        if let (Some(loss), true) = (loss[0], self.connections[index].is_open[0]) {
+            self.nodes[agent].charter.note_loss(loss);
+            self.leave(agent, if let Loss::CutOff(silence) = loss { silence } else { Duration::ZERO });
+        }
+    }
+
+    fn leave(&mut self, index: usize, silence: Duration) {
+        self.close_ends(index, 0, false);
+        self.stop(index, FENCE_GRACE.div_duration_f32(TICK) as u32);
+        (self.nodes[index].connection, self.nodes[index].last_contact) = (None, Some(self.now - silence));
+    }
+
+    fn stop(&mut self, node: usize, ticks: u32) {
+        if let Some((_, left)) = &mut self.nodes[node].ranks {
+            *left = Some(left.unwrap_or(ticks).min(ticks));
+        }
+    }
+
+    fn obey(&mut self, node: usize, coordinator: usize, order: Order) {
+        match order {
+            Order::Probe(target) => {
+                self.report(node, Report::Probed { survey: target.survey, findings: vec![Ok("eth0".into())] })
+            }
+            Order::OpenStore { survey, .. } => self.report(node, Report::StoreOpen { survey, port: 1 }),
+            Order::Charter { charter, survey } => {
+                self.nodes[node].charter = charter;
+                survey.into_iter().for_each(|survey| self.report(node, Report::CharterKept { survey }));
+            }
+            Order::Start(assignment) => self.start(node, coordinator, &assignment),
+            Order::Stop { .. } => self.stop(node, SLOW_STOP),
+            Order::Fence => self.stop(node, FENCE_GRACE.div_duration_f32(TICK) as u32),
+            Order::Restarting(cause) => self.nodes[node].charter.note_restart(&cause),
+            Order::Move(senior) => {
+                self.nodes[node].charter.note_move();
+                self.nodes[node].earlier = vec![0, senior.port().into()];
+                self.leave(node, Duration::ZERO);
+            }
+            Order::End(_) => self.end_process(node, true),
+            _ => {}
+        }
+    }
+
+    fn start(&mut self, node: usize, coordinator: usize, assignment: &Assignment) {
+        let attempt = assignment.attempt;
+        let others = self.nodes.iter().filter_map(|node| node.ranks).filter(|(other, _)| *other != attempt);
+        assert_eq!(others.collect::<Vec<_>>(), [], "attempt {attempt} started beside another");
+        assert!(self.attempts.keys().all(|&earlier| earlier <= attempt), "attempt {attempt} started late");
+        let (leader, members) = self.attempts.entry(attempt).or_insert((coordinator, Vec::new()));
+        assert_eq!(*leader, coordinator, "two coordinators started attempt {attempt}");
+        members.push((assignment.first_rank, node));
+        assert!(assignment.restarts <= self.rules.max_restarts);
+        assert!((self.rules.nodes.min..=self.rules.nodes.max).contains(&assignment.node_count()));
+        self.nodes[node].ranks = Some((attempt, None));
+    }
+
+    fn act(&mut self, index: usize) {
+        match &mut self.nodes[index].ranks {
+            Some((_, Some(0))) => {
+                self.nodes[index].ranks = None;
+                self.report(index, DONE);
+            }
+            Some((_, Some(left))) => *left -= 1,
+            _ => {}
+        }
+        if self.nodes[index].coordinator.is_some() {
+            self.coordinate_once(index);
+        } else if self.nodes[index].connection.is_none() && self.nodes[index].ranks.is_none() {
+            self.look_for_the_job(index);
+        }
+    }
+
+    fn coordinate_once(&mut self, index: usize) {
+        let senior = self.nodes[index].seniors.iter().copied().find(|&other| self.answers(index, other));
+        let coordinator = self.nodes[index].coordinator.as_mut().expect("this node coordinates");
+        senior.into_iter().for_each(|senior| coordinator.report(HOST, Report::Senior(address(senior)), self.now));
+        coordinator.advance(self.now);
+        let (orders, has_ended) = (coordinator.take_orders(), coordinator.has_ended());
+        for (agent, order) in orders {
+            let connection = if agent == HOST { self.nodes[index].connection } else { Some(agent as usize - 1) };
+            connection.into_iter().for_each(|connection| self.connections[connection].orders.push_back(order.clone()));
+        }
+        if has_ended {
+            self.nodes[index].coordinator = None;
+            self.close_ends(index, 1, true);
+        }
+    }
+
+    fn look_for_the_job(&mut self, index: usize) {
+        let node = &self.nodes[index];
+        if !node.charter.job_may_go_on(self.rules.max_restarts) {
+            return self.end_process(index, true);
+        }
+        let (heirs, may_coordinate) = node.charter.heirs_before(index as u64);
+        let seniors: Vec<usize> =
+            node.earlier.iter().copied().chain(heirs.iter().map(|heir| heir.port().into())).collect();
+        if let Some(&senior) = seniors.iter().find(|&&other| self.answers(index, other)) {
+            self.connect(index, senior);
+        } else if may_coordinate {
+            self.nodes[index].seniors = seniors;
+            self.coordinate(index);
+        }
+    }
+
+    fn run(&mut self, ticks: u32) {
+        (0..ticks).for_each(|_| self.tick());
+    }
+
+    /// The nodes whose ranks run and have not been told to stop.
+    fn running(&self) -> Vec<usize> {
+        (0..self.nodes.len()).filter(|&node| matches!(self.nodes[node].ranks, Some((_, None)))).collect()
+    }
+
+    fn order_of_latest_attempt(&self) -> Vec<usize> {
+        let members = self.attempts.values().next_back().map(|(_, members)| members.iter().copied());
+        BTreeMap::from_iter(members.into_iter().flatten()).into_values().collect()
+    }
+}
+
+fn fault() -> impl Strategy<Value = Fault> {
+    prop_oneof![
+        2 => (0..8usize).prop_map(Fault::RankFails),
+        1 => (0..8usize).prop_map(Fault::Kill),
+        1 => (0..8usize).prop_map(Fault::PowerOff),
+        3 => any::<u8>().prop_map(Fault::Partition),
+        2 => Just(Fault::Partition(0)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 10_000, ..ProptestConfig::default() })]
+
+    /// [`World::start`] has the checks.
+    #[test]
+    fn no_schedule_of_faults_yields_two_worlds(
+        (size, min, spares, budget) in (2..8usize, 1..4u32, 0..3u32, 1..12u32),
+        schedule in prop::collection::vec((prop_oneof![0..4u32, 0..50u32], fault()), 1..10),
+    ) {
+        let max = (size as u32).saturating_sub(spares).max(1);
+        let mut world = World::new(size, min.min(max), max, budget);
+        world.run(6);
+        for (pause, fault) in schedule {
+            world.run(pause);
+            world.suffer(fault);
+        }
+        world.run(60);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 500, ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_survivors_of_one_fault_after_another_go_on_in_their_order(
+        victims in prop::collection::vec((0..7usize, any::<bool>()), 1..5),
+    ) {
+        let mut world = World::new(7, 1, 6, 10);
+        world.run(20);
+        for (victim, is_killed) in victims {
+            let before = world.order_of_latest_attempt();
+            world.suffer(if is_killed { Fault::Kill(victim) } else { Fault::PowerOff(victim) });
+            world.run(80);
+            let (alive, mut after) = (world.nodes.iter().filter(|node| !node.is_dead).count(), world.order_of_latest_attempt());
+            prop_assert_eq!(world.running().len(), alive.min(6));
+            after.retain(|node| before.contains(node));
+            prop_assert_eq!(after, before.into_iter().filter(|&node| node != victim).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn the_larger_side_of_a_partition_goes_on_and_the_other_returns(sides in 1..31u8) {
+        let mut world = World::new(5, 1, 5, 10);
+        world.run(20);
+        world.suffer(Fault::Partition(sides));
+        world.run(80);
+        let larger: Vec<usize> = (0..5).filter(|node| (sides >> node & 1 == 1) == (sides.count_ones() > 2)).collect();
+        prop_assert_eq!(world.running(), larger);
+        world.suffer(Fault::Partition(0));
+        world.run(120);
+        prop_assert_eq!(world.running().len(), 5);
+    }
+}

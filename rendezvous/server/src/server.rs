@@ -1,0 +1,128 @@
+//! Hands each connection to the store or to the coordinator.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+
+use rsrun_proto::job::Caller;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::control::canonical;
+use crate::{Listener, SharedStore};
+
+/// Control messages are JSON objects, and this is no operation of the store.
+const CONTROL_FIRST_BYTE: u8 = b'{';
+
+/// Says whether a connection may use the store.
+pub type Gate = Arc<dyn Fn(Caller) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
+
+pub struct Server {
+    state: Arc<Mutex<State>>,
+    gate: Option<Gate>,
+    port: u16,
+    only_on: BTreeSet<IpAddr>,
+    listeners: JoinSet<()>,
+    /// On a port of its own, for one attempt's store.
+    annex: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct State {
+    store: SharedStore,
+    agents: Option<mpsc::UnboundedSender<TcpStream>>,
+    agents_came_to: BTreeSet<IpAddr>,
+}
+
+impl Server {
+    /// Serves in the background until it is dropped. Without a gate, the store admits all.
+    pub fn new(listener: Listener, gate: Option<Gate>) -> Server {
+        let (port, listeners, annex) = (listener.address().port(), JoinSet::new(), JoinSet::new());
+        let mut server = Server { state: Arc::default(), gate, port, only_on: BTreeSet::new(), listeners, annex };
+        server.listeners.spawn(server.accept_from(listener));
+        server
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Agents are turned away while nobody holds the receiver.
+    pub fn take_agents(&self) -> mpsc::UnboundedReceiver<TcpStream> {
+        let (agents, arrivals) = mpsc::unbounded_channel();
+        self.state.lock().unwrap().agents = Some(agents);
+        arrivals
+    }
+
+    /// The addresses of this machine that agents have called.
+    pub fn agents_came_to(&self) -> BTreeSet<IpAddr> {
+        self.state.lock().unwrap().agents_came_to.clone()
+    }
+
+    /// Keeps the port.
+    pub async fn listen_only_on(&mut self, addresses: &BTreeSet<IpAddr>) -> io::Result<()> {
+        if std::mem::replace(&mut self.only_on, addresses.clone()) == *addresses {
+            return Ok(());
+        }
+        self.listeners.shutdown().await;
+        for &ip in addresses {
+            self.listeners.spawn(self.accept_from(Listener::bind((ip, self.port).into())?));
+        }
+        Ok(())
+    }
+
+    /// Replaces the listener that was last given here.
+    pub fn listen_also(&mut self, listener: Listener) {
+        self.annex = JoinSet::new();
+        self.annex.spawn(self.accept_from(listener));
+    }
+
+    pub fn store(&self) -> SharedStore {
+        self.state.lock().unwrap().store.clone()
+    }
+
+    /// Forgets every key and drops the store's clients.
+    pub fn empty_store(&self) {
+        std::mem::take(&mut self.state.lock().unwrap().store).close();
+    }
+
+    fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
+        let (state, gate) = (self.state.clone(), self.gate.clone());
+        async move {
+            loop {
+                tokio::spawn(route(listener.accept().await, state.clone(), gate.clone()));
+            }
+        }
+    }
+}
+
+async fn route(
+    (stream, from): (TcpStream, SocketAddr),
+    state: Arc<Mutex<State>>,
+    gate: Option<Gate>,
+) -> io::Result<()> {
+    let (store, mut first) = (state.lock().unwrap().store.clone(), [0]);
+    let from = canonical(from);
+    if stream.peek(&mut first).await? == 0 {
+        return Ok(());
+    }
+    if first[0] == CONTROL_FIRST_BYTE {
+        let mut state = state.lock().unwrap();
+        state.agents_came_to.insert(stream.local_addr()?.ip().to_canonical());
+        if let Some(agents) = &state.agents {
+            let _ = agents.send(stream);
+        }
+        return Ok(());
+    }
+    if let Some(gate) = gate {
+        // One that has been reset meanwhile may have been admitted just because its socket was gone.
+        if !gate(Caller { from, to: canonical(stream.local_addr()?) }).await || stream.peer_addr().is_err() {
+            return Ok(());
+        }
+    }
+    store.serve(stream, from).await;
+    Ok(())
+}

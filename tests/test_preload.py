@@ -1,0 +1,113 @@
+"""A rank that was forked by --preload is like one that was started."""
+
+import json
+import os
+import re
+
+import pytest
+from harness import PROGRAMS, PYTHONS, RSRUN, finish, lines, rsrun, screen_of, shell, started
+
+SELF_PORTRAIT = """
+import atexit, json, os, signal, subprocess, sys
+import __main__, library
+atexit.register(print, "exit handler", os.environ["RANK"], file=sys.stderr)
+changing = ("RSRUN_AGENT", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
+print(json.dumps({
+    "rank": os.environ["RANK"],
+    "argv": sys.argv,
+    "path": sys.path,
+    "globals": {name: str(value)[:30] for name, value in vars(__main__).items() if name[:2] == "__"},
+    "variables": {name: value for name, value in os.environ.items() if name not in changing},
+    "for children": subprocess.getoutput("echo $RANK $LOCAL_RANK"),
+    "session": os.getsid(0) == os.getpid(),
+    "signals": [str(signal.getsignal(number)) for number in range(1, 32)] + list(signal.pthread_sigmask(0, [])),
+    "descriptors": len(os.listdir("/proc/self/fd")),
+    "stdin": os.environ["RANK"] == "1" and input(),
+}))
+"""
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Runs a program that may import `library`, and returns the result and how often that was imported."""
+
+    def run_job(program, *arguments, library="", **options):
+        (tmp_path / "library.py").write_text(f"open('imports', 'a').write('x')\n{library}")
+        (tmp_path / "program.py").write_text(program)
+        (tmp_path / "imports").write_text("")
+        result = rsrun("--nproc-per-node=2", "--rdzv-id=job", *arguments, cwd=tmp_path, **options)
+        return result, len((tmp_path / "imports").read_text())
+
+    return run_job
+
+
+@pytest.mark.parametrize("form", [["program.py"], ["-m", "program"], ["--run-path", "program.py"]])
+def test_a_forked_rank_sees_what_a_started_one_does(job, form):
+    seen = []
+    for flags, expected_imports in ([], 2), (["--preload=library"], 1):
+        arguments = [*flags, "--virtual-local-rank", *form, "${local_rank}", b"a b\xff"]
+        library = "import os; os.environ['SET_BY_IMPORT'] = '1'"
+        env = {"CUDA_VISIBLE_DEVICES": "4,7"}
+        result, imports = job(SELF_PORTRAIT, *arguments, library=library, input="typed\n", env=env)
+        assert (imports, lines(result.stderr)[:2]) == (expected_imports, ["exit handler 0", "exit handler 1"])
+        seen.append([json.loads(line) for line in lines(result.stdout)])
+    for plain, forked in zip(*seen, strict=True):
+        assert plain == forked
+
+
+def test_a_failure_looks_the_same_and_a_restart_imports_nothing(job):
+    program = "import os, library\nif os.environ['RANK'] == '1': 1 / 0"
+    result, imports = job(program, "--preload=library", "--max-restarts=2", "program.py", code=1)
+    assert (imports, result.stderr.count("restarting")) == (1, 2)
+    assert re.findall('File ".*/(.*)"', screen_of(result.stderr)) == ["program.py"]
+
+
+@pytest.mark.parametrize(
+    ("library", "reason"),
+    [
+        ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "a thread"),
+        ("import os; rank = os.getenv('LOCAL_RANK')", "an import has read LOCAL_RANK"),
+    ],
+)
+def test_an_import_that_cannot_be_shared(job, library, reason):
+    program = "import os, library; print(getattr(library, 'rank', os.environ['RANK']))"
+    result, _ = job(program, "--preload=library", "program.py", library=library)
+    assert lines(result.stdout) == ["0", "1"]
+    assert re.search(f"the ranks start normally: .*{reason}", result.stderr)
+
+
+def test_a_module_that_does_not_exist(job):
+    result, imports = job("import library", "--preload=library,nonesuch", "program.py")
+    assert (imports, "start normally: ModuleNotFoundError: No module named 'nonesuch'" in result.stderr) == (3, True)
+    assert "exclude each other" in rsrun("--preload=torch", *shell("true"), code=2).stderr
+
+
+def test_a_signal_during_the_import_leaves_nothing(tmp_path, survivors):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "slow.py").write_text("import time; open('pipe', 'w').close(); time.sleep(1000)")
+    with started(RSRUN, "--preload=slow", "slow.py", cwd=tmp_path) as process:
+        (tmp_path / "pipe").read_text()
+        process.terminate()
+        finish(process, code=143)
+    assert survivors() == {}
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+def test_torch_gets_fresh_random_state_in_every_rank_and_attempt(job, version):
+    program = (
+        "import os, random, numpy, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "print(random.random(), numpy.random.rand(), torch.rand(1, dtype=torch.float64).item())\n"
+        "dist.barrier()\n"
+        "os._exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os.environ['RANK'] == '0')\n"
+    )
+    flags = ["--preload=torch,numpy.random,library", "--max-restarts=1"]
+    result, imports = job(program, *flags, "program.py", env={"PYTHON_EXEC": PYTHONS[version]})
+    assert (imports, "normally" in result.stderr) == (1, False), result.stderr
+    assert len(set(result.stdout.split())) == 12
+
+
+def test_a_forked_rank_is_watched():
+    flags = ["--nproc-per-node=2", "--preload=torch", "--hang-timeout=3"]
+    verdict = screen_of(rsrun(*flags, PROGRAMS / "faulty.py", "skip_and_wait", "--backend=rsrun", code=124).stderr)
+    assert re.search(r"waits in all_reduce .* for rank 1 .* in load_data\n.*\n +faulty.py:\d+ in <module>", verdict)

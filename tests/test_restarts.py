@@ -1,0 +1,128 @@
+"""Jobs that lose and gain nodes, their coordinator's among them."""
+
+import pytest
+from harness import RSRUN, c10d, finish, lines, run, screen_of, shell, started, static, wait_until
+
+QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4"
+
+
+class Journal:
+    """Each rank notes its start, and then beats until it is stopped or the test lets it finish."""
+
+    def __init__(self, directory):
+        self.file, self.end = directory / "journal", directory / "end"
+        self.file.touch()
+        self.program = shell(
+            f"trap '' TERM; [ -e {directory}/stubborn ] || trap - TERM\n"
+            f"echo start $TORCHELASTIC_RESTART_COUNT $WORLD_SIZE $RANK $(hostname) >> {self.file}\n"
+            f"until [ -e {self.end} ]; do echo beat $TORCHELASTIC_RESTART_COUNT >> {self.file}; sleep 0.2; done"
+        )
+
+    def entries(self):
+        return [line.split() for line in self.file.read_text().splitlines()]
+
+    def await_world(self, restarts, *hosts):
+        world = [["start", str(restarts), str(len(hosts)), str(rank), host] for rank, host in enumerate(hosts)]
+        wait_until(lambda: all(entry in self.entries() for entry in world), f"{world} is in {self.file}")
+
+    def finish(self, *processes):
+        self.end.touch()
+        attempts = [int(entry[1]) for entry in self.entries()]
+        assert attempts == sorted(attempts), "two worlds ran at once"
+        return "".join(finish(process).stderr for process in processes)
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return Journal(tmp_path)
+
+
+def in_order(agent, flags, journal):
+    agents = [agent(node, *flags, f"--node-rank={node - 1}", *journal.program) for node in (1, 2, 3)]
+    journal.await_world(0, "node1", "node2", "node3")
+    return agents
+
+
+def test_the_job_outlives_a_killed_coordinator_and_takes_its_node_back(cluster, agent, journal):
+    flags = [*c10d("2:3"), "--max-restarts=1"]
+    _, *survivors = in_order(agent, flags, journal)
+    cluster.signal_rsrun("node1", "KILL")
+    journal.await_world(1, "node2", "node3")
+    returned = agent(1, *flags, "--node-rank=0", *journal.program)
+    journal.await_world(1, "node1", "node2", "node3")
+    journal.finish(returned, *survivors)
+
+
+def test_a_job_of_fixed_size_waits_for_its_first_node_to_be_replaced(cluster, agent, journal):
+    flags = [*static(3), "--max-restarts=1"]
+    _, *survivors = in_order(agent, flags, journal)
+    cluster.signal_rsrun("node1", "KILL")
+    replacement = agent(1, *flags, "--node-rank=0", *journal.program)
+    journal.await_world(1, "node1", "node2", "node3")
+    journal.finish(replacement, *survivors)
+
+
+def test_the_budget_goes_with_the_job(cluster, agent, journal):
+    last = in_order(agent, [*c10d("1:3"), "--max-restarts=1"], journal)[2]
+    cluster.signal_rsrun("node1", "KILL")
+    journal.await_world(1, "node2", "node3")
+    cluster.signal_rsrun("node2", "KILL")
+    assert "the connection to node2 was lost" in screen_of(finish(last, code=1).stderr)
+
+
+def test_a_partition_leaves_one_world_and_heals(scratch_cluster, agent, journal, tmp_path):
+    (tmp_path / "stubborn").touch()
+    agents = in_order(agent, [*c10d("1:3"), "--max-restarts=3", QUICK, "--shutdown-timeout=60"], journal)
+    (tmp_path / "stubborn").unlink()
+    scratch_cluster.control("block", "node1", "all")
+    journal.await_world(1, "node2", "node3")
+    scratch_cluster.control("unblock", "node1")
+    journal.await_world(1, "node1", "node2", "node3")
+    assert "only 1 of the job's 3 nodes are in touch (node1)" in journal.finish(*agents)
+    assert {entry[2] for entry in journal.entries() if entry[0] == "start"} == {"2", "3"}
+
+
+def test_a_spare_of_the_allocation_takes_a_dead_first_nodes_place(scratch_cluster, journal):
+    salloc = scratch_cluster.salloc("-N3", "--no-kill")
+    with started(*salloc, RSRUN, "--nnodes=2", "--max-restarts=1", QUICK, *journal.program) as job:
+        journal.await_world(0, "node1", "node2")
+        scratch_cluster.control("crash", "node1")
+        run(*scratch_cluster.on("login"), "scontrol", "update", "nodename=node1", "state=down", "reason=test")
+        journal.await_world(1, "node3", "node2")
+        assert "node3 waits as a spare" in journal.finish(job)
+
+
+def test_a_spare_under_the_users_own_srun(cluster, journal):
+    srun = [*cluster.on("login"), "srun", "-N3"]
+    with started(*srun, RSRUN, "--nnodes=2", "--max-restarts=1", *journal.program) as job:
+        journal.await_world(0, "node1", "node2")
+        cluster.signal_rsrun("node2", "KILL")
+        journal.await_world(1, "node1", "node3")
+        journal.end.touch()
+        finish(job, code=None)
+
+
+def test_over_ssh_the_job_shrinks_when_its_first_node_dies(cluster, journal):
+    flags = ["--hosts=node[1-3]", "--nnodes=2:3", "--max-restarts=1"]
+    with started(*cluster.on("login"), RSRUN, *flags, *journal.program) as job:
+        journal.await_world(0, "node1", "node2", "node3")
+        cluster.signal_rsrun("node1", "KILL")
+        journal.await_world(1, "node2", "node3")
+        journal.finish(job)
+
+
+def test_too_few_survivors_end_with_one_verdict(scratch_cluster, journal):
+    flags = ["--nnodes=1:3", "--max-restarts=1", f"{QUICK},last_call_timeout=2"]
+    with started(*scratch_cluster.salloc("-N3", "--no-kill"), RSRUN, *flags, *journal.program) as job:
+        journal.await_world(0, "node1", "node2", "node3")
+        for node in "node2", "node3":
+            scratch_cluster.control("crash", node)
+        stderr = finish(job, code=1).stderr
+    assert "only 1 of the job's 3 nodes are in touch (node1)" in screen_of(stderr)
+
+
+def test_a_node_that_keeps_failing_is_left_out(cluster):
+    program = shell("[ $(hostname) != node2 ] || exit 5; [ $WORLD_SIZE = 2 ] || sleep 1000; echo $RANK $(hostname)")
+    result = run(*cluster.salloc("-N3"), RSRUN, "--nnodes=2:3", "--max-restarts=5", *program)
+    assert lines(result.stdout) == ["0 node1", "1 node3"]
+    assert (result.stderr.count("restarting"), "node2 keeps failing" in result.stderr) == (2, True)

@@ -1,0 +1,132 @@
+"""SIGUSR1, SIGUSR2 and the grace period, also as Slurm sends them, and --requeue."""
+
+import re
+import signal
+import sys
+import time
+
+import pytest
+from harness import ROOT, RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
+
+CHECKPOINT = ROOT / "examples/checkpoint.py"
+COUNTING = """
+import os, signal, sys, time
+rank = os.environ["RANK"]
+for number in signal.SIGUSR1, signal.SIGUSR2:
+    signal.signal(number, lambda number, _: print(signal.Signals(number).name, rank, flush=True))
+def save(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(2)
+    print("saved", rank)
+    sys.exit(1)
+signal.signal(signal.SIGTERM, save)
+print("ready", rank, flush=True)
+while not os.path.exists(sys.argv[1]):
+    time.sleep(0.01)
+"""
+
+
+@pytest.fixture
+def counting(tmp_path):
+    (tmp_path / "counting.py").write_text(COUNTING)
+    return f"{tmp_path}/counting.py {tmp_path}/end"
+
+
+class Batch:
+    def __init__(self, cluster, directory, script, *options):
+        self.login, self.output = cluster.on("login"), directory / "output"
+        self.output.touch()
+        sbatch = ["sbatch", "--parsable", "--output", self.output, "--open-mode=append", *options, "--wrap", script]
+        self.id = self.slurm(*sbatch).strip()
+
+    def slurm(self, *command):
+        return run(*self.login, *command).stdout
+
+    def await_lines(self, start, count):
+        wait_until(lambda: len(self.lines(start)) >= count, f"{count} lines start with {start!r} in {self.output}")
+
+    def lines(self, start):
+        return [line for line in lines(self.output.read_text()) if line.startswith(start)]
+
+    def await_state(self, state):
+        squeue = ["squeue", "--noheader", "--states=all", "--format=%T", "--jobs", self.id]
+        wait_until(lambda: self.slurm(*squeue).strip() == state, f"the job is {state}")
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    ['exec "$@"', '"$@"; true', '"$@" & trap "kill -USR1 $!" USR1; trap "kill -USR2 $!" USR2; until wait; do :; done'],
+)
+def test_each_rank_gets_each_signal_once_through_any_wrapper(wrapper, counting, tmp_path):
+    with started(RSRUN, "--nproc-per-node=2", *shell(wrapper), "wrapper", sys.executable, *counting.split()) as job:
+        assert lines(job.stdout.readline() + job.stdout.readline()) == ["ready 0", "ready 1"]
+        job.send_signal(signal.SIGUSR1)
+        job.send_signal(signal.SIGUSR2)
+        seen = [job.stdout.readline() for _ in range(4)]
+        time.sleep(1.5)
+        (tmp_path / "end").touch()
+        assert lines("".join(seen) + finish(job).stdout) == ["SIGUSR1 0", "SIGUSR1 1", "SIGUSR2 0", "SIGUSR2 1"]
+
+
+def test_a_rank_without_a_handler_is_spared(tmp_path):
+    with started(RSRUN, *shell(f"echo ready; until [ -e {tmp_path}/end ]; do sleep 0.01; done")) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGUSR1)
+        read_until(job.stderr, "SIGUSR1 is kept from rank 0")
+        (tmp_path / "end").touch()
+        finish(job)
+
+
+@pytest.mark.parametrize(
+    ("start", "whom"), [("exec", ["--batch"]), ("exec", []), ("exec", ["--full"]), ("srun", [])], ids=str
+)
+def test_slurms_signal_reaches_each_rank_once(cluster, counting, tmp_path, start, whom):
+    job = Batch(cluster, tmp_path, f"{start} {RSRUN} {counting}", "-N2", "--ntasks-per-node=2")
+    job.await_lines("ready", 4)
+    job.slurm("scancel", "--signal=USR1", *whom, job.id)
+    job.await_lines("SIGUSR1", 4)
+    time.sleep(2)
+    (tmp_path / "end").touch()
+    job.await_state("COMPLETED")
+    assert job.lines("SIGUSR1") == [f"SIGUSR1 {rank}" for rank in range(4)]
+
+
+def test_scancel_leaves_the_ranks_time_to_save_and_requeues_nothing(cluster, counting, tmp_path):
+    job = Batch(cluster, tmp_path, f"exec {RSRUN} --requeue {counting}", "-N2", "--time=5")
+    job.await_lines("ready", 2)
+    job.slurm("scancel", job.id)
+    job.await_state("CANCELLED")
+    assert job.lines("saved") == ["saved 0", "saved 1"], job.output.read_text()
+
+
+@pytest.mark.parametrize("ending", ["warning", "time limit", "preemption"])
+def test_requeue(scratch_cluster, counting, tmp_path, ending):
+    job = Batch(scratch_cluster, tmp_path, f"exec {RSRUN} --requeue {counting}", "-N2", "--exclusive", "--time=10")
+    job.await_lines("ready", 2)
+    if ending == "warning":
+        job.slurm("scancel", "--batch", "--signal=TERM", job.id)
+    elif ending == "time limit":
+        job.slurm("scontrol", "update", f"job={job.id}", "EndTime=now+1")
+    else:
+        job.slurm("scontrol", "create", "PartitionName=urgent", "Nodes=ALL", "PriorityTier=9")
+        job.slurm("sbatch", "--partition=urgent", "-N3", "--exclusive", "--output=/dev/null", "--wrap=true")
+    job.await_state("PENDING")
+    assert job.lines("saved") == ["saved 0", "saved 1"], job.output.read_text()
+    assert ("was preempted" if ending == "preemption" else "is out of time") in job.output.read_text()
+
+
+def test_requeue_outside_slurm():
+    assert "--requeue works only in a Slurm job" in rsrun("--requeue", *shell("true"), code=1).stderr
+
+
+def test_the_example_saves_with_collectives_after_sigterm_and_resumes_on_fewer_ranks(tmp_path):
+    flags, program = ["--preload=torch"], [CHECKPOINT, "--steps=300", "--every=1000"]
+    with started(RSRUN, *flags, "--nproc-per-node=3", *program, "--pause=0.2", tmp_path / "resumed") as job:
+        read_until(job.stdout, "starting at step 0 on 3 ranks")
+        job.send_signal(signal.SIGUSR1)
+        wait_until((tmp_path / "resumed").exists, "SIGUSR1 has led to a checkpoint")
+        job.terminate()
+        step = re.match(r"stopped at step (\d+)", finish(job, code=143).stdout)[1]
+    resumed = rsrun(*flags, "--nproc-per-node=2", *program, tmp_path / "resumed").stdout.splitlines()
+    assert resumed[0] == f"starting at step {step} on 2 ranks"
+    assert resumed[1][:-2] == rsrun(*program, tmp_path / "whole").stdout.splitlines()[1][:-2]
