@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-ROUNDS = 5
+ROUNDS = 7
 HERE = Path(__file__).resolve().parent
 RSRUN = Path(sys.executable).with_name("rsrun")
 TESTCLUSTER = HERE.parent / "tests/cluster/testcluster"
@@ -25,7 +25,7 @@ TRANSPORTS = {
 }
 KIB, MIB = 1 << 10, 1 << 20
 # The smallest size, the largest, and how many calls are timed through shared memory and over TCP.
-BANDS = [(8, 8 * KIB, 5000, 300), (16 * KIB, 2 * MIB, 100, 20), (4 * MIB, 64 * MIB, 4, 2)]
+BANDS = [(8, 8 * KIB, 5000, 300), (16 * KIB, 2 * MIB, 200, 20), (4 * MIB, 64 * MIB, 4, 2)]
 IN_PLACE = {"all_reduce", "broadcast"}
 
 # For each size, microseconds of rsrun and of its peer.

@@ -20,7 +20,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rsrun_sys::fork::PrivateFd;
-use rsrun_sys::shared_memory::{MmapRaw, SharedMemory};
+use rsrun_sys::shared_memory::{Advice, MmapRaw, SharedMemory};
 
 use super::{Header, Link, socket};
 use crate::Direction;
@@ -175,6 +175,14 @@ impl ShmLink {
     /// Fills a slot with `piece`, and says that it has `bytes`.
     fn put(&mut self, header: Header, bytes: u32, piece: &[u8]) -> nix::Result<bool> {
         let in_ring = if piece.len() > INLINE_BYTES { piece.len() } else { 0 };
+        if in_ring > 0 && self.write_position == 0 {
+            // One call is cheaper than a fault for each page, which is what a kernel that refuses it leaves us with.
+            let _ = self.memory.advise_range(
+                Advice::PopulateWrite,
+                RINGS_START + self.side * self.ring_bytes,
+                self.ring_bytes,
+            );
+        }
         let (address, end) = self.place(self.side, self.write_position, in_ring);
         let has_room = |link: &Self| match link.written.wrapping_sub(link.known_taken) {
             0 => true,
