@@ -29,7 +29,7 @@ def test_faults(version):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_bundled_serves_programs_that_ask_for_gloo(version):
     source = """
-import datetime
+import datetime, torch._dynamo
 def work(rank):
     def is_ours(group):
         dist.all_reduce(tensor := torch.ones(1), group=group)
@@ -37,6 +37,10 @@ def work(rank):
         return sys.modules["_rsrun.backend"].progress_of(group) is not None
     groups = dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo,cuda:fake")
     served = [is_ours(group) for group in groups]
+    for group in groups:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1), process_group=group)
+        model(torch.tensor([float(rank)])).backward()
+        assert model.module.weight.grad.item() == 1
     dist.monitored_barrier()
     late = dist.new_group()
     if rank == 0:

@@ -23,8 +23,8 @@ def register_backend(torch: ModuleType) -> None:
     if os.environ.get("RSRUN_COMM") != "bundled":
         return
     if hasattr(registry, "_ensure_backend_registered"):
-        kind = distributed.ProcessGroup.BackendType.GLOO
-        registry.register_backend("gloo", create, devices=registry.backend_capability["gloo"], _backend_type=kind)
+        # Its type must stay that of a custom backend: DDP casts one of gloo's type to gloo's class.
+        registry.register_backend("gloo", create, devices=registry.backend_capability["gloo"])
     else:
         redirect_gloo(distributed.distributed_c10d, torch.__version__)
 
