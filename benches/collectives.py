@@ -25,7 +25,7 @@ TRANSPORTS = {
 }
 KIB, MIB = 1 << 10, 1 << 20
 # The smallest size, the largest, and how many calls are timed through shared memory and over TCP.
-BANDS = [(8, 8 * KIB, 5000, 300), (16 * KIB, 2 * MIB, 200, 20), (4 * MIB, 64 * MIB, 4, 2)]
+BANDS = [(8, 8 * KIB, 20_000, 300), (16 * KIB, 2 * MIB, 200, 20), (4 * MIB, 64 * MIB, 4, 2)]
 IN_PLACE = {"all_reduce", "broadcast"}
 
 # For each size, microseconds of rsrun and of its peer.
@@ -54,11 +54,12 @@ def beside_mpi(collective: str, transport: str, scratch: Path) -> Times:
         theirs = table(output(*mpirun, scratch / "mpi", collective, smallest, largest, calls, warm_ups))
         for row in ours:
             rounds.setdefault(row["size"], []).append((row[place]["time_us"], theirs[row["size"]][0]))
-    return {size: medians(pairs) for size, pairs in rounds.items()}
+    return {size: middle(pairs) for size, pairs in rounds.items()}
 
 
-def medians(pairs: list[tuple[float, float]]) -> tuple[float, float]:
-    return statistics.median(ours for ours, _ in pairs), statistics.median(theirs for _, theirs in pairs)
+def middle(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    """The round with the median ratio. A virtual machine's cores move apart and together, which changes both sides."""
+    return sorted(pairs, key=lambda pair: pair[1] / pair[0])[len(pairs) // 2]
 
 
 def beside_gloo(*launch: object, rounds: int) -> Times:

@@ -79,9 +79,11 @@ assert on_ranks(2, work) == [0, 0]
 
 def test_a_rank_that_exits_reports_the_call_that_it_leaves_behind():
     source = """
-import torch, torch.distributed as dist
+import time, torch, torch.distributed as dist
 dist.init_process_group("rsrun")
 work = dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True)
+while not work.is_completed():
+    time.sleep(0.01)
 """
     stderr = python("2.16", "-c", source, flags=["--nproc-per-node=2"]).stderr
     assert stderr.count("AllReduce of 1 f32") == stderr.count("AllReduce of 2 f32") == 2

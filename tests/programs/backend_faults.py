@@ -89,6 +89,7 @@ def overlap(rank):
         dist.all_reduce(tensor)
     assert tensor.eq(2).all() and progress_of(dist.group.WORLD) == (1, 1, "")
     assert progress_of(dist.new_group(backend="gloo")) is None
+    dist.barrier()
 
 
 @case(2)
@@ -96,9 +97,7 @@ def timeouts(rank):
     groups = [dist.new_group() for _ in range(2)]
     if rank == 0:
         for group in groups:
-            dist.distributed_c10d._set_pg_timeout(SHORT, group) if hasattr(dist, "set_timeout") else group.set_timeout(
-                SHORT
-            )
+            group.set_timeout(SHORT)
         with raises("timed out after 200ms waiting for rank 1 in call 1, Barrier"):
             dist.barrier(groups[0])
         with raises("timed out after 0.2s waiting for recv from rank 1"):
@@ -109,15 +108,13 @@ def timeouts(rank):
 @case(4, codes=[0, 0, -signal.SIGKILL, 0])
 def killed_rank_with_a_worker(rank):
     """The worker outlives all ranks, so they cannot learn of the death from its end."""
-    tensor, ranks_running = torch.ones(1_000_000), os.getppid()
+    tensor, parent = torch.ones(1_000_000), os.getppid()
     dist.all_reduce(tensor)
     if rank == 2:
+        with open(f"/proc/{parent}/task/{parent}/children") as children:
+            ranks = children.read().split()
         if os.fork() == 0:
-            with raises("forked from"):
-                dist.barrier()
-            with open(f"/proc/{ranks_running}/task/{ranks_running}/children") as children:
-                others = [pid for pid in children.read().split()]
-            wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in others))
+            wait_until(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in ranks))
             os._exit(0)
         threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGKILL]).start()
     with raises("rank 2 closed its connection"):
@@ -129,12 +126,21 @@ def killed_rank_with_a_worker(rank):
 def call_that_nobody_waits_for(rank):
     if rank == 0:
         dist.all_reduce(torch.ones(1), async_op=True)
-    with (
-        raises("after 0 calls, but rank 0 is in call 1|after 1 calls, but rank 1 after 0")
-        if rank == 0
-        else contextlib.nullcontext()
-    ):
+        with raises("rank 1 closed its connection after 0 calls, but rank 0 is in call 1"):
+            dist.destroy_process_group()
+    else:
         dist.destroy_process_group()
+
+
+@case(2)
+def call_from_a_forked_child(rank):
+    dist.barrier()
+    if (child := os.fork()) == 0:
+        with raises("belongs to the process that this one was forked from"):
+            dist.barrier(async_op=rank == 1).wait()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    dist.barrier()
 
 
 @case(3)
