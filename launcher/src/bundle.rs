@@ -31,7 +31,6 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/checkup.py"),
     python_file!("_rsrun/endpoint.py"),
     python_file!("_rsrun/executor.py"),
-    python_file!("_rsrun/library.py"),
     python_file!("_rsrun/operations.py"),
     python_file!("_rsrun/preload.py"),
     python_file!("_rsrun/program.py"),

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_double, c_size_t, c_ssize_t, c_uint64, c_void_p
 
-from _rsrun import library
-
 ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER = range(7)
 ANY_RANK = -1
+
+UniqueId = ctypes.c_char * 128
+# ctypes releases the interpreter lock while a call blocks.
+_library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "librsrun.so"))
 
 
 def bind(name: str, *types: type) -> Callable[..., None]:
     """The first parameter is always a pointer, and is not among `types`."""
-    function = library.shared_object[f"rsrunHost{name}"]
+    function = _library[f"rsrunHost{name}"]
     function.argtypes, function.restype = [c_void_p, *types], ctypes.c_char_p
 
     def call(*arguments: object) -> None:
@@ -38,7 +41,7 @@ _abort, _close, _drop = bind("Abort"), bind("Close"), bind("Drop")
 
 
 def unique_id() -> bytes:
-    _unique_id(made := library.UniqueId())
+    _unique_id(made := UniqueId())
     return made.raw
 
 
@@ -47,7 +50,7 @@ class Executor:
 
     def __init__(self, unique_id: bytes, rank: int, ranks: int, seconds: float) -> None:
         self.rank, self.ranks, self._seconds, self._handle = rank, ranks, seconds, c_void_p()
-        _join(ctypes.byref(self._handle), library.UniqueId.from_buffer_copy(unique_id), rank, ranks, seconds)
+        _join(ctypes.byref(self._handle), UniqueId.from_buffer_copy(unique_id), rank, ranks, seconds)
         weakref.finalize(self, _drop, self._handle).atexit = False
 
     def set_timeout(self, seconds: float) -> None:
