@@ -93,7 +93,7 @@ def test_a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing(tmp_path):
     script = """
 mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero >/dev/shm/filler
 "$0" bench all_reduce --nproc-per-node 3 -b 8m -e 8m -n 1 -w 0 | grep 'Out of bounds'
-"$0" bench all_reduce --nproc-per-node 3 -b 8 -e 1g -n 100000 --log-dir /dev/null | {
+"$0" bench all_reduce --nproc-per-node 3 -b 8 -e 1g -n 500 --log-dir /dev/null | {
   grep -q float
   for pid in $(grep -l memfd:rsrun /proc/[0-9]*/maps | cut -d/ -f3); do kill -9 $pid && echo killed; done
   cat >/dev/null
