@@ -42,7 +42,9 @@ def test_a_sound_allocation(cluster):
     report = lines_of(result.stdout)
     checks = "network bandwidth MTU names clocks /dev/shm limits GPUs software settings all-reduce".split()
     assert [line.split()[:2] for line in report[:-2]] == [["ok", check] for check in checks], result.stdout
-    assert re.fullmatch(r"ok software Python 3\S+, torch 2\.16\S+, NCCL 2\S+ from /\S+/libnccl.so.2", report[8])
+    assert re.fullmatch(
+        r"ok software Python 3\S+, torch 2\.16\S+, NCCL 2\S+ from /\S+/nvidia/nccl/lib/libnccl.so.2", report[8]
+    )
     assert report[10].startswith("ok all-reduce right on 4 ranks")
     assert len(result.stderr.splitlines()) == 1
 

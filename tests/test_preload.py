@@ -55,10 +55,15 @@ def test_a_forked_rank_sees_what_a_started_one_does(job, form):
         assert plain == forked
 
 
-def test_a_failure_looks_the_same_and_a_restart_imports_nothing(job):
-    program = "import os, library\nif os.environ['RANK'] == '1': 1 / 0"
+def test_a_failure_looks_the_same_and_a_restart_imports_nothing(job, tmp_path):
+    program = (
+        "import atexit, ctypes, os, library\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    file = open('unflushed', 'a'); atexit.register(file.write, 'x'); ctypes.CDLL(None).puts(b'from C'); 1 / 0"
+    )
     result, imports = job(program, "--preload=library", "--max-restarts=2", "program.py", code=1)
     assert (imports, result.stderr.count("restarting")) == (1, 2)
+    assert (result.stdout, (tmp_path / "unflushed").read_text()) == ("from C\n" * 3, "xxx")
     assert re.findall('File ".*/(.*)"', screen_of(result.stderr)) == ["program.py"]
 
 

@@ -10,6 +10,8 @@ import platform
 from datetime import timedelta
 from pathlib import Path
 
+from _rsrun.shim import served_by
+
 
 def describe() -> None:
     facts: dict[str, object] = {"version": platform.python_version()}
@@ -53,4 +55,4 @@ def all_reduce_on_gpu() -> None:
     if not torch.equal(numbers, indices * (ranks * (ranks + 1) // 2)):
         raise ArithmeticError("the sum is wrong")
     dist.destroy_process_group()
-    print(json.dumps("NCCL's interface"))
+    print(json.dumps(served_by() or "NVIDIA's NCCL"))

@@ -33,31 +33,46 @@ def main() -> None:
     agent, modules, arguments = socket.socket(fileno=0), sys.argv[1].split(","), sys.argv[2:]
     variables = dict(os.environb)
     obstacle = program.prepare(arguments)
+    # Imports make little garbage, and collections take an eighth of their time.
+    gc.disable()
     with noting_variables() as read:
         for module in [] if obstacle else modules:
             importlib.import_module(module.strip())
+    # Otherwise each rank's first collection would copy the memory that it shares with the others.
+    gc.freeze()
+    gc.enable()
     obstacle = obstacle or obstacle_to_forking()
     # Slurm may send these to every process of the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
-    # Otherwise each rank's first collection would copy the memory that it shares with the others.
-    gc.freeze()
     agent.sendall(f"{obstacle or os.getpid()}\n".encode())
+
+    # One child forks an attempt's ranks and then ends, which makes them the supervisor's children.
+    while child := fork():
+        if os.waitpid(child, 0)[1] != 0:
+            os._exit(1)
+    parent = os.getpid()
     while True:
         request, streams = receive(agent)
         its_variables = {bytes(name): bytes(value) for name, value in request["variables"]}
         changed = {name for name in variables.keys() | its_variables if variables.get(name) != its_variables.get(name)}
         if changed & read:
             agent.sendall(b"an import has read %s, which is not the same for every rank\n" % min(changed & read))
-        elif fork_an_orphan():
+        elif not fork():
             break
+        elif request["is_last"]:
+            os._exit(0)
         for stream in streams:
             os.close(stream)
 
+    os.setsid()
     agent.sendall(b"%d\n" % os.getpid())
     agent.detach()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
+    while os.getppid() == parent:
+        time.sleep(0.002)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
     for name in changed:
         if name in its_variables:
             os.environb[name] = its_variables[name]
@@ -68,7 +83,12 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     reseed()
     startup.attend_if_a_rank()
-    program.run([os.fsdecode(bytes(argument)) for argument in request["arguments"]])
+    try:
+        program.run([os.fsdecode(bytes(argument)) for argument in request["arguments"]])
+    except Exception:
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT") != os.environ.get("TORCHELASTIC_MAX_RESTARTS"):
+            skip_native_destructors()
+        raise
 
 
 @contextlib.contextmanager
@@ -117,7 +137,7 @@ def obstacle_to_forking() -> str | None:
 def receive(agent: socket.socket) -> tuple[dict[str, Any], array.array[int]]:
     length, rights, _, _ = agent.recvmsg(8, socket.CMSG_SPACE(3 * 4))
     if not length:
-        os._exit(0)
+        os._exit(1)
     request = agent.recv(int.from_bytes(length, "little"), socket.MSG_WAITALL)
     return json.loads(request), array.array("i", rights[0][2])
 
@@ -128,20 +148,12 @@ def fork() -> int:
         return os.fork()
 
 
-def fork_an_orphan() -> bool:
-    """Returns True in the new process, once the supervisor has adopted it."""
-    parent = fork()
-    if parent:
-        os.waitpid(parent, 0)
-        return False
-    parent = os.getpid()
-    if fork():
-        os._exit(0)
-    os.setsid()
-    while os.getppid() == parent:
-        time.sleep(0.0005)
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    return True
+def skip_native_destructors() -> None:
+    """The whole job waits for a failed rank, and torch's take most of that time. Python still ends as usual."""
+    libc = ctypes.CDLL(None)
+    # The later one runs first.
+    libc.on_exit(libc._exit, None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 def reseed() -> None:

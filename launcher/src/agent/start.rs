@@ -77,7 +77,8 @@ impl Member {
         all_ended: Arc<io::PipeReader>,
     ) -> Result<Vec<Record>> {
         let mut records = Vec::new();
-        for index in 0..self.equipment.node.slots.len() as u32 {
+        let count = self.equipment.node.slots.len() as u32;
+        for index in 0..count {
             let (agent, (mut command, directory)) = (&self.agent, self.command(assignment, index));
             if let Some(directory) = &directory {
                 fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
@@ -103,7 +104,12 @@ impl Member {
 
             let cpus = self.equipment.node.slots[index as usize].cpus.clone();
             let fork = |preloader: &mut Preloader| {
-                preloader.fork(&command, [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()], cpus.as_ref())
+                preloader.fork(
+                    &command,
+                    [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()],
+                    cpus.as_ref(),
+                    index + 1 == count,
+                )
             };
             let forked = self
                 .preloader

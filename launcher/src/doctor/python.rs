@@ -1,5 +1,6 @@
 //! Runs the checks that need the job's own Python.
 
+use std::env::{join_paths, split_paths};
 use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::agent::last_words;
+use crate::bundle::SHIM_DIRECTORY;
 use crate::rank::command::interpreter;
 use crate::vars::Vars;
 
@@ -26,7 +28,12 @@ pub struct Python {
 }
 
 pub fn inspect(vars: &Vars) -> Result<Python> {
-    run_check("describe", Command::new(interpreter(vars)).env("RSRUN_COMM", "vendor"))
+    let mut python = Command::new(interpreter(vars));
+    if let Some(path) = vars.raw("LD_LIBRARY_PATH") {
+        let others = split_paths(path).filter(|directory| !directory.ends_with(SHIM_DIRECTORY));
+        python.env("LD_LIBRARY_PATH", join_paths(others)?);
+    }
+    run_check("describe", python.env("RSRUN_COMM", "vendor"))
 }
 
 /// Returns the library that served it.

@@ -54,12 +54,19 @@ impl Preloader {
         Ok(String::from_utf8_lossy(&printed).trim_end().into())
     }
 
-    /// The rank becomes a child of this process, in a session of its own.
-    pub fn fork(&mut self, rank: &Command, streams: [BorrowedFd; 3], cpus: Option<&CpuSet>) -> Result<Pid> {
+    /// The rank becomes a child of this process, in a session of its own. It runs once the last has been forked.
+    pub fn fork(
+        &mut self,
+        rank: &Command,
+        streams: [BorrowedFd; 3],
+        cpus: Option<&CpuSet>,
+        is_last: bool,
+    ) -> Result<Pid> {
         let arguments: Vec<&[u8]> = rank.get_args().skip(1).map(OsStrExt::as_bytes).collect();
         let variables: Vec<_> =
             rank.get_envs().filter_map(|(name, value)| Some((name.as_bytes(), value?.as_bytes()))).collect();
-        let request = json!({ "arguments": arguments, "variables": variables, "cpus": cpus }).to_string();
+        let request =
+            json!({ "arguments": arguments, "variables": variables, "cpus": cpus, "is_last": is_last }).to_string();
         let (mut socket, streams, _alive) =
             (self.line.get_ref(), streams.map(|fd| fd.as_raw_fd()), tree::ABANDONED.lock());
         let length = (request.len() as u64).to_le_bytes();
