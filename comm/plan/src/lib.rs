@@ -8,6 +8,7 @@
 mod all_pairs;
 mod cost;
 mod layout;
+pub mod msccl;
 #[cfg(test)]
 mod tests;
 mod trees;
@@ -64,7 +65,7 @@ impl Collective {
 pub enum Buffer {
     Input,
     Output,
-    /// The executor's own, for the reduction over some of the ranks. Only a [`Plan`] uses it.
+    /// The executor's own, for the reduction over some of the ranks or for a chunk in transit. Only a [`Plan`] uses it.
     Partial,
 }
 

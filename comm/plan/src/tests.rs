@@ -44,7 +44,7 @@ fn run(collective: Collective, count: usize, ranks: usize, slice: usize) -> Vec<
     outputs
 }
 
-fn expected(collective: Collective, count: usize, ranks: usize, rank: usize) -> Vec<Element> {
+pub(crate) fn expected(collective: Collective, count: usize, ranks: usize, rank: usize) -> Vec<Element> {
     let sum = |index: usize| (0..ranks).map(|from| (from, index)).collect();
     let blocks =
         |offset: usize| (0..ranks * count).map(|index| vec![(index / count, offset + index % count)]).collect();
@@ -61,7 +61,7 @@ fn expected(collective: Collective, count: usize, ranks: usize, rank: usize) -> 
 
 /// Runs all ranks' plans with one element in each chunk. A round ends only when its messages have been taken, as
 /// with the smallest of buffers. Returns the outputs, and how many chunks crossed the network.
-fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, usize) {
+pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, usize) {
     let mut memory = HashMap::<(usize, bool, usize), Element>::new();
     let read = |memory: &HashMap<_, Element>, rank: usize, span: Span| match span.buffer {
         Buffer::Input => vec![(rank, span.start)],

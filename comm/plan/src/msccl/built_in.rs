@@ -1,0 +1,139 @@
+//! Turns a built-in algorithm into a program: each rank gets a block for each peer and direction, and one for local
+//! steps. Two steps that use the same chunk keep the order that they have in the plan.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use super::{Area, Block, Kind, Memory, Place, Placement, Program, Rank, Step};
+use crate::{Algorithm, Buffer, Collective, Fold, Layout, Plan, Shape, Source, Span};
+
+/// Those that the library chooses from.
+pub fn algorithms(collective: Collective, layout: &Layout) -> Vec<Algorithm> {
+    crate::cost::candidates(collective, layout).collect()
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Algorithm::OneShot => write!(f, "one-shot"),
+            Algorithm::OneTree(Shape::Chain) => write!(f, "one-chain"),
+            Algorithm::OneTree(Shape::Radix(radix)) => write!(f, "one-tree-{radix}"),
+            Algorithm::TreePerRank(Shape::Chain) => write!(f, "chain-per-rank"),
+            Algorithm::TreePerRank(Shape::Radix(radix)) => write!(f, "tree-per-rank-{radix}"),
+        }
+    }
+}
+
+impl Program {
+    /// `algorithm` must be one of [`algorithms`].
+    pub fn built_in(collective: Collective, algorithm: Algorithm, layout: &Layout) -> Program {
+        let plans: Vec<Plan> = (0..layout.ranks()).map(|rank| Plan::new(collective, algorithm, rank, layout)).collect();
+        Program::from_plans(algorithm.to_string(), collective, &plans)
+    }
+
+    pub(super) fn from_plans(name: String, collective: Collective, plans: &[Plan]) -> Program {
+        // The executor copies the input of an in-place all-to-all first.
+        let placements =
+            &[Placement::InPlace, Placement::OutOfPlace][usize::from(collective == Collective::AllToAll)..];
+        let ranks = vec![Rank::default(); plans.len()];
+        let mut program =
+            Program { name, collective, chunks: 0, placements: placements.into(), bytes: 0..=u64::MAX, ranks };
+        program.chunks = plans[0].cuts * program.blocks_per_buffer();
+        let memory = Memory::new(&program, placements[0]);
+        for (rank, plan) in plans.iter().enumerate() {
+            let mut writer = Writer::new(&memory, rank);
+            for round in &plan.rounds {
+                for send in &round.sends {
+                    let from = writer.place(send.from);
+                    writer.push(Kind::Send, Some(send.peer), Some(from), None);
+                }
+                round.folds.iter().for_each(|fold| writer.fold(fold));
+            }
+            program.ranks[rank] = writer.rank;
+        }
+        program
+    }
+}
+
+/// A block, and a step in it.
+type Position = (usize, usize);
+
+struct Writer<'a> {
+    memory: &'a Memory,
+    id: usize,
+    rank: Rank,
+    /// By the peers that they send to and receive from.
+    blocks: HashMap<(Option<usize>, Option<usize>), usize>,
+    partials: HashMap<usize, Place>,
+    /// Of each cell, the last write and the reads since.
+    uses: HashMap<usize, (Option<Position>, Vec<Position>)>,
+}
+
+impl Writer<'_> {
+    fn new(memory: &Memory, id: usize) -> Writer<'_> {
+        let (blocks, partials, uses) = Default::default();
+        Writer { memory, id, rank: Rank::default(), blocks, partials, uses }
+    }
+
+    fn new_scratch(&mut self) -> Place {
+        self.rank.scratch_chunks += 1;
+        Area::Scratch.at(self.rank.scratch_chunks - 1)
+    }
+
+    fn place(&mut self, Span { buffer, start, .. }: Span) -> Place {
+        match buffer {
+            Buffer::Input => Area::Input.at(start),
+            Buffer::Output => Area::Output.at(start),
+            Buffer::Partial => self.partials.get(&start).copied().unwrap_or_else(|| {
+                let place = self.new_scratch();
+                self.partials.insert(start, place);
+                place
+            }),
+        }
+    }
+
+    /// A sum grows in scratch memory, because in place its destination may be one of its later operands.
+    fn fold(&mut self, fold: &Fold) {
+        let into = self.place(fold.into);
+        let total = if fold.sources.len() > 1 { self.new_scratch() } else { into };
+        for (index, source) in fold.sources.iter().enumerate() {
+            match *source {
+                Source::Peer(peer) if index == 0 => self.push(Kind::Receive, Some(peer), None, Some(total)),
+                Source::Peer(peer) => self.push(Kind::ReceiveReduceCopy, Some(peer), Some(total), Some(total)),
+                Source::Local(span) => {
+                    let from = self.place(span);
+                    self.push(if index == 0 { Kind::Copy } else { Kind::Reduce }, None, Some(from), Some(total));
+                }
+            }
+        }
+        if total != into {
+            self.push(Kind::Copy, None, Some(total), Some(into));
+        }
+    }
+
+    fn push(&mut self, kind: Kind, peer: Option<usize>, source: Option<Place>, destination: Option<Place>) {
+        let (sends_to, receives_from) = if kind.sends() { (peer, None) } else { (None, peer) };
+        let blocks = &mut self.rank.blocks;
+        let block = *self.blocks.entry((sends_to, receives_from)).or_insert_with(|| {
+            blocks.push(Block { sends_to, receives_from, ..Block::default() });
+            blocks.len() - 1
+        });
+        let [read, written] = [source, destination].map(|place| place.map(|place| self.memory.cell(self.id, place)));
+        let mut earlier: Vec<Position> = read.and_then(|cell| self.uses.get(&cell)?.0).into_iter().collect();
+        if let Some((writer, readers)) = written.and_then(|cell| self.uses.remove(&cell)) {
+            earlier.extend(writer.into_iter().chain(readers));
+        }
+        earlier.retain(|&(other, _)| other != block);
+        earlier.dedup();
+        earlier.iter().for_each(|&(other, step)| blocks[other].steps[step].is_awaited = true);
+
+        // A step has room for one dependency.
+        let (steps, awaits) = (&mut blocks[block].steps, earlier.pop());
+        let wait = Step { kind: Kind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
+        steps.extend(earlier.into_iter().map(|position| Step { awaits: Some(position), ..wait }));
+        let position = (block, steps.len());
+        steps.push(Step { kind, source, destination, count: 1, ..wait });
+        read.into_iter().for_each(|cell| self.uses.entry(cell).or_default().1.push(position));
+        self.uses.extend(written.map(|cell| (cell, (Some(position), Vec::new()))));
+    }
+}

@@ -1,0 +1,52 @@
+//! Writes MSCCL's XML, with the attributes that either dialect requires.
+
+use std::fmt::{self, Write};
+
+use quick_xml::escape::escape;
+
+use super::{Area, Block, Place, Placement, Program, Step, collective_name};
+
+impl Program {
+    pub fn to_xml(&self) -> String {
+        fmt::from_fn(|out| self.write(out)).to_string()
+    }
+
+    fn write(&self, out: &mut impl Write) -> fmt::Result {
+        let (name, collective, ranks) = (escape(&self.name), collective_name(self.collective), self.ranks());
+        let blocks = self.ranks.iter().flat_map(|rank| &rank.blocks);
+        let channels = blocks.map(|block| block.channel + 1).max().unwrap_or(1);
+        let [in_place, out_of_place] =
+            [Placement::InPlace, Placement::OutOfPlace].map(|each| u8::from(self.placements.contains(&each)));
+        let (fewest, most) = (self.bytes.start(), if *self.bytes.end() == u64::MAX { 0 } else { *self.bytes.end() });
+        write!(out, r#"<algo name="{name}" proto="Simple" nchannels="{channels}" nchunksperloop="{}""#, self.chunks)?;
+        write!(out, r#" ngpus="{ranks}" coll="{collective}""#)?;
+        self.collective.root().map_or(Ok(()), |root| write!(out, r#" root="{root}""#))?;
+        writeln!(out, r#" inplace="{in_place}" outofplace="{out_of_place}" minBytes="{fewest}" maxBytes="{most}">"#)?;
+        for (id, rank) in self.ranks.iter().enumerate() {
+            let [inputs, outputs, scratch] = Area::NAMES.map(|(_, area)| self.chunks_in(id, area));
+            writeln!(out, r#"  <gpu id="{id}" i_chunks="{inputs}" o_chunks="{outputs}" s_chunks="{scratch}">"#)?;
+            rank.blocks.iter().enumerate().try_for_each(|(id, block)| write_block(out, id, block))?;
+            writeln!(out, "  </gpu>")?;
+        }
+        writeln!(out, "</algo>")
+    }
+}
+
+fn write_block(out: &mut impl Write, id: usize, block: &Block) -> fmt::Result {
+    let (send, receive) = (or_minus_one(block.sends_to), or_minus_one(block.receives_from));
+    writeln!(out, r#"    <tb id="{id}" send="{send}" recv="{receive}" chan="{}">"#, block.channel)?;
+    for (index, &Step { kind, source, destination, count, awaits, is_awaited }) in block.steps.iter().enumerate() {
+        write!(out, r#"      <step s="{index}" type="{}""#, kind.name())?;
+        for (side, place) in [("src", source.or(destination)), ("dst", destination.or(source))] {
+            let buffer = place.map_or(Area::Input, |Place { area, .. }| area).letter();
+            write!(out, r#" {side}buf="{buffer}" {side}off="{}""#, or_minus_one(place.map(|place| place.chunk)))?;
+        }
+        let [block, step] = <[_; 2]>::from(awaits.unzip()).map(or_minus_one);
+        writeln!(out, r#" cnt="{count}" depid="{block}" deps="{step}" hasdep="{}"/>"#, u8::from(is_awaited))?;
+    }
+    writeln!(out, "    </tb>")
+}
+
+fn or_minus_one(number: Option<usize>) -> i64 {
+    number.map_or(-1, |number| number as i64)
+}
