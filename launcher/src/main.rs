@@ -1,6 +1,7 @@
 //! The `rsrun` binary. docs/architecture.md shows how its processes fit together.
 
 mod agent;
+mod algo;
 mod bench;
 mod builtin;
 mod bundle;
@@ -70,6 +71,7 @@ fn run() -> Result<i32> {
         return builtin::run_rank(program, &vars);
     }
     match cli::parse(&arguments[1..], &vars) {
+        Invocation::Algo(command) => algo::run(&command),
         Invocation::Store(options) => store_command::run(&options),
         Invocation::Status(options) => status::run(&options),
         Invocation::Submit(options) => submit::run(&options, &vars),
@@ -81,6 +83,7 @@ fn run() -> Result<i32> {
 }
 
 fn start_job(options: cli::Options, vars: Vars) -> Result<i32> {
+    algo::check_before_launch(&options.algo)?;
     if options.dry_run {
         return dry_run::run(&options, &vars);
     }

@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use nix::poll::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::algorithm_files::Holding;
 use crate::transport::door::{self, Door, Guest};
 use crate::transport::socket::{self, Address};
 use crate::transport::{Contact, Mesh, spawn_quiet};
@@ -39,6 +40,7 @@ struct Introduction {
     rank: usize,
     ranks: usize,
     contact: Contact,
+    files: Holding,
 }
 
 /// The root's reply.
@@ -73,11 +75,18 @@ impl UniqueId {
     }
 }
 
-pub fn connect(id: &UniqueId, rank: usize, ranks: usize, patience: Patience) -> Result<Mesh> {
-    connect_from(Site::current()?, id, rank, ranks, patience)
+pub fn connect(id: &UniqueId, rank: usize, ranks: usize, files: Holding, patience: Patience) -> Result<Mesh> {
+    connect_from(Site::current()?, id, rank, ranks, files, patience)
 }
 
-pub fn connect_from(site: Site, id: &UniqueId, rank: usize, ranks: usize, patience: Patience) -> Result<Mesh> {
+pub fn connect_from(
+    site: Site,
+    id: &UniqueId,
+    rank: usize,
+    ranks: usize,
+    files: Holding,
+    patience: Patience,
+) -> Result<Mesh> {
     let Invitation { secret, root } = serde_json::from_slice(&id.0).map_err(|_| {
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
@@ -86,7 +95,7 @@ pub fn connect_from(site: Site, id: &UniqueId, rank: usize, ranks: usize, patien
     let door = Door::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
     let (introduction, whom) =
-        (Introduction { build: BUILD.into(), rank, ranks, contact }, "the rank that made the unique id");
+        (Introduction { build: BUILD.into(), rank, ranks, contact, files }, "the rank that made the unique id");
     let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
     let to_root =
         door::knock(Address::Network(root), secret, &introduction, None, &patience, whom)?.ok_or_else(lost)?;
@@ -153,7 +162,9 @@ fn disagreement(a: &Introduction, b: &Introduction) -> Option<String> {
         Some(format!("rank {} has build {} of rsrun's library, but rank {} has {}", a.rank, a.build, b.rank, b.build))
     } else if a.ranks != b.ranks {
         Some(format!("rank {} expects {} ranks, but rank {} expects {}", a.rank, a.ranks, b.rank, b.ranks))
+    } else if a.rank == b.rank {
+        Some(format!("two callers claim to be rank {}", a.rank))
     } else {
-        (a.rank == b.rank).then(|| format!("two callers claim to be rank {}", a.rank))
+        Holding::difference((a.rank, a.files), (b.rank, b.files))
     }
 }

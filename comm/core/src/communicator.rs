@@ -8,7 +8,8 @@ use rsrun_plan::Source;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bootstrap::{self, UniqueId};
+use crate::algorithm_files;
+use crate::bootstrap::UniqueId;
 use crate::call::LocalCopy;
 use crate::cuda::board::Board;
 use crate::cuda::executor::CudaExecutor;
@@ -66,7 +67,13 @@ impl Communicator {
     pub fn meet(Seat { id, rank, ranks }: Seat, settings: Settings, aborted: Arc<AtomicBool>) -> Result<Communicator> {
         check_rank("rank", rank, ranks)?;
         let patience = Patience { timeout: settings.timeout, aborted };
-        let mut host = HostExecutor::new(bootstrap::connect(&id, rank, ranks, patience.clone())?);
+        let files = if settings.gpu.is_some() {
+            algorithm_files::say_that_gpus_ignore_them(rank);
+            Ok(Vec::new())
+        } else {
+            algorithm_files::load(rank, ranks)
+        };
+        let mut host = HostExecutor::connect(&id, rank, ranks, files, patience.clone())?;
         let on_gpu = host.share(&settings.gpu.is_some())?;
         if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[rank]) {
             return Err(ErrorKind::InvalidUsage.because(format!("of ranks {rank} and {other}, only one has a GPU")));

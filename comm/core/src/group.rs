@@ -65,6 +65,11 @@ impl Group {
         self.executor.ranks()
     }
 
+    /// The name of the algorithm that the last collective ran: a built-in one's, or that in an algorithm file.
+    pub fn last_algorithm(&self) -> Option<String> {
+        self.executor.last_algorithm()
+    }
+
     /// Replaces `data` with the reduction of all ranks' data.
     pub fn all_reduce<T: Element>(&mut self, data: &mut [T], operator: Operator) -> Result<()> {
         self.in_place(Collective::AllReduce, data, operator)

@@ -1,6 +1,7 @@
 //! The collective library. It runs inside other people's programs, so it installs no handler, starts no runtime,
 //! and does nothing at exit.
 
+pub mod algorithm_files;
 mod background;
 mod bootstrap;
 mod call;

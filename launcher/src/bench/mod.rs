@@ -56,6 +56,7 @@ pub fn run_rank(options: &BenchOptions) -> Result<i32> {
                 out_of_place: trial.measure(false)?,
                 in_place: trial.measure(true)?,
             };
+            report.change_of_algorithm(&row).map_or(Ok(()), |line| print(false, line))?;
             print(false, row.text())?;
             report.rows.push(row);
         }

@@ -14,6 +14,8 @@ pub struct Measurement {
     pub busbw: f64,
     /// Summed over the ranks. `None` if nothing was checked.
     pub wrong: Option<u64>,
+    /// `None` for a send and receive.
+    pub algorithm: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -55,6 +57,13 @@ impl Report {
         [&title, "#", places.trim_end(), &names, units.trim_end()].join("\n")
     }
 
+    /// A comment line for a row whose algorithm is not that of the row before. The columns stay those of nccl-tests.
+    pub fn change_of_algorithm(&self, row: &Row) -> Option<String> {
+        let (name, before) = (row.out_of_place.algorithm.as_ref()?, self.rows.last());
+        let is_new = before.is_none_or(|before| before.out_of_place.algorithm.as_ref() != Some(name));
+        is_new.then(|| format!("# algorithm: {name}"))
+    }
+
     pub fn footing(&self) -> String {
         let busbw =
             self.measurements().map(|measurement| measurement.busbw).sum::<f64>() / (2 * self.rows.len()) as f64;
@@ -74,7 +83,7 @@ impl Report {
 impl Row {
     pub fn text(&self) -> String {
         let [out_of_place, in_place] = [&self.out_of_place, &self.in_place].map(|measurement| {
-            let Measurement { time, algbw, busbw, wrong } = measurement;
+            let Measurement { time, algbw, busbw, wrong, .. } = measurement;
             let wrong = wrong.map_or("N/A".into(), |wrong| wrong.to_string());
             [format!("{time:.2}"), format!("{algbw:.2}"), format!("{busbw:.2}"), wrong]
         });

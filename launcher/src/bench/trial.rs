@@ -68,6 +68,7 @@ impl Trial<'_> {
         let start = Instant::now();
         self.repeat(&buffers, calls)?;
         let mut seconds = [start.elapsed().as_secs_f64() / calls as f64];
+        let algorithm = self.group.last_algorithm().filter(|_| options.subject != Subject::Sendrecv);
         self.group.all_reduce(&mut seconds, Operator::Average)?;
 
         let mut wrong = [0];
@@ -79,7 +80,7 @@ impl Trial<'_> {
         self.group.all_reduce(&mut wrong, Operator::Sum)?;
         let algbw = self.bytes() as f64 / seconds[0] / 1e9;
         let busbw = algbw * options.subject.bus_factor(ranks);
-        Ok(Measurement { time: seconds[0] * 1e6, algbw, busbw, wrong: (checks > 0).then_some(wrong[0]) })
+        Ok(Measurement { time: seconds[0] * 1e6, algbw, busbw, wrong: (checks > 0).then_some(wrong[0]), algorithm })
     }
 
     fn block_bytes(&self) -> usize {

@@ -16,7 +16,7 @@ use crate::yaml::{Document, Node, plain_key};
 /// Options that say what to do with a job, and so are no part of one.
 const NOT_OF_A_JOB: [&str; 5] = ["config", "dry-run", "json", "print-completion", "job-file-env"];
 const SECTIONS: [&str; 4] = ["command", "slurm", "setup", "version"];
-const PATHS: [&str; 3] = ["log-dir", "hostfile", "profile"];
+const PATHS: [&str; 4] = ["algo", "log-dir", "hostfile", "profile"];
 
 #[derive(Default)]
 pub struct JobFile {
@@ -70,7 +70,11 @@ fn argument(document: &Document, key: &str, value: &Node, flag: &Arg, vars: &Var
         let on = values::truth(&text).map_err(|error| document.error(&[key], error))?;
         return Ok(on.then(|| spell(flag, None)));
     }
-    let text = if PATHS.contains(&name(flag)) { with_home(&text, vars) } else { text };
+    let text = if PATHS.contains(&name(flag)) {
+        text.split(',').map(|path| with_home(path, vars)).collect::<Vec<_>>().join(",")
+    } else {
+        text
+    };
     let argument = spell(flag, Some(text.as_ref()));
     complaint_about(&argument).map_or(Ok(Some(argument)), |complaint| Err(document.error(&[key], complaint)))
 }

@@ -12,9 +12,11 @@ use clap::{CommandFactory, Parser};
 
 pub use options::{Comm, Options, RendezvousBackend, SshClient, StatusOptions, StoreOptions, SubmitOptions};
 
+use crate::algo::AlgoCommand;
 use crate::vars::Vars;
 
 pub enum Invocation {
+    Algo(AlgoCommand),
     Bench,
     Doctor,
     Launch(Box<Options>),
@@ -27,6 +29,7 @@ pub enum Invocation {
 /// `arguments` excludes the program's name. Help, completions and bad usage end the process here.
 pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
     match arguments.first().and_then(|first| first.to_str()) {
+        Some("algo") => return Invocation::Algo(AlgoCommand::parse_from(arguments)),
         Some("bench") => return Invocation::Bench,
         Some("doctor") => return Invocation::Doctor,
         Some("status") => return Invocation::Status(StatusOptions::parse_from(arguments)),

@@ -146,6 +146,7 @@ impl Environment<'_> {
             Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
         ];
+        settings.extend(crate::algo::setting(&self.options.algo));
         if self.options.comm != Comm::Vendor {
             settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));
         }

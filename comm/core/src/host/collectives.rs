@@ -13,6 +13,7 @@ use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 
 use super::label::Label;
 use super::recipes::{Choice, Recipe, Recipes};
+use crate::algorithm_files::Imported;
 use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
 use crate::{Call, Direction, Factor};
 
@@ -22,7 +23,7 @@ type Step<T> = Result<T, Fault>;
 pub type Bounds = [Vec<usize>; 2];
 
 pub struct Collectives {
-    recipes: Recipes,
+    pub recipes: Recipes,
     engine: Engine,
 }
 
@@ -66,14 +67,14 @@ impl Task<'_> {
         };
         // An empty buffer may be null, which a slice may not.
         let address = if count == 0 { 1 } else { address };
-        (count > 0 || self.offset == 0)
-            .then_some((Operand { address, is_partial: span.buffer == Buffer::Partial }, count))
+        let is_partial = span.buffer == Buffer::Partial && self.call.collective.reduces();
+        (count > 0 || self.offset == 0).then_some((Operand { address, is_partial }, count))
     }
 
     fn extent(&self, Span { buffer, start: index, .. }: Span) -> (usize, usize) {
         match self.bounds.map(|bounds| &bounds[usize::from(buffer == Buffer::Output)]) {
             Some(bounds) => (bounds[index], bounds[index + 1] - bounds[index]),
-            None if self.recipe.plan.cuts == 1 => (index * self.chunk, self.chunk),
+            None if self.recipe.plan.cuts * self.chunk == self.call.count => (index * self.chunk, self.chunk),
             None => (index * self.chunk, self.call.count.saturating_sub(index * self.chunk).min(self.chunk)),
         }
     }
@@ -89,7 +90,7 @@ impl Task<'_> {
 }
 
 impl Collectives {
-    pub fn new(board: Arc<Switchboard>) -> Collectives {
+    pub fn new(board: Arc<Switchboard>, files: Vec<Imported>) -> Collectives {
         let engine = Engine {
             heard: vec![0; board.layout.ranks()],
             timeout: board.patience.timeout,
@@ -101,7 +102,7 @@ impl Collectives {
             open_folds: Vec::new(),
             operands: Vec::new(),
         };
-        Collectives { recipes: Recipes::default(), engine }
+        Collectives { recipes: Recipes::new(files), engine }
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
@@ -122,14 +123,16 @@ impl Collectives {
         engine.calls += 1;
         label.sequence = engine.calls;
         let board = &engine.lane.board;
-        let Choice { recipe, chunk, slice } = self.recipes.choose((call.collective, call.count, call.data_type), board);
+        let question = (call.collective, call.count, call.data_type, bounds.is_none());
+        let Choice { recipe, chunk, slice } = self.recipes.choose(question, board);
         let (chunk, slice) = (*chunk, *slice.min(chunk));
         let mut task = Task { call, label, bounds, recipe, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
+        if recipe.partial_chunks > 0 {
+            let bytes = recipe.partial_chunks * slice * host::partial_size(call.data_type);
+            task.partials = room(&mut engine.partials, bytes);
+        }
         if call.collective.reduces() {
             let chunks = recipe.input_chunks;
-            if board.layout.nodes() > 1 {
-                task.partials = room(&mut engine.partials, chunks * slice * host::partial_size(call.data_type));
-            }
             task.scaled_inputs =
                 call.reduction.factor.map(|_| room(&mut engine.scaled_inputs, chunks * slice * call.data_type.size()));
         }

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rsrun_kernels::DataType;
+use rsrun_kernels::{DataType, Operator};
 use rsrun_plan::Collective;
 use rsrun_sys::fork::Origin;
 use serde::Serialize;
@@ -23,6 +23,7 @@ use self::collectives::{Bounds, Collectives};
 use self::courier::Courier;
 pub use self::courier::{Delivery, Parcel};
 use self::label::Label;
+use crate::algorithm_files::{self, Holding, Imported};
 use crate::bootstrap::{self, padded};
 use crate::call::LocalCopy;
 use crate::transport::{Farewell, Mesh, Purpose, Switchboard};
@@ -54,11 +55,24 @@ impl HostExecutor {
     /// See [`crate::Group::join`].
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<HostExecutor> {
         check_rank("rank", rank, ranks)?;
-        bootstrap::connect(id, rank, ranks, Patience { timeout, ..Patience::default() }).map(HostExecutor::new)
+        let files = algorithm_files::load(rank, ranks);
+        HostExecutor::connect(id, rank, ranks, files, Patience { timeout, ..Patience::default() })
     }
 
-    pub(crate) fn new(mesh: Mesh) -> HostExecutor {
-        let collectives = Mutex::new(Collectives::new(mesh.board.clone()));
+    /// A rank that could not load its files still meets the others, so that they do not wait for it.
+    pub(crate) fn connect(
+        id: &UniqueId,
+        rank: usize,
+        ranks: usize,
+        files: Result<Vec<Imported>>,
+        patience: Patience,
+    ) -> Result<HostExecutor> {
+        let mesh = bootstrap::connect(id, rank, ranks, Holding::of(&files), patience);
+        files.and_then(|files| Ok(HostExecutor::new(mesh?, files)))
+    }
+
+    fn new(mesh: Mesh, files: Vec<Imported>) -> HostExecutor {
+        let collectives = Mutex::new(Collectives::new(mesh.board.clone(), files));
         let courier = Mutex::new(Courier::new(mesh.board.clone()));
         let parts = Parts { collectives, courier, posted: Mutex::new(Some(Vec::new())), mesh };
         HostExecutor { origin: Origin::here(), parts: ManuallyDrop::new(parts) }
@@ -108,6 +122,11 @@ impl HostExecutor {
         self.lock(&self.parts.collectives).map(|mut collectives| collectives.set_timeout(timeout))
     }
 
+    /// See [`crate::Group::last_algorithm`].
+    pub(crate) fn last_algorithm(&self) -> Option<String> {
+        self.lock(&self.parts.collectives).ok()?.recipes.last_name().map(String::from)
+    }
+
     pub fn barrier(&self) -> Result<()> {
         let call = on_bytes(Collective::AllReduce, 0, 0, 0);
         // SAFETY: it has no data.
@@ -138,10 +157,14 @@ impl HostExecutor {
         });
         let longest = counts.into_iter().flatten().copied().max().unwrap_or(0);
         let mut call = Call { data_type, ..on_bytes(Collective::AllToAll, buffers[0], buffers[1], longest) };
+        let collectives = &mut *self.lock(&self.parts.collectives)?;
         // SAFETY: as the caller promises, and the buffers are apart.
         unsafe {
+            if collectives.recipes.has_file_for(call.collective) && are_even(collectives, counts, rank)? {
+                return run_even(collectives, &call, rank, ranks);
+            }
             let _copy = set_apart(&mut call, [bounds[0][ranks], bounds[1][ranks]]);
-            self.lock(&self.parts.collectives)?.run(&call, Label::of_uneven(data_type), Some(&bounds))
+            collectives.run(&call, Label::of_uneven(data_type), Some(&bounds))
         }
     }
 
@@ -282,6 +305,17 @@ unsafe fn run_even(collectives: &mut Collectives, call: &Call, rank: usize, rank
         let _copy = (!is_in_place).then(|| set_apart(&mut call, elements));
         collectives.run(&call, Label::of_call(&call), None)
     }
+}
+
+/// Whether all blocks of an all-to-all have the same count, which no rank can tell alone.
+fn are_even(collectives: &mut Collectives, counts: [&[usize]; 2], rank: usize) -> Result<bool> {
+    let each = || counts.into_iter().flatten().map(|&count| count as i64);
+    let mut extremes = [each().max(), each().map(|count| -count).max()].map(Option::unwrap_or_default);
+    let (buffer, reduction) = (extremes.as_mut_ptr() as usize, Reduction { operator: Operator::Max, factor: None });
+    let call = Call { data_type: DataType::I64, reduction, ..on_bytes(Collective::AllReduce, buffer, buffer, 2) };
+    // SAFETY: it is in place, on two elements.
+    unsafe { run_even(collectives, &call, rank, counts[0].len()) }?;
+    Ok(extremes[0] == -extremes[1])
 }
 
 /// If the input and the output overlap, points the call at a copy of the input, which it returns.

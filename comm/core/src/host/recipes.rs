@@ -4,17 +4,22 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use rsrun_kernels::{DataType, host};
+use rsrun_plan::msccl::partial_chunks;
 use rsrun_plan::{Algorithm, Collective, Plan, Round};
 
+use crate::algorithm_files::Imported;
+use crate::log;
 use crate::transport::Switchboard;
 
 /// For partial results, however many nodes there are.
 const PARTIAL_BYTES: usize = 16 << 20;
 const SHORTEST_SLICE_BYTES: usize = 4 << 10;
+const CACHE_LINE_BYTES: usize = 64;
 /// A rank that passes data on does so after this much, while it is still in the cache.
 const RELAY_SLICE_BYTES: usize = 512 << 10;
 
 pub struct Recipe {
+    name: String,
     pub plan: Plan,
     /// All that it talks to, and all that it hears from.
     pub peers: BTreeSet<usize>,
@@ -25,21 +30,14 @@ pub struct Recipe {
     pub overwrites: bool,
     /// How many a reduction reads.
     pub input_chunks: usize,
+    pub partial_chunks: usize,
     /// The same on all ranks.
     slice_bytes: usize,
 }
 
 impl Recipe {
-    fn new(collective: Collective, algorithm: Algorithm, board: &Switchboard) -> Recipe {
-        let (rank, layout, ranks) = (board.rank, &board.layout, board.layout.ranks());
-        let plan = Plan::new(collective, algorithm, rank, layout);
-        let others = |peer: &usize| *peer != rank;
-        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
-        let senders = plan.rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer);
-        let sources: BTreeSet<usize> = senders.chain([previous]).filter(others).collect();
-        let receivers = plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer);
-        let peers = receivers.chain([next]).chain(sources.iter().copied()).filter(others).collect();
-        let is_sent_to = plan.rounds.iter().take(1).flat_map(|round| &round.sends).any(|send| send.peer == next);
+    fn built_in(collective: Collective, algorithm: Algorithm, board: &Switchboard) -> Recipe {
+        let (layout, ranks) = (&board.layout, board.layout.ranks());
         let slice_bytes = match algorithm {
             Algorithm::TreePerRank(_) if collective.reduces() => {
                 (PARTIAL_BYTES / ranks.div_ceil(layout.fewest_on_a_node())).clamp(SHORTEST_SLICE_BYTES, board.window())
@@ -48,13 +46,38 @@ impl Recipe {
             Algorithm::OneTree(_) | Algorithm::TreePerRank(_) if layout.nodes() > 1 => RELAY_SLICE_BYTES,
             _ => usize::MAX,
         };
+        let plan = Plan::new(collective, algorithm, board.rank, layout);
         Recipe {
-            input_chunks: if collective == Collective::ReduceScatter { ranks } else { plan.cuts },
+            overwrites: collective == Collective::AllReduce && algorithm == Algorithm::OneShot,
+            ..Recipe::new(algorithm.to_string(), collective, plan, slice_bytes, board)
+        }
+    }
+
+    fn imported(file: &Imported, board: &Switchboard) -> Recipe {
+        log::info(|| format!("rank {} runs {:?} with the algorithm file {}", board.rank, file.collective, file.name));
+        let longest = if file.collective.reduces() { board.window() } else { RELAY_SLICE_BYTES };
+        let slice_bytes = (PARTIAL_BYTES / file.partial_chunks.next_power_of_two()).clamp(CACHE_LINE_BYTES, longest);
+        Recipe::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, board)
+    }
+
+    fn new(name: String, collective: Collective, plan: Plan, slice_bytes: usize, board: &Switchboard) -> Recipe {
+        let (rank, ranks) = (board.rank, board.layout.ranks());
+        let others = |peer: &usize| *peer != rank;
+        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+        let senders = plan.rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer);
+        let sources: BTreeSet<usize> = senders.chain([previous]).filter(others).collect();
+        let receivers = plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer);
+        let peers = receivers.chain([next]).chain(sources.iter().copied()).filter(others).collect();
+        let is_sent_to = plan.rounds.iter().take(1).flat_map(|round| &round.sends).any(|send| send.peer == next);
+        Recipe {
+            name,
+            input_chunks: plan.cuts * if collective == Collective::ReduceScatter { ranks } else { 1 },
+            partial_chunks: partial_chunks(&plan),
             plan,
             peers,
             sources,
             greeted: (others(&next) && !is_sent_to).then_some(next),
-            overwrites: collective == Collective::AllReduce && algorithm == Algorithm::OneShot,
+            overwrites: false,
             slice_bytes,
         }
     }
@@ -68,22 +91,42 @@ pub struct Choice {
     pub slice: usize,
 }
 
-type Question = (Collective, usize, DataType);
+/// The last is whether all ranks have the same count, without which they could choose different files.
+type Question = (Collective, usize, DataType, bool);
 
-#[derive(Default)]
 pub struct Recipes {
+    files: Vec<(Imported, Option<Arc<Recipe>>)>,
     known: HashMap<(Collective, Algorithm), Arc<Recipe>>,
     /// Programs repeat themselves, and choosing takes as long as a small collective does.
     last: Option<(Question, Choice)>,
 }
 
 impl Recipes {
-    pub fn choose(&mut self, question @ (collective, count, data_type): Question, board: &Switchboard) -> &Choice {
+    pub fn new(files: Vec<Imported>) -> Recipes {
+        Recipes { files: files.into_iter().map(|file| (file, None)).collect(), known: HashMap::new(), last: None }
+    }
+
+    pub fn has_file_for(&self, collective: Collective) -> bool {
+        self.files.iter().any(|(file, _)| file.collective == collective)
+    }
+
+    pub fn last_name(&self) -> Option<&str> {
+        self.last.as_ref().map(|(_, choice)| choice.recipe.name.as_str())
+    }
+
+    pub fn choose(&mut self, question: Question, board: &Switchboard) -> &Choice {
+        let (collective, count, data_type, is_even) = question;
         self.last.take_if(|(last, _)| *last != question);
         let (_, choice) = self.last.get_or_insert_with(|| {
+            let fits = |file: &Imported| is_even && file.fits(collective, count, data_type.size());
+            if let Some((file, recipe)) = self.files.iter_mut().find(|(file, _)| fits(file)) {
+                let recipe = recipe.get_or_insert_with(|| Arc::new(Recipe::imported(file, board))).clone();
+                let slice = recipe.slice_bytes / host::partial_size(data_type);
+                return (question, Choice { chunk: count / recipe.plan.cuts, slice, recipe });
+            }
             let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &board.layout);
             let entry = self.known.entry((collective, algorithm));
-            let recipe = entry.or_insert_with(|| Arc::new(Recipe::new(collective, algorithm, board))).clone();
+            let recipe = entry.or_insert_with(|| Arc::new(Recipe::built_in(collective, algorithm, board))).clone();
             let has_partials = collective.reduces() && board.layout.nodes() > 1;
             let widest = if has_partials { host::partial_size(data_type) } else { data_type.size() };
             // Every chunk is then as well aligned as the buffer.

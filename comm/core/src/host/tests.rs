@@ -1,5 +1,7 @@
 //! Ranks are threads, on nodes that are only names: those with different names talk over TCP.
 
+mod algorithm_files;
+
 use std::io::Write;
 use std::net::TcpStream;
 use std::sync::Barrier;
@@ -20,14 +22,30 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The node of each rank, and whether ranks may read each other's memory.
 type Places = (Vec<u64>, bool);
 
-fn on_ranks<T: Send>((nodes, single_copy): &Places, work: impl Fn(Group) -> T + Sync) -> Vec<T> {
-    let (id, work) = (UniqueId::new().unwrap(), &work);
+fn on_ranks<T: Send>(places: &Places, work: impl Fn(Group) -> T + Sync) -> Vec<T> {
+    on_ranks_with_files(places, |_| Vec::new(), work)
+}
+
+fn on_ranks_with_files<T: Send>(
+    (nodes, single_copy): &Places,
+    files: impl Fn(usize) -> Vec<Imported> + Sync,
+    work: impl Fn(Group) -> T + Sync,
+) -> Vec<T> {
+    let (id, files, work) = (UniqueId::new().unwrap(), &files, &work);
     thread::scope(|scope| {
         let start = |(rank, &node)| {
             let patience = Patience { timeout: Some(TIMEOUT), ..Patience::default() };
-            let connect =
-                move || connect_from(Site { node, single_copy: *single_copy }, &id, rank, nodes.len(), patience);
-            scope.spawn(move || work(Group { executor: HostExecutor::new(connect().unwrap()) }))
+            let connect = move || {
+                connect_from(
+                    Site { node, single_copy: *single_copy },
+                    &id,
+                    rank,
+                    nodes.len(),
+                    Holding::Nothing,
+                    patience,
+                )
+            };
+            scope.spawn(move || work(Group { executor: HostExecutor::new(connect().unwrap(), files(rank)) }))
         };
         let threads: Vec<_> = nodes.iter().enumerate().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
