@@ -143,7 +143,7 @@ def test_ranks_compare_their_files_at_init(tmp_path, change, complaint):
     rsrun("--nproc-per-node=3", "--no-python", "bash", "-c", script, cwd=tmp_path, env={"MSCCL_XML_FILES": "a.xml"})
     for rank in "02":
         said = (tmp_path / rank / "said").read_text()
-        assert complaint in said if complaint else said == ""
+        assert complaint in said if complaint else said == "", said
 
 
 def test_pytorch_and_nccls_abi_run_the_samples():

@@ -145,7 +145,8 @@ fn serve_root(mut door: Door) -> Result<()> {
     let directory: Directory =
         conflict.map_or_else(|| Ok(guests.iter().map(|guest| guest.says.contact).collect()), Err);
     let reply = serde_json::to_vec(&directory)?;
-    for Guest { socket, .. } in guests {
+    // This thread is usually in rank 0's process, which may exit as soon as it is refused.
+    for Guest { socket, .. } in guests.into_iter().rev() {
         let mut rest = &reply[..];
         while let Ok(bytes) = socket::send(&socket, [rest, &[]])
             && bytes < rest.len()
