@@ -15,7 +15,9 @@ fn main() {
     println!("cargo::rustc-env=RSRUN_BUILD_ID={build_id}");
 
     let target = env::var("TARGET").unwrap();
-    let directory = PathBuf::from(env::var_os("OUT_DIR").unwrap()).join("library");
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    // Above the profile's directory, because the library is the same for all profiles.
+    let directory = out.ancestors().nth(4).unwrap().join("library");
     let status = Command::new(env::var_os("CARGO").unwrap())
         .args(["build", "--release", "--locked", "--package", "rsrun-ffi", "--target", &target])
         .current_dir(workspace)
@@ -28,7 +30,8 @@ fn main() {
         .expect("cannot run cargo");
     assert!(status.success(), "building the collective library failed");
 
-    let library = directory.join(target).join("release/librsrun.so");
+    let library = out.join("librsrun.so");
+    fs::copy(directory.join(target).join("release/librsrun.so"), &library).unwrap();
     let contents_id = short(Sha256::new().chain_update(bundle_id).chain_update(fs::read(&library).unwrap()));
     println!("cargo::rustc-env=RSRUN_LIBRARY={}", library.display());
     println!("cargo::rustc-env=RSRUN_BUNDLE_ID={contents_id}");

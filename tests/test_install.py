@@ -19,8 +19,8 @@ def test_an_installed_binary_needs_no_checkout(tmp_path, reference_weights):
     for command in ["init"], ["add", "."], [*identity, "commit", "-m", "source"]:
         run("git", *command, cwd=source)
     install = ["cargo", "install", "--quiet", "--locked", "--git", source.as_uri(), "--root", tmp_path, "rsrun"]
-    # Unoptimised, because only the files matter here.
-    subprocess.run([*install, "--debug"], check=True)
+    # Unoptimised and with the dependencies that are built already, because only our files matter here.
+    subprocess.run([*install, "--debug", "--target-dir", ROOT / "target"], check=True)
     shutil.rmtree(source)
 
     program = [shutil.copy(TRAIN, tmp_path), "--backend=rsrun", "--save=weights"]

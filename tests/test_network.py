@@ -1,7 +1,7 @@
 """The choice of a network, on a test cluster with faults."""
 
 import pytest
-from harness import PROGRAMS, RSRUN, lines, run, shell
+from harness import PROGRAMS, RSRUN, lines, run, screen_of, shell
 
 NODES = ["node1", "node2", "node3"]
 CHOICE = shell("echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MASTER_ADDR $RSRUN_ADDRESS")
@@ -57,7 +57,7 @@ def test_a_choice_that_cannot_work_stops_the_job(cluster, variable, value, reaso
     assert result.stdout == ""
     assert result.stderr.count("error:") == 1
     assert f"{variable}={value}" in result.stderr
-    assert reason in result.stderr
+    assert reason in screen_of(result.stderr)
 
 
 def test_a_measurement_overrules_names_and_mtus(scratch_cluster):
@@ -97,6 +97,6 @@ def test_ipv6_alone(scratch_cluster):
 
 def test_closed_data_ports_stop_the_job(scratch_cluster):
     scratch_cluster.control("block", "node2", "32768-60999", "reject")
-    failure = job(scratch_cluster, *CHOICE, code=1).stderr
+    failure = screen_of(job(scratch_cluster, *CHOICE, code=1).stderr)
     assert "node1 cannot reach node2 on port" in failure
     assert "eth0 (10.77.0.2) refuses connections" in failure

@@ -287,9 +287,9 @@ impl Member {
         let last_contact = self.last_contact.take().unwrap_or_else(Instant::now);
         if self.interrupted || !self.job_may_go_on() {
             let ending = self.end(Some(cause.clone()), self.speaks_without_coordinator()).await;
-            // The head must stop the others, for which this node may be the one that is lost.
-            ensure!(self.agent.head.is_none(), verdict::headline(&cause));
-            return Ok(Some(ending));
+            // Without restarts the job is over, and the head must stop the others. With them, this may be a mere spare.
+            ensure!(self.agent.head.is_none() || self.agent.options.max_restarts > 0, verdict::headline(&cause));
+            return Ok(Some(Ending { is_local: true, ..ending }));
         }
         let is_found = tokio::select! {
             is_found = self.membership.rejoin(moved_to.or(self.membership.coordinator_address), last_contact) => is_found,

@@ -2,9 +2,10 @@
 
 use std::fs::{self, DirBuilder};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 
 use anyhow::Result;
+use nix::unistd::geteuid;
 use rsrun_server::Secret;
 
 use super::Agent;
@@ -46,5 +47,6 @@ fn users_key(vars: &Vars) -> Option<Vec<u8>> {
         // Another node may have come first.
         let _ = draft.persist_noclobber(&path);
     }
+    fs::metadata(&path).ok().filter(|file| file.uid() == geteuid().as_raw() && file.mode() & 0o077 == 0)?;
     fs::read(path).ok().filter(|key| !key.is_empty())
 }
