@@ -51,8 +51,8 @@ class Job:
         def have_come():
             since = (self.directory / "log").read_text().rpartition("rsrun: restarting")[2]
             size = re.findall(r"starting at step \d+ on (\d) ranks", since)[-1:]
-            is_whole = size == ["3"] or (size == ["2"] and "keeps failing" in since)
-            return is_whole and len(self.ranks()) == int(size[0])
+            idle = self.agents.keys() - self.ranks()
+            return size == [str(3 - len(idle))] and all(f"node{node} keeps failing" in since for node in idle)
 
         wait_until(have_come, f"{self.directory}/log shows all nodes")
 
@@ -109,7 +109,8 @@ def test_training_recovers_from_each_fault_with_the_right_result(scratch_cluster
         job = Job(scratch_cluster, tmp_path, survivors, stack, restarts=3 * FAULTS)
         for kind in kinds:
             job.await_all_nodes()
-            time.sleep(chance.random())
+            # A node that has come back as a spare counts after a second.
+            time.sleep(1.5 + chance.random())
             node, rank = chance.choice(sorted(job.ranks().items()))
             job.suffer(kind, node, rank)
             suffered[kind] += 1

@@ -298,6 +298,9 @@ impl Member {
             }
         };
         if is_found {
+            if moved_to.is_none() && self.speaks() {
+                self.agent.audience.say(&verdict::screen("rsrun: restarting: ", &cause));
+            }
             return Ok(None);
         }
         let stranded = format!("{} finds no other coordinator, and {}", self.host, verdict::headline(&cause));

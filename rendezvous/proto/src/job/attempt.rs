@@ -77,6 +77,10 @@ impl Attempt {
         self.unfinished.len() == self.seats.len()
     }
 
+    pub fn is_stopping(&self) -> bool {
+        self.stopping
+    }
+
     pub fn agents(&self) -> u32 {
         self.seats.len() as u32
     }

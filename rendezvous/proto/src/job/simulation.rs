@@ -358,6 +358,17 @@ proptest! {
     }
 
     #[test]
+    fn a_spare_that_has_come_back_counts(spare in 1..3usize) {
+        let mut world = World::new(3, 1, 1, 10);
+        world.run(20);
+        for (fault, ticks) in [(Fault::Partition(1 << spare), 30), (Fault::RankFails(0), 30), (Fault::Partition(0), 30), (Fault::PowerOff(0), 80)] {
+            world.suffer(fault);
+            world.run(ticks);
+        }
+        prop_assert_eq!(world.running().len(), 1);
+    }
+
+    #[test]
     fn the_larger_side_of_a_partition_goes_on_and_the_other_returns(sides in 1..31u8) {
         let mut world = World::new(5, 1, 5, 10);
         world.run(20);

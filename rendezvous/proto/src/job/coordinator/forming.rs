@@ -105,12 +105,7 @@ impl Coordinator {
     fn prepare(&mut self, assignments: Vec<(AgentId, Assignment)>) {
         let (store_holder, assignment) = assignments[0].clone();
         self.orders.push((store_holder, Order::OpenStore { survey: self.surveys, assignment }));
-        let mut unconfirmed = HashSet::new();
-        if self.rules.max_restarts > 0 {
-            unconfirmed.extend(self.roster.agents());
-            self.electorate.propose(unconfirmed.iter().map(|&agent| self.roster.offer(agent).identity).collect());
-            self.heirs = self.roster.heirs();
-        }
+        let unconfirmed = if self.rules.max_restarts > 0 { self.propose_view() } else { HashSet::new() };
         self.phase = Phase::Preparing { assignments, store_port: None, unconfirmed };
         self.send_charters(Some(self.surveys));
     }

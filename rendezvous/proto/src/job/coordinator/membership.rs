@@ -47,6 +47,7 @@ impl Coordinator {
                 self.heirs = past.charter.heirs;
             }
         }
+        self.plan_revision(now);
         self.send_charter(agent, None);
         if let Phase::Running(attempt) = &mut self.phase {
             if attempt.agents() >= self.rules.nodes.max || self.roster.keeps_failing(agent) {
@@ -68,6 +69,7 @@ impl Coordinator {
     pub fn disconnected(&mut self, agent: AgentId, loss: Loss, now: Instant) {
         let (had_quorum, had_place) = (self.electorate.shortfall().is_none(), self.roster.place_of(agent).is_some());
         let Some(host) = self.forget(agent, loss, now) else { return };
+        self.plan_revision(now);
         let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.electorate.shortfall().is_some());
         match &mut self.phase {
             Phase::Running(attempt) => {

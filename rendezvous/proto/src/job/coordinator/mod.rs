@@ -2,6 +2,7 @@
 
 mod forming;
 mod membership;
+mod revision;
 
 use std::collections::{BTreeMap, HashSet};
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ use super::{
     Absence, AgentId, Assignment, Cause, Diagnosis, Identity, Loss, NodeRange, Notice, Offer, Order, Patience, Refusal,
     Report, Snapshot, Status,
 };
+use revision::Revision;
 
 /// The agent that the coordinator runs beside.
 pub const HOST: AgentId = 0;
@@ -81,6 +83,8 @@ pub struct Coordinator {
     electorate: Electorate,
     heirs: Vec<(Identity, SocketAddr)>,
     phase: Phase,
+    revision: Option<Revision>,
+    /// Numbers the surveys and revisions, so that a late answer is known.
     surveys: u32,
     failed_surveys: u32,
     /// No survey begins before this, so that many comings and goings cost one.
@@ -102,6 +106,7 @@ impl Coordinator {
             roster: Roster::default(),
             electorate: Electorate::new(own_offer.identity),
             heirs: Vec::new(),
+            revision: None,
             surveys: 0,
             failed_surveys: 0,
             settled_at: now,
@@ -133,7 +138,10 @@ impl Coordinator {
         match self.phase {
             Phase::Forming { wake_at, .. } => Some(wake_at),
             Phase::Refusing { until, .. } => Some(until),
-            Phase::Running(ref attempt) => attempt.deadline(),
+            Phase::Running(ref attempt) => match self.revision {
+                Some(Revision::Due(due)) => attempt.deadline().into_iter().chain([due]).min(),
+                _ => attempt.deadline(),
+            },
             _ => None,
         }
     }
@@ -148,7 +156,10 @@ impl Coordinator {
             }
             (Report::Raced { survey, winner }, _) => self.continue_survey(survey, now, |survey| survey.raced(winner)),
             (Report::StoreOpen { survey, port }, _) => self.prepared(survey, None, Some(port), now),
-            (Report::CharterKept { survey }, _) => self.prepared(survey, Some(agent), None, now),
+            (Report::CharterKept { survey }, _) => match &mut self.revision {
+                Some(Revision::Unconfirmed(agents)) if survey == self.surveys => drop(agents.remove(&agent)),
+                _ => self.prepared(survey, Some(agent), None, now),
+            },
             (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
             (Report::Senior(address), _) if agent == HOST => self.found_senior(address, now),
             (Report::WhoIs(caller), _) => self.orders.push(match self.roster.at_address(caller.from.ip()) {
@@ -183,6 +194,7 @@ impl Coordinator {
             self.orders.push((HOST, Order::End(Some(cause.clone()))));
             self.phase = Phase::Ended;
         }
+        self.advance_revision(now);
         self.advance_forming(now);
     }
 
