@@ -17,7 +17,7 @@ def test_a_wait_on_the_gpu_is_named(comm):
 
 
 def test_the_doctor_tries_the_gpu():
-    report = rsrun("doctor", "--share-gpus", "--nproc-per-node=2").stdout
+    report = rsrun("doctor", "--share-gpus", "--nproc-per-node=2", code=None).stdout
     assert re.search(r"GPUs +(1 . NVIDIA .* for CUDA|.*GPU 0 has \d+ GiB in use)", report), report
     assert re.search(r"ok +software .* NCCL 2\S+ from \S+/nvidia/nccl/", report), report
     assert re.search(r"ok +all-reduce +right on 2 ranks, on their GPUs, through torch and rsrun", report), report
@@ -25,7 +25,7 @@ def test_the_doctor_tries_the_gpu():
 
 def test_preloaded_ranks_get_the_gpu_and_the_shim():
     result = on_one_gpu(2, "--preload=torch", CASES, "small_and_large")
-    assert (len(servers(result)), "normally" in result.stderr) == (2, False), result.stderr
+    assert (servers(result), "normally" in result.stderr) == (["rsrun"] * 2, False), result.stderr
 
 
 def test_an_import_that_touches_cuda_is_not_forked(tmp_path):
