@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const CLIENTS: usize = 16_000;
 const GLOO_RANKS: usize = 1024;
 const LIBUV: &str = "import os, resource, sys, torch.distributed as dist
@@ -62,15 +62,14 @@ impl Server {
         let open = |_| {
             let mut client = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
             client.set_nodelay(true).unwrap();
+            client.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
             // So that closed clients do not use up the ports.
             socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
             client.write_all(&[VALIDATE, PING].concat()).unwrap();
+            client.read_exact(&mut [0; 4]).unwrap();
             client
         };
-        // Fewer at once than the kernel queues.
-        let batches =
-            (0..count).step_by(100).map(|first| (first..count.min(first + 100)).map(open).collect::<Vec<_>>());
-        batches.inspect(|batch| await_all(batch, 4)).flatten().collect()
+        (0..count).map(open).collect()
     }
 }
 
