@@ -1,7 +1,7 @@
 //! A job's store, with its check of each caller, beside PyTorch's libuv server.
 //!
-//! Usage: cargo run --release --example store. It needs 17,000 open files. The servers take turns, and each figure is
-//! a median.
+//! Usage: cargo run --release --example store [ROUNDS]. It needs 17,000 open files. The servers take turns, and each
+//! figure is a median. A round takes minutes.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-const ROUNDS: usize = 3;
 const CLIENTS: usize = 16_000;
 const GLOO_RANKS: usize = 1024;
 const LIBUV: &str = "import os, resource, sys, torch.distributed as dist
@@ -166,14 +165,15 @@ fn main() {
         let server = Server::start(program, arguments);
         [requests, many_clients, gloo_start, beside_hogs].map(|scenario| scenario(&server)).concat()
     };
-    let rounds: Vec<_> = (0..ROUNDS).map(|_| starts.map(run_all)).collect();
+    let count = std::env::args().nth(1).map_or(1, |count| count.parse().expect("a number of rounds"));
+    let rounds: Vec<_> = (0..count).map(|_| starts.map(run_all)).collect();
     println!("{:34} {:>30} {:>30}", "", "CPU ms: rsrun, libuv, ratio", "wall ms: rsrun, libuv, ratio");
     let names = ["64,000 SET and PING", "64,000 GET", "64,000 ADD", "16,000 clients connect", "their barrier"];
     for (row, name) in names.iter().chain(&["gloo's start, 1,024 ranks", "slowest ping beside two hogs"]).enumerate() {
         let median = |server: usize, clock: usize| {
             let mut times: Vec<f64> = rounds.iter().map(|round| round[server][row][clock]).collect();
             times.sort_by(f64::total_cmp);
-            times[ROUNDS / 2]
+            times[count / 2]
         };
         let columns = [0, 1].map(|clock| {
             let (ours, theirs) = (median(0, clock), median(1, clock));

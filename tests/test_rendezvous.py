@@ -117,13 +117,14 @@ def test_another_jobs_agent_stops_a_job_that_is_forming(agent):
 
 def test_another_build_stops_both_sides(cluster, agent, tmp_path):
     build = run(RSRUN, "--version").stdout.split()[-1]
-    other_build = build[:-4] + "zzzz"
-    (tmp_path / "rsrun").write_bytes(RSRUN.read_bytes().replace(build.encode(), other_build.encode()))
+    # The compiler may keep what follows the first 16 bytes apart from them.
+    known, other = build[:16], build[:14] + "zz"
+    (tmp_path / "rsrun").write_bytes(RSRUN.read_bytes().replace(known.encode(), other.encode()))
     (tmp_path / "rsrun").chmod(0o755)
     flags = c10d(2)
     host = agent(1, *flags, *PLACE)
     for result in run(*cluster.on("node2"), tmp_path / "rsrun", *flags, *PLACE, code=1), finish(host, code=1):
-        assert f"node2 runs rsrun {other_build} but node1 runs rsrun {build}" in screen_of(result.stderr)
+        assert f"node2 runs rsrun {other}{build[16:]} but node1 runs rsrun {build}" in screen_of(result.stderr)
 
 
 def test_a_missing_node_is_named_on_the_others_until_they_give_up(agent):

@@ -230,7 +230,7 @@ def test_nohup_is_honoured(tmp_path):
 
 def test_ranks_inherit_no_descriptor_signal_mask_or_limit_of_rsruns():
     script = "ls /proc/self/fd; grep -E 'Sig(Blk|Ign)' /proc/self/status; ulimit -Sn"
-    limited = ["bash", "-c", 'ulimit -Sn 512; exec "$@"', "bash"]
+    limited = ["env", "--default-signal", "bash", "-c", 'ulimit -Sn 512; exec "$@"', "bash"]
     assert run(*limited, RSRUN, *shell(script)).stdout == run(*limited, *shell(script)[1:]).stdout
 
 
