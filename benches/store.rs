@@ -1,7 +1,9 @@
 //! A job's store, with its check of each caller, beside PyTorch's libuv server.
 //!
 //! Usage: cargo run --release --example store [ROUNDS]. It needs 17,000 open files. The servers take turns, and each
-//! figure is a median. A round takes minutes.
+//! figure is a median.
+//!
+//! No round has finished yet: with no name server at hand, libuv's server can pause for 5 s after every 100 connections.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
