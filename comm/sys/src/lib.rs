@@ -3,6 +3,7 @@
 pub mod cpus;
 pub mod fork;
 pub mod interfaces;
+pub mod record;
 pub mod shared_memory;
 pub mod sockets;
 mod sysfs;

@@ -16,7 +16,7 @@ use crate::yaml::{Document, Node, plain_key};
 /// Options that say what to do with a job, and so are no part of one.
 const NOT_OF_A_JOB: [&str; 5] = ["config", "dry-run", "json", "print-completion", "job-file-env"];
 const SECTIONS: [&str; 4] = ["command", "slurm", "setup", "version"];
-const PATHS: [&str; 4] = ["algo", "log-dir", "hostfile", "profile"];
+const PATHS: [&str; 5] = ["algo", "log-dir", "hostfile", "profile", "trace"];
 
 #[derive(Default)]
 pub struct JobFile {

@@ -26,7 +26,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
     name = "rsrun",
     version = crate::BUILD,
     args_override_self = true,
-    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun tune [OPTIONS]\n       rsrun algo check|show|export ...\n       rsrun store --listen ADDR:PORT",
+    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun tune [OPTIONS]\n       rsrun bench COLLECTIVE [OPTIONS]\n       rsrun trace DIR\n       rsrun algo check|show|export ...\n       rsrun store --listen ADDR:PORT",
     after_help = "Flags may be spelt with underscores or cut to a unique prefix. PET_<FLAG> sets a torchrun flag's default."
 )]
 pub struct Options {
@@ -153,9 +153,15 @@ pub struct Options {
     /// Which library serves PyTorch's NCCL calls
     #[arg(long, value_name = "LIBRARY", default_value = "auto", ignore_case = true, help_heading = OWN_HEADING)]
     pub comm: Comm,
-    /// Run collectives on host memory with these MSCCL XML files, or directories of them; may be repeated
+    /// Run collectives with these MSCCL XML files, or directories of them; may be repeated
     #[arg(long, value_name = "PATH", value_delimiter = ',', help_heading = OWN_HEADING)]
     pub algo: Vec<PathBuf>,
+    /// Record every collective in this directory, for `rsrun trace`
+    #[arg(long, value_name = "DIR", help_heading = OWN_HEADING)]
+    pub trace: Option<PathBuf>,
+    /// The disk space for an attempt's trace, which its ranks share; the newest records are kept
+    #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..), help_heading = OWN_HEADING)]
+    pub trace_size: u32,
     /// Deal the ranks onto the visible GPUs in turn, each as its device 0
     #[arg(long, help_heading = OWN_HEADING)]
     pub share_gpus: bool,

@@ -1,0 +1,3 @@
+//! Traces as files, and what they say about a job.
+
+pub mod files;
