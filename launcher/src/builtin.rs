@@ -37,6 +37,12 @@ pub fn is_running(subcommand: &str, options: &Options) -> bool {
     options.command.iter().take(3).eq([THIS_BINARY, RANK_ARGUMENT, subcommand])
 }
 
+/// The job's command as the user would say it.
+pub fn command_line(options: &Options) -> String {
+    let line = options.command.join(" ".as_ref());
+    line.to_string_lossy().replacen(&format!("{THIS_BINARY} {RANK_ARGUMENT}"), "rsrun", 1)
+}
+
 /// `program` is the subcommand's name and its own arguments, ready for `Parser::parse_from`.
 pub fn run_rank(program: &[OsString], vars: &Vars) -> Result<i32> {
     match program.first().and_then(|name| name.to_str()) {

@@ -31,6 +31,7 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/checkup.py"),
     python_file!("_rsrun/endpoint.py"),
     python_file!("_rsrun/executor.py"),
+    python_file!("_rsrun/gloo_calls.py"),
     python_file!("_rsrun/operations.py"),
     python_file!("_rsrun/preload.py"),
     python_file!("_rsrun/program.py"),

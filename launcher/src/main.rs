@@ -21,6 +21,7 @@ mod output;
 mod process;
 mod profile;
 mod rank;
+mod recorder;
 mod remote;
 mod requeue;
 mod status;

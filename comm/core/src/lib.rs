@@ -1,6 +1,7 @@
 //! The collective library. It runs inside other people's programs, so it installs no handler, starts no runtime,
 //! and does nothing at exit.
 
+pub mod agent;
 pub mod algorithm_files;
 mod background;
 mod bootstrap;
@@ -14,6 +15,7 @@ mod job;
 mod job_store;
 pub mod log;
 mod mailbox;
+pub mod tracer;
 mod transport;
 pub mod tuning;
 mod wait;

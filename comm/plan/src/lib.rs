@@ -32,6 +32,34 @@ pub enum Collective {
 }
 
 impl Collective {
+    pub fn all(root: usize) -> [Collective; 8] {
+        use Collective::*;
+        [
+            AllReduce,
+            Reduce { root },
+            Broadcast { root },
+            AllGather,
+            ReduceScatter,
+            AllToAll,
+            Gather { root },
+            Scatter { root },
+        ]
+    }
+
+    /// Its place in [`Collective::all`].
+    pub fn number(self) -> usize {
+        match self {
+            Self::AllReduce => 0,
+            Self::Reduce { .. } => 1,
+            Self::Broadcast { .. } => 2,
+            Self::AllGather => 3,
+            Self::ReduceScatter => 4,
+            Self::AllToAll => 5,
+            Self::Gather { .. } => 6,
+            Self::Scatter { .. } => 7,
+        }
+    }
+
     pub fn root(self) -> Option<usize> {
         match self {
             Self::Reduce { root } | Self::Broadcast { root } | Self::Gather { root } | Self::Scatter { root } => {

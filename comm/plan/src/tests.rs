@@ -106,20 +106,6 @@ pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, 
     ((0..plans.len()).map(output).collect(), crossings)
 }
 
-fn collectives(root: usize) -> [Collective; 8] {
-    use Collective::*;
-    [
-        AllReduce,
-        Reduce { root },
-        Broadcast { root },
-        AllGather,
-        ReduceScatter,
-        AllToAll,
-        Gather { root },
-        Scatter { root },
-    ]
-}
-
 #[test]
 fn the_algorithm_follows_the_size_and_the_layout() {
     let (node, cluster) = (Layout::new([0; 8]), Layout::new((0..512).map(|rank| rank / 8)));
@@ -136,7 +122,7 @@ proptest! {
 
     #[test]
     fn every_schedule_computes_its_collective(kind in 0..9usize, ranks in 1..10usize, root in 0..9usize, count in 0..40usize, slice in 1..50usize) {
-        let kinds = collectives(root % ranks);
+        let kinds = Collective::all(root % ranks);
         // The ninth kind is an all-reduce that is large enough for two rounds.
         let (collective, count) = kinds.get(kind).map_or((Collective::AllReduce, count + (33 << 10) / ranks.max(2).saturating_sub(1)), |&kind| (kind, count));
         for (rank, output) in run(collective, count, ranks, slice).into_iter().enumerate() {
@@ -147,7 +133,7 @@ proptest! {
     #[test]
     fn every_plan_computes_its_collective(kind in 0..8usize, root in 0..20usize, nodes in 1..14u8, names in prop::collection::vec(any::<u8>(), 1..20)) {
         let layout = Layout::new(names.iter().map(|name| name % nodes));
-        let (ranks, collective) = (layout.ranks(), collectives(root % layout.ranks())[kind]);
+        let (ranks, collective) = (layout.ranks(), Collective::all(root % layout.ranks())[kind]);
         for algorithm in cost::candidates(collective, &layout) {
             let plans: Vec<Plan> = (0..ranks).map(|rank| Plan::new(collective, algorithm, rank, &layout)).collect();
             let (outputs, crossings) = run_plans(&plans, &layout);

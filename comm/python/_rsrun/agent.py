@@ -14,6 +14,7 @@ import faulthandler
 import os
 import sys
 
+from _rsrun.gloo_calls import GlooCalls
 from _rsrun.whereabouts import BUNDLE, Whereabouts
 
 TYPE_CHECKING = False
@@ -46,6 +47,7 @@ class Agent:
         self.socket.connect("\0" + address)
         self.socket_identity = identity(self.socket.fileno())
         self.answering = _thread.allocate_lock()
+        self.gloo_calls = GlooCalls() if "RSRUN_TRACE" in os.environ else None
 
     def attend(self) -> None:
         self.whereabouts.place = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
@@ -84,6 +86,12 @@ class Agent:
                 except Exception:
                     # The program has changed a group while it was being read. The next question follows soon.
                     self.send({"Answer": None})
+                self.send_gloo_calls(is_last=False)
+
+    def send_gloo_calls(self, is_last: bool) -> None:
+        if self.gloo_calls and self.whereabouts.stage == "Imported":
+            for calls in self.gloo_calls.read(self.whereabouts.place, is_last):
+                self.send({"GlooCalls": calls})
 
     def mark_exception(self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         # A program may also call the hook for an exception that it survives.
@@ -103,6 +111,7 @@ class Agent:
             # For good: a thread that is inside torch when the interpreter ends would abort the process.
             self.answering.acquire(timeout=2)
             self.send_exit_notice()
+            self.send_gloo_calls(is_last=True)
 
     def send_exit_notice(self) -> None:
         """Tells the agent when this rank began to end, which is before its peers can fail because of it."""

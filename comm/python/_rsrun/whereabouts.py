@@ -80,6 +80,7 @@ class Whereabouts:
         if not (call or ended or self.has_read_entries) and quiet_for > SECONDS_BEFORE_READING_ENTRIES:
             self.unfinished, self.has_read_entries = records.oldest_unfinished(), True
         state["call"] = self.describe_call(c10d, call) if call else self.unfinished
+        state["is_waiting"] = bool(call or records.behind)
         state["collectives"] = records.collectives
         if records.collectives and not c10d.is_initialized():
             state["stage"] = "Left"

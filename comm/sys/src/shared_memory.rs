@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 pub use memmap2::{Advice, MmapRaw};
@@ -11,6 +11,12 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 pub struct SharedMemory {
     file: File,
     map: MmapRaw,
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
 }
 
 impl SharedMemory {

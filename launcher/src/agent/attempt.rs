@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use rsrun_proto::job::{Assignment, FENCE_GRACE, Notice, Order, Report};
+use rsrun_sys::clock;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::ranks::{Progress, Ranks};
@@ -15,6 +16,7 @@ use crate::cli::Comm;
 use crate::hostlist;
 use crate::lookout::Lookout;
 use crate::process::signals::Interruption;
+use crate::recorder::Recorder;
 
 /// How often the ranks are asked where they are, unless the user wants word of shorter waits.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,7 +25,11 @@ impl Member {
     /// Returns whether all ranks ended well by themselves.
     pub(super) async fn run_attempt(&mut self, assignment: &Assignment) -> Result<bool> {
         let (store, started) = (self.membership.server.store(), Instant::now());
-        let lookout = Lookout::new(self.equipment.node.slots.len(), store, assignment.store_port)?;
+        let count = self.equipment.node.slots.len();
+        self.recorder =
+            Recorder::start(&self.agent.options, (&self.host, count), assignment, self.agent.audience.clone());
+        let inbox = self.recorder.as_ref().map(|recorder| recorder.inbox.clone());
+        let lookout = Lookout::new(count, store, assignment.store_port, inbox)?;
         self.lookout = Some(lookout.clone());
         self.announce(assignment);
         if self.interrupted || !self.preload(assignment).await {
@@ -35,8 +41,19 @@ impl Member {
         let records = self.start_ranks(assignment, &mut ranks, &lookout, Arc::new(all_ended))?;
         self.watch(&mut ranks, &lookout, assignment.first_rank).await?;
         drop(end_of_ranks);
+        // This also reads the hooks' last messages, which may be for the recorder.
+        lookout.take_exit_notices();
+        if let Some(recorder) = self.recorder.take() {
+            recorder.finish().await;
+        }
         self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
         Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
+    }
+
+    pub(super) fn ask_the_time(&self) {
+        if self.recorder.is_some() {
+            self.report(Report::Clock(clock::now()));
+        }
     }
 
     /// Returns when no process is left.
@@ -47,6 +64,7 @@ impl Member {
         let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
         let interval = PATROL_INTERVAL.min(shortest_wait / 2);
         let (mut connected, mut reported, mut next_patrol) = (true, 0, Instant::now() + interval);
+        self.ask_the_time();
         loop {
             // A notice comes before the exit that it announces.
             lookout.take_exit_notices().into_iter().for_each(|index| ranks.note_exit_notice(index));
@@ -73,6 +91,7 @@ impl Member {
                 () = sleep_until(Some(next_patrol)) => {
                     next_patrol = Instant::now() + interval;
                     lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
+                    self.ask_the_time();
                     if let Some(cause) = watches_shim.then(|| lookout.patrol_shim()).flatten() {
                         self.say(&format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
                     }

@@ -32,6 +32,7 @@ use crate::output::Audience;
 use crate::output::logs::Logs;
 use crate::process::signals::{Interruption, Interruptions};
 use crate::rank::preload::Preloader;
+use crate::recorder::{self, Recorder};
 use crate::remote::uplink::HeadLine;
 use crate::status::desk::Desk;
 use crate::topology::{Meeting, Place};
@@ -71,6 +72,7 @@ struct Member {
     interrupted: bool,
     /// Of the latest attempt.
     lookout: Option<Lookout>,
+    recorder: Option<Recorder>,
     desk: Desk,
     preloader: Option<Preloader>,
     /// With a coordinator that has been lost.
@@ -106,6 +108,7 @@ impl Agent {
             interruptions,
             interrupted: false,
             lookout: None,
+            recorder: None,
             desk,
             preloader: None,
             last_contact: None,
@@ -118,6 +121,7 @@ impl Agent {
     }
 
     fn equip(&self) -> Result<Equipment> {
+        self.options.trace.as_deref().map(recorder::prepare).transpose()?;
         Ok(Equipment {
             node: Node::inspect(&self.options, &self.place, &self.vars)?,
             bundle: bundle::extract(&self.vars)?,
@@ -214,6 +218,9 @@ impl Member {
             Order::Identify(asker, caller) => self.report(Report::Identified(asker, caller, doorman::identify(caller))),
             Order::Identified(caller, refusal) => self.membership.doorman.hear(caller, refusal),
             Order::Answer(status) => self.desk.answer(&status),
+            Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {
+                self.ask_the_time()
+            }
             Order::Tell(notice) => {
                 // A stalled terminal must not hold up the watch.
                 let audience = self.agent.audience.clone();

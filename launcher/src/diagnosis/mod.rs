@@ -3,6 +3,7 @@
 mod network;
 pub mod ranks;
 pub mod stacks;
+pub mod stragglers;
 #[cfg(test)]
 mod tests;
 pub mod waits;

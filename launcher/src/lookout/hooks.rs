@@ -5,16 +5,23 @@
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use nix::sys::socket::UnixAddr;
 use rsrun_proto::job::{Call, Frame, Stage};
+use rsrun_sys::descriptors::{self, Received};
+use rsrun_sys::ring::Ring;
+use rsrun_sys::shared_memory::SharedMemory;
 use serde::Deserialize;
 
+use super::pace::Pacer;
 use crate::launch::random_id;
+use crate::recorder::{Inbox, Source, gloo};
 
 pub const VARIABLE: &str = "RSRUN_AGENT";
 /// More than the kernel lets a datagram hold by default.
@@ -28,7 +35,9 @@ pub struct State {
     pub stage: Stage,
     pub stack: Vec<Frame>,
     /// Since the last answer, it has begun or finished a collective, or entered another call.
-    moved: bool,
+    pub moved: bool,
+    /// It is in a collective or has one to finish, however briefly.
+    pub is_waiting: bool,
     pub call: Option<Call>,
     pub collectives: Option<u64>,
 }
@@ -47,6 +56,9 @@ enum News {
     Answer(Option<State>),
     /// From the collective library, in any program.
     ServedBy(String),
+    /// Likewise. It comes with the memory.
+    Ring,
+    GlooCalls(gloo::Calls),
     Exiting {
         raised: Option<String>,
         state: State,
@@ -98,11 +110,14 @@ pub struct Hooks {
     by_rank: Vec<Vec<Hook>>,
     /// Which library serves each rank's NCCL calls, once it has made a communicator.
     pub libraries: Vec<Option<String>>,
+    pub pacers: Vec<Pacer>,
+    /// Present if the job is traced.
+    recorder: Option<Inbox>,
     buffer: Vec<u8>,
 }
 
 impl Hooks {
-    pub fn open(ranks: usize) -> Result<Hooks> {
+    pub fn open(ranks: usize, recorder: Option<Inbox>) -> Result<Hooks> {
         let name = format!("rsrun-{}", random_id()?);
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
@@ -113,6 +128,8 @@ impl Hooks {
             secret: random_id()?,
             by_rank,
             libraries: vec![None; ranks],
+            pacers: vec![Pacer::default(); ranks],
+            recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
         })
     }
@@ -146,20 +163,38 @@ impl Hooks {
     /// Reads what has arrived, and returns the ranks that have begun to exit.
     pub fn receive(&mut self) -> Vec<usize> {
         let mut exiting = Vec::new();
-        while let Ok((length, address)) = self.socket.recv_from(&mut self.buffer) {
-            let message = serde_json::from_slice(&self.buffer[..length]).ok();
-            exiting.extend(message.and_then(|message| self.note(message, address)));
+        while let Ok(Received { bytes, sender, attachment }) = descriptors::receive(&self.socket, &mut self.buffer) {
+            let message = serde_json::from_slice(&self.buffer[..bytes]).ok();
+            exiting.extend(message.and_then(|message| self.note(message, sender, attachment)));
         }
         exiting
     }
 
-    fn note(&mut self, Message { key, pid, news }: Message, address: SocketAddr) -> Option<usize> {
-        let index: usize = key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
-        let hooks = self.by_rank.get_mut(index)?;
-        if let News::ServedBy(library) = news {
-            self.libraries[index] = Some(library);
-            return None;
-        }
+    fn note(&mut self, message: Message, sender: Option<UnixAddr>, attachment: Option<OwnedFd>) -> Option<usize> {
+        let index: usize = message.key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
+        let source = match message.news {
+            _ if index >= self.by_rank.len() => return None,
+            News::ServedBy(library) => {
+                self.libraries[index] = Some(library);
+                return None;
+            }
+            News::Ring => {
+                let ring = SharedMemory::adopt(attachment?).and_then(Ring::of).ok()?;
+                self.pacers[index].add(ring.clone());
+                Source::Ring(ring)
+            }
+            News::GlooCalls(calls) => calls.into(),
+            news => {
+                let address = SocketAddr::from_abstract_name(sender?.as_abstract()?).ok()?;
+                return self.note_from_hook(index, message.pid, address, news);
+            }
+        };
+        let _ = self.recorder.as_ref()?.send(Some((index, source)));
+        None
+    }
+
+    fn note_from_hook(&mut self, index: usize, pid: i32, address: SocketAddr, news: News) -> Option<usize> {
+        let hooks = &mut self.by_rank[index];
         let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
         if !hooks.iter().any(is_sender) {
             // A process that has replaced itself keeps its pid.
@@ -189,7 +224,7 @@ impl Hooks {
                 (hook.is_exiting, hook.raised) = (true, raised);
                 return self.of(index).filter(|speaker| speaker.pid == pid).map(|_| index);
             }
-            News::Exiting { .. } | News::ServedBy(_) => {}
+            _ => {}
         }
         None
     }

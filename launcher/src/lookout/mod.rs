@@ -4,6 +4,7 @@ mod activity;
 pub mod fault_dump;
 pub mod hooks;
 mod out_of_memory;
+mod pace;
 mod shim;
 mod sockets;
 
@@ -21,6 +22,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use crate::agent::last_words;
+use crate::recorder::Inbox;
 use activity::Families;
 use hooks::{Hook, Hooks};
 use out_of_memory::KillCounter;
@@ -57,8 +59,8 @@ struct Rank {
 }
 
 impl Lookout {
-    pub fn new(ranks: usize, store: SharedStore, store_port: u16) -> Result<Lookout> {
-        let hooks = Hooks::open(ranks)?;
+    pub fn new(ranks: usize, store: SharedStore, store_port: u16, recorder: Option<Inbox>) -> Result<Lookout> {
+        let hooks = Hooks::open(ranks, recorder)?;
         let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
         let (ranks, kills) = (vec![Rank::default(); ranks], KillCounter::open());
         let shared =
@@ -107,6 +109,11 @@ impl Lookout {
     pub fn patrol(&self, shortest: Duration) -> Option<Option<Duration>> {
         let mut shared = self.lock();
         shared.kills.sample();
+        for index in 0..shared.ranks.len() {
+            let state = shared.hooks.of(index).map(|hook| &hook.state).filter(|state| state.stage == Stage::Joined);
+            let glimpse = state.map(|state| (state.is_waiting, state.moved));
+            shared.hooks.pacers[index].sample(glimpse);
+        }
         let in_hooks = (0..shared.ranks.len()).filter_map(|index| shared.waiting_hook(index));
         let waits = in_hooks.map(|hook| hook.still_since.elapsed()).chain(self.store.longest_wait());
         let longest = waits.max().filter(|&longest| longest >= shortest);
@@ -179,6 +186,7 @@ impl Lookout {
                 raised,
                 library: shared.hooks.libraries[index].clone(),
                 sockets: table.of(&family, self.store_port),
+                paces: shared.hooks.pacers[index].paces(),
                 condition,
             });
         }

@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use rsrun_proto::job::Assignment;
+use rsrun_sys::ring::TRACE_VARIABLE;
 
 use crate::cli::{Comm, Options};
 use crate::node::Node;
@@ -146,6 +147,7 @@ impl Environment<'_> {
             Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
         ];
+        settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
         settings.extend(crate::algo::setting(&self.options.algo));
         if self.options.comm != Comm::Vendor {
             settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));

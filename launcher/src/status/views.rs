@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::cli::StatusOptions;
 use crate::diagnosis::ranks::{self, Rank, fold, frame_text, numbers_and_hosts};
-use crate::diagnosis::{diagnose, stacks, waits};
+use crate::diagnosis::{diagnose, stacks, stragglers, waits};
 use crate::verdict;
 
 const JSON_VERSION: u32 = 1;
@@ -62,6 +62,7 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
     let wait = notable_wait(snapshot, &ranks);
     let culprits = wait.as_ref().and_then(|_| waits::follow(&ranks)).map(|chain| chain.roots).unwrap_or_default();
     lines.extend(wait);
+    lines.extend(stragglers::find(&ranks).map(|stragglers| stragglers.line));
     let sections = [
         options.watch.then(|| grid(&ranks)),
         Some(table(&ranks)),
@@ -149,6 +150,7 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
         "attempt": snapshot.attempt + 1,
         "running_seconds": snapshot.running_for.as_secs_f64(),
         "wait": notable_wait(snapshot, &ranks),
+        "stragglers": stragglers::find(&ranks).map(|stragglers| stragglers.ranks).unwrap_or_default(),
         "ranks": ranks.iter().map(describe).collect::<Vec<_>>(),
     })
 }

@@ -1,9 +1,9 @@
 //! Runs the [`Coordinator`] beside one agent.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Instant, UNIX_EPOCH};
 
-use rsrun_proto::job::{AgentId, Coordinator, HOST, Hello, Loss, Offer, Order, Report, Rules};
+use rsrun_proto::job::{AgentId, ClockReading, Coordinator, HOST, Hello, Loss, Offer, Order, Report, Rules};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
@@ -32,6 +32,17 @@ pub fn coordinate(
         let mut agents = HashMap::from([(HOST, own_orders)]);
         let (events, mut incoming) = mpsc::unbounded_channel();
         let (mut connections, mut newest) = (JoinSet::new(), HOST);
+        let (started, since_1970) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
+        let hear = |coordinator: &mut Coordinator, agents: &HashMap<_, UnboundedSender<_>>, agent, report| match report
+        {
+            Report::Clock(asked) => {
+                let [started, time] = [since_1970, since_1970 + started.elapsed()].map(|time| time.as_nanos() as u64);
+                agents
+                    .get(&agent)
+                    .inspect(|orders| _ = orders.send(Order::Clock(ClockReading { asked, started, time })));
+            }
+            report => coordinator.report(agent, report, Instant::now()),
+        };
         loop {
             for (agent, order) in coordinator.take_orders() {
                 if let Some(orders) = agents.get(&agent) {
@@ -44,11 +55,11 @@ pub fn coordinate(
             let deadline = coordinator.deadline();
             tokio::select! {
                 report = own_reports.recv() => match report {
-                    Some(report) => coordinator.report(HOST, report, Instant::now()),
+                    Some(report) => hear(&mut coordinator, &agents, HOST, report),
                     None => break,
                 },
                 Some(event) = incoming.recv() => match event {
-                    Event::Reported(agent, report) => coordinator.report(agent, report, Instant::now()),
+                    Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
                     Event::Stranger(conflict) => coordinator.stranger(conflict, Instant::now()),
                     Event::Disconnected(agent, loss) => {
                         agents.remove(&agent);

@@ -19,7 +19,7 @@ pub fn arithmetic(call: &Call) -> Arithmetic {
 /// 4 for the type, 3 for the operator, 5 for the root, and the count.
 pub fn signature(call: &Call) -> u64 {
     let root = call.collective.root().unwrap_or(0);
-    let kind = collectives(root).iter().position(|&known| known == call.collective).expect("all are listed") + 1;
+    let kind = call.collective.number() + 1;
     let head = kind << 12 | (call.data_type as usize) << 8 | (call.reduction.operator as usize) << 5 | root;
     (head as u64) << COUNT_BITS | call.count as u64 & ((1 << COUNT_BITS) - 1)
 }
@@ -31,7 +31,7 @@ pub fn describe(signature: u64) -> String {
     let head = (signature >> COUNT_BITS) as usize;
     let call = || {
         Some(Call {
-            collective: *collectives(head & 31).get((head >> 12).checked_sub(1)?)?,
+            collective: *Collective::all(head & 31).get((head >> 12).checked_sub(1)?)?,
             count: (signature & ((1 << COUNT_BITS) - 1)) as usize,
             data_type: *DataType::ALL.get(head >> 8 & 15)?,
             reduction: Reduction { operator: *Operator::ALL.get(head >> 5 & 7)?, factor: None },
@@ -43,27 +43,13 @@ pub fn describe(signature: u64) -> String {
     call().map_or(format!("a call whose description is garbled ({signature:#x})"), |call| call.to_string())
 }
 
-fn collectives(root: usize) -> [Collective; 8] {
-    use Collective::*;
-    [
-        AllReduce,
-        Reduce { root },
-        Broadcast { root },
-        AllGather,
-        ReduceScatter,
-        AllToAll,
-        Gather { root },
-        Scatter { root },
-    ]
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_signature_describes_its_call() {
-        for (collective, data_type) in collectives(31).into_iter().zip(DataType::ALL.into_iter().rev()) {
+        for (collective, data_type) in Collective::all(31).into_iter().zip(DataType::ALL.into_iter().rev()) {
             let reduction = Reduction { operator: Operator::Average, factor: None };
             let call =
                 Call { collective, input: 8, output: 8, count: 1 << 40, data_type, reduction, stream: Stream(0) };

@@ -10,9 +10,11 @@ use std::time::Duration;
 
 use rsrun_kernels::host::{self, Operand};
 use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
+use rsrun_sys::record::Kind;
 
 use super::label::Label;
 use super::recipes::{Choice, Recipe, Recipes};
+use super::stopwatch::Stopwatch;
 use crate::algorithm_files::Imported;
 use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
 use crate::{Call, Direction, Factor};
@@ -29,6 +31,7 @@ pub struct Collectives {
 
 struct Engine {
     lane: Lane,
+    stopwatch: Stopwatch,
     timeout: Option<Duration>,
     calls: u64,
     /// The last call in which each peer was heard.
@@ -94,6 +97,7 @@ impl Collectives {
         let engine = Engine {
             heard: vec![0; board.layout.ranks()],
             timeout: board.patience.timeout,
+            stopwatch: Stopwatch::new(board.tracer.clone()),
             lane: Lane::new(board, Purpose::Collectives),
             calls: 0,
             partials: Vec::new(),
@@ -117,7 +121,17 @@ impl Collectives {
     ///
     /// # Safety
     /// The buffers must be valid host memory. They may overlap only as in NCCL's in-place calls.
-    pub unsafe fn run(&mut self, call: &Call, mut label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
+    pub unsafe fn run(&mut self, call: &Call, label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
+        self.engine.stopwatch.begin(label.operation(), call.count * call.data_type.size());
+        // SAFETY: as the caller promises.
+        let outcome = unsafe { self.run_untraced(call, label, bounds) };
+        self.engine.stopwatch.end(outcome.is_ok());
+        outcome
+    }
+
+    /// # Safety
+    /// As for [`Collectives::run`].
+    pub unsafe fn run_untraced(&mut self, call: &Call, mut label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
         let engine = &mut self.engine;
         engine.lane.check()?;
         engine.calls += 1;
@@ -181,12 +195,18 @@ impl Engine {
     /// Makes passes until one returns true and all is flushed.
     fn repeat(&mut self, task: &Task, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
         self.lane.note_progress();
+        let mut begin = 0;
         loop {
             self.lane.begin_pass();
             if pass(self)? & self.lane.flush()? {
                 return Ok(());
             }
-            if self.lane.pause(self.timeout)? {
+            if self.lane.has_progressed() {
+                begin = self.stopwatch.now();
+            }
+            let is_stalled = self.lane.pause(self.timeout);
+            begin = self.stopwatch.note(Kind::Wait, self.lane.awaited_peers(), begin, 0);
+            if is_stalled? {
                 // The cause of a stall may be a peer whose turn has not come: it may be dead, or in another call.
                 self.lane.begin_pass();
                 for &peer in &task.recipe.sources {
@@ -246,9 +266,11 @@ impl Engine {
         // Two copies beat a loan if they overlap on two CPUs, or if the data is in the cache, as a reduction's is.
         let is_busy = round.sends.len() > 1 || round.receives().next().is_some();
         let may_lend = is_busy && !task.call.collective.reduces();
-        let sent =
-            self.lane.attempt(peer, Direction::Send, |link| Ok(link.send(label, payload, may_lend)?.then_some(())));
-        Ok(sent?.is_some())
+        let (begin, send) =
+            (self.stopwatch.now(), |link: &mut dyn Link| Ok(link.send(label, payload, may_lend)?.then_some(())));
+        let is_sent = self.lane.attempt(peer, Direction::Send, send)?.is_some();
+        self.stopwatch.note(Kind::Send, [peer], begin, if is_sent { payload.len() } else { 0 });
+        Ok(is_sent)
     }
 
     fn copy(&mut self, task: &Task, fold: &Fold) -> Step<bool> {
@@ -269,7 +291,8 @@ impl Engine {
         }
         // SAFETY: the piece is within its buffer, and nothing else in this round uses it.
         let into = unsafe { slice::from_raw_parts_mut(into as *mut u8, bytes) };
-        Ok(self.lane.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?.is_some())
+        let received = self.lane.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?;
+        Ok(received.inspect(|()| self.stopwatch.payload_is_copied(peer, bytes)).is_some())
     }
 
     /// Reads the peers' pieces where their links have them.
@@ -284,6 +307,7 @@ impl Engine {
                 Source::Peer(peer) => {
                     let Some(bytes) = self.payload_bytes(task, peer, sizes)? else { continue };
                     let address = self.lane.attempt(peer, Direction::Receive, |link| link.view())?;
+                    address.inspect(|_| self.stopwatch.payload_is_whole(peer, bytes));
                     self.operands.extend(address.map(|address| Operand { address, is_partial: bytes > sizes[0] }));
                 }
             }
@@ -294,9 +318,10 @@ impl Engine {
             peers.for_each(|peer| self.lane.hold(peer, Direction::Receive));
             return Ok(false);
         }
-        let (operator, ranks) = (task.call.reduction.operator, self.heard.len());
+        let (operator, ranks, begin) = (task.call.reduction.operator, self.heard.len(), self.stopwatch.now());
         // SAFETY: the local pieces are within their buffers, and the lengths of the peers' have been checked.
         unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, ranks }) };
+        self.stopwatch.payloads_are_reduced(peers.clone(), begin, sizes[0]);
         peers.for_each(|peer| self.lane.release(peer));
         Ok(true)
     }
@@ -307,7 +332,10 @@ impl Engine {
             match self.check_next_frame(task, peer)? {
                 Frame::Absent => return Ok(None),
                 Frame::Greeting => {}
-                Frame::Payload(bytes) if expected.contains(&bytes) => return Ok(Some(bytes)),
+                Frame::Payload(bytes) if expected.contains(&bytes) => {
+                    self.stopwatch.payload_has_begun(peer);
+                    return Ok(Some(bytes));
+                }
                 Frame::Payload(_) => return Err(Fault::Link(peer, nix::errno::Errno::EPROTO)),
             }
         }

@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use rsrun_kernels::DataType;
 
 use super::label::Label;
+use super::postmarks::Postmarks;
 use crate::Direction;
 use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
 
@@ -73,6 +74,7 @@ enum Arriving {
 
 pub struct Courier {
     lane: Lane,
+    postmarks: Postmarks,
     /// With whether the link has taken it, and only needs flushing.
     sends: Vec<(Parcel, bool)>,
     /// None of these accepts anything in `early`.
@@ -90,6 +92,7 @@ impl Courier {
     pub fn new(board: Arc<Switchboard>) -> Courier {
         Courier {
             tallies: vec![[0; 2]; board.layout.ranks()],
+            postmarks: Postmarks::new(board.tracer.clone()),
             lane: Lane::new(board, Purpose::Messages),
             sends: Vec::new(),
             receives: Vec::new(),
@@ -170,6 +173,7 @@ impl Courier {
 
     fn post(&mut self, parcel: Parcel) -> Result<(), Fault> {
         self.lane.note_progress();
+        self.postmarks.posted(&parcel);
         let (rank, label) = (self.lane.board.rank, parcel.label());
         if parcel.direction == Direction::Receive {
             match self.early.iter().position(|early| parcel.accepts(early.peer, early.label)) {
@@ -251,6 +255,7 @@ impl Courier {
                 Some(parcel) => self.check(parcel, peer, label).map(|()| Arriving::Awaited(parcel))?,
                 None => Arriving::Early(Early { peer, label, contents: vec![0; header.bytes] }),
             };
+            self.postmarks.arriving(peer);
             self.arriving.insert(peer, arriving);
         }
         let into = match self.arriving.get_mut(&peer).expect("it was just put there") {
@@ -294,6 +299,7 @@ impl Courier {
 
     fn complete(&mut self, parcel: Parcel, peer: usize) {
         self.tallies[peer][parcel.direction as usize] += 1;
+        self.postmarks.delivered(&parcel, peer);
         self.deliveries.push_back(Delivery { ticket: parcel.ticket, peer: Ok(peer) });
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use rsrun_kernels::{DataType, Operator};
-use rsrun_plan::Collective;
+use rsrun_sys::record::Operation;
 
 use crate::{Call, Error, ErrorKind};
 
@@ -40,22 +40,12 @@ pub struct Label {
 
 impl Label {
     pub fn of_call(call: &Call) -> Label {
-        let kind = match call.collective {
-            Collective::AllReduce => 0,
-            Collective::Reduce { .. } => 1,
-            Collective::Broadcast { .. } => 2,
-            Collective::AllGather => 3,
-            Collective::ReduceScatter => 4,
-            Collective::AllToAll => 5,
-            Collective::Gather { .. } => 6,
-            Collective::Scatter { .. } => 7,
-        };
         let operator = call.reduction.factor.map_or(call.reduction.operator as u8, |_| PREMULTIPLIED_SUM);
         Label {
             sequence: 0,
             count: call.count as u64,
             root: call.collective.root().map_or(NO_ROOT, |root| root as u32),
-            kind,
+            kind: call.collective.number() as u8,
             data_type: call.data_type as u8,
             operator: if call.collective.reduces() { operator } else { ABSENT },
         }
@@ -72,6 +62,11 @@ impl Label {
 
     pub fn of_message(tag: u64, bytes: usize, data_type: Option<DataType>) -> Label {
         Label { sequence: tag, count: bytes as u64, ..Label::plain(MESSAGE, data_type) }
+    }
+
+    /// Of a collective's label.
+    pub fn operation(self) -> Operation {
+        if self.kind == UNEVEN { Operation::AllToAll } else { Operation::ALL[usize::from(self.kind)] }
     }
 
     fn plain(kind: u8, data_type: Option<DataType>) -> Label {

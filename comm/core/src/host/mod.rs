@@ -3,7 +3,9 @@
 mod collectives;
 mod courier;
 mod label;
+mod postmarks;
 mod recipes;
+mod stopwatch;
 #[cfg(test)]
 mod tests;
 
@@ -96,7 +98,7 @@ impl HostExecutor {
         let mut all = vec![0u8; own.len() * self.ranks()];
         let call = on_bytes(Collective::AllGather, own.as_ptr() as usize, all.as_mut_ptr() as usize, own.len());
         // SAFETY: both buffers have the sizes that an all-gather needs.
-        unsafe { self.run(&call) }?;
+        unsafe { self.lock(&self.parts.collectives)?.run_untraced(&call, Label::of_call(&call), None) }?;
         all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
     }
 

@@ -108,15 +108,7 @@ impl Case {
     fn call(&self, rank: usize, ranks: usize) -> Call {
         use Collective::*;
         let root = self.root % ranks;
-        let kinds = [
-            Reduce { root },
-            Broadcast { root },
-            AllGather,
-            ReduceScatter,
-            AllToAll,
-            Gather { root },
-            Scatter { root },
-        ];
+        let kinds = &Collective::all(root)[1..];
         let mut factor = encode(self.data_type, 1 + rank as u8 % 2);
         factor.resize(8, 0);
         let reduction = match Operator::ALL.get(self.operator) {

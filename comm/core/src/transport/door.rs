@@ -2,12 +2,12 @@
 //! the communicator's secret and a word on what it is for; others are dropped.
 
 use std::collections::VecDeque;
-use std::io::{IoSlice, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags};
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, accept4, recvmsg, sendmsg};
+use nix::sys::socket::accept4;
+use rsrun_sys::descriptors::{self, Received};
 use rsrun_sys::fork::PrivateFd;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -45,10 +45,8 @@ pub fn knock(
 ) -> Result<Option<PrivateFd>> {
     let Some(stream) = socket::connect(address, patience, whom)? else { return Ok(None) };
     let opening = padded::<OPENING_BYTES>(&Opening { secret, says });
-    let attached: Vec<RawFd> = attachment.iter().map(AsRawFd::as_raw_fd).collect();
-    let rights = &[ControlMessage::ScmRights(&attached)][..attached.len()];
     // A new socket has room for all of it.
-    match sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(&opening)], rights, MsgFlags::MSG_NOSIGNAL, None) {
+    match descriptors::send(&stream, &opening, attachment.as_ref().map(AsFd::as_fd)) {
         Ok(_) => Ok(Some(stream)),
         Err(Errno::EPIPE | Errno::ECONNRESET) => Ok(None),
         Err(error) => Err(ErrorKind::System.because(format!("cannot write to {whom}: {}", error.desc()))),
@@ -120,19 +118,10 @@ impl Guest<Vec<u8>> {
     /// Reads the opening and no further. `EAGAIN` if there is more to come.
     fn listen(&mut self) -> nix::Result<()> {
         while self.says.len() < OPENING_BYTES {
-            let (mut part, mut space) = ([0; OPENING_BYTES], nix::cmsg_space!(RawFd));
-            let mut parts = [IoSliceMut::new(&mut part[self.says.len()..])];
-            let flags = MsgFlags::MSG_CMSG_CLOEXEC;
-            let message = recvmsg::<()>(self.socket.as_raw_fd(), &mut parts, Some(&mut space), flags)?;
-            for control in message.cmsgs().into_iter().flatten() {
-                if let ControlMessageOwned::ScmRights(descriptors) = control {
-                    for raw in descriptors {
-                        // SAFETY: the descriptor is new.
-                        self.attachment = Some(unsafe { OwnedFd::from_raw_fd(raw) });
-                    }
-                }
-            }
-            let bytes = message.bytes;
+            let mut part = [0; OPENING_BYTES];
+            let Received { bytes, attachment, .. } =
+                descriptors::receive::<()>(&self.socket, &mut part[self.says.len()..])?;
+            self.attachment = attachment.or(self.attachment.take());
             self.says.extend(&part[self.says.len()..][..bytes]);
             if bytes == 0 || self.says.iter().zip(OPENING_START).any(|(heard, proper)| heard != proper) {
                 return Err(Errno::EPROTO);

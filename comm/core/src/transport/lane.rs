@@ -6,7 +6,7 @@
 use std::fmt::Display;
 use std::mem::take;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::poll;
@@ -80,6 +80,15 @@ impl Lane {
     /// Starts the clocks of the wait anew.
     pub fn note_progress(&mut self) {
         self.has_progressed = true;
+    }
+
+    pub fn has_progressed(&self) -> bool {
+        self.has_progressed
+    }
+
+    /// One that is awaited in both directions comes twice.
+    pub fn awaited_peers(&self) -> impl Iterator<Item = usize> {
+        self.blocked.iter().map(|(peer, _)| *peer)
     }
 
     /// Runs `step` if the link exists and is not held. If that gives `None`, the link is held and waited for.
@@ -169,7 +178,12 @@ impl Lane {
             Some(self.peers[peer].links[self.index(direction)].as_ref()?.descriptor(direction))
         });
         let mut descriptors: Vec<_> = [bell.descriptor()].into_iter().chain(links).collect();
+        let fell_asleep = Instant::now();
         let was_woken = matches!(poll(&mut descriptors, TICK_MILLISECONDS), Ok(1..));
+        // A receive may be posted long before anyone needs it.
+        if self.purpose == Purpose::Collectives {
+            self.board.tracer.tally(fell_asleep.elapsed(), was_woken);
+        }
         if descriptors[0].any() != Some(false) {
             bell.silence();
         }
@@ -185,7 +199,7 @@ impl Lane {
             Fault::Link(peer, error) => ErrorKind::Remote
                 .because(format!("the connection to rank {peer} failed in {activity}: {}", error.desc())),
             Fault::TimedOut(timeout) => {
-                let awaited = name_ranks(self.blocked.iter().map(|(peer, _)| *peer));
+                let awaited = name_ranks(self.awaited_peers());
                 ErrorKind::Remote.because(format!("timed out after {timeout:?} waiting for {awaited} in {activity}"))
             }
             Fault::Other(error) => *error,

@@ -24,6 +24,7 @@ use super::shm::ShmLink;
 use super::socket::{self, Address};
 use super::tcp::TcpLink;
 use super::{Link, spawn_quiet, watcher};
+use crate::tracer::{Member, Tracer};
 use crate::wait::Patience;
 use crate::{Error, ErrorKind, Result};
 
@@ -118,6 +119,7 @@ impl Mesh {
     ) -> Result<Mesh> {
         let board = Arc::new(Switchboard {
             rank,
+            tracer: Tracer::new(Member::new(door.secret, rank, directory.len()))?,
             layout: Layout::new(directory.iter().map(|contact| contact.node)),
             patience,
             secret: door.secret,
@@ -151,6 +153,7 @@ pub struct Switchboard {
     pub rank: usize,
     pub layout: Layout,
     pub patience: Patience,
+    pub tracer: Tracer,
     secret: u128,
     single_copy: bool,
     directory: Vec<Contact>,

@@ -126,6 +126,8 @@ pub enum Report {
     Seen((u32, u32), Sighting),
     /// The job's owner wants its [`Status`].
     Ask,
+    /// What time is it? It carries the agent's own. The server answers, since the coordinator has no clock.
+    Clock(u64),
     /// The agent got this signal and is stopping.
     Interrupted {
         signal: i32,
@@ -166,12 +168,22 @@ pub enum Order {
     Look((u32, u32)),
     /// Answers [`Report::Ask`].
     Answer(Status),
+    /// Answers [`Report::Clock`].
+    Clock(ClockReading),
     /// Tell the user.
     Tell(Notice),
     /// The attempt is over, and another follows.
     Restarting(Cause),
     /// The agent's part is over. No cause means success.
     End(Option<Cause>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockReading {
+    pub asked: u64,
+    /// When the coordinator started, and what its clock shows now, in nanoseconds since 1970. It is never set.
+    pub started: u64,
+    pub time: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -61,6 +61,38 @@ pub struct RankSighting {
     /// Which library serves its NCCL calls, if it has made any.
     pub library: Option<String>,
     pub sockets: Sockets,
+    /// Over a short window and a long one.
+    pub paces: Vec<Pace>,
+}
+
+/// How much a rank has lately waited in collectives.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pace {
+    pub halves: [Stretch; 2],
+    /// How often it was looked at, if that is all that is known.
+    pub glimpses: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "[u32; 3]", into = "[u32; 3]")]
+pub struct Stretch {
+    pub milliseconds: u32,
+    /// How many of them it waited, in how many waits.
+    pub waited: u32,
+    pub waits: u32,
+}
+
+// With their names, the four of each rank would double the size of a snapshot.
+impl From<[u32; 3]> for Stretch {
+    fn from([milliseconds, waited, waits]: [u32; 3]) -> Stretch {
+        Stretch { milliseconds, waited, waits }
+    }
+}
+
+impl From<Stretch> for [u32; 3] {
+    fn from(stretch: Stretch) -> [u32; 3] {
+        [stretch.milliseconds, stretch.waited, stretch.waits]
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -1,0 +1,40 @@
+//! Messages to the rank's agent. `launcher/src/lookout/hooks.rs` is the other end.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::Duration;
+
+use rsrun_sys::descriptors;
+use rsrun_sys::ring::{Ring, TRACE_VARIABLE};
+use serde_json::{Value, json};
+
+use crate::Result;
+
+/// The agent empties them 20 times a second.
+const RING_SLOTS: usize = 1 << 16;
+
+pub fn tell_who_serves(library: &str) {
+    tell(json!({ "ServedBy": library }), None);
+}
+
+/// A new ring, which the agent holds too. It has slots if the job is traced.
+pub(crate) fn share_ring() -> Result<Ring> {
+    let ring = Ring::create(if std::env::var_os(TRACE_VARIABLE).is_some() { RING_SLOTS } else { 0 })?;
+    tell(json!("Ring"), Some(ring.memory.as_fd()));
+    Ok(ring)
+}
+
+fn tell(news: Value, attachment: Option<BorrowedFd>) {
+    let instructions = std::env::var("RSRUN_AGENT").unwrap_or_default();
+    let [address, key, ..] = instructions.split(' ').collect::<Vec<_>>()[..] else { return };
+    let message = json!({ "key": key, "pid": std::process::id(), "news": news }).to_string();
+    let send = || -> std::io::Result<usize> {
+        let socket = UnixDatagram::unbound()?;
+        socket.set_write_timeout(Some(Duration::from_secs(5)))?;
+        socket.connect_addr(&SocketAddr::from_abstract_name(address)?)?;
+        Ok(descriptors::send(&socket, message.as_bytes(), attachment)?)
+    };
+    // The rank may be in a container from which its agent cannot be reached.
+    let _ = send();
+}

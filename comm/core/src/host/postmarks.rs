@@ -1,0 +1,49 @@
+//! Records each send and receive as a call of its own.
+
+use rsrun_sys::record::{Kind, Operation, Record, Venue};
+
+use super::Parcel;
+use crate::Direction;
+use crate::tracer::Tracer;
+
+pub struct Postmarks {
+    tracer: Tracer,
+    calls: u32,
+    /// The parcels that are not yet delivered, by their buffers.
+    open: Vec<(usize, Direction, Record)>,
+    /// When each peer's latest message began to arrive.
+    arrivals: Vec<u64>,
+}
+
+impl Postmarks {
+    pub fn new(tracer: Tracer) -> Postmarks {
+        let arrivals = vec![0; if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
+        Postmarks { tracer, calls: 0, open: Vec::new(), arrivals }
+    }
+
+    pub fn posted(&mut self, parcel: &Parcel) {
+        if self.tracer.is_on() {
+            self.calls = self.calls.wrapping_add(1);
+            let began = self.tracer.call(self.calls, Operation::Messages, Venue::Host, parcel.bytes);
+            self.tracer.write(&[began]);
+            self.open.push((parcel.buffer, parcel.direction, began));
+        }
+    }
+
+    pub fn arriving(&mut self, peer: usize) {
+        self.arrivals.get_mut(peer).into_iter().for_each(|arrival| *arrival = self.tracer.now());
+    }
+
+    pub fn delivered(&mut self, parcel: &Parcel, peer: usize) {
+        let is_it = |(buffer, direction, _): &(_, _, _)| (*buffer, *direction) == (parcel.buffer, parcel.direction);
+        let Some(index) = self.open.iter().position(is_it) else { return };
+        let call = self.tracer.until_now(self.open.remove(index).2, Kind::Ended);
+        let phase = |kind, begin, end| Record { kind, peer: peer as u32, begin, end, busy: end - begin, ..call };
+        if parcel.direction == Direction::Send {
+            return self.tracer.write(&[call, phase(Kind::Send, call.begin, call.end)]);
+        }
+        let arrival = self.arrivals[peer].max(call.begin);
+        let wait = Record { bytes: 0, ..phase(Kind::Wait, call.begin, arrival) };
+        self.tracer.write(&[call, wait, phase(Kind::Receive, arrival, call.end)]);
+    }
+}

@@ -1,0 +1,116 @@
+//! Sums up the phases of a collective for each peer. A record for each slice would cost more than a trace may.
+
+use rsrun_sys::record::{Kind, Operation, Record, Venue};
+
+use crate::tracer::Tracer;
+
+/// How far a peer's next payload has come.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Payload {
+    #[default]
+    Absent,
+    ArrivingSince(u64),
+    Whole,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Peer {
+    /// For each kind, where its record is, or 0.
+    places: [u32; Kind::ALL.len()],
+    payload: Payload,
+}
+
+/// Outside a traced call, all methods return at once.
+pub struct Stopwatch {
+    tracer: Tracer,
+    calls: u32,
+    /// The call's own record, and then those of its phases.
+    records: Vec<Record>,
+    peers: Vec<Peer>,
+}
+
+impl Stopwatch {
+    pub fn new(tracer: Tracer) -> Stopwatch {
+        let peers = vec![Peer::default(); if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
+        Stopwatch { tracer, calls: 0, records: Vec::new(), peers }
+    }
+
+    pub fn begin(&mut self, operation: Operation, bytes: usize) {
+        if self.tracer.is_on() {
+            self.calls = self.calls.wrapping_add(1);
+            self.records.push(self.tracer.call(self.calls, operation, Venue::Host, bytes));
+            self.tracer.write(&self.records);
+        }
+    }
+
+    /// A call that has failed leaves its phases, but no end.
+    pub fn end(&mut self, is_done: bool) {
+        let Some((call, phases)) = self.records.split_first_mut() else { return };
+        *call = self.tracer.until_now(*call, Kind::Ended);
+        phases.iter().for_each(|phase| self.peers[phase.peer as usize] = Peer::default());
+        self.tracer.write(&self.records[usize::from(!is_done)..]);
+        self.records.clear();
+    }
+
+    fn is_running(&self) -> bool {
+        !self.records.is_empty()
+    }
+
+    pub fn now(&self) -> u64 {
+        if self.is_running() { self.tracer.now() } else { 0 }
+    }
+
+    /// Adds the time since `begin` to a phase with each of the peers, and returns the present.
+    pub fn note(&mut self, kind: Kind, peers: impl IntoIterator<Item = usize>, begin: u64, bytes: usize) -> u64 {
+        let end = self.now();
+        if self.is_running() {
+            peers.into_iter().for_each(|peer| self.add(kind, peer, (begin, end), end - begin, bytes));
+        }
+        end
+    }
+
+    pub fn payload_has_begun(&mut self, peer: usize) {
+        if self.is_running() && self.peers[peer].payload == Payload::Absent {
+            self.peers[peer].payload = Payload::ArrivingSince(self.tracer.now());
+        }
+    }
+
+    pub fn payload_is_whole(&mut self, peer: usize, bytes: usize) {
+        if let Some(Payload::ArrivingSince(begin)) = self.peers.get(peer).map(|peer| peer.payload) {
+            self.peers[peer].payload = Payload::Whole;
+            self.note(Kind::Receive, [peer], begin, bytes);
+        }
+    }
+
+    pub fn payload_is_copied(&mut self, peer: usize, bytes: usize) {
+        self.payload_is_whole(peer, bytes);
+        self.peers.get_mut(peer).into_iter().for_each(|peer| peer.payload = Payload::Absent);
+    }
+
+    /// A reduction reads payloads where they arrive, so receiving each takes its share of that time too.
+    pub fn payloads_are_reduced(&mut self, peers: impl Iterator<Item = usize> + Clone, begin: u64, bytes: usize) {
+        if !self.is_running() {
+            return;
+        }
+        let (end, count) = (self.tracer.now(), peers.clone().count() as u64);
+        for peer in peers {
+            self.add(Kind::Reduce, peer, (begin, end), end - begin, bytes);
+            self.add(Kind::Receive, peer, (begin, end), (end - begin) / count, 0);
+            self.peers[peer].payload = Payload::Absent;
+        }
+    }
+
+    fn add(&mut self, kind: Kind, peer: usize, (begin, end): (u64, u64), busy: u64, bytes: usize) {
+        let place = &mut self.peers[peer].places[kind as usize];
+        if *place == 0 {
+            *place = self.records.len() as u32;
+            self.records.push(Record { kind, peer: peer as u32, bytes: 0, begin, ..self.records[0] });
+        }
+        let phase = &mut self.records[*place as usize];
+        // A wait in both directions is one wait.
+        if phase.end == end && kind == Kind::Wait {
+            return;
+        }
+        (phase.end, phase.busy, phase.bytes) = (end, phase.busy + busy, phase.bytes + bytes as u64);
+    }
+}
