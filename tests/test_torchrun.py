@@ -103,7 +103,7 @@ def test_ways_to_run_python(how, tmp_path):
     assert output == f"__main__ {[str(tmp_path / 'program.py'), '-x']} True\n"
 
 
-def test_the_interpreter_is_python_exec_or_beside_the_binary_or_on_the_path(tmp_path):
+def test_the_interpreter_is_python_exec_or_that_of_the_binarys_environment_or_on_the_path(tmp_path):
     def interpreter(directory):
         path = tmp_path / directory / "python3"
         path.parent.mkdir(exist_ok=True)
@@ -111,12 +111,21 @@ def test_the_interpreter_is_python_exec_or_beside_the_binary_or_on_the_path(tmp_
         path.chmod(0o755)
         return path
 
-    (tmp_path / "beside").mkdir()
-    copy = shutil.copy(RSRUN, tmp_path / "beside")
+    copy = shutil.copy(RSRUN, interpreter("beside").parent)
     env = {"PATH": interpreter("path").parent}
-    assert run(copy, "x.py", env=env).stdout == "path\n"
-    interpreter("beside")
-    assert run(copy, "x.py", env=env).stdout == "beside\n"
+    for marks, expected in [
+        ([], "path"),
+        (["pyvenv.cfg", "uv-receipt.toml"], "path"),
+        (["pyvenv.cfg", "pipx_metadata.json"], "path"),
+        (["pyvenv.cfg"], "beside"),
+        (["conda-meta"], "beside"),
+    ]:
+        for mark in marks:
+            (tmp_path / mark).touch()
+        assert run(copy, "x.py", env=env).stdout == f"{expected}\n", marks
+        for mark in marks:
+            (tmp_path / mark).unlink()
+    (tmp_path / "pyvenv.cfg").touch()
     assert run(copy, "x.py", env={**env, "PYTHON_EXEC": interpreter("chosen")}).stdout == "chosen\n"
 
 

@@ -111,3 +111,8 @@ def test_a_node_that_loses_power(scratch_cluster, lost):
         stderr = finish(job, code=1).stderr
     assert f"rsrun: {lost} is lost" in stderr
     assert f"the connection to {lost} was lost" in screen_of(stderr)
+
+
+def test_a_python_without_torch_gets_a_hint():
+    verdict = screen_of(rsrun("--no-python", sys.executable, "-Sc", "import torch", code=1).stderr)
+    assert "\nhint: activate your environment, or set PYTHON_EXEC" in verdict

@@ -82,7 +82,10 @@ fn gpus(nodes: &[Facts]) -> Vec<Finding> {
 
 fn software(nodes: &[Facts]) -> Vec<Finding> {
     let complain = |node: &Facts| match &node.python {
-        Err(error) => Some(Finding::fault(error, "PYTHON_EXEC names the interpreter, else the one beside rsrun runs")),
+        Err(error) => Some(Finding::fault(
+            error,
+            "PYTHON_EXEC names the interpreter, else that of rsrun's environment or of PATH runs",
+        )),
         Ok(Python { torch: None, .. }) => Some(Finding::warning("torch is not installed", "")),
         Ok(Python { cuda_trouble: Some(trouble), .. }) if node.has_gpus() => {
             Some(Finding::fault(format!("torch cannot use the GPUs: {trouble}"), ""))

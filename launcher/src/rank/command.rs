@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::cli::Options;
@@ -15,9 +16,14 @@ pub fn interpreter(vars: &Vars) -> OsString {
     chosen.or_else(|| interpreter_beside_binary().map(Into::into)).unwrap_or("python3".into())
 }
 
-pub fn interpreter_beside_binary() -> Option<std::path::PathBuf> {
+/// Only in an environment of the user's. In `/usr/local/bin` or `~/.local/bin` the neighbour is an accident, and the
+/// environment that uv or pipx makes for a tool holds nothing but rsrun.
+pub fn interpreter_beside_binary() -> Option<PathBuf> {
     let binary = std::env::current_exe().ok()?;
-    ["python3", "python"].into_iter().map(|name| binary.with_file_name(name)).find(|path| path.is_file())
+    let prefix = binary.parent()?.parent()?;
+    let has_any = |marks: [&str; 2]| marks.iter().any(|mark| prefix.join(mark).exists());
+    let is_users = has_any(["pyvenv.cfg", "conda-meta"]) && !has_any(["uv-receipt.toml", "pipx_metadata.json"]);
+    Some(binary.with_file_name("python3")).filter(|path| is_users && path.is_file())
 }
 
 pub fn build(options: &Options, vars: &Vars, local_rank: u32) -> Command {

@@ -92,6 +92,11 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
             }
             lines.extend(fellows(failure, others, *world_size));
             lines.extend(failure.log_directory.iter().map(|directory| format!("  Logs: {directory}")));
+            if failure.exception.as_ref().is_some_and(|exception| exception.ends_with("No module named 'torch'")) {
+                lines.push(
+                    "hint: activate your environment, or set PYTHON_EXEC; --dry-run shows which Python runs".into(),
+                );
+            }
         }
         Cause::Hung { diagnosis, .. } => lines.extend(diagnosis.details.iter().map(|line| indented(line))),
         Cause::NeverFormed(_) => {
