@@ -1,11 +1,11 @@
-"""`cargo install` from a git URL."""
+"""Installing, and running where little can be written. wheel/ checks the wheel."""
 
 import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import ROOT, TRAIN, assert_same_weights, run
+from harness import ROOT, RSRUN, TRAIN, assert_same_weights, finish, lines, rsrun, run, shell, started
 
 
 @pytest.mark.timeout(1200)
@@ -27,3 +27,52 @@ def test_an_installed_binary_needs_no_checkout(tmp_path, reference_weights):
     env = {"PYTHON_EXEC": sys.executable, "RSRUN_CACHE_DIR": tmp_path / "cache"}
     run(tmp_path / "bin/rsrun", "--nproc-per-node=2", *program, cwd=tmp_path, env=env)
     assert_same_weights(tmp_path / "weights", reference_weights)
+
+
+# The home directory is read-only, and nothing can run from TMPDIR.
+RESTRICT = 'mount -t tmpfs -o ro none "$HOME" && mount -t tmpfs -o noexec none "$TMPDIR"'
+LOAD_LIBRARY = [
+    "--no-python",
+    sys.executable,
+    "-Sc",
+    "import ctypes, os; ctypes.CDLL('libnccl.so.2'); print(os.environ['PYTHONPATH'])",
+]
+
+
+@pytest.mark.parametrize("shared_memory", ["exec", "noexec"])
+def test_a_read_only_home_and_a_noexec_temporary_directory(shared_memory, tmp_path):
+    (tmp_path / "home").mkdir()
+    script = f'{RESTRICT} && mount -t tmpfs -o {shared_memory} none /dev/shm && exec "$@"'
+    launch = ["unshare", "--mount", "sh", "-c", script, "sh", RSRUN, *LOAD_LIBRARY]
+    env = {"HOME": tmp_path / "home", "XDG_CACHE_HOME": ""}
+    if shared_memory == "exec":
+        assert run(*launch, env=env).stdout.startswith("/dev/shm/rsrun-")
+    else:
+        refusal = run(*launch, env=env, code=1).stderr
+        assert refusal.count("it is mounted noexec") == 2
+        assert "hint: set RSRUN_CACHE_DIR" in refusal
+        assert run(*launch, env={**env, "RSRUN_CACHE_DIR": tmp_path}).stdout.startswith(str(tmp_path))
+
+
+def test_a_host_with_a_read_only_home_and_a_noexec_tmp_is_sent_the_binary(scratch_cluster):
+    scratch_cluster.change(["login"], f"cp {RSRUN} /run/rsrun")
+    read_only = "mkdir -p -m 700 ~/.cache /tmp/rsrun-0; mount -t tmpfs -o ro none ~/.cache"
+    scratch_cluster.change(["node1", "node2"], f"{read_only}; mount -t tmpfs -o noexec,mode=700 none /tmp/rsrun-0")
+    launch = [*scratch_cluster.on("login"), "/run/rsrun", "--hosts=node[1-2]", *shell("readlink /proc/$PPID/exe")]
+    assert [path[:17] for path in lines(run(*launch).stdout)] == ["/dev/shm/rsrun-0/"] * 2
+    scratch_cluster.change(["node2"], "mount -o remount,noexec /dev/shm")
+    assert "no private directory here can hold a program" in run(*launch, code=1).stderr
+
+
+def test_hundreds_unpack_at_once_and_no_file_that_a_rank_has_seen_is_replaced(tmp_path):
+    rank = shell(
+        'cd "${PYTHONPATH%%:*}" && stat -c "%n %i %s" sitecustomize.py _rsrun/*.so _rsrun/*.py _rsrun/nccl/* | cksum'
+    )
+    # All wait for the end of one stdin.
+    script = 'exec 3<&0; for _ in $(seq 200); do (read -r _ <&3; exec "$@") & done; echo ready; wait'
+    env = {"RSRUN_CACHE_DIR": tmp_path / "cache"}
+    with started("bash", "-c", script, "bash", RSRUN, *rank, env=env, stdin=subprocess.PIPE) as process:
+        assert process.stdout.readline() == "ready\n"
+        seen = finish(process).stdout.splitlines()
+    assert seen == rsrun(*rank, env=env).stdout.splitlines() * 200
+    assert not list(tmp_path.glob("cache/**/.tmp*"))

@@ -83,7 +83,8 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
     let directory = cache.join(env!("RSRUN_BUNDLE_ID"));
     for (name, contents) in FILES {
         let path = directory.join(name);
-        if fs::metadata(&path).is_ok_and(|file| file.len() == contents.len() as u64) {
+        let is_whole = || fs::metadata(&path).is_ok_and(|file| file.len() == contents.len() as u64);
+        if is_whole() {
             continue;
         }
         // File by file and by renaming: many agents may do this at once, and cleaners remove single files.
@@ -92,8 +93,10 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
         let draft = tempfile::NamedTempFile::new_in(parent)?;
         fs::write(&draft, contents).with_context(|| format!("cannot write {name}"))?;
         // Keep a good copy that appeared meanwhile: on NFS, replacing it would break a rank that has it mapped.
-        if !fs::metadata(&path).is_ok_and(|file| file.len() == contents.len() as u64) {
-            draft.persist(&path)?;
+        if let Err(refused) = draft.persist_noclobber(&path)
+            && !is_whole()
+        {
+            refused.file.persist(&path)?;
         }
     }
     Ok(directory)

@@ -70,5 +70,9 @@ fn private_directory(parent: &Path, name: &str) -> Result<PathBuf> {
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir_in(parent)
     };
-    Ok(create().with_context(|| format!("cannot create a log directory in {}", parent.display()))?.keep())
+    Ok(create()
+        .with_context(|| {
+            format!("cannot create a log directory in {} (--log-dir names another place)", parent.display())
+        })?
+        .keep())
 }

@@ -1,12 +1,19 @@
 read -r binary; read -r build; read -r size; read -r signals;
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/rsrun/$build;
 fits() { [ "$("$1" --version 2>/dev/null </dev/null)" = "rsrun $build" ]; };
 start() { echo; echo @rsrun-ready; exec "$1" --agent-of-head "$signals"; };
 fits "$binary" && start "$binary";
+usable=;
+for base in "${XDG_CACHE_HOME:-$HOME/.cache}/rsrun" "${TMPDIR:-/tmp}/rsrun-$(id -u)" "/dev/shm/rsrun-$(id -u)"; do
+(umask 077; mkdir -p "$base") 2>/dev/null && base=$(cd "$base" && pwd -P) && [ -O "$base" ] || continue;
+[ -z "$(find "$base" -maxdepth 0 -perm /022)" ] || continue;
+cache=$base/$build;
 fits "$cache/rsrun" && start "$cache/rsrun";
-(umask 077; mkdir -p "$cache") 2>/dev/null && [ -w "$cache" ] || cache=$(mktemp -d) || exit;
-draft=$(mktemp "$cache/draft.XXXXXX") || exit;
+draft=$(umask 077; exec 2>/dev/null; mkdir -p "$cache" && mktemp "$cache/draft.XXXXXX") || continue;
+chmod 700 "$draft" && [ -x "$draft" ] && usable=yes && break;
+rm -f "$draft";
+done;
+[ "$usable" ] || { echo "no private directory here can hold a program: install rsrun at $binary" >&2; exit 1; };
 echo; echo @rsrun-send;
-head -c "$size" >"$draft" && chmod 700 "$draft" && "$draft" --version >/dev/null </dev/null || { rm -f "$draft"; exit 1; };
+head -c "$size" >"$draft" && "$draft" --version >/dev/null </dev/null || { rm -f "$draft"; exit 1; };
 fits "$cache/rsrun" && rm -f "$draft" || mv -f "$draft" "$cache/rsrun";
 start "$cache/rsrun"
