@@ -62,6 +62,7 @@ def test_lists_and_maps_stand_for_comma_lists(tmp_path):
         ("  2FAST: 1", 'line 7: "2FAST" is not the name of a variable'),
         ("  LIST: [1]", "line 7: `env.LIST` takes a single value"),
         ('slurm:\n  time: "1\\n#SBATCH -N9"', "line 8: the value of `time` must be one line"),
+        ("slurm:\n  account:", "line 8: `account` needs a value"),
         ("version: 2", "line 7: this rsrun reads version 1 only"),
         ("role: 'open", "line 7"),
     ],

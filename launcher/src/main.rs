@@ -15,6 +15,7 @@ mod gpus;
 mod hostlist;
 mod launch;
 mod lookout;
+mod manual;
 mod network;
 mod node;
 mod output;

@@ -13,7 +13,8 @@ use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 use rsrun_comm::Group;
 
-use self::options::{BenchOptions, Operation, name, type_name};
+pub use self::options::BenchOptions;
+use self::options::{Operation, name, type_name};
 use self::report::{Report, Row};
 use self::trial::Trial;
 use self::values::Values;

@@ -19,6 +19,7 @@ const TYPE_NAMES: [&str; 12] =
     after_help = "The flags of a launch, such as --nproc-per-node and --hosts, say where the ranks run."
 )]
 pub struct BenchOptions {
+    /// all_reduce, reduce, broadcast, all_gather, reduce_scatter, alltoall, gather, scatter or sendrecv
     #[arg(value_name = "COLLECTIVE", value_parser = subject)]
     pub subject: Subject,
     /// The smallest size, as in 8, 64k, 3m or 1g

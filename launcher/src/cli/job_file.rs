@@ -14,7 +14,7 @@ use crate::vars::Vars;
 use crate::yaml::{Document, Node, plain_key};
 
 /// Options that say what to do with a job, and so are no part of one.
-const NOT_OF_A_JOB: [&str; 5] = ["config", "dry-run", "json", "print-completion", "job-file-env"];
+const NOT_OF_A_JOB: [&str; 6] = ["config", "dry-run", "json", "print-completion", "print-manual", "job-file-env"];
 const SECTIONS: [&str; 4] = ["command", "slurm", "setup", "version"];
 const PATHS: [&str; 5] = ["algo", "log-dir", "hostfile", "profile", "trace"];
 
@@ -99,7 +99,13 @@ fn slurm_options(document: &Document, key: &str, value: &Node) -> Result<Vec<(St
         }
         match value.to_lowercase().as_str() {
             "false" | "no" | "off" => {}
-            "" | "true" | "yes" | "on" => options.push((option, None)),
+            // sbatch would take the next option for this one's value.
+            "" => {
+                return Err(
+                    document.error(&[key, &typed], format!("`{typed}` needs a value, or `true` if it takes none"))
+                );
+            }
+            "true" | "yes" | "on" => options.push((option, None)),
             _ => options.push((option, Some(value))),
         }
     }

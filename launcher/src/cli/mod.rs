@@ -1,14 +1,16 @@
 //! Reads the command line and torchrun's variables.
 
+pub mod commands;
 pub mod job_file;
 mod options;
 mod spelling;
 pub mod values;
 
 use std::ffi::OsString;
+use std::io::Write;
 
+use clap::Parser;
 use clap::error::ErrorKind;
-use clap::{CommandFactory, Parser};
 
 pub use options::{Comm, Options, RendezvousBackend, SshClient, StatusOptions, StoreOptions, SubmitOptions};
 
@@ -26,7 +28,7 @@ pub enum Invocation {
     Tune,
 }
 
-/// `arguments` excludes the program's name. Help, completions and bad usage end the process here.
+/// `arguments` excludes the program's name. Help, completions, the manual and bad usage end the process here.
 pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
     match arguments.first().and_then(|first| first.to_str()) {
         Some("algo") => return Invocation::Algo(AlgoCommand::parse_from(arguments)),
@@ -39,9 +41,9 @@ pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
         _ => {}
     }
     let options = parse_launch(arguments, vars).unwrap_or_else(|error| error.exit());
-    if let Some(shell) = options.print_completion {
-        clap_complete::generate(shell, &mut Options::command(), "rsrun", &mut std::io::stdout());
-        std::process::exit(0);
+    let printed = options.print_completion.map(commands::completion);
+    if let Some(text) = printed.or(options.print_manual.map(crate::manual::render)) {
+        std::process::exit(std::io::stdout().write_all(text.as_bytes()).is_err().into());
     }
     Invocation::Launch(Box::new(options))
 }

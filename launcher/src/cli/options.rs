@@ -31,7 +31,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
 )]
 pub struct Options {
     /// The program, then its arguments, which rsrun does not read
-    #[arg(value_name = "SCRIPT", required_unless_present = "print_completion")]
+    #[arg(value_name = "SCRIPT", required_unless_present_any = ["print_completion", "print_manual"])]
     pub command: Vec<OsString>,
     /// Print a completion script and exit
     #[arg(long, value_name = "SHELL")]
@@ -213,6 +213,9 @@ pub struct Options {
     /// Print that as JSON
     #[arg(long, requires = "dry_run", help_heading = OWN_HEADING)]
     pub json: bool,
+    /// Print the reference of options, variables and exit codes, and exit
+    #[arg(long, value_name = "FORMAT", help_heading = OWN_HEADING)]
+    pub print_manual: Option<crate::manual::Format>,
 
     /// Arguments that mean all of the above without a job file or a `PET_` variable.
     #[arg(skip)]
@@ -324,6 +327,7 @@ impl Options {
 #[derive(Debug, Parser)]
 #[command(name = "rsrun submit", bin_name = "rsrun submit")]
 pub struct SubmitOptions {
+    /// YAML, as for --config
     pub job_file: PathBuf,
     /// Print the script, and submit nothing
     #[arg(long)]

@@ -41,7 +41,7 @@ const FOUND_FAULTS: i32 = 3;
 /// It takes all of rsrun's options.
 #[derive(Parser)]
 #[command(name = "rsrun doctor", bin_name = "rsrun doctor")]
-struct DoctorOptions {}
+pub struct DoctorOptions {}
 
 pub fn launch(arguments: &[OsString], vars: Vars) -> Result<i32> {
     builtin::launch("doctor", arguments, vars, |_: &DoctorOptions| Ok(()))
