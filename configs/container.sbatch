@@ -1,0 +1,16 @@
+#!/bin/sh
+# A container on each node: sbatch configs/container.sbatch IMAGE.sif train.py [ARGUMENTS]
+# THIS HAS NOT RUN WITH APPTAINER OR PYXIS: only the script has, with a stand-in for the container.
+# The image needs PyTorch and `pip install` of rsrun's wheel, but nothing of Slurm's.
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gres=gpu:2
+image=$1
+shift
+
+# rsrun runs inside, beside the Python that it starts. It finds its place in Slurm's variables, so do not give
+# --cleanenv or --containall.
+srun apptainer exec --nv "$image" rsrun "$@"
+
+# The same with pyxis:
+#   srun --container-image="$image" --container-mounts="$PWD:$PWD" --container-workdir="$PWD" rsrun "$@"
