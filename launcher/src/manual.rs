@@ -37,7 +37,7 @@ const RANKS_VARIABLES: &[(&str, &str)] = &[
     ("PYTHONPATH, LD_LIBRARY_PATH", "Yours, after the directories of the start-up hook and the library"),
     ("RSRUN_ADDRESS", "The node's address on the chosen network, where the library listens"),
     ("RSRUN_AGENT", "How the start-up hook and the library reach the rank's agent"),
-    ("RSRUN_ALGO, RSRUN_COMM", "`--algo` and `--comm`, for the library"),
+    ("RSRUN_ALGO, RSRUN_COMM, RSRUN_TRACE", "`--algo`, `--comm` and `--trace`, for the library"),
 ];
 
 const EXIT_CODES: &[(&str, &str)] = &[
