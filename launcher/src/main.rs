@@ -30,6 +30,7 @@ mod store_command;
 mod submit;
 mod text_file;
 mod topology;
+mod trace_command;
 mod tune;
 mod vars;
 mod verdict;
@@ -77,6 +78,7 @@ fn run() -> Result<i32> {
         Invocation::Store(options) => store_command::run(&options),
         Invocation::Status(options) => status::run(&options),
         Invocation::Submit(options) => submit::run(&options, &vars),
+        Invocation::Trace(options) => trace_command::run(&options),
         Invocation::Bench => bench::launch(&arguments[2..], vars),
         Invocation::Doctor => doctor::launch(&arguments[2..], vars),
         Invocation::Tune => tune::launch(&arguments[2..], vars),

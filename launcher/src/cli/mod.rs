@@ -15,6 +15,7 @@ use clap::error::ErrorKind;
 pub use options::{Comm, Options, RendezvousBackend, SshClient, StatusOptions, StoreOptions, SubmitOptions};
 
 use crate::algo::AlgoCommand;
+use crate::trace_command::TraceOptions;
 use crate::vars::Vars;
 
 pub enum Invocation {
@@ -25,6 +26,7 @@ pub enum Invocation {
     Status(StatusOptions),
     Store(StoreOptions),
     Submit(SubmitOptions),
+    Trace(TraceOptions),
     Tune,
 }
 
@@ -37,6 +39,7 @@ pub fn parse(arguments: &[OsString], vars: &Vars) -> Invocation {
         Some("status") => return Invocation::Status(StatusOptions::parse_from(arguments)),
         Some("store") => return Invocation::Store(StoreOptions::parse_from(arguments)),
         Some("submit") => return Invocation::Submit(SubmitOptions::parse_from(arguments)),
+        Some("trace") => return Invocation::Trace(TraceOptions::parse_from(arguments)),
         Some("tune") => return Invocation::Tune,
         _ => {}
     }

@@ -33,6 +33,17 @@ pub fn attempt_directory(trace: &Path, run: u64, attempt: u32) -> PathBuf {
     trace.join(format!("run-{run}-attempt-{attempt}"))
 }
 
+/// The run and the attempt that a directory's name stands for.
+pub(crate) fn attempt_named(name: &str) -> Option<(u64, u32)> {
+    let (run, attempt) = name.strip_prefix("run-")?.split_once("-attempt-")?;
+    run.parse().ok().zip(attempt.parse().ok())
+}
+
+/// The rank whose heading has this name.
+pub(crate) fn rank_named(name: &str) -> Option<u32> {
+    name.strip_prefix("rank-")?.strip_suffix(".json")?.parse().ok()
+}
+
 /// Writes one rank's files. Its records are little-endian words in no order, with times since 1970 on the
 /// coordinator's clock.
 pub struct Writer {
@@ -84,6 +95,6 @@ impl Writer {
     }
 }
 
-fn create_private(path: &Path) -> io::Result<File> {
+pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
 }

@@ -1,3 +1,60 @@
-//! Traces as files, and what they say about a job.
+//! Traces as files, and what they say about a job. docs/traces.md gives the rules.
 
+mod bandwidth;
+mod calls;
+mod chrome;
 pub mod files;
+mod lateness;
+mod links;
+mod numbers;
+mod page;
+mod reading;
+#[cfg(test)]
+mod tests;
+mod words;
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::calls::Calls;
+use crate::lateness::Lateness;
+use crate::links::Links;
+pub use crate::reading::Trace;
+pub use crate::words::{Naming, Words};
+
+pub struct Analysis<'a> {
+    trace: &'a Trace,
+    calls: Calls<'a>,
+    lateness: Lateness,
+    links: Links,
+}
+
+impl<'a> Analysis<'a> {
+    pub fn of(trace: &'a Trace) -> Analysis<'a> {
+        let calls = Calls::of(trace);
+        Analysis { lateness: Lateness::of(trace, &calls), links: Links::of(trace, &calls), calls, trace }
+    }
+
+    pub fn words(&self, naming: Naming) -> Words {
+        Words::of(self, naming)
+    }
+
+    pub fn write_chrome_trace(&self, path: &Path) -> Result<()> {
+        write_file(path, |file| chrome::write(self, file))
+    }
+
+    pub fn write_page(&self, words: &Words, path: &Path) -> Result<()> {
+        write_file(path, |file| file.write_all(page::html(self, words).as_bytes()))
+    }
+}
+
+/// The file is as private as the trace, because it holds the command line too.
+fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let written = files::create_private(path).and_then(|file| {
+        let mut file = BufWriter::with_capacity(1 << 20, file);
+        fill(&mut file).and_then(|()| file.flush())
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
+}

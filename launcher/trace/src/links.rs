@@ -1,0 +1,146 @@
+//! What passed between each pair of ranks, and which links are slower than similar ones.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rsrun_sys::record::{Kind, Record, Venue};
+
+use crate::Trace;
+use crate::calls::Calls;
+use crate::numbers::{median, quantile};
+
+/// A smaller transfer arrives in one piece, however slow the link is.
+pub const LEAST_BYTES: u64 = 128 << 10;
+pub const FEWEST_TRANSFERS: usize = 8;
+/// Between a link's upper quartile and the lower quartile of the fast links, so the noisier they are, the more it takes.
+const LEAST_FACTOR: f64 = 2.0;
+const LEAST_SHARE_OF_RUN: f64 = 0.05;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Link {
+    pub from: usize,
+    pub to: usize,
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    /// As the sender, the receiver and the relay saw it.
+    byte_counts: [f64; 3],
+    /// How long the receiver waited for the sender.
+    pub waited: f64,
+    /// The median of its sizeable transfers, in bytes a second.
+    pub speed: Option<f64>,
+}
+
+impl Traffic {
+    pub fn bytes(&self) -> f64 {
+        self.byte_counts.into_iter().fold(0.0, f64::max)
+    }
+}
+
+pub struct SlowLink {
+    pub link: Link,
+    pub speed: f64,
+    /// That of the fast links like it.
+    pub usual_speed: f64,
+    /// The time that its transfers took beyond that.
+    pub lost: f64,
+}
+
+pub struct Links {
+    pub traffic: HashMap<Link, Traffic>,
+    /// Those that had enough transfers, and a similar link to be compared with.
+    pub compared: Vec<Link>,
+    /// The costliest first.
+    pub slow: Vec<SlowLink>,
+}
+
+/// Transfers that should be about equally fast.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Class {
+    is_within_node: bool,
+    venue: Venue,
+    power_of_four: u32,
+}
+
+/// One link's transfers of one class.
+struct Sample {
+    link: Link,
+    quartiles: [f64; 3],
+    bytes: f64,
+}
+
+impl Links {
+    pub fn of(trace: &Trace, calls: &Calls) -> Links {
+        let mut traffic = HashMap::<Link, Traffic>::new();
+        let mut transfers = BTreeMap::<(Link, Class), Vec<&Record>>::new();
+        for (rank, records) in trace.ranks.iter().map(|rank| &rank.records).enumerate() {
+            for record in records.iter().filter(|record| matches!(record.kind, Kind::Send | Kind::Receive | Kind::Wait))
+            {
+                let Some(peer) = calls.peer_of(record).filter(|&peer| peer != rank) else { continue };
+                let (from, to) = if record.kind == Kind::Send { (rank, peer) } else { (peer, rank) };
+                let sums = traffic.entry(Link { from, to }).or_default();
+                match (record.kind, record.venue) {
+                    (Kind::Wait, _) => sums.waited += record.busy as f64,
+                    (Kind::Send, Venue::Relay) => {}
+                    (Kind::Send, _) => sums.byte_counts[0] += record.bytes as f64,
+                    (_, venue) => sums.byte_counts[1 + usize::from(venue == Venue::Relay)] += record.bytes as f64,
+                }
+                if measures_link(record) {
+                    let is_within_node = trace.host(from) == trace.host(to);
+                    let class = Class { is_within_node, venue: record.venue, power_of_four: record.bytes.ilog(4) };
+                    transfers.entry((Link { from, to }, class)).or_default().push(record);
+                }
+            }
+        }
+
+        let (mut classes, mut all_speeds) = (BTreeMap::<Class, Vec<Sample>>::new(), HashMap::<Link, Vec<f64>>::new());
+        for ((link, class), records) in transfers {
+            let mut speeds: Vec<f64> = records.iter().map(|each| each.bytes as f64 / each.busy as f64 * 1e9).collect();
+            if speeds.len() >= FEWEST_TRANSFERS {
+                let quartiles = [0.25, 0.5, 0.75].map(|share| quantile(&mut speeds, share));
+                let bytes = records.iter().map(|record| record.bytes as f64).sum();
+                classes.entry(class).or_default().push(Sample { link, quartiles, bytes });
+            }
+            all_speeds.entry(link).or_default().extend(speeds);
+        }
+        for (link, mut speeds) in all_speeds {
+            traffic.entry(link).or_default().speed = Some(median(&mut speeds));
+        }
+
+        classes.retain(|_, samples| samples.len() > 1);
+        let mut compared: Vec<Link> = classes.values().flatten().map(|sample| sample.link).collect();
+        compared.sort_unstable();
+        compared.dedup();
+        let slow = material(classes.into_values().flat_map(laggards).collect(), trace.length());
+        Links { traffic, compared, slow }
+    }
+}
+
+fn measures_link(record: &Record) -> bool {
+    let is_timed = record.kind == Kind::Receive && matches!(record.venue, Venue::Host | Venue::Relay);
+    is_timed && record.bytes >= LEAST_BYTES && record.busy > 0
+}
+
+/// The measure is the link a quarter of the way from the fastest: of three nodes' links, two thirds touch a slow one.
+fn laggards(mut samples: Vec<Sample>) -> Vec<SlowLink> {
+    samples.sort_by(|a, b| b.quartiles[1].total_cmp(&a.quartiles[1]));
+    let [usual_low, usual_speed, _] = samples[(samples.len() - 1) / 4].quartiles;
+    let slow = samples.iter().filter(|sample| sample.quartiles[2] * LEAST_FACTOR <= usual_low);
+    slow.map(|&Sample { link, quartiles: [_, speed, _], bytes }| SlowLink {
+        link,
+        speed,
+        usual_speed,
+        lost: (bytes / speed - bytes / usual_speed) * 1e9,
+    })
+    .collect()
+}
+
+/// Each link once, with the speeds of the class in which it lost most, if it lost enough in all.
+fn material(mut laggards: Vec<SlowLink>, span: f64) -> Vec<SlowLink> {
+    laggards.sort_by(|a, b| a.link.cmp(&b.link).then(b.lost.total_cmp(&a.lost)));
+    let summed = |classes: &[SlowLink]| SlowLink { lost: classes.iter().map(|class| class.lost).sum(), ..classes[0] };
+    let mut slow: Vec<SlowLink> = laggards.chunk_by(|a, b| a.link == b.link).map(summed).collect();
+    slow.retain(|link| link.lost >= LEAST_SHARE_OF_RUN * span);
+    slow.sort_by(|a, b| b.lost.total_cmp(&a.lost));
+    slow
+}
