@@ -5,15 +5,18 @@ use std::collections::{BTreeMap, HashMap};
 use rsrun_sys::record::{Kind, Record, Venue};
 
 use crate::Trace;
-use crate::calls::Calls;
+use crate::calls::{Calls, is_matchable};
 use crate::numbers::{median, quantile};
 
 /// A smaller transfer arrives in one piece, however slow the link is.
 pub const LEAST_BYTES: u64 = 128 << 10;
 pub const FEWEST_TRANSFERS: usize = 8;
 /// Between a link's upper quartile and the lower quartile of the fast links, so the noisier they are, the more it takes.
-const LEAST_FACTOR: f64 = 2.0;
+const LEAST_FACTOR: f64 = 3.0;
 const LEAST_SHARE_OF_RUN: f64 = 0.05;
+/// In nanoseconds. A sender that starts this much earlier fills the buffers, which then empty at the speed of memory.
+const HEAD_START: u64 = 100_000;
+const MORE_THAN_BUFFERS_HOLD: u64 = 32 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Link {
@@ -67,6 +70,8 @@ struct Sample {
     link: Link,
     quartiles: [f64; 3],
     bytes: f64,
+    /// The sender mostly had a head start, so the link may be slower than it looks.
+    may_flatter: bool,
 }
 
 impl Links {
@@ -94,12 +99,19 @@ impl Links {
         }
 
         let (mut classes, mut all_speeds) = (BTreeMap::<Class, Vec<Sample>>::new(), HashMap::<Link, Vec<f64>>::new());
+        let begins = calls.all.iter().map(|call| (place(call.record, call.record.member), call.record.begin)).collect();
+        let speed = |record: &&Record| record.bytes as f64 / record.busy as f64 * 1e9;
         for ((link, class), records) in transfers {
-            let mut speeds: Vec<f64> = records.iter().map(|each| each.bytes as f64 / each.busy as f64 * 1e9).collect();
+            let mut speeds: Vec<f64> =
+                records.iter().filter(|each| !had_head_start(each, &begins)).map(speed).collect();
+            let may_flatter = speeds.len() < FEWEST_TRANSFERS;
+            if may_flatter {
+                speeds = records.iter().map(speed).collect();
+            }
             if speeds.len() >= FEWEST_TRANSFERS {
                 let quartiles = [0.25, 0.5, 0.75].map(|share| quantile(&mut speeds, share));
                 let bytes = records.iter().map(|record| record.bytes as f64).sum();
-                classes.entry(class).or_default().push(Sample { link, quartiles, bytes });
+                classes.entry(class).or_default().push(Sample { link, quartiles, bytes, may_flatter });
             }
             all_speeds.entry(link).or_default().extend(speeds);
         }
@@ -107,7 +119,7 @@ impl Links {
             traffic.entry(link).or_default().speed = Some(median(&mut speeds));
         }
 
-        classes.retain(|_, samples| samples.len() > 1);
+        classes.retain(|_, samples| samples.len() > 1 && samples.iter().any(|sample| !sample.may_flatter));
         let mut compared: Vec<Link> = classes.values().flatten().map(|sample| sample.link).collect();
         compared.sort_unstable();
         compared.dedup();
@@ -121,12 +133,31 @@ fn measures_link(record: &Record) -> bool {
     is_timed && record.bytes >= LEAST_BYTES && record.busy > 0
 }
 
-/// The measure is the link a quarter of the way from the fastest: of three nodes' links, two thirds touch a slow one.
+/// A member's part in a call.
+type Place = (u64, u32, u32, bool);
+
+fn place(record: &Record, member: u32) -> Place {
+    (record.communicator, record.call, member, is_matchable(record))
+}
+
+/// A message's sender is not known by its call, so there the sign is that the receiver did not have to wait.
+fn had_head_start(receive: &Record, begins: &HashMap<Place, u64>) -> bool {
+    let begin_of = |member| begins.get(&place(receive, member));
+    let Some(&own) = begin_of(receive.member) else { return false };
+    let was_ahead = match is_matchable(receive) {
+        true => begin_of(receive.peer).is_some_and(|&senders| senders + HEAD_START < own),
+        false => receive.begin < own + HEAD_START,
+    };
+    was_ahead && receive.venue == Venue::Host && receive.bytes < MORE_THAN_BUFFERS_HOLD
+}
+
+/// The measure is the link a fifth of the way from the fastest: of three nodes' links, two thirds touch a slow one.
 fn laggards(mut samples: Vec<Sample>) -> Vec<SlowLink> {
     samples.sort_by(|a, b| b.quartiles[1].total_cmp(&a.quartiles[1]));
-    let [usual_low, usual_speed, _] = samples[(samples.len() - 1) / 4].quartiles;
+    let honest: Vec<&Sample> = samples.iter().filter(|sample| !sample.may_flatter).collect();
+    let [usual_low, usual_speed, _] = honest[(honest.len() - 1) / 5].quartiles;
     let slow = samples.iter().filter(|sample| sample.quartiles[2] * LEAST_FACTOR <= usual_low);
-    slow.map(|&Sample { link, quartiles: [_, speed, _], bytes }| SlowLink {
+    slow.map(|&Sample { link, quartiles: [_, speed, _], bytes, .. }| SlowLink {
         link,
         speed,
         usual_speed,

@@ -34,6 +34,13 @@ fn a_late_rank_and_a_slow_node_are_told_apart() {
 }
 
 #[test]
+fn what_a_late_rank_finds_in_its_buffers_is_no_measure_for_other_links() {
+    let job = Job { transfer: |_, to| slow_if(to != 2), ..Job::new(3, 1) };
+    let summary = job.train(30, |_, rank| only(rank == 2, 50 * MS)).summary();
+    assert_says(&summary, &["arrivals: rank 2 (node3) arrives late", "links: nothing stands out"]);
+}
+
+#[test]
 fn the_network_is_not_compared_with_memory() {
     assert_says(&summary(2, 4, |from, to| slow_if(from / 4 != to / 4)), &["links: nothing stands out"]);
 }
@@ -53,6 +60,6 @@ fn small_transfers_measure_nothing() {
 #[test]
 fn members_are_translated_to_ranks() {
     let mut job = Job { transfer: |from, to| slow_if((from, to) == (3, 1)), ..Job::new(4, 1) };
-    (0..30).for_each(|_| job.call(9, &[3, 0, 1], Operation::Messages, |_, _| true));
+    (0..30).for_each(|_| job.call(9, &[3, 0, 1], Operation::AllGather, |_, _| true));
     assert_says(&job.summary(), &["the link from rank 3 (node4) to rank 1 (node2) is slow"]);
 }
