@@ -1,5 +1,7 @@
 """Installing, and running where little can be written. wheel/ checks the wheel."""
 
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -76,3 +78,24 @@ def test_hundreds_unpack_at_once_and_no_file_that_a_rank_has_seen_is_replaced(tm
         seen = finish(process).stdout.splitlines()
     assert seen == rsrun(*rank, env=env).stdout.splitlines() * 200
     assert not list(tmp_path.glob("cache/**/.tmp*"))
+
+
+def complete(line):
+    """What bash offers for the last word."""
+    words = ["rsrun", *line.split(" ")]
+    script = f"""source <(rsrun --print-completion bash); COMP_WORDS=({shlex.join(words)}) COMP_CWORD={len(words) - 1}
+        _rsrun rsrun "${{COMP_WORDS[@]: -1}}" "${{COMP_WORDS[@]: -2:1}}"; echo "${{COMPREPLY[@]}}" """
+    return run("bash", "-c", script).stdout.split()
+
+
+def test_completions_and_the_man_page_cover_every_subcommand():
+    subcommands = re.findall(r"^ {7}rsrun ([a-z]+)", rsrun("--help").stdout, re.MULTILINE)
+    assert "status" in subcommands
+    man_page = rsrun("--print-manual=man").stdout
+    for subcommand in subcommands:
+        assert subcommand in complete(""), "add it to launcher/src/cli/commands.rs"
+        assert f'.SH "RSRUN {subcommand.upper()}' in man_page
+    assert complete("status --st") == ["--stacks"]
+    assert complete("algo ex") == ["export"]
+    assert complete("bench --nproc") == complete("--nproc") == ["--nproc-per-node"]
+    assert complete("--comm v") == ["vendor"]

@@ -34,9 +34,8 @@ class Machine:
             shutil.copy(file, self.work)
 
     def command(self, script, home="--bind"):
-        files = [
-            word for path in ("/usr", "/etc", "/bin", "/lib", "/lib64", "/sys") for word in ("--ro-bind", path, path)
-        ]
+        files = [word for path in ("/usr", "/etc", "/sys") for word in ("--ro-bind", path, path)]
+        files += [word for name in ("bin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}")]
         files += ["--proc", "/proc", "--dev", "/dev", "--chmod", "1777", "/dev/shm", "--dir", "/tmp", "--dir", "/opt"]
         files += ["--ro-bind", sys.base_prefix, "/opt/python", "--ro-bind", sysconfig.get_path("purelib"), "/opt/torch"]
         files += [home, self.home, "/user", "--bind", self.work, "/work", "--chdir", "/work"]

@@ -8,6 +8,7 @@ use super::{Options, StatusOptions, StoreOptions, SubmitOptions};
 use crate::algo::AlgoCommand;
 use crate::bench::BenchOptions;
 use crate::doctor::DoctorOptions;
+use crate::trace_command::TraceOptions;
 use crate::tune::TuneOptions;
 
 /// They run as jobs, and so take the flags of a launch.
@@ -20,6 +21,7 @@ pub fn subcommands() -> Vec<Command> {
         ("doctor", DoctorOptions::command()),
         ("tune", TuneOptions::command()),
         ("bench", BenchOptions::command()),
+        ("trace", TraceOptions::command()),
         ("algo", AlgoCommand::command()),
         ("store", StoreOptions::command()),
     ];
