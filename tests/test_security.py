@@ -1,6 +1,7 @@
 """Who can use a job's store and join its coordinator."""
 
 import contextlib
+import os
 import resource
 import stat
 import sys
@@ -64,6 +65,19 @@ def test_on_one_node_only_the_owner_is_served():
         assert "is another user's" in read_until(job.stderr, "refused")
     with running(RSRUN, "--store-allow=127.0.0.0/8") as (_, store):
         assert is_served([], store, NOBODY)
+
+
+def test_a_store_with_no_descriptor_left_for_its_check_refuses():
+    with started(RSRUN, *shell("echo $PPID $MASTER_ADDR $MASTER_PORT; sleep 1000")) as job:
+        pid, *store = job.stdout.readline().split()
+        usual = resource.prlimit(int(pid), resource.RLIMIT_NOFILE)
+        for interface in "", "lo":
+            wait_until(lambda: not run("ss", "-Htn", f"sport = {store[1]}").stdout, "the last caller has gone")
+            first_free = min(set(range(1000)) - set(map(int, os.listdir(f"/proc/{pid}/fd"))))
+            resource.prlimit(int(pid), resource.RLIMIT_NOFILE, (first_free + 1, usual[1]))
+            assert not is_served([], store, NOBODY, interface)
+            resource.prlimit(int(pid), resource.RLIMIT_NOFILE, usual)
+            assert is_served([], store)
 
 
 @pytest.mark.parametrize("launch", ["salloc --quiet -N2", "srun -N2"])
@@ -184,3 +198,9 @@ def test_limits_that_cannot_hold_the_job_are_named_before_it_starts(agent):
     result = finish(small)
     assert "node1 may open only 200 files, but the store of 81 ranks can take" in result.stderr.splitlines()[0]
     assert lines(result.stdout) == ["50"]
+
+
+def test_a_backlog_that_cannot_hold_the_job_is_named():
+    script = 'ip link set lo up; echo 2 > /proc/sys/net/core/somaxconn; exec "$@"'
+    result = run("unshare", "--net", "sh", "-ec", script, "sh", RSRUN, "--nproc-per-node=3", *shell("true"))
+    assert "queues only 2 connections, so some of 3 ranks may start late" in result.stderr

@@ -1,12 +1,13 @@
 //! What the kernel knows of a TCP connection.
 
-use std::io::{self, Read};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use nix::libc;
-use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, send, socket};
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_BYTES: u32 = 72;
@@ -33,16 +34,18 @@ pub enum Owner {
 
 /// Whose socket in this network namespace has these two ends, if any has.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
-    let mut kernel = std::fs::File::from(socket(
-        AddressFamily::Netlink,
-        SockType::Datagram,
-        SockFlag::SOCK_CLOEXEC,
-        SockProtocol::NetlinkSockDiag,
-    )?);
-    let mut ask = |interface: u32| -> io::Result<Option<Owner>> {
-        send(kernel.as_raw_fd(), &request(local, remote, interface), MsgFlags::empty())?;
+    // Opening and closing it costs several times as much as a question.
+    static KERNEL: Mutex<Option<OwnedFd>> = Mutex::new(None);
+    let mut kernel = KERNEL.lock().unwrap();
+    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkSockDiag);
+    let open = || socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol);
+    let opened = kernel.take().map_or_else(open, Ok)?;
+    let kernel = kernel.insert(opened).as_raw_fd();
+    let ask = |interface: u32| -> io::Result<Option<Owner>> {
+        // The answer is queued before this returns, so none is ever left over for the next question.
+        send(kernel, &request(local, remote, interface), MsgFlags::empty())?;
         let mut reply = [0; 512];
-        let length = kernel.read(&mut reply)?;
+        let length = recv(kernel, &mut reply, MsgFlags::empty())?;
         Ok(parse(&reply[..length]))
     };
     if let Some(owner) = ask(0)? {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
+use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM};
 use nix::unistd::geteuid;
 use rsrun_proto::job::{Caller, Refusal, Report};
 use rsrun_server::Gate;
@@ -96,6 +97,8 @@ pub fn identify(caller: Caller) -> Option<Refusal> {
     match sockets::owner(caller.from, caller.to) {
         Ok(Some(Owner::User(user))) => (user != 0 && user != geteuid().as_raw()).then_some(Refusal::OtherUser),
         Ok(Some(Owner::Nobody)) => Some(Refusal::Closed),
+        // Callers can bring these about, unlike a kernel that cannot tell.
+        Err(error) if matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM)) => Some(Refusal::Closed),
         Ok(None) | Err(_) => None,
     }
 }
