@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rsrun_proto::job::{Offer, Past, Report};
+use rsrun_proto::job::{Offer, Past, Report, Search};
 use rsrun_server::{Greeted, coordinate};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -11,8 +11,6 @@ use tokio::time::{sleep, timeout};
 use super::calling::{self, Credentials};
 use super::meet::Membership;
 
-/// An heir that takes over too early gives way again, so it need not wait long for those before it.
-const HEIRS_PATIENCE: Duration = Duration::from_secs(1);
 const CALL_PATIENCE: Duration = Duration::from_secs(4);
 const PAUSE: Duration = Duration::from_millis(50);
 const PAUSE_OF_A_COORDINATOR: Duration = Duration::from_secs(1);
@@ -23,20 +21,14 @@ impl Membership {
     /// `likeliest` is where the job was, or has moved. Returns whether it was found in time.
     pub async fn rejoin(&mut self, likeliest: Option<SocketAddr>, last_contact: Instant) -> bool {
         self.calls_to_seniors = JoinSet::new();
-        let (heirs, is_heir) = self.charter.heirs_before(self.offer.identity);
-        let others = likeliest.into_iter().chain(heirs).map(|address| (address.ip().to_string(), address.port()));
+        let search = Search::new(self.offer.identity, &self.charter, &self.rules, likeliest, last_contact.elapsed());
+        let others = search.seniors.iter().map(|address| (address.ip().to_string(), address.port()));
         let seniors: Vec<Place> = self.endpoint.iter().cloned().chain(others).collect();
-        let (start, mut calls) = (Instant::now(), JoinSet::new());
+        let mut calls = JoinSet::new();
         for senior in &seniors {
             calls.spawn(call_until_admitted(senior.clone(), self.credentials.clone(), PAUSE));
         }
-        let has_died = self.charter.views.iter().any(|known| known.leader_is_gone);
-        let patience = match self.charter.heirs.first() {
-            Some((first, _)) if has_died && *first == self.offer.identity => PAUSE,
-            _ if is_heir => HEIRS_PATIENCE,
-            _ => self.rules.reunion_timeout().saturating_sub(start - last_contact),
-        };
-        let answer = timeout(patience, calls.join_next()).await;
+        let answer = timeout(search.patience, calls.join_next()).await;
         let past = Some(Past { charter: self.charter.clone(), silence: last_contact.elapsed() });
         let offer = Offer { past, ..self.offer.clone() };
         match answer {
@@ -48,7 +40,7 @@ impl Membership {
                 self.link = greeted.connection.into_link();
                 let _ = self.link.reports.send(Report::Join(Box::new(offer)));
             }
-            _ if is_heir => self.take_over(offer, seniors),
+            _ if search.takes_over => self.take_over(offer, seniors),
             _ => return false,
         }
         self.reporter.connect(&self.link);

@@ -86,10 +86,4 @@ impl Charter {
     pub fn job_may_go_on(&self, max_restarts: u32) -> bool {
         self.views.iter().any(|known| known.has_started) && self.restarts <= max_restarts
     }
-
-    /// Those whom the agent must call before it may coordinate, and whether it may at all.
-    pub fn heirs_before(&self, own: Identity) -> (Vec<SocketAddr>, bool) {
-        let seniors = self.heirs.iter().take_while(|(heir, _)| *heir != own).map(|(_, address)| *address);
-        (seniors.collect(), self.heirs.iter().any(|(heir, _)| *heir == own))
-    }
 }

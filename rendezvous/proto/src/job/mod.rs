@@ -9,6 +9,7 @@ mod messages;
 pub mod network;
 mod rank_set;
 mod roster;
+mod search;
 mod sight;
 #[cfg(test)]
 mod simulation;
@@ -21,6 +22,7 @@ pub use coordinator::{Coordinator, HOST, Rules};
 pub use failures::Failures;
 pub use messages::*;
 pub use rank_set::RankSet;
+pub use search::Search;
 pub use sight::*;
 pub use watch::Patience;
 

@@ -43,9 +43,11 @@ struct Node {
     charter: Charter,
     connection: Option<usize>,
     last_contact: Option<Instant>,
-    /// Whom to call before the heirs, and whom to give way to.
-    earlier: Vec<usize>,
-    seniors: Vec<usize>,
+    /// Where the job was, or has moved.
+    likeliest: Option<SocketAddr>,
+    /// The latest search for the job, and when that runs out if it still goes on.
+    search: Option<Search>,
+    search_ends: Option<Instant>,
     coordinator: Option<Coordinator>,
     /// The attempt whose ranks run here, and in how many ticks they will have ended.
     ranks: Option<(u32, Option<u32>)>,
@@ -82,7 +84,7 @@ impl World {
     }
 
     fn open(&mut self, agent: usize, coordinator: usize, reports: VecDeque<Report>) {
-        self.nodes[agent].connection = Some(self.connections.len());
+        (self.nodes[agent].connection, self.nodes[agent].search_ends) = (Some(self.connections.len()), None);
         let (orders, is_open, is_closed_well) = (VecDeque::new(), [true; 2], [false; 2]);
         self.connections.push(Connection {
             agent,
@@ -101,12 +103,18 @@ impl World {
     }
 
     fn connect(&mut self, agent: usize, coordinator: usize) {
-        self.nodes[agent].earlier = if coordinator == 0 { vec![0] } else { vec![0, coordinator] };
+        self.nodes[agent].likeliest = Some(address(coordinator));
         self.open(agent, coordinator, [Report::Join(self.offer(agent).into())].into());
     }
 
-    fn answers(&self, caller: usize, other: usize) -> bool {
-        caller != other && self.nodes[other].coordinator.is_some() && self.nodes[other].side == self.nodes[caller].side
+    /// Node 0 is the first coordinator, which all call too.
+    fn senior_that_answers(&self, caller: usize) -> Option<usize> {
+        let seniors = self.nodes[caller].search.as_ref()?.seniors.iter().map(|senior| senior.port().into());
+        [0].into_iter().chain(seniors).find(|&other| {
+            caller != other
+                && self.nodes[other].coordinator.is_some()
+                && self.nodes[other].side == self.nodes[caller].side
+        })
     }
 
     fn report(&mut self, node: usize, report: Report) {
@@ -223,7 +231,7 @@ impl World {
             Order::Restarting(cause) => self.nodes[node].charter.note_restart(&cause),
             Order::Move(senior) => {
                 self.nodes[node].charter.note_move();
-                self.nodes[node].earlier = vec![0, senior.port().into()];
+                self.nodes[node].likeliest = Some(senior);
                 self.leave(node, Duration::ZERO);
             }
             Order::End(_) => self.end_process(node, true),
@@ -261,7 +269,7 @@ impl World {
     }
 
     fn coordinate_once(&mut self, index: usize) {
-        let senior = self.nodes[index].seniors.iter().copied().find(|&other| self.answers(index, other));
+        let senior = self.senior_that_answers(index);
         let coordinator = self.nodes[index].coordinator.as_mut().expect("this node coordinates");
         senior.into_iter().for_each(|senior| coordinator.report(HOST, Report::Senior(address(senior)), self.now));
         coordinator.advance(self.now);
@@ -277,18 +285,23 @@ impl World {
     }
 
     fn look_for_the_job(&mut self, index: usize) {
-        let node = &self.nodes[index];
+        let node = &mut self.nodes[index];
         if !node.charter.job_may_go_on(self.rules.max_restarts) {
             return self.end_process(index, true);
         }
-        let (heirs, may_coordinate) = node.charter.heirs_before(index as u64);
-        let seniors: Vec<usize> =
-            node.earlier.iter().copied().chain(heirs.iter().map(|heir| heir.port().into())).collect();
-        if let Some(&senior) = seniors.iter().find(|&&other| self.answers(index, other)) {
-            self.connect(index, senior);
-        } else if may_coordinate {
-            self.nodes[index].seniors = seniors;
-            self.coordinate(index);
+        if node.search_ends.is_none() {
+            let silence = self.now - node.last_contact.expect("it has had a coordinator");
+            let search = Search::new(index as u64, &node.charter, &self.rules, node.likeliest, silence);
+            (node.search_ends, node.search) = (Some(self.now + search.patience), Some(search));
+        }
+        // What runs out before the next tick does so now.
+        let has_run_out = node.search_ends < Some(self.now + TICK);
+        let takes_over = node.search.as_ref().is_some_and(|search| search.takes_over);
+        match self.senior_that_answers(index) {
+            Some(senior) => self.connect(index, senior),
+            None if has_run_out && takes_over => self.coordinate(index),
+            None if has_run_out => self.end_process(index, true),
+            None => {}
         }
     }
 
