@@ -1,24 +1,31 @@
 //! A job's store, with its check of each caller, beside PyTorch's libuv server.
 //!
-//! Usage: cargo run --release --example store [ROUNDS]. It needs 17,000 open files. The servers take turns, and each
-//! figure is a median.
-//!
-//! No round has finished yet: with no name server at hand, libuv's server can pause for 5 s after every 100 connections.
+//! Usage, as root: cargo run --release --example store -- [--local] [--unchecked] [ROUNDS [SCENARIO...]]. It needs
+//! 17,000 open files. Each figure is a median. The clients are on the job's second node, or with `--local` on the
+//! store's. `--unchecked` lets them in through `--store-allow`, which shows what the check costs.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
 use std::process::{Child, Command, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use nix::sched::{CloneFlags, CpuSet, sched_setaffinity, setns, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
 
 const CLIENTS: usize = 16_000;
 const GLOO_RANKS: usize = 1024;
-const LIBUV: &str = "import os, resource, sys, torch.distributed as dist
-store = dist.TCPStore('127.0.0.1', 0, is_master=True, wait_for_workers=False)
+const HOGS_TIME: Duration = Duration::from_secs(2);
+const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
+const LIBUV: &str = "import os, socket, sys, torch.distributed as dist
+listener = socket.create_server((sys.argv[1], 0))
+address = listener.getsockname()
+store = dist.TCPStore(*address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 print(store.port, os.getpid(), flush=True)
-sys.stdin.read()";
+sys.stdin.read()
+os._exit(0)";
 
 const VALIDATE: [u8; 5] = [0, 0xCE, 0xF7, 0x85, 0x3C];
 const PING: [u8; 5] = [13, 0, 0, 0, 0];
@@ -29,20 +36,103 @@ const CHECK: u8 = 5;
 const WAIT: u8 = 6;
 const MULTI_GET: u8 = 10;
 
+/// What was timed, the server's CPU time and the wall time, in milliseconds.
+type Row = (&'static str, [f64; 2]);
+/// Gives rsrun's rows and libuv's.
+type Scenario = fn(&Nodes) -> [Vec<Row>; 2];
+
+const SERVERS: [fn(&Nodes) -> Server; 2] = [Server::rsrun, Server::libuv];
+const SCENARIOS: [(&str, Scenario); 5] = [
+    ("requests", requests),
+    ("singly", |nodes| SERVERS.map(|start| one_by_one(&start(nodes)))),
+    ("clients", |nodes| SERVERS.map(|start| many_clients(&start(nodes)))),
+    ("gloo", gloo_start),
+    ("hogs", |nodes| SERVERS.map(|start| beside_hogs(&start(nodes)))),
+];
+
+fn has_flag(flag: &str) -> bool {
+    std::env::args().any(|word| word == flag)
+}
+
+/// Two nodes, each a network namespace and a core. New sockets and processes are on the one that was entered last.
+///
+/// They reach no name server, so libuv's server gives up at once on looking up its callers' names.
+struct Nodes([File; 2]);
+
+impl Nodes {
+    fn new() -> Nodes {
+        let nodes = Nodes([(); 2].map(|()| {
+            unshare(CloneFlags::CLONE_NEWNET).expect("this runs as root");
+            File::open("/proc/self/ns/net").unwrap()
+        }));
+        let first = format!("/proc/{}/fd/{}", std::process::id(), nodes.0[0].as_raw_fd());
+        shell(&format!("ip link add eth0 type veth peer name eth0 netns {first}"));
+        for (node, address) in ADDRESSES.iter().enumerate() {
+            nodes.enter(node);
+            // Once half of its ports are taken, `connect` spends longer on finding one than any server on answering.
+            shell(&format!(
+                "ip link set lo up; ip address add {address}/24 dev eth0; ip link set eth0 up
+                 echo 1024 65535 > /proc/sys/net/ipv4/ip_local_port_range"
+            ));
+        }
+        for node in [0, 1] {
+            nodes.enter(node);
+            shell("until ip link show eth0 | grep -q 'state UP'; do sleep 0.1; done");
+        }
+        nodes
+    }
+
+    fn enter(&self, node: usize) {
+        setns(&self.0[node], CloneFlags::CLONE_NEWNET).unwrap();
+        keep_to_core(node);
+    }
+
+    fn start(&self, node: usize, program: &str, arguments: &[&str]) -> Child {
+        self.enter(node);
+        let mut command = Command::new(format!("{}/../../.venv/bin/{program}", env!("CARGO_MANIFEST_DIR")));
+        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.spawn().expect("scripts/install has run")
+    }
+}
+
+fn keep_to_core(core: usize) {
+    let mut cores = CpuSet::new();
+    cores.set(core).and_then(|()| sched_setaffinity(Pid::this(), &cores)).expect("cores 0 and 1 may be used");
+}
+
+fn shell(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
 struct Server {
-    process: Child,
+    /// The first one serves. All end when their input does.
+    processes: Vec<Child>,
     port: u16,
     pid: u32,
 }
 
 impl Server {
-    fn start(program: &str, arguments: &[&str]) -> Server {
-        let mut command = Command::new(format!("{}/../../.venv/bin/{program}", env!("CARGO_MANIFEST_DIR")));
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut process = command.spawn().expect("scripts/install has run");
-        let line = BufReader::new(process.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    fn rsrun(nodes: &Nodes) -> Server {
+        let agent = |node: usize| {
+            let place = ["--nnodes=2", "--master-addr", ADDRESSES[0], "--node-rank", &node.to_string()];
+            let program = ["--no-python", "sh", "-c", "echo $MASTER_PORT $PPID; cat"];
+            let opening = Vec::from_iter(has_flag("--unchecked").then_some("--store-allow=192.0.2.0/24"));
+            nodes.start(node, "rsrun", &[opening.as_slice(), &place, &program].concat())
+        };
+        Server::once_ready(nodes, vec![agent(0), agent(1)])
+    }
+
+    fn libuv(nodes: &Nodes) -> Server {
+        Server::once_ready(nodes, vec![nodes.start(0, "python", &["-c", LIBUV, ADDRESSES[0]])])
+    }
+
+    /// Leaves this process where the clients are.
+    fn once_ready(nodes: &Nodes, mut processes: Vec<Child>) -> Server {
+        nodes.enter(if has_flag("--local") { 0 } else { 1 });
+        keep_to_core(1);
+        let line = BufReader::new(processes[0].stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let (port, pid) = line.split_once(' ').unwrap();
-        Server { process, port: port.parse().unwrap(), pid: pid.parse().unwrap() }
+        Server { processes, port: port.parse().unwrap(), pid: pid.parse().unwrap() }
     }
 
     fn cpu_seconds(&self) -> f64 {
@@ -51,33 +141,37 @@ impl Server {
         times.map(|text| text.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
     }
 
-    /// The server's CPU time and the wall time, in milliseconds.
-    fn time(&self, work: impl FnOnce()) -> [f64; 2] {
+    fn time(&self, name: &'static str, work: impl FnOnce()) -> Row {
         let (cpu, start) = (self.cpu_seconds(), Instant::now());
         work();
         let wall = start.elapsed().as_secs_f64();
-        [(self.cpu_seconds() - cpu) * 1e3, wall * 1e3]
+        (name, [(self.cpu_seconds() - cpu) * 1e3, wall * 1e3])
     }
 
-    fn connect(&self, count: usize) -> Vec<TcpStream> {
+    /// `at_once` clients are waiting for their first reply at a time.
+    fn connect(&self, count: usize, at_once: usize) -> Vec<TcpStream> {
         let open = |_| {
-            let mut client = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+            let mut client = TcpStream::connect((ADDRESSES[0], self.port)).unwrap();
             client.set_nodelay(true).unwrap();
             client.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
             // So that closed clients do not use up the ports.
             socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
             client.write_all(&[VALIDATE, PING].concat()).unwrap();
-            client.read_exact(&mut [0; 4]).unwrap();
             client
         };
-        (0..count).map(open).collect()
+        let group = |_| {
+            let clients: Vec<TcpStream> = (0..at_once).map(open).collect();
+            await_all(&clients, 4);
+            clients
+        };
+        (0..count / at_once).flat_map(group).collect()
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        drop(self.process.stdin.take());
-        self.process.wait().unwrap();
+        self.processes.iter_mut().for_each(|process| drop(process.stdin.take()));
+        self.processes.iter_mut().for_each(|process| drop(process.wait()));
     }
 }
 
@@ -103,84 +197,130 @@ fn ask_all(clients: &[TcpStream], request: &[u8], reply_bytes: usize) {
     await_all(clients, reply_bytes);
 }
 
-fn requests(server: &Server) -> Vec<[f64; 2]> {
-    let clients = server.connect(64);
-    let set = [on_key(SET, "key", &field([7; 64])), PING.into()].concat();
-    let kinds = [(set, 4), (on_key(GET, "key", &[]), 72), (on_key(ADD, "sum", &1i64.to_le_bytes()), 8)];
-    kinds.map(|(request, reply)| server.time(|| (0..1000).for_each(|_| ask_all(&clients, &request, reply)))).into()
+/// Takes turns at each step, because a shared machine's speed drifts within seconds by more than the servers differ.
+fn in_turns(
+    name: &'static str,
+    sides: &[(Server, Vec<TcpStream>); 2],
+    steps: usize,
+    step: impl Fn(usize, &[TcpStream]),
+) -> [Row; 2] {
+    let (before, mut wall) = (sides.each_ref().map(|(server, _)| server.cpu_seconds()), [Duration::ZERO; 2]);
+    for (number, side) in (0..steps).flat_map(|number| [(number, 0), (number, 1)]) {
+        let start = Instant::now();
+        step(number, &sides[side].1);
+        wall[side] += start.elapsed();
+    }
+    [0, 1].map(|side| (name, [(sides[side].0.cpu_seconds() - before[side]) * 1e3, wall[side].as_secs_f64() * 1e3]))
+}
+
+fn both_with_clients(nodes: &Nodes, count: usize) -> [(Server, Vec<TcpStream>); 2] {
+    SERVERS.map(|start| {
+        let server = start(nodes);
+        let clients = server.connect(count, 1);
+        (server, clients)
+    })
+}
+
+fn requests(nodes: &Nodes) -> [Vec<Row>; 2] {
+    let sides = both_with_clients(nodes, 64);
+    let kinds = [
+        ("64,000 SET and PING", [on_key(SET, "key", &field([7; 64])), PING.into()].concat(), 4),
+        ("64,000 GET", on_key(GET, "key", &[]), 72),
+        ("64,000 ADD", on_key(ADD, "sum", &1i64.to_le_bytes()), 8),
+    ];
+    let rows = kinds.map(|(name, request, reply)| {
+        in_turns(name, &sides, 40, |_, clients| (0..25).for_each(|_| ask_all(clients, &request, reply)))
+    });
+    [0, 1].map(|side| rows.map(|pair| pair[side]).into())
+}
+
+/// What one caller waits for when the server has nothing else to do.
+fn one_by_one(server: &Server) -> Vec<Row> {
+    let mut clients = Vec::new();
+    vec![server.time("16,000 connect, one at a time", || clients = server.connect(CLIENTS, 1))]
 }
 
 /// The barrier is the one that every version of PyTorch has: ADD, WAIT, and a SET by the last.
-fn many_clients(server: &Server) -> Vec<[f64; 2]> {
+fn many_clients(server: &Server) -> Vec<Row> {
     let mut clients = Vec::new();
-    let connecting = server.time(|| clients = server.connect(CLIENTS));
-    let barrier = server.time(|| {
+    let together = server.time("16,000 connect, 100 at a time", || clients = server.connect(CLIENTS, 100));
+    let barrier = server.time("their barrier", || {
         ask_all(&clients, &on_key(ADD, "arrived", &1i64.to_le_bytes()), 8);
         ask_all(&clients, &on_list(WAIT, "open", 1), 0);
         ask_all(&clients[..1], &on_key(SET, "open", &field("1")), 0);
-        await_all(&clients[1..], 1);
+        await_all(&clients, 1);
     });
-    vec![connecting, barrier]
+    vec![together, barrier]
 }
 
-/// Each rank publishes its address, and then waits for, checks and gets each other's.
-fn gloo_start(server: &Server) -> Vec<[f64; 2]> {
-    let (clients, key) = (server.connect(GLOO_RANKS), |rank: usize| format!("/default_pg/0//cpu//0/{rank}"));
-    vec![server.time(|| {
-        (0..GLOO_RANKS).for_each(|rank| ask_all(&clients[rank..=rank], &on_key(SET, &key(rank), &field([7; 184])), 0));
-        for key in (0..GLOO_RANKS).map(key) {
-            ask_all(&clients, &on_list(WAIT, &key, 1), 1);
-            ask_all(&clients, &on_list(CHECK, &key, 1), 1);
-            ask_all(&clients, &on_key(GET, &key, &[]), 192);
-        }
-    })]
+/// Each rank publishes its address, which all wait for, check and get.
+fn gloo_start(nodes: &Nodes) -> [Vec<Row>; 2] {
+    let rows =
+        in_turns("gloo's start, 1,024 ranks", &both_with_clients(nodes, GLOO_RANKS), GLOO_RANKS, |rank, clients| {
+            let key = format!("/default_pg/0//cpu//0/{rank}");
+            ask_all(&clients[rank..=rank], &on_key(SET, &key, &field([7; 184])), 0);
+            ask_all(clients, &on_list(WAIT, &key, 1), 1);
+            ask_all(clients, &on_list(CHECK, &key, 1), 1);
+            ask_all(clients, &on_key(GET, &key, &[]), 192);
+        });
+    rows.map(|row| vec![row])
 }
 
 /// The slowest of another client's pings, while one sends the longest lists and one never reads its replies.
-fn beside_hogs(server: &Server) -> Vec<[f64; 2]> {
-    let (clients, has_ended) = (server.connect(3), AtomicBool::new(false));
-    ask_all(&clients[..1], &[on_key(SET, "large", &field(vec![7; 8 << 20])), PING.into()].concat(), 4);
-    let slowest = std::thread::scope(|scope| {
+fn beside_hogs(server: &Server) -> Vec<Row> {
+    let clients = server.connect(3, 1);
+    let values = [on_key(SET, "key", &field([7; 64])), on_key(SET, "large", &field(vec![7; 8 << 20])), PING.into()];
+    ask_all(&clients[..1], &values.concat(), 4);
+    std::thread::scope(|scope| {
         scope.spawn(|| {
-            ask_all(&clients[0..1], &on_key(GET, "large", &[]).repeat(100), 0);
-            while !has_ended.load(Ordering::Relaxed) {
-                ask_all(&clients[1..2], &on_list(MULTI_GET, "key", 100_000), 100_000 * 72);
-            }
+            let (mut hog, list, mut reply) = (&clients[1], on_list(MULTI_GET, "key", 100_000), vec![0; 100_000 * 72]);
+            ask_all(&clients[..1], &on_key(GET, "large", &[]).repeat(100), 0);
+            while hog.write_all(&list).and_then(|()| hog.read_exact(&mut reply)).is_ok() {}
         });
-        let pings = (0..200).map(|_| {
-            std::thread::sleep(Duration::from_millis(5));
-            server.time(|| ask_all(&clients[2..], &PING, 4))
-        });
-        let slowest = pings.max_by(|a, b| a[1].total_cmp(&b[1]));
-        has_ended.store(true, Ordering::Relaxed);
-        slowest
-    });
-    slowest.into_iter().collect()
+        let (start, mut pings) = (Instant::now(), Vec::new());
+        while start.elapsed() < HOGS_TIME {
+            pings.push(server.time("slowest ping beside two hogs", || ask_all(&clients[2..], &PING, 4)));
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        clients[1].shutdown(Shutdown::Both).unwrap();
+        pings.into_iter().max_by(|(_, a), (_, b)| a[1].total_cmp(&b[1])).into_iter().collect()
+    })
 }
 
-fn main() {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    let starts =
-        [("rsrun", &["--no-python", "sh", "-c", "echo $MASTER_PORT $PPID; cat"][..]), ("python", &["-c", LIBUV])];
-    let run_all = |(program, arguments)| {
-        let server = Server::start(program, arguments);
-        [requests, many_clients, gloo_start, beside_hogs].map(|scenario| scenario(&server)).concat()
-    };
-    let count = std::env::args().nth(1).map_or(1, |count| count.parse().expect("a number of rounds"));
-    let rounds: Vec<_> = (0..count).map(|_| starts.map(run_all)).collect();
-    println!("{:34} {:>30} {:>30}", "", "CPU ms: rsrun, libuv, ratio", "wall ms: rsrun, libuv, ratio");
-    let names = ["64,000 SET and PING", "64,000 GET", "64,000 ADD", "16,000 clients connect", "their barrier"];
-    for (row, name) in names.iter().chain(&["gloo's start, 1,024 ranks", "slowest ping beside two hogs"]).enumerate() {
+fn print_medians(rounds: &[[Vec<Row>; 2]]) {
+    for (row, (name, _)) in rounds[0][0].iter().enumerate() {
         let median = |server: usize, clock: usize| {
-            let mut times: Vec<f64> = rounds.iter().map(|round| round[server][row][clock]).collect();
+            let mut times: Vec<f64> = rounds.iter().map(|round| round[server][row].1[clock]).collect();
             times.sort_by(f64::total_cmp);
-            times[count / 2]
+            times[times.len() / 2]
         };
         let columns = [0, 1].map(|clock| {
             let (ours, theirs) = (median(0, clock), median(1, clock));
             format!("{ours:12.0} {theirs:9.0} {:7.2}", theirs / ours)
         });
         println!("{name:34} {}", columns.join(" "));
+    }
+}
+
+fn main() {
+    let words: Vec<String> =
+        std::env::args().skip(1).filter(|word| word != "--local" && word != "--unchecked").collect();
+    let count = words.first().map_or(1, |count| count.parse().expect("a number of rounds"));
+    let find = |name: &String| {
+        *SCENARIOS.iter().find(|(its, _)| its == name).expect("requests, singly, clients, gloo or hogs")
+    };
+    let chosen = if words.len() > 1 { words[1..].iter().map(find).collect() } else { SCENARIOS.to_vec() };
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let nodes = Nodes::new();
+    println!("{:34} {:>30} {:>30}", "", "CPU ms: rsrun, libuv, ratio", "wall ms: rsrun, libuv, ratio");
+    for (name, scenario) in chosen {
+        let round = |number| {
+            let rows = scenario(&nodes);
+            let times = rows.each_ref().map(|rows| Vec::from_iter(rows.iter().map(|(_, times)| times)));
+            eprintln!("{name}, round {number}: rsrun {:.0?}, libuv {:.0?}", times[0], times[1]);
+            rows
+        };
+        print_medians(&Vec::from_iter((1..=count).map(round)));
     }
 }

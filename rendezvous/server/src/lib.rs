@@ -2,7 +2,7 @@
 //!
 //! One port serves both the store and the coordinator, because a job is often allowed only the one that its
 //! user named. The first byte of a connection says which is wanted.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod control;
 mod coordinator;

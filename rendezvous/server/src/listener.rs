@@ -2,9 +2,11 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
-use socket2::{Domain, Socket, Type};
+use nix::libc;
+use socket2::{Domain, SockRef, Socket, Type};
 use tokio::net::{TcpListener, TcpStream};
 
 /// How long to pause when `accept` fails, which it keeps doing while descriptors are short.
@@ -40,6 +42,17 @@ impl Listener {
 
     pub fn address(&self) -> SocketAddr {
         self.0.local_addr().expect("a listening socket has an address")
+    }
+
+    /// Saves a wake-up and a packet for each caller: it is accepted once its request is there, and the reply
+    /// acknowledges that. One that stays silent is accepted after a second.
+    #[allow(unsafe_code)]
+    pub(crate) fn expect_callers_to_speak_first(&self) {
+        let _ = SockRef::from(&self.0).set_tcp_quickack(false);
+        let (descriptor, seconds): (_, libc::c_int) = (self.0.as_raw_fd(), 1);
+        let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
+        // SAFETY: the kernel reads `length` bytes of `seconds`.
+        unsafe { libc::setsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, length) };
     }
 
     pub(crate) async fn accept(&self) -> (TcpStream, SocketAddr) {

@@ -91,6 +91,7 @@ impl Server {
 
     fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
         let (state, gate) = (self.state.clone(), self.gate.clone());
+        listener.expect_callers_to_speak_first();
         async move {
             loop {
                 tokio::spawn(route(listener.accept().await, state.clone(), gate.clone()));

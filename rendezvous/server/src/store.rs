@@ -1,15 +1,17 @@
 //! Serves one store to many connections.
 
-use std::collections::HashMap;
+use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use rsrun_proto::job::StoreSighting;
 use rsrun_proto::store::{ClientId, Decoder, Replies, Store, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::Notify;
 
 #[derive(Clone, Default)]
 pub struct SharedStore(Arc<Mutex<State>>);
@@ -17,33 +19,58 @@ pub struct SharedStore(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     store: Store,
-    clients: HashMap<ClientId, Client>,
-    clients_seen: ClientId,
+    /// By descriptor.
+    clients: Vec<Option<Client>>,
     closed: bool,
 }
 
 struct Client {
-    waker: Arc<Notify>,
+    waker: Waker,
     address: SocketAddr,
-    last_served: Instant,
+    blocked_at: Instant,
+}
+
+struct Conversation {
+    client: ClientId,
+    stream: TcpStream,
+    decoder: Decoder,
+    replies: Replies,
+}
+
+/// Why a conversation ends.
+enum End {
+    Closed,
+    Violated(Violation),
 }
 
 impl State {
+    fn client(&mut self, id: ClientId) -> &mut Client {
+        self.clients[id].as_mut().expect("the store knows only connected clients")
+    }
+
     fn group_waits(&self) -> impl Iterator<Item = (&Client, Option<Duration>)> {
-        let waited = |id, client: &Client| self.store.awaits_a_group(id).then(|| client.last_served.elapsed());
-        self.clients.iter().map(move |(&id, client)| (client, waited(id, client)))
+        let waited = |id, client: &Client| self.store.awaits_a_group(id).then(|| client.blocked_at.elapsed());
+        let clients = self.clients.iter().enumerate().filter_map(|(id, client)| Some((id, client.as_ref()?)));
+        clients.map(move |(id, client)| (client, waited(id, client)))
     }
 
     /// Serves the requests that have arrived, until their replies need sending.
-    fn serve(&mut self, client: ClientId, decoder: &mut Decoder, replies: &mut Replies) -> Result<(), Violation> {
-        self.store.collect_release(client, replies);
-        while !replies.is_full()
-            && let Some(request) = decoder.next_request()?
-        {
-            self.store.serve(client, request, replies)?;
-            self.store.newly_released().for_each(|released| self.clients[&released].waker.notify_one());
+    fn serve(&mut self, Conversation { client, decoder, replies, .. }: &mut Conversation) -> Result<(), End> {
+        if self.closed {
+            return Err(End::Closed);
         }
-        self.clients.entry(client).and_modify(|client| client.last_served = Instant::now());
+        self.store.collect_release(*client, replies);
+        while !replies.is_full()
+            && let Some(request) = decoder.next_request().map_err(End::Violated)?
+        {
+            self.store.serve(*client, request, replies).map_err(End::Violated)?;
+            for released in self.store.newly_released() {
+                self.clients[released].iter().for_each(|released| released.waker.wake_by_ref());
+            }
+            if self.store.is_blocked(*client) {
+                self.client(*client).blocked_at = Instant::now();
+            }
+        }
         Ok(())
     }
 }
@@ -52,7 +79,7 @@ impl SharedStore {
     pub(crate) fn close(&self) {
         let mut state = self.0.lock().unwrap();
         state.closed = true;
-        state.clients.values().for_each(|client| client.waker.notify_one());
+        state.clients.iter().flatten().for_each(|client| client.waker.wake_by_ref());
     }
 
     /// How long the first client has been waiting for other ranks to set up a process group.
@@ -66,51 +93,54 @@ impl SharedStore {
         StoreSighting { clients: clients.collect(), published: state.store.published_addresses() }
     }
 
-    pub(crate) async fn serve(&self, mut stream: TcpStream, address: SocketAddr) {
-        let waker = Arc::new(Notify::new());
-        let client = {
-            let mut state = self.0.lock().unwrap();
-            state.clients_seen += 1;
-            let client = state.clients_seen;
-            state.clients.insert(client, Client { waker: waker.clone(), address, last_served: Instant::now() });
-            client
+    /// This must stay in one task, which the store wakes when the client's wait has ended.
+    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr) {
+        let (client, waker) = (stream.as_raw_fd() as ClientId, poll_fn(|task| Poll::Ready(task.waker().clone())).await);
+        {
+            let clients = &mut self.0.lock().unwrap().clients;
+            clients.resize_with(clients.len().max(client + 1), || None);
+            clients[client] = Some(Client { waker, address, blocked_at: Instant::now() });
+        }
+        let mut conversation =
+            Conversation { client, stream, decoder: Decoder::default(), replies: Replies::default() };
+        let end = loop {
+            let outcome = poll_fn(|task| self.poll_replies(&mut conversation, task)).await;
+            conversation.send_replies().await;
+            if let Err(end) = outcome {
+                break end;
+            }
         };
-        self.converse(client, &mut stream, &waker).await;
+        if let End::Violated(violation) = end {
+            let _ = conversation.stream.write_all(violation.farewell()).await;
+        }
         let mut state = self.0.lock().unwrap();
         state.store.disconnect(client);
-        state.clients.remove(&client);
+        state.clients[client] = None;
     }
 
-    async fn converse(&self, client: ClientId, stream: &mut TcpStream, waker: &Notify) {
-        let (mut decoder, mut replies) = (Decoder::default(), Replies::default());
+    /// Reads and serves until the client is owed something.
+    fn poll_replies(&self, conversation: &mut Conversation, task: &mut Context) -> Poll<Result<(), End>> {
+        let mut state = self.0.lock().unwrap();
         loop {
-            let outcome = {
-                let mut state = self.0.lock().unwrap();
-                if state.closed {
-                    return;
-                }
-                state.serve(client, &mut decoder, &mut replies)
-            };
-            let more_to_serve = replies.is_full();
-            // Nothing is read while a write is blocked, which bounds what a client that never reads can queue.
-            while let batch = replies.take_batch()
-                && !batch.is_empty()
-            {
-                if stream.write_all(&batch).await.is_err() {
-                    // The client has gone, but the writes that it sent before still count.
-                    replies = Replies::default();
-                }
+            state.serve(conversation)?;
+            if !conversation.replies.is_empty() {
+                return Poll::Ready(Ok(()));
             }
-            if let Err(violation) = outcome {
-                let _ = stream.write_all(violation.farewell()).await;
-                return;
+            let read = pin!(conversation.stream.read_buf(conversation.decoder.input())).poll(task);
+            if !matches!(ready!(read), Ok(1..)) {
+                return Poll::Ready(Err(End::Closed));
             }
-            if !more_to_serve {
-                tokio::select! {
-                    biased;
-                    () = waker.notified() => {}
-                    read = stream.read_buf(decoder.input()) => if !matches!(read, Ok(1..)) { return },
-                }
+        }
+    }
+}
+
+impl Conversation {
+    /// Nothing is read while a write is blocked, which bounds what a client that never reads can queue.
+    async fn send_replies(&mut self) {
+        while !self.replies.is_empty() {
+            if self.stream.write_all(&self.replies.take_batch()).await.is_err() {
+                // The client has gone, but the writes that it sent before still count.
+                self.replies = Replies::default();
             }
         }
     }

@@ -14,8 +14,8 @@ pub use replies::Replies;
 pub use state::Store;
 pub use wire::{Decoder, Request};
 
-/// Names one connection for as long as it is open.
-pub type ClientId = u64;
+/// Names one connection for as long as it is open. It indexes tables, so it must be small, like a descriptor.
+pub type ClientId = usize;
 type Key = Arc<[u8]>;
 /// Shared, so that a reply which waits for a slow reader holds no copy.
 type Value = Arc<Vec<u8>>;

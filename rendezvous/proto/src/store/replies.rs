@@ -6,6 +6,8 @@ use super::Value;
 
 /// Longer values are referred to, not copied, so a short request cannot make the server allocate much.
 const COPY_LIMIT: usize = 64;
+/// Most replies fit in this much. It is allocated at once, because growing takes the allocator's slow path.
+const FIRST_ROOM: usize = 512;
 const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
@@ -18,6 +20,10 @@ pub struct Replies {
 }
 
 impl Replies {
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.tail.is_empty()
+    }
+
     /// Whether to send what is here before serving another request.
     pub fn is_full(&self) -> bool {
         !self.queue.is_empty() || self.tail.len() >= BATCH_BYTES
@@ -42,6 +48,9 @@ impl Replies {
     }
 
     pub(super) fn raw(&mut self, bytes: &[u8]) {
+        if self.is_empty() {
+            self.tail = Vec::with_capacity(FIRST_ROOM);
+        }
         self.tail.extend_from_slice(bytes);
     }
 
@@ -56,8 +65,9 @@ impl Replies {
 
     /// A missing value is sent as an empty one.
     pub(super) fn value(&mut self, value: Option<&Value>) {
+        let copy_limit = if self.is_empty() { FIRST_ROOM - size_of::<i64>() } else { COPY_LIMIT };
         match value {
-            Some(value) if value.len() > COPY_LIMIT => {
+            Some(value) if value.len() > copy_limit => {
                 self.integer(value.len() as i64);
                 self.queue.push_back((std::mem::take(&mut self.tail), value.clone()));
             }

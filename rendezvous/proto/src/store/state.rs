@@ -77,6 +77,10 @@ impl Store {
         self.waits.cancel(client);
     }
 
+    pub fn is_blocked(&self, client: ClientId) -> bool {
+        self.waits.awaited_by(client).next().is_some()
+    }
+
     /// Whether the client is blocked on a key that PyTorch uses to set up a process group.
     pub fn awaits_a_group(&self, client: ClientId) -> bool {
         self.waits.awaited_by(client).any(|key| group_keys::is_of_a_group(key))
@@ -115,9 +119,9 @@ impl Store {
     }
 
     fn add(&mut self, key: &Key, amount: i64) -> Result<i64, Violation> {
-        let before = self.values.get(key).map_or(Some(0), |text| leading_integer(text));
-        let sum = before.ok_or(Violation::NotANumber)?.wrapping_add(amount);
-        self.values.insert(key.clone(), sum.to_string().into_bytes().into());
+        let text = self.values.entry(key.clone()).or_insert_with(|| vec![b'0'].into());
+        let sum = leading_integer(text).ok_or(Violation::NotANumber)?.wrapping_add(amount);
+        *text = sum.to_string().into_bytes().into();
         Ok(sum)
     }
 

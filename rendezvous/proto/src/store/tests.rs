@@ -141,11 +141,11 @@ proptest! {
 
     #[test]
     fn no_bytes_make_the_store_panic(
-        pieces in prop::collection::vec((0..3u64, 0..20u8, prop::collection::vec(0..4u8, 0..3), any::<u8>()), 0..60),
+        pieces in prop::collection::vec((0..3usize, 0..20u8, prop::collection::vec(0..4u8, 0..3), any::<u8>()), 0..60),
     ) {
         let (mut store, mut decoders) = (Store::default(), [(); 3].map(|()| Decoder::default()));
         for (client, code, words, noise) in pieces {
-            let decoder = &mut decoders[client as usize];
+            let decoder = &mut decoders[client];
             if noise < 60 {
                 *decoder = Decoder::default();
                 store.disconnect(client);

@@ -21,10 +21,9 @@ struct Wait {
 
 #[derive(Default)]
 pub struct Waits {
-    by_client: HashMap<ClientId, Wait>,
+    /// A wait without keys has ended, and its client has not been told.
+    by_client: Vec<Option<Wait>>,
     by_key: HashMap<(Event, Key), BTreeSet<(i64, ClientId)>>,
-    /// Clients whose wait has ended and who have not been told.
-    released: HashSet<ClientId>,
     newly_released: Vec<ClientId>,
 }
 
@@ -33,12 +32,12 @@ impl Waits {
         for key in &keys {
             self.by_key.entry((event, key.clone())).or_default().insert((position, client));
         }
-        self.by_client.insert(client, Wait { event, position, keys });
+        self.by_client.resize_with(self.by_client.len().max(client + 1), || None);
+        self.by_client[client] = Some(Wait { event, position, keys });
     }
 
     pub fn cancel(&mut self, client: ClientId) {
-        self.released.remove(&client);
-        let Some(wait) = self.by_client.remove(&client) else { return };
+        let Some(wait) = self.by_client.get_mut(client).and_then(Option::take) else { return };
         for key in wait.keys {
             let index = (wait.event, key);
             let line = self.by_key.get_mut(&index).expect("every awaited key is indexed");
@@ -57,11 +56,9 @@ impl Waits {
             && admit(position)
         {
             line.pop_first();
-            let wait = self.by_client.get_mut(&client).expect("every indexed client waits");
+            let wait = self.by_client[client].as_mut().expect("every indexed client waits");
             wait.keys.remove(key);
             if wait.keys.is_empty() {
-                self.by_client.remove(&client);
-                self.released.insert(client);
                 self.newly_released.push(client);
             }
         }
@@ -71,11 +68,11 @@ impl Waits {
     }
 
     pub fn awaited_by(&self, client: ClientId) -> impl Iterator<Item = &Key> {
-        self.by_client.get(&client).into_iter().flat_map(|wait| &wait.keys)
+        self.by_client.get(client).into_iter().flatten().flat_map(|wait| &wait.keys)
     }
 
     pub fn take_release(&mut self, client: ClientId) -> bool {
-        self.released.remove(&client)
+        self.by_client.get_mut(client).and_then(|wait| wait.take_if(|wait| wait.keys.is_empty())).is_some()
     }
 
     pub fn newly_released(&mut self) -> impl Iterator<Item = ClientId> {

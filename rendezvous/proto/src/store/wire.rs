@@ -71,6 +71,9 @@ impl Decoder {
 
     /// The next complete request, if there is one.
     pub fn next_request(&mut self) -> Result<Option<Request>, Violation> {
+        if self.input.is_empty() {
+            return Ok(None);
+        }
         match self.decode() {
             Ok(request) => Ok(Some(request)),
             Err(Stop::Incomplete) => Ok(None),
