@@ -17,6 +17,9 @@ pub const FEWEST_LATE_CALLS: usize = 5;
 /// A rank is judged without its longest delays, which may be a checkpoint or a compilation.
 const FORGIVEN_DELAYS: usize = 2;
 const LEAST_SHARE_OF_RUN: f64 = 0.05;
+/// A busy machine's scheduler can hold one rank back for a second or two, so a short run needs a larger share.
+const LEAST_COST: f64 = 1e9;
+const ENOUGH_SHARE_OF_RUN: f64 = 1.0 / 3.0;
 const LEAST_TIMES_THE_TYPICAL_RANK: f64 = 4.0;
 
 #[derive(Clone, Default)]
@@ -181,7 +184,8 @@ fn stragglers(ranks: &[Tally], span: f64) -> Vec<usize> {
     if totals.is_empty() {
         return Vec::new();
     }
-    let least = (LEAST_SHARE_OF_RUN * span).max(LEAST_TIMES_THE_TYPICAL_RANK * median(&mut totals));
+    let material = LEAST_COST.clamp(LEAST_SHARE_OF_RUN * span, ENOUGH_SHARE_OF_RUN * span);
+    let least = material.max(LEAST_TIMES_THE_TYPICAL_RANK * median(&mut totals));
     let stands_out = |tally: &Tally| tally.delays.len() >= FEWEST_LATE_CALLS && tally.lasting_total() >= least;
     let mut named: Vec<usize> = (0..ranks.len()).filter(|&rank| stands_out(&ranks[rank])).collect();
     named.sort_by_cached_key(|&rank| Reverse(ranks[rank].total() as u64));

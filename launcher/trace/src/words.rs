@@ -93,7 +93,7 @@ impl Author<'_> {
             return Answer::unknown(format!("Only {judged} after start-up can be compared between ranks."));
         }
         if stragglers.is_empty() {
-            return Answer::healthy(format!("No rank keeps the others waiting again and again, in {judged}."));
+            return Answer::healthy(format!("No rank keeps the others waiting much and often, in {judged}."));
         }
         let habit = |&rank: &usize| {
             let tally = &lateness.ranks[rank];

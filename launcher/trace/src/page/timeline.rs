@@ -44,7 +44,9 @@ fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, c
     let (rows, length) = (Rows::new(trace), (time.end - time.start).max(1) as f64);
     let column_of = |at: u64| (at.clamp(time.start, time.end) - time.start) as f64 / length * columns as f64;
     let mut inside = vec![Coverage::new(columns); rows.count];
-    let mut late = inside.clone();
+    let (mut late, mut emphasis) = (inside.clone(), vec![1.0; trace.ranks.len()]);
+    // A straggler must show even where its delays are a small part of each column.
+    lateness.stragglers.iter().for_each(|&rank| emphasis[rank] = 5.0);
     for (call, &delay) in calls.all.iter().zip(&lateness.delays) {
         let (begin, end) = (call.record.begin, if call.is_unfinished { trace.time.end } else { call.record.end });
         let row = rows.of(call.rank);
@@ -53,7 +55,7 @@ fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, c
             let end = if begin == end { column_of(begin) + 1.0 } else { column_of(end) };
             inside[row].add(column_of(begin)..end, 1.0 / rows.ranks(row).len() as f64);
         }
-        late[row].add(column_of(begin.saturating_sub(delay))..column_of(begin), 1.0);
+        late[row].add(column_of(begin.saturating_sub(delay))..column_of(begin), emphasis[call.rank]);
     }
 
     let row_height = (256 / rows.count).clamp(4, 16);

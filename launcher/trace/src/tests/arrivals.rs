@@ -25,10 +25,10 @@ fn ranks_that_are_late_together_cost_once() {
 #[test]
 fn noise_start_up_checkpoints_and_trifles_name_no_one() {
     let delays: [fn(usize, usize) -> u64; 4] = [
-        |step, rank| random((step, rank), 30 * MS),
+        |step, rank| random((step, rank), 3000 * MS),
         |step, rank| only(rank == 1 && step < 5, 900 * MS),
         |step, rank| only(rank == 0, if step % 40 == 39 { 900 * MS } else { only(step % 10 == 0, MS) }),
-        |step, rank| only(rank == 1 && step % 10 == 0, 3 * MS),
+        |step, rank| 900 * MS + only(rank == 1 && step % 2 == 0, 40 * MS),
     ];
     for delay in delays {
         assert_says(&Job::new(3, 2).train(100, delay).summary(), &[HEALTHY]);
@@ -36,11 +36,18 @@ fn noise_start_up_checkpoints_and_trifles_name_no_one() {
 }
 
 #[test]
+fn a_small_delay_takes_a_longer_run_to_be_named() {
+    let summary = |steps| Job::new(3, 1).train(steps, |_, rank| only(rank == 1, 3 * MS)).summary();
+    assert_says(&summary(100), &[HEALTHY]);
+    assert_says(&summary(400), &["rank 1 (node2) arrives late"]);
+}
+
+#[test]
 fn a_delay_within_the_clocks_error_names_no_one() {
     let summary =
-        |clock_error| Job { clock_error, ..Job::new(3, 1) }.train(50, |_, rank| only(rank == 1, 5 * MS)).summary();
+        |clock_error| Job { clock_error, ..Job::new(3, 1) }.train(50, |_, rank| only(rank == 1, 9 * MS)).summary();
     assert_says(&summary(MS), &["rank 1 (node2) arrives late"]);
-    assert_says(&summary(3 * MS), &[HEALTHY]);
+    assert_says(&summary(5 * MS), &[HEALTHY]);
 }
 
 #[test]
