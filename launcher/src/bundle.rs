@@ -33,6 +33,7 @@ static FILES: &[(&str, &[u8])] = &[
     python_file!("_rsrun/executor.py"),
     python_file!("_rsrun/gloo_calls.py"),
     python_file!("_rsrun/operations.py"),
+    python_file!("_rsrun/own_address.py"),
     python_file!("_rsrun/preload.py"),
     python_file!("_rsrun/program.py"),
     python_file!("_rsrun/records.py"),

@@ -226,7 +226,7 @@ fn variable(Setting { name, value, source }: Setting, meeting: &Meeting, nodes: 
         Meeting::ThroughHead { port } | Meeting::ThroughPmi { port, .. } => (None, *port),
     };
     let value = match source.as_str() {
-        FROM_STORE if name == "MASTER_ADDR" => host,
+        FROM_STORE if name.ends_with("MASTER_ADDR") => host,
         FROM_STORE => (port != 0).then(|| port.to_string()),
         FROM_LOGS => None,
         FROM_NETWORK if nodes > 1 => None,

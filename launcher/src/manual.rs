@@ -38,6 +38,7 @@ const RANKS_VARIABLES: &[(&str, &str)] = &[
     ("RSRUN_ADDRESS", "The node's address on the chosen network, where the library listens"),
     ("RSRUN_AGENT", "How the start-up hook and the library reach the rank's agent"),
     ("RSRUN_ALGO, RSRUN_COMM, RSRUN_TRACE", "`--algo`, `--comm` and `--trace`, for the library"),
+    ("RSRUN_MASTER_ADDR, RSRUN_MASTER_PORT", "Where the store is, in case the program overwrites the originals"),
 ];
 
 const EXIT_CODES: &[(&str, &str)] = &[

@@ -68,6 +68,11 @@ class TorchWatcher:
             from _rsrun.shim import serve_cupy
 
             serve_cupy(os.path.dirname(path[0]))
+        # torchrun's, which `accelerate launch` uses too.
+        if name == "torch.distributed.launcher":
+            from _rsrun.own_address import stand_back
+
+            stand_back()
         if name != "torch" or self.searching:
             return None
         import importlib.util
@@ -83,6 +88,7 @@ class TorchWatcher:
 
             # Programs also look for torch without importing it, so nothing happens until here.
             def load_with_rsrun(module: ModuleType) -> None:
+                from _rsrun.own_address import guide_rendezvous
                 from _rsrun.registration import register_backend
                 from _rsrun.shim import serve_nccl
 
@@ -93,6 +99,7 @@ class TorchWatcher:
                 serve_nccl(os.path.join(directory, "lib", "libtorch_cuda.so"))
                 load(module)
                 register_backend(module)
+                guide_rendezvous()
                 self.whereabouts.stage = "Imported"
 
             loader.exec_module = load_with_rsrun  # type: ignore[method-assign]

@@ -146,6 +146,9 @@ impl Environment<'_> {
             self.put_first("PYTHONPATH", self.bundle, "rsrun's start-up hook"),
             Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
+            // For the start-up hook, since programs overwrite the originals.
+            Setting::new("RSRUN_MASTER_ADDR", self.store_host, FROM_STORE),
+            Setting::new("RSRUN_MASTER_PORT", self.assignment.store_port.to_string(), FROM_STORE),
         ];
         settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
         settings.extend(crate::algo::setting(&self.options.algo));
