@@ -11,7 +11,7 @@ SELF_PORTRAIT = """
 import atexit, json, os, signal, subprocess, sys
 import __main__, library
 atexit.register(print, "exit handler", os.environ["RANK"], file=sys.stderr)
-changing = ("RSRUN_AGENT", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
+changing = ("RSRUN_AGENT", "MASTER_PORT", "RSRUN_MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
 print(json.dumps({
     "rank": os.environ["RANK"],
     "argv": sys.argv,
@@ -71,7 +71,7 @@ def test_a_failure_looks_the_same_and_a_restart_imports_nothing(job, tmp_path):
     ("library", "reason"),
     [
         ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "a thread"),
-        ("import os; rank = os.getenv('LOCAL_RANK')", "an import has read LOCAL_RANK"),
+        ("import os; rank = os.getenv('LOCAL_RANK')", "importing library has read LOCAL_RANK"),
     ],
 )
 def test_an_import_that_cannot_be_shared(job, library, reason):
@@ -79,6 +79,17 @@ def test_an_import_that_cannot_be_shared(job, library, reason):
     result, _ = job(program, "--preload=library", "program.py", library=library)
     assert lines(result.stdout) == ["0", "1"]
     assert re.search(f"the ranks start normally: .*{reason}", result.stderr)
+
+
+def test_what_an_import_has_made_is_finalised_at_exit(job):
+    library = (
+        "import os\n"
+        "class Cycle:\n"
+        "    def __del__(self, write=os.write): write(1, b'finalised\\n')\n"
+        "cycle = Cycle(); cycle.itself = cycle"
+    )
+    result, imports = job("import library", "--preload=library", "program.py", library=library)
+    assert (imports, result.stdout) == (1, "finalised\n" * 2)
 
 
 def test_a_module_that_does_not_exist(job):

@@ -7,6 +7,7 @@ id, or with the reason why ranks must start normally.
 from __future__ import annotations
 
 import array
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -35,12 +36,16 @@ def main() -> None:
     obstacle = program.prepare(arguments)
     # Imports make little garbage, and collections take an eighth of their time.
     gc.disable()
-    with noting_variables() as read:
-        for module in [] if obstacle else modules:
-            importlib.import_module(module.strip())
+    readers: dict[bytes, str] = {}
+    for module in [] if obstacle else map(str.strip, modules):
+        with noting_variables() as read:
+            importlib.import_module(module)
+        readers = {**dict.fromkeys(read, module), **readers}
     # Otherwise each rank's first collection would copy the memory that it shares with the others.
     gc.freeze()
     gc.enable()
+    # What is frozen is never finalised, and libraries report it as leaked.
+    atexit.register(gc.unfreeze)
     obstacle = obstacle or obstacle_to_forking()
     # Slurm may send these to every process of the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
@@ -55,8 +60,9 @@ def main() -> None:
         request, streams = receive(agent)
         its_variables = {bytes(name): bytes(value) for name, value in request["variables"]}
         changed = {name for name in variables.keys() | its_variables if variables.get(name) != its_variables.get(name)}
-        if changed & read:
-            agent.sendall(b"an import has read %s, which is not the same for every rank\n" % min(changed & read))
+        if name := min(changed & readers.keys(), default=None):
+            reader = readers[name].encode()
+            agent.sendall(b"importing %s has read %s, which is not the same for every rank\n" % (reader, name))
         elif not fork():
             break
         elif request["is_last"]:
@@ -150,6 +156,9 @@ def fork() -> int:
 
 def skip_native_destructors() -> None:
     """The whole job waits for a failed rank, and torch's take most of that time. Python still ends as usual."""
+    # So does a collection of all that was imported. But without it, Triton prints a page about leaks.
+    if "triton" not in sys.modules:
+        atexit.unregister(gc.unfreeze)
     libc = ctypes.CDLL(None)
     # The later one runs first.
     libc.on_exit(libc._exit, None)
