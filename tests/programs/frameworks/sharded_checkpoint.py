@@ -24,8 +24,10 @@ else:
     dcp.save_state_dict(saved, dcp.FileSystemWriter(directory))
     dcp.load_state_dict(loaded, dcp.FileSystemReader(directory))
 
-columns = [torch.empty_like(loaded["matrix"].to_local()) for _ in range(dist.get_world_size())]
-dist.all_gather(columns, loaded["matrix"].to_local())
+# Kept in a variable: torch 2.1 can deadlock if gloo's thread frees a tensor while the group is being destroyed.
+own = loaded["matrix"].to_local()
+columns = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+dist.all_gather(columns, own)
 assert torch.equal(torch.cat(columns, dim=1), matrix)
 if dist.get_rank() == 0:
     torch.save(torch.cat(columns, dim=1), sys.argv[1])
