@@ -8,6 +8,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,18 @@ def test_a_table_stacks_and_json_of_a_waiting_job():
     assert re.search(r"\n\nrank 1 \S+ is asleep\n(    faulty.py.*\n){3}rank 0", text), text
     ranks = [(rank["rank"], rank["state"], rank["call"], rank["collectives"]) for rank in status["ranks"]]
     assert (status["version"], ranks) == (1, [(0, "waiting", "all_reduce", 4), (1, "asleep", None, 3)])
+
+
+@pytest.mark.parametrize("comm", ["bundled", "auto"])
+def test_a_straggler_is_named_on_our_library_and_on_stock_gloo(comm):
+    program = [PROGRAMS / "uneven_steps.py", "--steps=9999", "--late-rank=1", "--delay=0.7"]
+    # The shorter notice makes the patrols quicker, and with them the glimpses of gloo.
+    with started(RSRUN, "--nproc-per-node=2", f"--comm={comm}", "--wait-notice=1", *program) as job:
+        said = ""
+        while "straggler" not in said:
+            time.sleep(0.5)
+            said = rsrun("status", job.pid, code=None).stdout
+    assert re.search(r"\nrank 1 \S+ is a straggler: for \d+% of the last \d+ s the others waited", said), said
 
 
 def test_from_any_node_and_from_the_login_node(cluster):

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rsrun_proto::job::*;
 
-use super::diagnose;
+use super::{diagnose, ranks, stragglers};
 use crate::verdict;
 
 fn waiting_in(call: Call) -> RankSighting {
@@ -114,4 +114,26 @@ proptest! {
         let report = report(&snapshot(ranks));
         prop_assert!(report.lines().count() <= 20 && report.lines().all(|line| line.len() < 400), "{report}");
     }
+}
+
+/// Each rank has waited for so many of each half's 4,000 ms.
+fn stragglers_among(waited: &[[u32; 2]], waits: u32, glimpses: Option<u32>) -> Vec<u32> {
+    let rank = |halves: &[u32; 2]| {
+        let halves = halves.map(|waited| Stretch { milliseconds: 4000, waited, waits });
+        RankSighting { paces: vec![Pace { halves, glimpses }], ..RankSighting::default() }
+    };
+    stragglers::find(&ranks::all(&snapshot(waited.iter().map(rank).collect()))).map_or(Vec::new(), |found| found.ranks)
+}
+
+#[test]
+fn a_straggler_keeps_the_others_waiting_much_often_and_throughout() {
+    let one_late = [[2000, 2100], [100, 50], [1900, 2000]];
+    assert_eq!(stragglers_among(&one_late, 20, None), [1]);
+    assert_eq!(stragglers_among(&[[0, 0], [2000, 2000], [0, 0], [2000, 2000]], 20, None), [0, 2]);
+    let nobody: [u32; 0] = [];
+    assert_eq!(stragglers_among(&[[3000, 3100], [2700, 2900], [3200, 2800]], 20, None), nobody, "a slow network");
+    assert_eq!(stragglers_among(&[[0, 0], [4000, 100], [4000, 100]], 20, None), nobody, "a slow start");
+    assert_eq!(stragglers_among(&one_late, 1, None), nobody, "one checkpoint");
+    assert_eq!(stragglers_among(&one_late, 4, Some(8)), nobody, "too few glimpses");
+    assert_eq!(stragglers_among(&one_late, 30, Some(60)), [1]);
 }

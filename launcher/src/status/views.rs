@@ -6,7 +6,7 @@ use rsrun_proto::job::{Condition, Snapshot, Stage, Status};
 use serde_json::{Value, json};
 
 use crate::cli::StatusOptions;
-use crate::diagnosis::ranks::{self, Rank, fold, frame_text, numbers_and_hosts};
+use crate::diagnosis::ranks::{self, Rank, fold, frame_text, named, numbers_and_hosts};
 use crate::diagnosis::{diagnose, stacks, stragglers, waits};
 use crate::verdict;
 
@@ -15,6 +15,7 @@ const JSON_VERSION: u32 = 1;
 const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 /// A larger job's ranks are folded by what they do, and the rarest are shown.
 const MAX_ROWS: usize = 16;
+const MAX_LIBRARIES: usize = 3;
 const GRID_COLUMNS: usize = 64;
 const MAX_GRID_ROWS: usize = 16;
 
@@ -63,6 +64,7 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
     let culprits = wait.as_ref().and_then(|_| waits::follow(&ranks)).map(|chain| chain.roots).unwrap_or_default();
     lines.extend(wait);
     lines.extend(stragglers::find(&ranks).map(|stragglers| stragglers.line));
+    lines.extend(libraries(&ranks));
     let sections = [
         options.watch.then(|| grid(&ranks)),
         Some(table(&ranks)),
@@ -70,6 +72,13 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
     ];
     lines.extend(sections.into_iter().flatten().flat_map(|section| [String::new()].into_iter().chain(section)));
     lines
+}
+
+/// A line for each library that serves NCCL calls.
+fn libraries(ranks: &[Rank]) -> Vec<String> {
+    let library = |rank: &Rank| rank.seen?.library.clone();
+    let line = |group: &Vec<&Rank>| Some(format!("NCCL calls of {} go to {}", named(group), library(group[0])?));
+    fold(ranks, library).iter().filter_map(line).take(MAX_LIBRARIES).collect()
 }
 
 fn table(ranks: &[Rank]) -> Vec<String> {
