@@ -1,4 +1,4 @@
-"""Compiles cuda/ to kernels.ptx with NVRTC 12.2, whose output every driver from 535 on accepts.
+"""Compiles cuda/ to ptx/ with NVRTC 12.2, whose output every driver from 535 on accepts.
 
 Usage: compile.py [--check]. It needs the packages in requirements.txt beside it, and no GPU.
 """
@@ -10,7 +10,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
-SOURCE = "".join(f'#include "{name}.cuh"\n' for name in ["small", "large", "step", "exchange"]).encode()
+# The driver compiles a whole module when it is loaded, so what few jobs need has one of its own.
+MODULES = {"collectives": ["small", "large", "step", "exchange"], "plan": ["plan"], "marks": ["marks"]}
 OPTIONS = [
     "--gpu-architecture=compute_70",
     "--std=c++17",
@@ -23,10 +24,11 @@ OPTIONS = [
 ]
 
 
-def compile_ptx() -> bytes:
+def compile_ptx(headers: list[str]) -> bytes:
+    source = "".join(f'#include "{name}.cuh"\n' for name in headers).encode()
     nvrtc = ctypes.CDLL(str(NVIDIA / "cuda_nvrtc/lib/libnvrtc.so.12"))
     program = ctypes.c_void_p()
-    nvrtc.nvrtcCreateProgram(ctypes.byref(program), SOURCE, b"kernels.cu", 0, None, None)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, b"kernels.cu", 0, None, None)
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()
@@ -42,8 +44,9 @@ def compile_ptx() -> bytes:
 
 
 if __name__ == "__main__":
-    target = HERE / "kernels.ptx"
-    if sys.argv[1:] != ["--check"]:
-        target.write_bytes(compile_ptx())
-    elif target.read_bytes() != compile_ptx():
-        sys.exit(f"{target} does not match its sources; run {sys.argv[0]}")
+    for module, headers in MODULES.items():
+        target = HERE / f"ptx/{module}.ptx"
+        if sys.argv[1:] != ["--check"]:
+            target.write_bytes(compile_ptx(headers))
+        elif target.read_bytes() != compile_ptx(headers):
+            sys.exit(f"{target} does not match its sources; run {sys.argv[0]}")

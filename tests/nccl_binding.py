@@ -128,13 +128,15 @@ def reduced(inputs, operator):
     return total.to(dtype)
 
 
-def check_every_collective(group, seed, counts):
+def check_every_collective(group, seed, counts, in_any_order=False):
     """With a random count, operator, root and placement. Nothing around an output may change."""
     rng, ranks, code = random.Random(seed), len(group.comms), seed % len(TYPES)
     count, operator, root = rng.choice(counts), rng.randrange(5), rng.randrange(ranks)
     in_place, margins = rng.random() < 0.5, [rng.choice([16, 16, 17, 18]) for _ in range(ranks)]
     torch.manual_seed(seed)
     inputs = torch.randn(ranks, ranks, count, device=group.device) * 3
+    # Small whole numbers give the same result in any order, if it is rounded only once.
+    inputs = inputs.round() if in_any_order else inputs
     inputs = (inputs if TYPES[code].is_signed else inputs.abs()).to(TYPES[code])
     totals = reduced(inputs, operator)
 

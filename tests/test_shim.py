@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import PROGRAMS, RSRUN, finish, rsrun, run, shell, started, wait_until
+from trace_files import read_trace
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 # Two nodes with two ranks each, which `--comm auto` leaves to NVIDIA's library.
@@ -42,6 +43,13 @@ def test_auto_forwards_a_job_that_nvidias_library_must_serve_better(built):
     forwarded = rsrun("--no-python", *LARGE_JOB, built / "client", env=NO_GPU).stdout
     assert "all-reduce" in forwarded
     assert forwarded.replace("rsrun: NCCL 2.99.1: ", "") == run(built / "client").stdout
+
+
+def test_a_forwarded_call_is_traced_whole(built, tmp_path):
+    rsrun("--trace", tmp_path, "--no-python", *LARGE_JOB, built / "client", env=NO_GPU)
+    (rank,) = read_trace(tmp_path)
+    (call,) = rank.having(kind="ended")
+    assert call[1:8] == (1, 3, "ended", "all_reduce", "forwarded", 4, 20) and call.communicator != 0
 
 
 def test_auto_keeps_a_job_that_was_tuned_and_reports_a_bad_table(built, tmp_path):
@@ -115,6 +123,7 @@ def test_status_shows_the_library_that_a_native_rank_has_checked_in_with(built, 
     with started(RSRUN, *shell(script), env=NO_GPU) as job:
         wait_until((tmp_path / "ran").exists, "the program has run")
         (rank,) = json.loads(rsrun("status", job.pid, "--json").stdout)["ranks"]
+        assert ") go to NCCL 2.99.1: " in rsrun("status", job.pid).stdout
         job.terminate()
         finish(job, None)
     assert rank["nccl"].startswith("NCCL 2.99.1: ")

@@ -80,11 +80,19 @@ struct Total {
     memcpy(words, elements, sizeof(elements));
   }
 
-  __device__ void absorb(Operator op, bool first, const Word* words) {
+  __device__ static void widen(const Word* words, Wide* value) {
     T elements[N];
     memcpy(elements, words, sizeof(elements));
-    Wide value[N];
     each([&](int i) { value[i] = Wide(elements[i]); });
+  }
+
+  __device__ void absorb(Operator op, bool first, const Word* words) {
+    Wide value[N];
+    widen(words, value);
+    combine(op, first, value);
+  }
+
+  __device__ void combine(Operator op, bool first, const Wide* value) {
     if (first) {
       each([&](int i) { total[i] = value[i]; });
     } else if (op == SUM || op == AVERAGE) {

@@ -37,7 +37,7 @@ struct Collective {
   __device__ bool receives(u32 who) const { return receivers >> who & 1; }
   __device__ bool reduces() const { return output_stride == 0 && senders & (senders - 1); }
 };
-static_assert(sizeof(Collective) == 384, "src/cuda.rs asserts the same size");
+static_assert(sizeof(Collective) == 440, "src/cuda.rs asserts the same size");
 
 constexpr u32 PACKETS_OFFSET = MAX_BLOCKS * MAX_RANKS * sizeof(u64);
 
@@ -99,7 +99,7 @@ __device__ inline bool enter(const Collective& c, u32& call) {
 
 // Awaits the first `PACKETS` of a peer's header. One that is in another call may never send more than the signature.
 template <int PACKETS>
-__device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Packet (&header)[PACKETS]) {
+__device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Packet (&header)[PACKETS], Period* waiting) {
   const Packet* slot = packet_slot(c, c.rank, peer, call);
   const bool arrived = await(c.watch, [&] {
     bool whole = true;
@@ -108,7 +108,20 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
 #pragma unroll
     for (int i = 0; i < PACKETS; i++) whole &= header[i].is_of(call);
     return whole || (header[SIGNATURE].is_of(call) && header[SIGNATURE].data() != c.signature) ? 0 : 1u << peer;
-  });
+  }, waiting);
   const u64 theirs = header[SIGNATURE].data();
   return arrived && (theirs == c.signature || disagree(c.watch, peer, c.signature, theirs));
+}
+
+// For the warp that has timed the call. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the
+// ranks `share` the work, each then hands out its part of the result.
+__device__ __noinline__ void record_call(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
+  const u32 peer = threadIdx.x;
+  const auto between = [&](u32 from, u32 to, u64 part_of_from, u64 part_of_to) {
+    return c.sends(from) * (share || c.receives(to)) * part_of_to + (share && c.receives(to)) * part_of_from;
+  };
+  stopwatch.sent[peer] = between(c.rank, peer, own, theirs);
+  stopwatch.received[peer] = between(peer, c.rank, theirs, own);
+  stopwatch.write(c.watch.trace, c.reduces());
+  if (peer == 0) close_call(c.watch.trace);
 }

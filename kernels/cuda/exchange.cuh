@@ -10,18 +10,9 @@
 constexpr int EXCHANGE_THREADS = 256;
 constexpr int MAX_MESSAGES = 112;
 constexpr int LANES = 16;
-constexpr u64 LANE_BYTES = 128 << 10;
 constexpr u64 MESSAGE_SIGNATURE = 15ull << 60;
 
-// A message's pieces take the lanes in turn. Each lane has a slot in the receiver's inbox, and a flag on each side.
-struct Channel {
-  u8* lanes;
-  Flag* awaited;
-  Flag* signalled;
-  u32 peer;
-  u32 sends;
-};
-
+// Its pieces take the channel's lanes in turn.
 struct Message {
   u8* buffer;
   u64 channel : 8, bytes : 56;
@@ -34,7 +25,26 @@ struct Exchange {
   Channel channels[2 * MAX_RANKS];
   Message messages[MAX_MESSAGES];
 };
-static_assert(sizeof(Exchange) == 3880, "src/cuda.rs asserts the same size");
+static_assert(sizeof(Exchange) == 3936, "src/cuda.rs asserts the same size");
+
+// Each message is recorded as a call of its own.
+struct MessageTimer {
+  u32 call;
+  u64 bytes, began;
+  Period waiting;
+
+  __device__ __noinline__ void begin(const Trace& trace, u64 length) {
+    *this = {atomicAdd(&trace.journal->messages, 1) + 1, length, now()};
+    record(trace, BEGAN, call, trace.ranks, bytes, {began, began, 0});
+  }
+
+  __device__ __noinline__ void end(const Trace& trace, const Channel& channel) const {
+    const Period whole = since(began);
+    if (waiting.end) record(trace, WAIT, call, channel.peer, 0, waiting);
+    record(trace, channel.sends ? SEND : RECEIVE, call, channel.peer, bytes, {began, whole.end, whole.busy - waiting.busy});
+    record(trace, ENDED, call, trace.ranks, bytes, whole);
+  }
+};
 
 // The two sides may have different numbers of blocks, which must divide LANES: the first piece that has not arrived
 // is always the next one of some block on each side.
@@ -42,14 +52,18 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4)
     rsrun_exchange(const __grid_constant__ Exchange exchange) {
   if (__syncthreads_or(exchange.watch.state->dead)) return;
   const Channel& channel = exchange.channels[blockIdx.y];
+  __shared__ MessageTimer timer;
+  const bool is_timer = exchange.watch.trace.is_on() && blockIdx.x == 0 && threadIdx.x == 0;
   for (u64 index = 0; index < exchange.message_count; index++) {
     const Message message = exchange.messages[index];
     if (message.channel != blockIdx.y) continue;
     const u64 signature = MESSAGE_SIGNATURE | message.bytes, end = min(u64(message.bytes), exchange.last_byte);
+    if (is_timer) timer.begin(exchange.watch.trace, end - exchange.first_byte);
     for (u64 start = exchange.first_byte + blockIdx.x * LANE_BYTES; start < end; start += gridDim.x * LANE_BYTES) {
       const u32 lane = start / LANE_BYTES % LANES, bytes = min(LANE_BYTES, end - start);
       const u64 expected = channel.sends ? NO_SIGNATURE : signature;
-      const bool fine = threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected);
+      Period* waiting = is_timer ? &timer.waiting : nullptr;
+      const bool fine = threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected, waiting);
       if (!__syncthreads_and(fine)) return;
       u8 *slot = channel.lanes + lane * LANE_BYTES, *piece = message.buffer + start;
       const u8* from = channel.sends ? piece : slot;
@@ -62,5 +76,6 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4)
         hand_over(channel.awaited + lane, channel.signalled + lane, signature, channel.sends ? bytes : 0);
       }
     }
+    if (is_timer) timer.end(exchange.watch.trace, channel);
   }
 }

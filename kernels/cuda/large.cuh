@@ -132,6 +132,7 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
 struct Barrier {
   const Collective& c;
   u64 passed;
+  Period* waiting;
 
   __device__ bool is_peer() const { return lane() < c.ranks && lane() != c.rank; }
   __device__ u64* flag(u32 owner, u32 writer) const {
@@ -144,14 +145,14 @@ struct Barrier {
   }
 
   __device__ bool wait() const {
-    return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); });
+    return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); }, waiting);
   }
 };
 
 // Learns the buffers of this thread's rank. The fence and the acquire make what earlier kernels wrote to them visible,
 // and keep this call's writes behind those kernels' reads. The inboxes need neither: a header comes from a rank whose
 // last kernel has ended, so its loads from them have returned, and its stores were released by a barrier.
-__device__ inline bool exchange_headers(const Large& large, u32 call, u64& input, u64& output) {
+__device__ inline bool exchange_headers(const Large& large, u32 call, u64& input, u64& output, Period* waiting) {
   const Collective& c = large.collective;
   const u32 peer = lane();
   input = large.offers[peer].input;
@@ -165,7 +166,7 @@ __device__ inline bool exchange_headers(const Large& large, u32 call, u64& input
     put(header + SIGNATURE, c.signature, call);
   }
   Packet header[3];
-  if (!await_header(c, peer, call, header)) return false;
+  if (!await_header(c, peer, call, header, waiting)) return false;
   input = header[INPUT].data();
   output = header[OUTPUT].data();
   if (input != UNREACHABLE) acquire(&packet_slot(c, c.rank, peer, call)[SIGNATURE].low);
@@ -185,12 +186,19 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
   const Collective& c = large.collective;
   await_earlier_kernels();
   const bool plans = threadIdx.x < WARP;
-  Barrier barrier = {c, c.watch.state->barriers[blockIdx.x]};
+  __shared__ Stopwatch stopwatch;
+  const bool is_first = blockIdx.x == 0 && threadIdx.x == 0, times = c.watch.trace.is_on() && blockIdx.x == 0 && plans;
+  Barrier barrier = {c, c.watch.state->barriers[blockIdx.x], times ? &stopwatch.waiting[lane()] : nullptr};
   u32 call;
   if (!enter(c, call)) return;
+  if (times) stopwatch.reset();
+  if (times && is_first) open_call(c.watch.trace);
 
   u64 input = 0, output = 0;
-  if (!__syncthreads_and(!plans || exchange_headers(large, call, input, output))) return withdraw_header(c, call);
+  const u64 arrived = now();
+  const bool agreed = !plans || exchange_headers(large, call, input, output, barrier.waiting);
+  if (!__syncthreads_and(agreed)) return withdraw_header(c, call);
+  if (is_first) tally(c.watch.trace, now() - arrived);
   const bool direct = __syncthreads_and(input != UNREACHABLE);
   const u64 stride = u64(gridDim.x) * c.chunk_bytes;
   const int chunks = (part_of(c, 0).bytes + stride - 1) / stride;
@@ -205,8 +213,14 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
       if (step > first) fine = barrier.wait();
     }
     if (!__syncthreads_and(fine)) return;
+    // One pass sends, receives and reduces for all peers.
+    if (times && is_first) stopwatch.receiving.begin = now();
     perform(work, c.arithmetic, direct ? blockIdx.x : 0, direct ? gridDim.x : 1, &taken);
     __syncthreads();
+    if (times && is_first) {
+      stopwatch.sending.add(stopwatch.receiving.begin, now());
+      stopwatch.receiving = stopwatch.sending;
+    }
   }
   if (!plans) return;
   // The buffers are the program's again once no peer reads or writes them.
@@ -215,4 +229,5 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
     barrier.wait();
   }
   if (threadIdx.x == 0) c.watch.state->barriers[blockIdx.x] = barrier.passed;
+  if (times) record_call(c, stopwatch, part_of(c, c.rank).bytes, part_of(c, lane()).bytes, c.pattern == SHARES);
 }

@@ -5,16 +5,7 @@
 // are cumulative: what happened before the barrier is visible to whoever has seen the flag.
 #pragma once
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
-
-constexpr int WARP = 32;
-constexpr u32 WHOLE_WARP = ~0u;
-// One warp has a thread for each rank.
-constexpr int MAX_RANKS = WARP;
-constexpr int MAX_BLOCKS = 64;
+#include "trace.cuh"
 
 __device__ inline u32 acquire(const u32* flag) {
   u32 value;
@@ -66,6 +57,7 @@ static_assert(sizeof(State) == 784, "src/cuda.rs has the same size");
 struct Watch {
   Status* status;
   State* state;
+  Trace trace;
 };
 
 // Reads of host memory go over the bus one at a time, so a waiting thread makes one about every millisecond.
@@ -74,10 +66,12 @@ constexpr long long CYCLES_BETWEEN_LOOKS = 1 << 20;
 // Spins until `missing()` gives no rank's bit, and returns false if the communicator is aborted first. A failure is
 // reported to the host, but does not end the wait: the program would go on with an output that is not valid.
 template <typename Missing>
-__device__ inline bool await(const Watch& watch, Missing missing) {
+__device__ inline bool await(const Watch& watch, Missing missing, Period* waiting = nullptr) {
+  WaitTimer timer = {waiting};
   u32 gone = 0;
   long long looked = clock64();
   while (const u32 peers = missing()) {
+    timer.tick();
     if (clock64() - looked < CYCLES_BETWEEN_LOOKS) continue;
     if (acquire(&watch.status->aborted)) {
       watch.state->dead = 1;

@@ -47,7 +47,8 @@ __device__ inline u64 fold_words(const Arithmetic& arithmetic, const u64* words,
 }
 
 // Fills in the words of the peers that send.
-__device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u64* words) {
+__device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u64* words, Stopwatch* stopwatch) {
+  const u64 began = stopwatch ? now() : 0;
   const Packet* first = packet_slot(c, c.rank, 0, call) + HEADER_PACKETS + index;
   for (u32 base = 0; base < c.ranks; base += BATCH) {
     u32 missing = (c.senders & ~(1u << c.rank)) >> base & ((1 << BATCH) - 1);
@@ -62,6 +63,7 @@ __device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u
         if (missing >> i & 1 && seen[i].is_of(call)) {
           words[base + i] = seen[i].data();
           missing ^= 1 << i;
+          if (stopwatch) stopwatch->waiting[base + i].add(began, now());
         }
       }
       return missing << base;
@@ -90,6 +92,18 @@ __device__ inline void load_words(const Collective& c, u32 index, u64* words) {
   }
 }
 
+// For one warp.
+__device__ inline void compare_headers(const Collective& c, u32 call) {
+  const u32 peer = threadIdx.x;
+  const bool is_peer = peer < c.ranks && peer != c.rank;
+  if (is_peer) put(packet_slot(c, peer, c.rank, call) + SIGNATURE, c.signature, call);
+  const u64 began = now();
+  Packet header[1];
+  if (is_peer) await_header(c, peer, call, header, nullptr);
+  __syncwarp();
+  if (peer == 0) tally(c.watch.trace, now() - began);
+}
+
 extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const __grid_constant__ Collective c) {
   u64 words[MAX_RANKS];
   const u32 count = (c.bytes + 7) / 8;
@@ -103,14 +117,17 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
   u32 call;
   if (!enter(c, call)) return;
   if (blockIdx.x == 0) {
-    const u32 peer = threadIdx.x;
-    if (peer >= c.ranks || peer == c.rank) return;
-    put(packet_slot(c, peer, c.rank, call) + SIGNATURE, c.signature, call);
-    Packet header[1];
-    await_header(c, peer, call, header);
+    if (threadIdx.x < WARP) compare_headers(c, call);
     return;
   }
+  // The first word of each pass stands for all.
+  __shared__ Stopwatch shared_stopwatch;
+  const bool times = c.watch.trace.is_on() && blockIdx.x == 1 && threadIdx.x < WARP;
+  if (times) shared_stopwatch.reset();
+  Stopwatch* stopwatch = times && threadIdx.x == 0 ? &shared_stopwatch : nullptr;
+  if (stopwatch) open_call(c.watch.trace);
   for (const u32 start = index; index < count; index += (gridDim.x - 1) * SMALL_THREADS) {
+    u64 began = stopwatch ? now() : 0;
     if (sends) {
       if (index != start) load_words(c, index, words);
       const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
@@ -120,16 +137,20 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
         put(packet_slot(c, peer, c.rank, call) + HEADER_PACKETS + index, words[c.input_stride ? peer : c.rank], call);
       }
     }
+    if (stopwatch) stopwatch->sending.add(began, now());
     if (!c.receives(c.rank)) continue;
-    if (!receive_words(c, call, index, words)) return;
+    if (!receive_words(c, call, index, words, stopwatch)) return;
+    if (stopwatch) began = now();
     const u32 bytes = min(8ull, c.bytes - 8 * index);
     if (c.reduces()) {
       store_word(c.output + 8 * index, fold_words(c.arithmetic, words, c.ranks), bytes);
-      continue;
+    } else {
+      for (u32 senders = c.senders; senders; senders &= senders - 1) {
+        const u32 sender = __ffs(senders) - 1;
+        store_word(c.output + sender * c.output_stride + 8 * index, words[sender], bytes);
+      }
     }
-    for (u32 senders = c.senders; senders; senders &= senders - 1) {
-      const u32 sender = __ffs(senders) - 1;
-      store_word(c.output + sender * c.output_stride + 8 * index, words[sender], bytes);
-    }
+    if (stopwatch) stopwatch->receiving.add(began, now());
   }
+  if (times) record_call(c, shared_stopwatch, c.bytes, c.bytes, false);
 }

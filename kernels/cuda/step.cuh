@@ -12,16 +12,43 @@ struct Step {
   Arithmetic arithmetic;
   u64 expected;   // the signature on each awaited flag
   u64 announced;  // the signature for each signalled flag
+  u32 opens, closes;  // the call
   struct {
     Flag* awaited;  // null at the rank itself, and past the last
     Flag* signalled;
-    u64 bytes;
+    u64 sent, received;  // in bytes
   } peers[MAX_RANKS];
   Work work;
 };
-static_assert(sizeof(Step) == 2904, "src/cuda.rs asserts the same size");
+static_assert(sizeof(Step) == 3224, "src/cuda.rs asserts the same size");
 
 enum Gate : u32 { UNDECIDED, OPEN, SHUT };
+
+// The stream's wait shows as the time between two steps of a call.
+__device__ inline void note_beginning(const Step& step) {
+  const Trace& trace = step.watch.trace;
+  if (!trace.ring) return;
+  if (step.opens && trace.is_on()) open_call(trace);
+  const u64 time = trace.journal->step_began = now();
+  if (!step.opens) tally(trace, time - trace.journal->step_ended);
+}
+
+// For the first warp. A stream waits for all peers at once, so each gets the whole wait.
+__device__ inline void note_end(const Step& step) {
+  __shared__ Stopwatch stopwatch;
+  const Trace& trace = step.watch.trace;
+  if (trace.is_on()) {
+    const u64 began = __ldcg(&trace.journal->step_began);
+    stopwatch.reset();
+    if (threadIdx.x == 0) stopwatch.sending = stopwatch.receiving = since(began);
+    if (!step.opens) stopwatch.waiting[threadIdx.x].add(__ldcg(&trace.journal->step_ended), began);
+    stopwatch.sent[threadIdx.x] = step.peers[threadIdx.x].sent;
+    stopwatch.received[threadIdx.x] = step.peers[threadIdx.x].received;
+    stopwatch.write(trace, step.work.fold.bytes);
+    if (threadIdx.x == 0 && step.closes) close_call(trace);
+  }
+  if (threadIdx.x == 0 && trace.ring) trace.journal->step_ended = now();
+}
 
 // Only the first block to start reads the flags in host memory, and tells the others through device memory. Once the
 // gate is SHUT it stays so, for later kernels too.
@@ -34,6 +61,7 @@ __device__ inline bool begin(const Step& step) {
       fine = await_flag(step.watch, threadIdx.x, step.peers[threadIdx.x].awaited, step.expected);
     }
     fine = __syncthreads_and(fine);
+    if (threadIdx.x == 0 && fine) note_beginning(step);
     if (threadIdx.x == 0) release(&state.gate, fine ? OPEN : SHUT);
   } else if (threadIdx.x == 0) {
     u32 gate;
@@ -58,7 +86,8 @@ __device__ inline void end(const Step& step) {
   }
   if (__syncthreads_or(last) && threadIdx.x < MAX_RANKS) {
     const auto& peer = step.peers[threadIdx.x];
-    if (peer.awaited) hand_over(peer.awaited, peer.signalled, step.announced, peer.bytes);
+    if (peer.awaited) hand_over(peer.awaited, peer.signalled, step.announced, peer.sent);
+    note_end(step);
   }
 }
 

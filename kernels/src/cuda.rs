@@ -2,8 +2,10 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-/// Made from `cuda/` by `compile.py`, and ended by a NUL. The driver compiles it for the GPU at hand.
-pub static PTX: &str = concat!(include_str!("../kernels.ptx"), "\0");
+// Made from `cuda/` by `compile.py`, and each ended by a NUL. The driver compiles them for the GPU at hand.
+pub static COLLECTIVES_PTX: &str = concat!(include_str!("../ptx/collectives.ptx"), "\0");
+pub static PLAN_PTX: &str = concat!(include_str!("../ptx/plan.ptx"), "\0");
+pub static MARKS_PTX: &str = concat!(include_str!("../ptx/marks.ptx"), "\0");
 
 pub const MAX_RANKS: usize = 32;
 pub const MAX_BLOCKS: usize = 64;
@@ -11,6 +13,9 @@ pub const WORK_THREADS: usize = 512;
 pub const SMALL_THREADS: usize = 256;
 pub const EXCHANGE_THREADS: usize = 256;
 pub const STATE_BYTES: usize = 784;
+/// The counters fit in as many.
+pub const JOURNAL_BYTES: usize = 32;
+pub const SCRATCH_BYTES: usize = 1 << 20;
 pub const MAX_MESSAGES: usize = 112;
 pub const LANES: usize = 16;
 pub const LANE_BYTES: usize = 128 << 10;
@@ -57,6 +62,30 @@ pub struct Flag {
 pub struct Watch {
     pub status: Address,
     pub state: Address,
+    pub trace: Trace,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Trace {
+    pub ring: Address,
+    pub counters: Address,
+    pub journal: Address,
+    pub communicator: u64,
+    pub bytes: u64,
+    pub slots: u32,
+    pub member: u32,
+    pub ranks: u32,
+    pub operation: u16,
+    pub venue: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub trace: Trace,
+    pub calls: u32,
+    pub weight: u32,
 }
 
 #[repr(C)]
@@ -101,7 +130,8 @@ pub struct Work {
 pub struct Peer {
     pub awaited: Address,
     pub signalled: Address,
-    pub bytes: u64,
+    pub sent: u64,
+    pub received: u64,
 }
 
 #[repr(C)]
@@ -110,6 +140,8 @@ pub struct Step {
     pub arithmetic: Arithmetic,
     pub expected: u64,
     pub announced: u64,
+    pub opens: u32,
+    pub closes: u32,
     pub peers: [Peer; MAX_RANKS],
     pub work: Work,
 }
@@ -185,7 +217,65 @@ pub struct Exchange {
     pub messages: [Message; MAX_MESSAGES],
 }
 
-const _: () = assert!(
-    size_of::<Step>() == 2904 && size_of::<Collective>() == 384 && size_of::<Exchange>() == 3880,
-    "cuda/ asserts the same sizes"
-);
+#[repr(u8)]
+#[derive(Clone, Copy)]
+pub enum Place {
+    Input,
+    Output,
+    Scratch,
+    ToPeer,
+    FromPeer,
+}
+
+#[repr(C, align(8))]
+#[derive(Clone, Copy)]
+pub struct Operand {
+    pub index: u32,
+    pub place: Place,
+    pub peer: u8,
+    pub is_wide: bool,
+    pub padding: u8,
+}
+
+#[repr(C)]
+pub struct Move {
+    pub into: Operand,
+    pub first_source: u32,
+    pub source_count: u32,
+}
+
+#[repr(C)]
+pub struct Half {
+    pub first_move: u32,
+    pub move_count: u32,
+    pub sends: u32,
+    pub reduces: u32,
+    pub messages: [u32; MAX_RANKS],
+}
+
+#[repr(C)]
+pub struct Plan {
+    pub watch: Watch,
+    pub arithmetic: Arithmetic,
+    pub signature: u64,
+    pub input: Address,
+    pub output: Address,
+    pub scratch: Address,
+    /// The halves, the moves and the sources.
+    pub tables: [Address; 3],
+    pub chunk: u64,
+    pub slice: u32,
+    pub size: u32,
+    pub wide_size: u32,
+    pub half_count: u32,
+    pub ranks: u32,
+    pub partial_chunks: u32,
+    pub staged_chunks: u32,
+    pub scales: u32,
+    pub from: [Channel; MAX_RANKS],
+    pub to: [Channel; MAX_RANKS],
+}
+
+// cuda/ asserts the same sizes.
+const _: () = assert!(size_of::<Step>() == 3224 && size_of::<Collective>() == 440 && size_of::<Exchange>() == 3936);
+const _: () = assert!(size_of::<Plan>() == 2240 && size_of::<Half>() == 144 && size_of::<Mark>() == 64);

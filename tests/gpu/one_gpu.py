@@ -13,11 +13,18 @@ NCCL = Path(os.environ["NCCL_HOME"]).absolute() / "lib/libnccl.so.2"
 RECENT_NCCL = {"RSRUN_NCCL_LIBRARY": NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": 1}
 # What ranks with a GPU each do. On one GPU it is right too, but slow.
 SPINNING = {"RSRUN_GPU_WAIT": "kernel"}
+THREAD_PATHS = {"direct": {}, "staged": {"RSRUN_GPU_DIRECT": 0}, "stream_waits": {"RSRUN_GPU_WAIT": "stream"}}
 os.environ["PYTHON_EXEC"] = sys.executable
 
 
 def on_one_gpu(ranks, *program, **options):
     return rsrun("--share-gpus", "--nproc-per-node", ranks, *program, **options)
+
+
+def as_threads(cases, *flags, env):
+    # Ranks whose streams shared a hardware queue would wait for each other.
+    env = {"CUDA_DEVICE_MAX_CONNECTIONS": 32, "PYTHONPATH": HERE.parent, **env}
+    return rsrun("--comm=bundled", *flags, HERE / "threads.py", *cases.split(), env=env)
 
 
 def said(result, prefix):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import rsrun
+from harness import ROOT, rsrun
 from one_gpu import NCCL, RECENT_NCCL, SPINNING, library_path
 
 BUILD = Path(os.environ["NCCL_TESTS"]).absolute()
@@ -14,10 +14,10 @@ DETAILS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "/dev/stderr"}
 ONCE = "-n 1 -w 0 -c 1 -T 100".split()
 
 
-def check(program, ranks, flags, env, comm="bundled", under=(), first_on_path=()):
+def check(program, ranks, flags, env, comm="bundled", under=(), first_on_path=(), launch=()):
     env = {"NCCL_TESTS_DEVICE": 0, **DETAILS, **library_path(*first_on_path, NCCL.parent), **env}
     command = ["mpiexec", "-n", ranks, *under, BUILD / f"{program}_perf", *ONCE, *flags.split()]
-    result = rsrun(f"--comm={comm}", "--no-python", *command, env=env)
+    result = rsrun(f"--comm={comm}", *launch, "--no-python", *command, env=env)
     rows = [line.split() for line in result.stdout.splitlines() if re.match(r" +\d+ +\d+ +[a-z]", line)]
     assert rows and all(row[-5] == "0" and row[-1] in ("0", "N/A") for row in rows), result.stdout
     assert "Out of bounds values : 0 OK" in result.stdout
@@ -69,6 +69,14 @@ def test_memcheck(program, flags, env):
         program, 2, f"-b 2002 -e 3M -f 1100 {flags}", env, under=["compute-sanitizer", "--tool=memcheck"]
     )
     assert result.stdout.count("ERROR SUMMARY: 0 errors") == 2, result.stdout
+
+
+def test_memcheck_of_an_algorithm_file_under_a_trace(tmp_path):
+    launch = ["--algo", ROOT / "examples/algorithms/allreduce-ring.xml", "--trace", tmp_path]
+    flags, under = "-b 2004 -e 3M -f 1100 -u 1 -d half", ["compute-sanitizer", "--tool=memcheck"]
+    result = check_ours("all_reduce", 3, flags, SPINNING, under=under, launch=launch)
+    assert "with the algorithm file ring" in result.stderr
+    assert result.stdout.count("ERROR SUMMARY: 0 errors") == 3, result.stdout
 
 
 def test_a_native_program_is_forwarded_when_the_links_fail(lossy_driver):

@@ -1,5 +1,6 @@
 """Programs whose ranks share one process, and so run on the GPU at the same time. It runs the one that is named."""
 
+import os
 import sys
 import threading
 import time
@@ -136,6 +137,50 @@ def graphs():
     assert holds(small, 2**9) and holds(large, 8) and holds(passed, 8)
 
 
+def algorithm_files():
+    ranks, counts = int(os.environ["RANKS"]), [48, 1001, 2400, 1_200_000]
+    with ranks_on_gpu(ranks) as group:
+        for seed in range(36):
+            check_every_collective(group, seed, counts, in_any_order=True)
+        inputs = [torch.randint(99, (ranks, ranks, count), device=GPU).float() for count in counts]
+        sums, swapped = [each[:, 0].clone() for each in inputs], [each.clone() for each in inputs]
+        halving = [c_int() for _ in group.comms]
+        for operator, comm in zip(halving, group.comms, strict=True):
+            nccl.RedOpCreatePreMulSum(byref(operator), torch.tensor(0.5), F32, 1, comm)
+        group.wait()
+        with nccl.group():
+            for count, total, blocks in zip(counts, sums, swapped, strict=True):
+                group.start("AllReduce", lambda rank, total=total: in_place(total, halving[rank])(rank))
+                group.start("AlltoAll", lambda rank, b=blocks, n=count: (b[rank], b[rank], c_size_t(n), F32))
+        group.wait()
+        for each, total, blocks in zip(inputs, sums, swapped, strict=True):
+            assert holds(total, each[:, 0].sum(0) / 2) and torch.equal(blocks, each.transpose(0, 1))
+
+
+def late_rank():
+    """Rank 2 comes 20 ms late to a small call and a large one, which are replayed five times."""
+    small, large = torch.ones(3, SMALL, device=GPU), torch.ones(3, LARGE, device=GPU)
+    with ranks_on_gpu(3) as group:
+        streams = [torch.cuda.ExternalStream(stream.value) for stream in group.streams]
+        for tensors in small, large:
+            graphs = [torch.cuda.CUDAGraph() for _ in streams]
+            for rank, comm in enumerate(group.comms):
+                with torch.cuda.graph(graphs[rank], stream=streams[rank]):
+                    nccl.AllReduce(*in_place(tensors)(rank), comm, group.streams[rank])
+            for _ in range(5):
+                print("launched", time.time_ns())
+                for rank, stream in enumerate(streams):
+                    time.sleep(0.02 if rank == 2 else 0)
+                    with torch.cuda.stream(stream):
+                        graphs[rank].replay()
+                group.wait()
+                print("finished", time.time_ns())
+        with nccl.group():
+            nccl.Send(small[0], c_size_t(SMALL), F32, 1, group.comms[0], group.streams[0])
+            nccl.Recv(small[1], c_size_t(SMALL), F32, 0, group.comms[1], group.streams[1])
+        group.wait()
+
+
 def life_cycle():
     check_split_shrink_and_grow(nccl, GPU)
     nccl.CommInitAll(comms := (c_void_p * 2)(), 2, (c_int * 2)(0, 0))
@@ -173,6 +218,7 @@ def mismatches():
     for counts, codes, shown in [
         ((SMALL, SMALL), (F32, 2), "AllReduce of 1001 i32"),
         ((SMALL, LARGE), (F32, F32), "AllReduce of 3000001 f32"),
+        ((LARGE - 1, LARGE), (F32, F32), "AllReduce of 3000001 f32"),
         ((LARGE, LARGE - 1), (F32, F32), "AllReduce of 3000000 f32"),
     ]:
         group = ranks_on_gpu(2)

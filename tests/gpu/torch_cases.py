@@ -1,8 +1,10 @@
 """PyTorch programs for the GPU tests. Each rank runs the one that is named, and then says which library served."""
 
 import gc
+import itertools
 import os
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -326,6 +328,41 @@ def small_and_large():
     dist.destroy_process_group()
 
 
+def mixed_sizes():
+    rank, ranks = start()
+    counts = [48, 1001, 2_400_000, 7, 2400]
+    inputs = [torch.arange(ranks * ranks * count, device=GPU).reshape(ranks, ranks, -1) % 101.0 for count in counts]
+    for every in inputs:
+        dist.all_reduce(total := every[rank, 0].clone())
+        dist.reduce_scatter_tensor(share := torch.empty_like(total), every[rank].flatten())
+        assert holds(total, every[:, 0].sum(0)) and holds(share, every[:, rank].sum(0))
+        dist.all_gather_into_tensor(blocks := torch.empty_like(every[0]), every[rank, 0])
+        assert holds(blocks, every[:, 0])
+    totals = [every[rank, 0].clone() for every in inputs]
+    with dist._coalescing_manager(device=GPU):
+        for total in totals:
+            dist.all_reduce(total)
+    assert all(holds(total, every[:, 0].sum(0)) for total, every in zip(totals, inputs, strict=True))
+    dist.destroy_process_group()
+
+
+def straggler():
+    """Rank 1's GPU is late for each all-reduce, until the named file exists. Then the job ends in the named way."""
+    rank, _ = start(device_id=GPU)
+    group, has_ended, data = dist.new_group(list(range(dist.get_world_size()))), filled(1, 0), filled(1 << 18, 0)
+    print("training", flush=True)
+    for step in itertools.count():
+        time.sleep(0.1 if rank == 1 else 0)
+        dist.all_reduce(data, group=group)
+        dist.all_reduce(has_ended.fill_(step >= 20 and os.path.exists(sys.argv[2])))
+        if has_ended.item():
+            break
+    meet("ended")
+    if sys.argv[3] == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    c10d._abort_process_group()
+
+
 def program():
     del sys.argv[:2]
     runpy.run_path(sys.argv[0], run_name="__main__")
@@ -333,5 +370,7 @@ def program():
 
 if "RANKS_PER_NODE" in os.environ:
     os.environ["NCCL_HOSTID"] = f"node{int(os.environ['RANK']) // int(os.environ['RANKS_PER_NODE'])}"
+if "NODES_OF_THE_JOB" in os.environ:
+    os.environ["GROUP_WORLD_SIZE"] = os.environ["NODES_OF_THE_JOB"]
 globals()[sys.argv[1]]()
 print("served by", served_by())

@@ -16,6 +16,7 @@ int ncclGroupStart(void) { return note("group start"); }
 int ncclGroupEnd(void) { return note("group end"); }
 const char* ncclGetLastError(void* comm) { return "the fake refuses"; }
 int ncclCommCount(void* comm, int* count) { return comm == &communicator ? *count = 4, 0 : 4; }
+int ncclCommUserRank(void* comm, int* rank) { return comm == &communicator ? *rank = 3, 0 : 4; }
 int ncclCommDestroy(void* comm) { return comm == &communicator ? note("destroy") : 4; }
 
 // Like the real one, it calls its own functions by name.

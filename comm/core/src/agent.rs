@@ -18,9 +18,13 @@ pub fn tell_who_serves(library: &str) {
     tell(json!({ "ServedBy": library }), None);
 }
 
+pub(crate) fn is_traced() -> bool {
+    std::env::var_os(TRACE_VARIABLE).is_some()
+}
+
 /// A new ring, which the agent holds too. It has slots if the job is traced.
 pub(crate) fn share_ring() -> Result<Ring> {
-    let ring = Ring::create(if std::env::var_os(TRACE_VARIABLE).is_some() { RING_SLOTS } else { 0 })?;
+    let ring = Ring::create(if is_traced() { RING_SLOTS } else { 0 })?;
     tell(json!("Ring"), Some(ring.memory.as_fd()));
     Ok(ring)
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Once;
 
 use rsrun_plan::msccl::{Flaw, Program, partial_chunks};
-use rsrun_plan::{Collective, Plan};
+use rsrun_plan::{Buffer, Collective, Plan, Round};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind, Result, log};
@@ -30,6 +30,11 @@ pub(crate) struct Imported {
     pub plan: Plan,
     /// The most that any rank needs.
     pub partial_chunks: usize,
+    pub input_chunks: usize,
+    /// The most that any rank sends to one peer in one round.
+    pub most_messages: usize,
+    /// For each peer, where its messages to this rank come from, in order.
+    pub arrivals: Vec<Vec<Buffer>>,
     chunks: usize,
     blocks: usize,
     bytes: RangeInclusive<u64>,
@@ -40,7 +45,20 @@ impl Imported {
     pub fn new(program: &Program, rank: usize) -> std::result::Result<Imported, Flaw> {
         let (mut plans, mut hasher) = (program.verify()?.plans(), DefaultHasher::new());
         program.hash(&mut hasher);
+        let most_to_one = |round: &Round| {
+            let mut peers: Vec<usize> = round.sends.iter().map(|send| send.peer).collect();
+            peers.sort_unstable();
+            peers.chunk_by(usize::eq).map(<[_]>::len).max()
+        };
+        let sent_here = |plan: &Plan| {
+            let sends = plan.rounds.iter().flat_map(|round| &round.sends);
+            sends.filter(|send| send.peer == rank).map(|send| send.from.buffer).collect()
+        };
+        let [input_blocks, _] = program.collective.blocks(program.collective.root().unwrap_or(0), plans.len());
         Ok(Imported {
+            input_chunks: input_blocks * plans[rank].cuts,
+            most_messages: plans.iter().flat_map(|plan| &plan.rounds).filter_map(most_to_one).max().unwrap_or(0),
+            arrivals: plans.iter().map(sent_here).collect(),
             name: program.name.clone(),
             collective: program.collective,
             partial_chunks: plans.iter().map(partial_chunks).max().unwrap_or(0),
@@ -50,6 +68,10 @@ impl Imported {
             bytes: program.bytes.clone(),
             digest: hasher.finish(),
         })
+    }
+
+    pub fn first_use(&self, rank: usize) -> String {
+        format!("rank {rank} runs {:?} with the algorithm file {}", self.collective, self.name)
     }
 
     /// The placement is left out: the ranks of one call may differ in it, and all must choose alike.
@@ -177,10 +199,14 @@ pub(crate) fn load(rank: usize, ranks: usize) -> Result<Vec<Imported>> {
     Ok(loaded)
 }
 
-pub(crate) fn say_that_gpus_ignore_them(rank: usize) {
+pub fn say_that_nvidias_library_ignores_them(rank: usize) {
     static WARNING: Once = Once::new();
     if named_paths().next().is_some() {
-        warn_once(&WARNING, rank, "algorithm files serve only host memory, so calls on GPUs use built-in algorithms");
+        warn_once(
+            &WARNING,
+            rank,
+            "calls that go to NVIDIA's library use no algorithm file\nhint: --comm bundled keeps all calls in rsrun's",
+        );
     }
 }
 

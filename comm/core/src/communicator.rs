@@ -67,12 +67,7 @@ impl Communicator {
     pub fn meet(Seat { id, rank, ranks }: Seat, settings: Settings, aborted: Arc<AtomicBool>) -> Result<Communicator> {
         check_rank("rank", rank, ranks)?;
         let patience = Patience { timeout: settings.timeout, aborted };
-        let files = if settings.gpu.is_some() {
-            algorithm_files::say_that_gpus_ignore_them(rank);
-            Ok(Vec::new())
-        } else {
-            algorithm_files::load(rank, ranks)
-        };
+        let files = algorithm_files::load(rank, ranks);
         let mut host = HostExecutor::connect(&id, rank, ranks, files, patience.clone())?;
         let on_gpu = host.share(&settings.gpu.is_some())?;
         if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[rank]) {
@@ -189,6 +184,11 @@ impl Communicator {
 
     pub fn device_bytes(&self) -> usize {
         self.device_bytes
+    }
+
+    /// Whether an algorithm file would serve this call on the GPU.
+    pub fn has_file_for(&self, call: &Call) -> bool {
+        self.lock().cuda.as_ref().is_some_and(|cuda| cuda.has_file_for(call))
     }
 
     /// Lets peers in other processes work straight on the allocation that holds the buffer, where that is of use.

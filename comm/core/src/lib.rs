@@ -9,6 +9,7 @@ mod call;
 mod communicator;
 mod cuda;
 mod error;
+pub mod forwarded;
 mod group;
 mod host;
 mod job;

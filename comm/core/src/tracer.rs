@@ -8,7 +8,8 @@ use std::time::Duration;
 use rsrun_plan::Collective;
 use rsrun_sys::clock;
 use rsrun_sys::fork::Origin;
-use rsrun_sys::record::{Kind, Operation, Record, Venue};
+pub use rsrun_sys::record::Operation;
+use rsrun_sys::record::{Kind, Record, Venue};
 use rsrun_sys::ring::Ring;
 
 use crate::{Result, agent};
@@ -21,12 +22,9 @@ pub struct Member {
     pub ranks: u32,
 }
 
-impl Member {
-    /// `origin` must be the same on all ranks. It may be a secret, since only a short hash of it is kept.
-    pub fn new(origin: impl Hash, rank: usize, ranks: usize) -> Member {
-        let communicator = BuildHasherDefault::<DefaultHasher>::new().hash_one(origin);
-        Member { communicator, rank: rank as u32, ranks: ranks as u32 }
-    }
+/// Names a communicator by something that all its ranks have. That may be a secret, which this is too short to reveal.
+pub fn fingerprint(origin: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(origin)
 }
 
 pub fn operation_of(collective: Collective) -> Operation {

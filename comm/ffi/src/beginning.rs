@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::group::{self, Work};
 use crate::handles::{Handle, Own, Server};
 use crate::outcome::{answer, guarded, natural, required};
-use crate::vendor::{self, forward};
+use crate::vendor::{self, forward, recording};
 use crate::{check_in, choice, creation, life_cycle};
 
 type RawConfig = *const c_void;
@@ -150,7 +150,9 @@ pub unsafe extern "C" fn ncclCommInitRankScalable(
         if all.iter().any(is_ours) {
             return join(comm, seat(first, rank, ranks)?, config);
         }
-        on_vendors_id(|| forward!(ncclCommInitRankScalable(comm, ranks, rank, count, ids, config)))
+        let outcome = on_vendors_id(|| forward!(ncclCommInitRankScalable(comm, ranks, rank, count, ids, config)));
+        recording::note_creation(comm.as_ref(), first.0);
+        outcome
     })
 }
 
@@ -189,7 +191,11 @@ pub unsafe extern "C" fn ncclCommSplit(
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         match comm.server()? {
-            Server::Vendor(parent) => forward!(ncclCommSplit(parent.0, colour, key, child, config)),
+            Server::Vendor(parent) => {
+                let outcome = forward!(ncclCommSplit(parent.0, colour, key, child, config));
+                recording::note_split(parent, colour, child.as_ref());
+                outcome
+            }
             Server::Ours(parent) => derive(parent, child, config, move |parent, _| {
                 parent.split((colour != NO_COLOUR).then_some(colour), key)
             }),

@@ -2,14 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 
-use rsrun_comm::{Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Result, Stream};
+use rsrun_comm::forwarded::Passage;
+use rsrun_comm::tracer::{Operation, operation_of};
+use rsrun_comm::{Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Reduction, Result, Stream};
 
 use crate::config;
 use crate::group::{self, Work};
 use crate::handles::{self, Handle, Server};
 use crate::outcome::{answer, natural, required};
 use crate::profiling_names::twins;
-use crate::vendor::forward;
+use crate::vendor::{forward, recording};
 
 /// A buffer, or a `cudaStream_t`.
 type Pointer = usize;
@@ -22,6 +24,10 @@ fn data_type(code: c_int) -> Result<DataType> {
         .get(code as usize)
         .copied()
         .ok_or_else(|| ErrorKind::InvalidArgument.because(format!("there is no data type {code}")))
+}
+
+fn passage(operation: Operation, count: usize, data_type: DataType, stream: Stream) -> Passage {
+    Passage { operation, bytes: count.saturating_mul(data_type.size()), calls: 1, stream }
 }
 
 /// Defines collectives whose parameters are the two buffers, the count, the type, those given here, the
@@ -43,13 +49,12 @@ macro_rules! collectives {
             comm: Handle, stream: Pointer, config: *const c_void,
         ) -> c_int {
             let call = || {
-                // The operator is looked up now, because PyTorch destroys it before the group ends.
-                let (data_type, reduction) = (data_type(datatype)?, handles::reduction($operator)?);
+                let (data_type, reduction) = (data_type(datatype)?, Reduction::SUM);
                 Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
             };
             // SAFETY: nccl.h asks the same of the caller.
             answer(|| unsafe {
-                collective(comm, call, config, |theirs| if config.is_null() {
+                collective(comm, (call(), $operator), config, |theirs| if config.is_null() {
                     forward!($name(input, output, count, datatype, $($parameter,)* theirs.0, stream))
                 } else {
                     forward!($configured(input, output, count, datatype, $($parameter,)* theirs.0, stream, config))
@@ -74,17 +79,28 @@ collectives! {
 
 unsafe fn collective(
     comm: Handle,
-    call: impl FnOnce() -> Result<Call>,
+    (call, operator): (Result<Call>, c_int),
     config: *const c_void,
     forward: impl FnOnce(Handle) -> Result<()>,
 ) -> Result<()> {
+    let pass_on = |theirs, call: &Result<Call>| match call {
+        // NVIDIA's library may know more types than ours.
+        Err(_) => forward(theirs),
+        Ok(call) => {
+            let passage = passage(operation_of(call.collective), call.count, call.data_type, call.stream);
+            // SAFETY: nccl.h asks the same of the caller.
+            unsafe { recording::call(theirs, passage, || forward(theirs)) }
+        }
+    };
     let own = match comm.server()? {
         Server::Ours(own) => own,
-        Server::Vendor(theirs) => return forward(theirs),
+        Server::Vendor(theirs) => return pass_on(theirs, &call),
     };
-    let call = call()?;
-    if let Some(twin) = own.existing_twin().filter(|_| own.routes.prefers_vendor(&call)) {
-        return forward(twin);
+    // The operator is looked up now, because PyTorch destroys it before the group ends.
+    let call = Call { reduction: handles::reduction(operator)?, ..call? };
+    let goes_to_twin = |_: &Handle| own.routes.prefers_vendor(&call) && !own.communicator.has_file_for(&call);
+    if let Some(twin) = own.existing_twin().filter(goes_to_twin) {
+        return pass_on(twin, &Ok(call));
     }
     // SAFETY: nccl.h asks the same of the caller.
     unsafe {
@@ -120,7 +136,10 @@ macro_rules! messages {
                     Server::Ours(own) => own,
                     // SAFETY: nccl.h asks the same of the caller.
                     Server::Vendor(theirs) => unsafe {
-                        return forward!($name(buffer, count, datatype, peer, theirs.0, stream));
+                        let data_type = data_type(datatype).unwrap_or(DataType::U8);
+                        let passage = passage(Operation::Messages, count, data_type, Stream(stream));
+                        let forward = || forward!($name(buffer, count, datatype, peer, theirs.0, stream));
+                        return recording::call(theirs, passage, forward);
                     },
                 };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);

@@ -4,10 +4,12 @@ use std::cell::RefCell;
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use rsrun_comm::forwarded::Passage;
 use rsrun_comm::{Call, Collective, Communicator, ErrorKind, Message, Result};
 
+use crate::handles::Handle;
 use crate::outcome::{answer, required};
-use crate::vendor::Vendor;
+use crate::vendor::{Vendor, recording};
 
 type Blocking = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -24,6 +26,7 @@ struct Group {
     deferred: Vec<Work>,
     /// NVIDIA's library, once it has a group open for the calls that were passed on.
     vendor: Option<&'static Vendor>,
+    passages: Vec<(Handle, Passage)>,
     has_work_in_background: bool,
 }
 
@@ -45,12 +48,20 @@ const BYTES_PER_MICROSECOND: f32 = 100e3;
 /// # Safety
 /// The work's buffers must be valid until it has run.
 pub unsafe fn submit(work: Vec<Work>) -> Result<()> {
-    if GROUP.with_borrow(|group| group.depth > 0) {
+    if is_open() {
         GROUP.with_borrow_mut(|group| group.deferred.extend(work));
         return Ok(());
     }
     // SAFETY: as the caller promises.
     unsafe { run(work) }
+}
+
+pub fn is_open() -> bool {
+    GROUP.with_borrow(|group| group.depth > 0)
+}
+
+pub fn note_passage(comm: Handle, passage: Passage) {
+    GROUP.with_borrow_mut(|group| recording::merge(&mut group.passages, comm, passage));
 }
 
 /// Makes the next call to NVIDIA's library part of this thread's group, if there is one.
@@ -91,7 +102,8 @@ pub unsafe extern "C" fn ncclGroupEnd() -> c_int {
     // SAFETY: as every submitter has promised.
     answer(|| unsafe {
         let Some(group) = leave()? else { return Ok(()) };
-        let passed_on = group.vendor.map_or(Ok(()), |vendor| vendor.call(c"ncclGroupEnd", &[]));
+        let end = || group.vendor.map_or(Ok(()), |vendor| vendor.call(c"ncclGroupEnd", &[]));
+        let passed_on = recording::between_marks(&group.passages, end);
         run(group.deferred).and(passed_on)?;
         if group.has_work_in_background { in_progress() } else { Ok(()) }
     })

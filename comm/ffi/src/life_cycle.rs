@@ -7,7 +7,7 @@ use rsrun_comm::{Communicator, ErrorKind, Result};
 
 use crate::handles::{Handle, Own, Server};
 use crate::outcome::{answer, required};
-use crate::vendor::{self, forward};
+use crate::vendor::{self, forward, recording};
 
 // `ncclCommMemStat_t`. None of our memory can be suspended.
 const PERSISTENT_BYTES: c_int = 2;
@@ -46,7 +46,10 @@ pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
         flushed.or_else(|error| if error.kind == ErrorKind::Cuda { Ok(()) } else { Err(error) })
     };
     // SAFETY: nccl.h asks the same of the caller.
-    let theirs = |theirs: Handle| unsafe { forward!(ncclCommDestroy(theirs.0)) };
+    let theirs = |theirs: Handle| unsafe {
+        recording::forget(theirs);
+        forward!(ncclCommDestroy(theirs.0))
+    };
     unless_absent(comm, || {
         let outcome = comm.server().and_then(|server| on_both(&server, ours, theirs));
         comm.forget();
@@ -62,7 +65,10 @@ pub unsafe extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
         Ok(())
     };
     // SAFETY: nccl.h asks the same of the caller.
-    let theirs = |theirs: Handle| unsafe { forward!(ncclCommAbort(theirs.0)) };
+    let theirs = |theirs: Handle| unsafe {
+        recording::forget(theirs);
+        forward!(ncclCommAbort(theirs.0))
+    };
     unless_absent(comm, || {
         if comm.is_vendors() {
             return theirs(comm);

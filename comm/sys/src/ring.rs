@@ -18,7 +18,7 @@ const LONGEST_GAP: u64 = 1024;
 
 type Slot = [AtomicU64; RECORD_WORDS + 1];
 
-/// `kernels/cuda/trace.cuh` has the same layout.
+/// `kernels/cuda/trace.cuh` knows its size and its first two words.
 #[repr(C, align(64))]
 pub struct Header {
     /// For how many nanoseconds collectives have waited for peers, and how often. Brief waits are left out.
@@ -27,6 +27,8 @@ pub struct Header {
     /// What turns the writers' times into those of [`crate::clock::now`], by a wrapping addition.
     pub clock_offset: AtomicU64,
     pub clock_error: AtomicU64,
+    /// Where a kernel leaves its time when it is asked.
+    pub clock_reading: AtomicU64,
     /// Only writers on the host count here.
     taken: AtomicU64,
 }

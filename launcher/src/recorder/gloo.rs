@@ -1,7 +1,6 @@
 //! Stock gloo's calls, as the start-up hook reads them from PyTorch's flight recorder.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
+use rsrun_comm::tracer::fingerprint;
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 use serde::Deserialize;
 
@@ -20,7 +19,7 @@ pub struct Calls {
 
 impl From<Calls> for Source {
     fn from(Calls { group, rank: member, ranks: peer, lost, calls }: Calls) -> Source {
-        let (communicator, venue) = (BuildHasherDefault::<DefaultHasher>::new().hash_one(group), Venue::Gloo);
+        let (communicator, venue) = (fingerprint(group), Venue::Gloo);
         let mut records = Vec::new();
         for (call, name, bytes, begin, end) in calls {
             let (kind, operation) = (Kind::Began, operation(&name));

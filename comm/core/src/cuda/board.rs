@@ -9,11 +9,13 @@ use rsrun_kernels::cuda::{Flag, LANES, LOST, MISMATCH, Status};
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::parameters::describe;
-use crate::{Error, ErrorKind, Result};
+use crate::{Direction, Error, ErrorKind, Result};
 
 /// A collective alternates between this many slots for each peer. The lanes of sends and receives come after them.
 pub const SLOTS: usize = 2;
-pub const FLAGS_PER_KIND: usize = SLOTS + LANES;
+/// Algorithm files have lanes of their own, because sends and receives are not ordered with collectives.
+pub const FIRST_PLAN_LANE: usize = SLOTS + LANES;
+pub const FLAGS_PER_KIND: usize = FIRST_PLAN_LANE + LANES;
 /// The flags that are about one peer.
 pub type PeerFlags = [[Flag; FLAGS_PER_KIND]; 2];
 
@@ -23,6 +25,13 @@ pub enum Kind {
     Filled,
     /// Our slot in the peer's inbox may be written.
     Free,
+}
+
+impl Kind {
+    /// The flag that a side awaits, and the one that it sets.
+    pub fn of(direction: Direction) -> (Kind, Kind) {
+        if direction == Direction::Send { (Kind::Free, Kind::Filled) } else { (Kind::Filled, Kind::Free) }
+    }
 }
 
 /// Where a peer's flags are on a board. The status is at 0.

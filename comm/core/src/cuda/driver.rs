@@ -140,6 +140,20 @@ pub fn is_driver_hidden() -> bool {
         && unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut 0) == CUresult::CUDA_ERROR_STUB_LIBRARY }
 }
 
+impl Stream {
+    /// Fails if its work has failed, but not if that is unfinished.
+    ///
+    /// # Safety
+    /// It must be a stream of the current context.
+    pub(crate) unsafe fn check(self) -> Result<()> {
+        // SAFETY: as the caller promises.
+        match unsafe { sys::cuStreamQuery(self.0 as sys::CUstream) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
+            result => check("cuStreamQuery", result),
+        }
+    }
+}
+
 /// A stream of the current context that does not wait for the program's work.
 pub(crate) struct PrivateStream(pub Stream);
 

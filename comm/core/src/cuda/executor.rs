@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
+use rsrun_sys::record::Venue;
+
 use super::driver::{Gpu, PrivateStream, cuda};
 use super::fabric::Fabric;
+use super::imported::{self, Loaded};
 use super::layout::Waiting;
 use super::module::Kernels;
 use super::order::StreamOrder;
-use super::{agree_on_success, in_kernel, in_stream, messages, proof};
+use super::{agree_on_success, in_kernel, in_stream, messages, proof, trace};
 use crate::call::LocalCopy;
 use crate::host::HostExecutor;
 use crate::wait::Patience;
@@ -20,6 +23,7 @@ pub struct CudaExecutor {
     kernels: Kernels,
     order: StreamOrder,
     slices_run: usize,
+    files: Vec<Loaded>,
 }
 
 impl CudaExecutor {
@@ -34,9 +38,16 @@ impl CudaExecutor {
             let prepared =
                 Kernels::load(gpu).and_then(|kernels| Ok((kernels, StreamOrder::new()?, PrivateStream::new()?)));
             let (kernels, order, stream) = agree_on_success(host, prepared)?;
-            let fabric = Fabric::connect(gpu, blocks, order.last_call(), &stream, host, patience)?;
-            let mut executor = CudaExecutor { fabric, kernels, order, slices_run: 0 };
+            let files: Vec<_> = host.take_files().into_iter().filter(imported::fits_a_gpu).collect();
+            let mut fabric =
+                Fabric::connect(gpu, (blocks, !files.is_empty()), order.last_call(), &stream, host, patience)?;
+            let trace = trace::open(gpu, host.board().tracer.member, Venue::Gpu);
+            let loaded =
+                trace.and_then(|trace| Ok((trace, imported::load(files, &mut fabric, trace.slots > 0, &stream)?)));
+            let (trace, files) = agree_on_success(host, loaded)?;
+            let mut executor = CudaExecutor { fabric, kernels, order, slices_run: 0, files: Vec::new() };
             proof::run(&mut executor, stream, host, patience).inspect_err(|_| executor.fabric.board.abort())?;
+            (executor.fabric.trace, executor.files) = (trace, files);
             let Fabric { rank, layout, device_bytes, .. } = &executor.fabric;
             log::info(|| format!("rank {rank} on GPU {} takes {device_bytes} bytes: {layout:?}", gpu.ordinal));
             Ok(executor)
@@ -54,18 +65,30 @@ impl CudaExecutor {
         })
     }
 
+    pub fn has_file_for(&self, call: &Call) -> bool {
+        self.files.iter().any(|file| file.fits(call))
+    }
+
     /// # Safety
     /// The call's buffers and stream must be valid on this GPU.
     pub unsafe fn run(&mut self, call: &Call) -> Result<()> {
-        let CudaExecutor { fabric, kernels, order, slices_run } = self;
+        let CudaExecutor { fabric, kernels, order, slices_run, files } = self;
         if call.count == 0 {
             return Ok(());
         }
         // SAFETY: as the caller promises.
         fabric.gpu.with(|| unsafe {
-            order.in_turn(call.stream, || match fabric.layout.waiting {
-                Waiting::InKernel => in_kernel::run(fabric, kernels, call),
-                Waiting::InStream => in_stream::run(fabric, kernels, call, slices_run),
+            order.in_turn(call.stream, || {
+                match (files.iter_mut().find(|file| file.fits(call)), fabric.layout.waiting) {
+                    (None, Waiting::InKernel) => in_kernel::run(fabric, kernels, call),
+                    (None, Waiting::InStream) => in_stream::run(fabric, kernels, call, slices_run),
+                    (Some(file), Waiting::InKernel) => {
+                        file.run(fabric, call, || in_kernel::compare(fabric, kernels, call))
+                    }
+                    (Some(file), Waiting::InStream) => {
+                        file.run(fabric, call, || in_stream::compare(fabric, kernels, call, slices_run))
+                    }
+                }
             })
         })
     }

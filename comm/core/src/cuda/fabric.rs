@@ -6,20 +6,22 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rsrun_kernels::cuda::{LANE_BYTES, LANES, STATE_BYTES, Watch};
+use rsrun_kernels::cuda::{Channel, LANE_BYTES, STATE_BYTES, Trace, Watch};
+use rsrun_sys::record::Operation;
 use rsrun_sys::shared_memory::SharedMemory;
 
-use super::board::{self, Board, Kind, SLOTS};
+use super::board::{self, Board, FIRST_PLAN_LANE, FLAGS_PER_KIND, Kind, SLOTS};
 use super::driver::{Gpu, PrivateStream};
 use super::layout::{Layout, Place, Reach, Waiting};
 use super::memory::{Mapping, release_retired};
 use super::order::LastCall;
 use super::registry::Registry;
 use super::relay::{self, StandIn};
-use super::{agree, agree_on_success, in_kernel, watcher};
-use crate::Result;
+use super::{agree, agree_on_success, in_kernel, trace, watcher};
 use crate::host::HostExecutor;
+use crate::tracer::operation_of;
 use crate::wait::Patience;
+use crate::{Call, Direction, Result};
 
 /// What a rank's slots take together.
 const SLOT_BUDGET: usize = 64 << 20;
@@ -30,17 +32,19 @@ const RELAYED_SLOT_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy)]
 pub struct Compartment {
     pub slot_bytes: usize,
+    /// With the lanes.
+    pub slots: usize,
 }
 
 impl Compartment {
-    fn of(layout: &Layout) -> Compartment {
+    fn of(layout: &Layout, has_files: bool) -> Compartment {
         let share = SLOT_BUDGET / SLOTS / (layout.ranks - 1).next_power_of_two();
         let slot_bytes = match layout.waiting {
             Waiting::InKernel => 0,
             Waiting::InStream if layout.spans_nodes => share.min(RELAYED_SLOT_BYTES),
             Waiting::InStream => share,
         };
-        Compartment { slot_bytes }
+        Compartment { slot_bytes, slots: if has_files { FLAGS_PER_KIND } else { FIRST_PLAN_LANE } }
     }
 
     /// Where a slot starts.
@@ -49,7 +53,7 @@ impl Compartment {
     }
 
     pub fn bytes(self) -> usize {
-        self.offset(SLOTS + LANES)
+        self.offset(self.slots)
     }
 }
 
@@ -81,7 +85,9 @@ pub struct Fabric {
     pub layout: Layout,
     pub compartment: Compartment,
     pub board: Arc<Board>,
-    pub watch: Watch,
+    watch: Watch,
+    /// All zeros until the links have proved themselves.
+    pub trace: Trace,
     /// By rank. Ranks on other nodes have no inbox here.
     pub inboxes: Vec<u64>,
     pub links: Vec<Link>,
@@ -94,7 +100,7 @@ impl Fabric {
     /// The GPU's context must be current. All ranks succeed, or all fail.
     pub fn connect(
         gpu: Gpu,
-        blocks: Option<usize>,
+        (blocks, has_files): (Option<usize>, bool),
         last_call: LastCall,
         stream: &PrivateStream,
         host: &mut HostExecutor,
@@ -110,9 +116,10 @@ impl Fabric {
             gpu,
             rank,
             layout,
-            compartment: Compartment::of(&layout),
+            compartment: Compartment::of(&layout, has_files),
             board,
-            watch: Watch { status: 0, state: state.address },
+            watch: Watch { state: state.address, ..Watch::default() },
+            trace: Trace::default(),
             inboxes: vec![0; layout.ranks],
             links: vec![Link::default(); layout.ranks],
             registry: None,
@@ -123,7 +130,7 @@ impl Fabric {
         let boards = fabric.map_boards(&neighbours, host)?;
         if !layout.peer_access || !fabric.map_device_inboxes(&neighbours, &places, stream, host)? {
             fabric.layout = layout.without_peer_access();
-            fabric.compartment = Compartment::of(&fabric.layout);
+            fabric.compartment = Compartment::of(&fabric.layout, has_files);
             fabric.map_host_inboxes(&neighbours, host)?;
         }
         fabric.assign_compartments(&neighbours);
@@ -139,6 +146,31 @@ impl Fabric {
 
     pub fn peers(&self) -> impl Iterator<Item = (usize, &Link)> {
         self.links.iter().enumerate().filter(|(peer, _)| *peer != self.rank)
+    }
+
+    pub fn watch(&self, operation: Operation, bytes: usize) -> Watch {
+        Watch { trace: trace::for_call(self.trace, operation, bytes), ..self.watch }
+    }
+
+    pub fn watch_for(&self, call: &Call) -> Watch {
+        self.watch(operation_of(call.collective), call.count * call.data_type.size())
+    }
+
+    /// For a kernel that is only a part of a call, and so tallies its wait but records nothing.
+    pub fn untraced_watch(&self) -> Watch {
+        Watch { trace: Trace { slots: 0, ..self.trace }, ..self.watch }
+    }
+
+    pub fn channel(&self, peer: usize, direction: Direction, first_lane: usize) -> Channel {
+        let (link, sends, (awaited, signalled)) =
+            (&self.links[peer], direction == Direction::Send, Kind::of(direction));
+        Channel {
+            lanes: if sends { link.outgoing } else { link.incoming } + self.compartment.offset(first_lane) as u64,
+            awaited: link.awaited(awaited, first_lane),
+            signalled: link.signalled(signalled, first_lane),
+            peer: peer as u32,
+            sends: sends.into(),
+        }
     }
 
     /// Returns the neighbours with the paths of their boards.

@@ -69,6 +69,16 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()>
     unsafe { kernels.large.launch((blocks, 1), &abi::Large { collective, offers }, call.stream) }
 }
 
+/// Only exchanges the call's headers.
+///
+/// # Safety
+/// The stream must be valid on the fabric's GPU.
+pub unsafe fn compare(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()> {
+    let headers = abi::Collective { watch: fabric.untraced_watch(), bytes: 0, ..describe(fabric, call) };
+    // SAFETY: as the caller promises. The first block touches no buffer.
+    unsafe { kernels.small.launch((1, 1), &headers, call.stream) }
+}
+
 fn offers(fabric: &Fabric, call: &Call) -> Option<[abi::Offer; MAX_RANKS]> {
     // Peers do not know this rank's factor, and in an all-to-all in place they would read what it overwrites.
     if call.reduction.factor.is_some() || call.collective == Collective::AllToAll && call.input == call.output {
@@ -98,7 +108,7 @@ fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
         Collective::Scatter { root } => (Pattern::Pairs, 1 << root, all, bytes, 0),
     };
     abi::Collective {
-        watch: fabric.watch,
+        watch: fabric.watch_for(call),
         arithmetic: arithmetic(call),
         signature: signature(call),
         input: call.input as u64,

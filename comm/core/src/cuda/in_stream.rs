@@ -25,26 +25,51 @@ const BYTES_PER_BLOCK: u64 = 32 << 10;
 /// The call's buffers and stream must be valid on the fabric's GPU.
 pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
     let slice_elements = fabric.compartment.slot_bytes / call.data_type.size();
-    // SAFETY: a schedule stays within the call's buffers, and a slice within a slot.
-    let launch = |step| unsafe { launch(fabric, kernels, step, call.stream) };
+    let mut steps = Vec::new();
     for round in schedule(fabric, call) {
         let (slices, first) = (round.slices(slice_elements).collect::<Vec<_>>(), *slices_run);
         let slot = |index: usize| (first + index) % SLOTS;
         // All slots are filled before the first is awaited, so that a rank does as much as it can in its turn.
         for index in 0..slices.len() + SLOTS - 1 {
-            if let Some(slice) = slices.get(index) {
-                launch(sends(fabric, call, slice, slot(index)))?;
-            }
-            if let Some(earlier) = index.checked_sub(SLOTS - 1) {
-                launch(folds(fabric, call, &slices[earlier], slot(earlier)))?;
-            }
+            steps.extend(slices.get(index).map(|slice| sends(fabric, call, slice, slot(index))));
+            steps.extend(
+                index.checked_sub(SLOTS - 1).map(|earlier| folds(fabric, call, &slices[earlier], slot(earlier))),
+            );
         }
         *slices_run += slices.len();
+    }
+    // SAFETY: a schedule stays within the call's buffers, and a slice within a slot.
+    unsafe { launch_all(fabric, kernels, steps, fabric.watch_for(call), call.stream) }
+}
+
+/// Only exchanges the call's signature.
+///
+/// # Safety
+/// The stream must be valid on the fabric's GPU.
+pub unsafe fn compare(fabric: &Fabric, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
+    let steps = [sends, folds].map(|half| half(fabric, call, &Round::default(), *slices_run % SLOTS));
+    *slices_run += 1;
+    // SAFETY: as the caller promises. The steps touch no buffer.
+    unsafe { launch_all(fabric, kernels, steps.into(), fabric.untraced_watch(), call.stream) }
+}
+
+unsafe fn launch_all(
+    fabric: &Fabric,
+    kernels: &Kernels,
+    steps: Vec<abi::Step>,
+    watch: abi::Watch,
+    stream: Stream,
+) -> Result<()> {
+    let last = steps.len().saturating_sub(1);
+    for (index, step) in steps.into_iter().enumerate() {
+        let step = abi::Step { watch, opens: (index == 0).into(), closes: (index == last).into(), ..step };
+        // SAFETY: as the caller promises.
+        unsafe { launch(fabric, kernels, step, stream) }?;
     }
     let relayed = fabric.peers().filter(|(_, link)| link.is_relayed);
     let flags = relayed.flat_map(|(_, link)| (0..SLOTS).map(|slot| link.awaited(Kind::Free, slot)));
     // SAFETY: the flags are the fabric's.
-    unsafe { await_delivery(flags, call.stream) }
+    unsafe { await_delivery(flags, stream) }
 }
 
 /// Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
@@ -67,7 +92,7 @@ fn sends(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step 
     let mut step = abi::Step { announced: signature(call), ..empty_step(fabric, call, Kind::Free, Kind::Filled, slot) };
     for send in &round.sends {
         let into = fabric.links[send.peer].outgoing + fabric.compartment.offset(slot) as u64;
-        step.peers[send.peer].bytes = bytes_of(call, send.from);
+        step.peers[send.peer].sent = bytes_of(call, send.from);
         add_copy(&mut step.work, into, call.address(send.from) as u64, bytes_of(call, send.from));
     }
     if round.reduces && call.reduction.factor.is_some() {
@@ -82,6 +107,7 @@ fn folds(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step 
         Source::Local(span) => call.address(span) as u64,
         Source::Peer(peer) => fabric.links[peer].incoming + fabric.compartment.offset(slot) as u64,
     };
+    round.receives().for_each(|(peer, count)| step.peers[peer].received = (count * call.data_type.size()) as u64);
     for fold in &round.folds {
         let (into, bytes) = (call.address(fold.into) as u64, bytes_of(call, fold.into));
         if !round.reduces {
@@ -105,13 +131,18 @@ fn folds(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step 
 fn empty_step(fabric: &Fabric, call: &Call, awaited: Kind, signalled: Kind, slot: usize) -> abi::Step {
     let mut peers = [abi::Peer::default(); MAX_RANKS];
     for (peer, link) in fabric.peers() {
-        peers[peer] =
-            abi::Peer { awaited: link.awaited(awaited, slot), signalled: link.signalled(signalled, slot), bytes: 0 };
+        peers[peer] = abi::Peer {
+            awaited: link.awaited(awaited, slot),
+            signalled: link.signalled(signalled, slot),
+            sent: 0,
+            received: 0,
+        };
     }
     let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
     let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
     let (expected, announced) = (NO_SIGNATURE, NO_SIGNATURE);
-    abi::Step { watch: fabric.watch, arithmetic: arithmetic(call), expected, announced, peers, work }
+    let (watch, arithmetic) = (abi::Watch::default(), arithmetic(call));
+    abi::Step { watch, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
 }
 
 fn bytes_of(call: &Call, span: Span) -> u64 {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use rsrun_kernels::cuda::{self as abi, LANE_BYTES, LANES, MAX_MESSAGES, MAX_RANKS};
+use rsrun_sys::record::Operation;
 
 use super::board::{Kind, SLOTS};
 use super::fabric::Fabric;
@@ -40,7 +41,7 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, messages: &[Message], stre
 
 unsafe fn run_by_windows(fabric: &Fabric, kernels: &Kernels, message: &Message, stream: Stream) -> Result<()> {
     let (mut parameter, blocks) = describe(fabric, &[*message]);
-    let (link, (awaited, _)) = (&fabric.links[message.peer], flag_kinds(message.direction));
+    let (link, (awaited, _)) = (&fabric.links[message.peer], Kind::of(message.direction));
     (0..message.bytes).step_by(WINDOW_BYTES).try_for_each(|start| {
         (parameter.first_byte, parameter.last_byte) = (start as u64, (start + WINDOW_BYTES) as u64);
         // SAFETY: as the caller promises.
@@ -56,15 +57,10 @@ fn lanes(bytes: usize) -> std::ops::Range<usize> {
     SLOTS..SLOTS + bytes.div_ceil(LANE_BYTES).min(LANES)
 }
 
-/// The flag that a side awaits, and the one that it sets.
-fn flag_kinds(direction: Direction) -> (Kind, Kind) {
-    if direction == Direction::Send { (Kind::Free, Kind::Filled) } else { (Kind::Filled, Kind::Free) }
-}
-
 /// Returns the kernel's parameter and its grid.
 fn describe(fabric: &Fabric, messages: &[Message]) -> (abi::Exchange, (usize, usize)) {
     let mut parameter = abi::Exchange {
-        watch: fabric.watch,
+        watch: fabric.watch(Operation::Messages, 0),
         message_count: messages.len() as u64,
         first_byte: 0,
         last_byte: u64::MAX,
@@ -75,15 +71,7 @@ fn describe(fabric: &Fabric, messages: &[Message]) -> (abi::Exchange, (usize, us
     for (entry, &Message { direction, peer, buffer, bytes, .. }) in parameter.messages.iter_mut().zip(messages) {
         let next = channels.len();
         let channel = *channels.entry((peer, direction)).or_insert(next);
-        let (link, sends, (awaited, signalled)) =
-            (&fabric.links[peer], direction == Direction::Send, flag_kinds(direction));
-        parameter.channels[channel] = abi::Channel {
-            lanes: if sends { link.outgoing } else { link.incoming } + fabric.compartment.offset(SLOTS) as u64,
-            awaited: link.awaited(awaited, SLOTS),
-            signalled: link.signalled(signalled, SLOTS),
-            peer: peer as u32,
-            sends: sends.into(),
-        };
+        parameter.channels[channel] = fabric.channel(peer, direction, SLOTS);
         *entry = abi::Message { buffer: buffer as u64, packed: (bytes << 8 | channel) as u64 };
     }
     // All blocks must fit on the GPU at once. Four fit on a multiprocessor, so this leaves three quarters free.

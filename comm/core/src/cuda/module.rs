@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys;
-use rsrun_kernels::cuda::{EXCHANGE_THREADS, PTX, SMALL_THREADS, WORK_THREADS};
+use rsrun_kernels::cuda::{COLLECTIVES_PTX, EXCHANGE_THREADS, MARKS_PTX, PLAN_PTX, SMALL_THREADS, WORK_THREADS};
 
 use super::driver::{Gpu, cuda};
-use crate::{ErrorKind, Result, Stream};
+use crate::{ErrorKind, Result, Stream, agent};
 
 /// The driver that the PTX was made for.
 const OLDEST_DRIVER: i32 = 12020;
@@ -61,44 +61,73 @@ pub struct Kernels {
     pub exchange: Kernel,
 }
 
+// A communicator loads all that it may need when it is made. Later, that would wait for the GPU, which may be waiting
+// for a peer.
 impl Kernels {
-    /// All are loaded now: loading one later would wait for the GPU, which may be waiting for a peer.
     pub fn load(gpu: Gpu) -> Result<Kernels> {
-        static LOADED: LazyLock<Mutex<HashMap<Gpu, Kernels>>> = LazyLock::new(Mutex::default);
-        let mut loaded = LOADED.lock().unwrap();
-        if let Some(kernels) = loaded.get(&gpu) {
-            return Ok(*kernels);
+        let module = Module::load(gpu, COLLECTIVES_PTX)?;
+        let early = |kernel| Kernel { starts_early: module.allows_early_start, ..kernel };
+        Ok(Kernels {
+            small: early(module.find(c"rsrun_small", SMALL_THREADS)?),
+            large: early(module.find(c"rsrun_large", WORK_THREADS)?),
+            step: module.find(c"rsrun_step", WORK_THREADS)?,
+            exchange: module.find(c"rsrun_exchange", EXCHANGE_THREADS)?,
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Marks {
+    pub mark: Kernel,
+    pub clock: Kernel,
+}
+
+impl Marks {
+    pub fn load(gpu: Gpu) -> Result<Marks> {
+        let module = Module::load(gpu, MARKS_PTX)?;
+        Ok(Marks { mark: module.find(c"rsrun_mark", 1)?, clock: module.find(c"rsrun_clock", 1)? })
+    }
+}
+
+pub fn plan_kernel(gpu: Gpu) -> Result<Kernel> {
+    Module::load(gpu, PLAN_PTX)?.find(c"rsrun_plan", WORK_THREADS)
+}
+
+#[derive(Clone, Copy)]
+struct Module {
+    handle: usize,
+    allows_early_start: bool,
+}
+
+impl Module {
+    fn load(gpu: Gpu, ptx: &'static str) -> Result<Module> {
+        static LOADED: LazyLock<Mutex<HashMap<(Gpu, usize), Module>>> = LazyLock::new(Mutex::default);
+        let (mut loaded, key) = (LOADED.lock().unwrap(), (gpu, ptx.as_ptr() as usize));
+        if let Some(module) = loaded.get(&key) {
+            return Ok(*module);
         }
-        let (mut version, mut module) = (0, null_mut());
+        let (mut version, mut handle) = (0, null_mut());
         // SAFETY: the result has a place to go.
         unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
         if version < OLDEST_DRIVER {
             return Err(ErrorKind::Cuda.because("rsrun's kernels need driver 535 or later"));
         }
-        let early_start = version >= EARLY_START_DRIVER && gpu.generation()? >= 9;
-        let ptx = if early_start {
-            PTX.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
+        let allows_early_start = version >= EARLY_START_DRIVER && gpu.generation()? >= 9;
+        let ptx = if allows_early_start {
+            ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
         } else {
-            PTX.into()
+            ptx.into()
         };
+        let ptx = if agent::is_traced() { ptx.replace("0; // job_is_traced", "1;") } else { ptx };
         // SAFETY: the PTX ends with a NUL.
-        unsafe { cuda!(cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
-        let find = |name: &CStr, threads, starts_early| {
-            let mut function = null_mut();
-            // SAFETY: the module is loaded, and is never unloaded.
-            unsafe { cuda!(cuModuleGetFunction(&mut function, module, name.as_ptr())) }.map(|()| Kernel {
-                function: function as usize,
-                threads,
-                starts_early,
-            })
-        };
-        let kernels = Kernels {
-            small: find(c"rsrun_small", SMALL_THREADS, early_start)?,
-            large: find(c"rsrun_large", WORK_THREADS, early_start)?,
-            step: find(c"rsrun_step", WORK_THREADS, false)?,
-            exchange: find(c"rsrun_exchange", EXCHANGE_THREADS, false)?,
-        };
-        loaded.insert(gpu, kernels);
-        Ok(kernels)
+        unsafe { cuda!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
+        Ok(*loaded.entry(key).or_insert(Module { handle: handle as usize, allows_early_start }))
+    }
+
+    fn find(self, name: &CStr, threads: usize) -> Result<Kernel> {
+        let mut function = null_mut();
+        // SAFETY: the module is loaded, and is never unloaded.
+        unsafe { cuda!(cuModuleGetFunction(&mut function, self.handle as sys::CUmodule, name.as_ptr())) }?;
+        Ok(Kernel { function: function as usize, threads, starts_early: false })
     }
 }

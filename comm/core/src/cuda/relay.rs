@@ -13,13 +13,15 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, recv, send};
+use rsrun_sys::record::{self, Operation, Record, Venue};
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::agree_on_success;
-use super::board::{Board, FLAGS_PER_KIND, Kind, PeerFlags};
+use super::board::{Board, Kind, PeerFlags};
 use super::fabric::Compartment;
 use crate::host::HostExecutor;
 use crate::mailbox::Mailbox;
+use crate::tracer::Tracer;
 use crate::wait::Patience;
 use crate::{Result, in_background};
 
@@ -60,7 +62,7 @@ impl StandIn {
     /// The next piece of a frame's data in one of the compartments, or `None` if the frame does not fit a slot.
     fn piece(&self, compartment: usize, frame: &Frame, done: usize) -> Option<*mut [u8]> {
         let (slot, bytes) = (frame.slot as usize, frame.bytes as usize);
-        let start = (slot < FLAGS_PER_KIND).then(|| self.compartment.offset(slot))?;
+        let start = (slot < self.compartment.slots).then(|| self.compartment.offset(slot))?;
         let place = self.memory.as_ptr().wrapping_add(compartment + start + done);
         let fits = bytes <= self.compartment.offset(slot + 1) - start;
         fits.then(|| std::ptr::slice_from_raw_parts_mut(place, (bytes - done).min(PIECE_BYTES)))
@@ -71,6 +73,7 @@ impl StandIn {
 pub fn start(stand_ins: Vec<StandIn>, board: &Arc<Board>, host: &mut HostExecutor, patience: &Patience) -> Result<()> {
     let (rank, mut mailbox) = (host.rank(), Mailbox::open(host)?);
     let patience = Patience { timeout: Some(CONNECT_TIMEOUT), ..patience.clone() };
+    let tracer = host.board().tracer.clone();
     let connect = |stand_in: StandIn| {
         let socket = if stand_in.peer < rank {
             mailbox.post(stand_in.peer, SUBJECT, &[0; _])?
@@ -78,7 +81,8 @@ pub fn start(stand_ins: Vec<StandIn>, board: &Arc<Board>, host: &mut HostExecuto
             mailbox.collect(stand_in.peer, SUBJECT, &patience)?.1
         };
         socket.set_nonblocking(true).and(socket.set_nodelay(true))?;
-        Ok(Connection { stand_in, socket, queue: VecDeque::new(), sent: 0, header: Default::default(), received: 0 })
+        let (queue, header, tracer) = (VecDeque::new(), Default::default(), tracer.clone());
+        Ok(Connection { stand_in, socket, queue, sent: 0, header, received: 0, arrival: Record::default(), tracer })
     };
     let (connections, board) = (stand_ins.into_iter().map(connect).collect::<Result<Vec<_>>>(), Arc::downgrade(board));
     let started = connections.and_then(|connections| in_background("rsrun-relay", move || run(connections, &board)));
@@ -136,6 +140,9 @@ struct Connection {
     sent: usize,
     header: [[u8; 8]; 4],
     received: usize,
+    /// Of the frame that is being received.
+    arrival: Record,
+    tracer: Tracer,
 }
 
 /// Whether anything moved. An error ends the connection.
@@ -193,10 +200,17 @@ impl Connection {
         let Some(count) = moved(recv(self.socket.as_raw_fd(), room, MsgFlags::empty()))? else { return Ok(false) };
         self.received += count;
         let frame = Frame::decode(self.header);
+        if self.received == HEADER_BYTES {
+            let began = self.tracer.call(0, Operation::Messages, Venue::Relay, frame.bytes as usize);
+            self.arrival = Record { peer: stand_in.peer as u32, ..began };
+        }
         if self.received.checked_sub(HEADER_BYTES) != Some(frame.bytes as usize) {
             return Ok(true);
         }
         self.received = 0;
+        if frame.bytes > 0 {
+            self.tracer.write(&[self.tracer.until_now(self.arrival, record::Kind::Receive)]);
+        }
         let kind = if frame.kind == FILLED { Kind::Filled } else { Kind::Free };
         let flag = board.flags(stand_in.peer)[kind as usize].get(frame.slot as usize).ok_or(Errno::EPROTO)?;
         flag.signature.store(frame.signature, Relaxed);

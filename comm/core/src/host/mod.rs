@@ -119,6 +119,11 @@ impl HostExecutor {
         unsafe { run_even(&mut *self.lock(&self.parts.collectives)?, call, self.rank(), self.ranks()) }
     }
 
+    /// For an executor that takes over the program's calls. All ranks must do so together.
+    pub(crate) fn take_files(&mut self) -> Vec<Imported> {
+        self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner).recipes.take_files()
+    }
+
     /// For the collectives from now on.
     pub fn set_timeout(&self, timeout: Option<Duration>) -> Result<()> {
         self.lock(&self.parts.collectives).map(|mut collectives| collectives.set_timeout(timeout))

@@ -54,7 +54,7 @@ impl Recipe {
     }
 
     fn imported(file: &Imported, board: &Switchboard) -> Recipe {
-        log::info(|| format!("rank {} runs {:?} with the algorithm file {}", board.rank, file.collective, file.name));
+        log::info(|| file.first_use(board.rank));
         let longest = if file.collective.reduces() { board.window() } else { RELAY_SLICE_BYTES };
         let slice_bytes = (PARTIAL_BYTES / file.partial_chunks.next_power_of_two()).clamp(CACHE_LINE_BYTES, longest);
         Recipe::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, board)
@@ -104,6 +104,11 @@ pub struct Recipes {
 impl Recipes {
     pub fn new(files: Vec<Imported>) -> Recipes {
         Recipes { files: files.into_iter().map(|file| (file, None)).collect(), known: HashMap::new(), last: None }
+    }
+
+    pub fn take_files(&mut self) -> Vec<Imported> {
+        self.last = None;
+        self.files.drain(..).map(|(file, _)| file).collect()
     }
 
     pub fn has_file_for(&self, collective: Collective) -> bool {

@@ -24,7 +24,7 @@ use super::shm::ShmLink;
 use super::socket::{self, Address};
 use super::tcp::TcpLink;
 use super::{Link, spawn_quiet, watcher};
-use crate::tracer::{Member, Tracer};
+use crate::tracer::{Member, Tracer, fingerprint};
 use crate::wait::Patience;
 use crate::{Error, ErrorKind, Result};
 
@@ -117,9 +117,11 @@ impl Mesh {
         single_copy: bool,
         patience: Patience,
     ) -> Result<Mesh> {
+        let member =
+            Member { communicator: fingerprint(door.secret), rank: rank as u32, ranks: directory.len() as u32 };
         let board = Arc::new(Switchboard {
             rank,
-            tracer: Tracer::new(Member::new(door.secret, rank, directory.len()))?,
+            tracer: Tracer::new(member)?,
             layout: Layout::new(directory.iter().map(|contact| contact.node)),
             patience,
             secret: door.secret,

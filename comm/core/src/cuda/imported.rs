@@ -1,0 +1,142 @@
+//! Runs algorithm files on the GPU.
+
+use rsrun_kernels::cuda::{self as abi, LANE_BYTES, LANES, MAX_RANKS, SCRATCH_BYTES};
+use rsrun_kernels::host::partial_size;
+
+use super::board::{FIRST_PLAN_LANE, Kind};
+use super::driver::{PrivateStream, cuda};
+use super::fabric::Fabric;
+use super::in_stream::await_delivery;
+use super::memory::Mapping;
+use super::module::{self, Kernel, Marks};
+use super::parameters::{arithmetic, signature};
+use super::script::Script;
+use crate::algorithm_files::Imported;
+use crate::{Call, Collective, Direction, Result, log};
+
+/// Less of each chunk than this is not worth another block of threads.
+const SHORTEST_SLICE: usize = 2048;
+/// Slices of so many elements keep the alignment of their buffers.
+const SLICE_ALIGNMENT: usize = 16;
+const WIDEST_ELEMENT: usize = 8;
+
+/// A file whose tables are on the GPU.
+pub struct Loaded {
+    file: Imported,
+    half_count: usize,
+    tables: [u64; 3],
+    scratch: u64,
+    kernel: Kernel,
+    /// Present if the job is traced.
+    marks: Option<Marks>,
+    has_run: bool,
+}
+
+/// How many bytes of each chunk a block can have under way. It is the same on all ranks.
+fn longest_slice(file: &Imported) -> usize {
+    (LANE_BYTES / file.most_messages.max(1)).min(SCRATCH_BYTES / (file.partial_chunks + file.input_chunks))
+}
+
+pub fn fits_a_gpu(file: &Imported) -> bool {
+    longest_slice(file) >= WIDEST_ELEMENT
+}
+
+fn most_blocks(fabric: &Fabric) -> usize {
+    fabric.layout.blocks.min(LANES)
+}
+
+/// The GPU's context must be current.
+pub fn load(files: Vec<Imported>, fabric: &mut Fabric, is_traced: bool, stream: &PrivateStream) -> Result<Vec<Loaded>> {
+    if files.is_empty() {
+        return Ok(Vec::new());
+    }
+    let kernel = module::plan_kernel(fabric.gpu)?;
+    let marks = is_traced.then(|| Marks::load(fabric.gpu)).transpose()?;
+    let scratch = allocate(fabric, most_blocks(fabric) * SCRATCH_BYTES, stream)?;
+    let load = |file| {
+        let Script { halves, moves, sources } = Script::of(&file);
+        let tables =
+            [upload(fabric, &halves, stream)?, upload(fabric, &moves, stream)?, upload(fabric, &sources, stream)?];
+        Ok(Loaded { file, half_count: halves.len(), tables, scratch, kernel, marks, has_run: false })
+    };
+    files.into_iter().map(load).collect()
+}
+
+fn allocate(fabric: &mut Fabric, bytes: usize, stream: &PrivateStream) -> Result<u64> {
+    fabric.device_bytes += bytes;
+    Ok(fabric.keep(Mapping::allocate(fabric.gpu, bytes.max(1), 0, stream)?))
+}
+
+fn upload<T>(fabric: &mut Fabric, table: &[T], stream: &PrivateStream) -> Result<u64> {
+    let address = allocate(fabric, size_of_val(table), stream)?;
+    // SAFETY: the allocation is as long as the table, which outlives the copy.
+    unsafe { cuda!(cuMemcpyHtoDAsync_v2(address, table.as_ptr().cast(), size_of_val(table), stream.raw())) }?;
+    stream.synchronize().map(|()| address)
+}
+
+impl Loaded {
+    pub fn fits(&self, call: &Call) -> bool {
+        self.file.fits(call.collective, call.count, call.data_type.size())
+    }
+
+    /// `compare` has the ranks compare the call as a built-in algorithm does, since one that differs may run such.
+    ///
+    /// # Safety
+    /// The call's buffers and stream must be valid on the fabric's GPU.
+    pub unsafe fn run(&mut self, fabric: &Fabric, call: &Call, compare: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !std::mem::replace(&mut self.has_run, true) {
+            log::info(|| self.file.first_use(fabric.rank));
+        }
+        let plan = self.describe(fabric, call);
+        let blocks = (plan.chunk.div_ceil(plan.slice.into()) as usize).min(most_blocks(fabric));
+        let relayed = fabric.peers().filter(|(_, link)| link.is_relayed);
+        let flags =
+            relayed.flat_map(|(_, link)| (0..blocks).map(|lane| link.awaited(Kind::Free, FIRST_PLAN_LANE + lane)));
+        // SAFETY: the caller vouches for the buffers, the proof for the plan, and all other addresses are the fabric's.
+        unsafe {
+            // The call begins before the comparison, which waits for the last rank.
+            if let Some(marks) = self.marks {
+                marks.mark.launch((1, 1), &abi::Mark { trace: plan.watch.trace, calls: 0, weight: 0 }, call.stream)?;
+            }
+            compare()?;
+            self.kernel.launch((blocks, 1), &plan, call.stream)?;
+            await_delivery(flags, call.stream)
+        }
+    }
+
+    fn describe(&self, fabric: &Fabric, call: &Call) -> abi::Plan {
+        let (file, size, reduces) = (&self.file, call.data_type.size(), call.collective.reduces());
+        let (chunk, wide_size) =
+            (call.count / file.plan.cuts, if reduces { partial_size(call.data_type) } else { size });
+        let even_share = chunk.div_ceil(most_blocks(fabric)).max(SHORTEST_SLICE).min(chunk);
+        let longest = longest_slice(file) / wide_size;
+        let longest = if longest > SLICE_ALIGNMENT { longest - longest % SLICE_ALIGNMENT } else { longest };
+        let scales = reduces && call.reduction.factor.is_some();
+        let is_staged = scales || call.collective == Collective::AllToAll && call.input == call.output;
+        let channels = |direction| -> [abi::Channel; MAX_RANKS] {
+            let mut channels = [abi::Channel::default(); MAX_RANKS];
+            fabric.peers().for_each(|(peer, _)| channels[peer] = fabric.channel(peer, direction, FIRST_PLAN_LANE));
+            channels
+        };
+        abi::Plan {
+            watch: fabric.watch_for(call),
+            arithmetic: arithmetic(call),
+            signature: signature(call),
+            input: call.input as u64,
+            output: call.output as u64,
+            scratch: self.scratch,
+            tables: self.tables,
+            chunk: chunk as u64,
+            slice: even_share.next_multiple_of(SLICE_ALIGNMENT).min(longest) as u32,
+            size: size as u32,
+            wide_size: wide_size as u32,
+            half_count: self.half_count as u32,
+            ranks: fabric.layout.ranks as u32,
+            partial_chunks: file.partial_chunks as u32,
+            staged_chunks: if is_staged { file.input_chunks as u32 } else { 0 },
+            scales: scales.into(),
+            from: channels(Direction::Receive),
+            to: channels(Direction::Send),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! An algorithm file's plan as the tables that `kernels/cuda/plan.cuh` reads.
+
+use rsrun_kernels::cuda::{Half, MAX_RANKS, Move, Operand, Place};
+use rsrun_plan::{Buffer, Source, Span};
+
+use crate::algorithm_files::Imported;
+
+#[derive(Default)]
+pub struct Script {
+    pub halves: Vec<Half>,
+    pub moves: Vec<Move>,
+    pub sources: Vec<Operand>,
+}
+
+impl Script {
+    pub fn of(file: &Imported) -> Script {
+        let reduces = file.collective.reduces();
+        let local = |Span { buffer, start, .. }| {
+            let place = match buffer {
+                Buffer::Input => Place::Input,
+                Buffer::Output => Place::Output,
+                Buffer::Partial => Place::Scratch,
+            };
+            Operand { index: start as u32, place, peer: 0, is_wide: reduces && buffer == Buffer::Partial, padding: 0 }
+        };
+        let mut arrivals: Vec<_> = file.arrivals.iter().map(|buffers| buffers.iter()).collect();
+        let mut script = Script::default();
+        for round in &file.plan.rounds {
+            let mut sends = Half { sends: 1, ..script.next_half() };
+            for send in &round.sends {
+                let into = message(&mut sends, Place::ToPeer, send.peer, local(send.from).is_wide);
+                script.add_move(into, [local(send.from)]);
+            }
+            script.end_half(sends);
+
+            let mut folds = Half { reduces: round.reduces.into(), ..script.next_half() };
+            for fold in &round.folds {
+                let sources = fold.sources.iter().map(|&source| match source {
+                    Source::Local(span) => local(span),
+                    Source::Peer(peer) => {
+                        let is_wide = arrivals[peer].next() == Some(&Buffer::Partial) && reduces;
+                        message(&mut folds, Place::FromPeer, peer, is_wide)
+                    }
+                });
+                script.add_move(local(fold.into), sources);
+            }
+            script.end_half(folds);
+        }
+        script
+    }
+
+    fn next_half(&self) -> Half {
+        Half { first_move: self.moves.len() as u32, move_count: 0, sends: 0, reduces: 0, messages: [0; MAX_RANKS] }
+    }
+
+    fn add_move(&mut self, into: Operand, sources: impl IntoIterator<Item = Operand>) {
+        let first_source = self.sources.len() as u32;
+        self.sources.extend(sources);
+        self.moves.push(Move { into, first_source, source_count: self.sources.len() as u32 - first_source });
+    }
+
+    fn end_half(&mut self, half: Half) {
+        let move_count = self.moves.len() as u32 - half.first_move;
+        self.halves.extend((move_count > 0).then_some(Half { move_count, ..half }));
+    }
+}
+
+/// The half's next message with the peer.
+fn message(half: &mut Half, place: Place, peer: usize, is_wide: bool) -> Operand {
+    half.messages[peer] += 1;
+    Operand { index: half.messages[peer] - 1, place, peer: peer as u8, is_wide, padding: 0 }
+}

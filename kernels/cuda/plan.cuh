@@ -1,0 +1,181 @@
+// Runs the plan of an algorithm file. Each block takes slices of the chunks through all rounds, over a lane of its own.
+//
+// A round's messages to one peer fill that lane's slot together. Both ends have them in the same round, so a slot is
+// free once the peer has finished an earlier round, and the ranks in the earliest round can always go on.
+#pragma once
+
+#include "flag.cuh"
+#include "work.cuh"
+
+enum Place : u8 { IN_INPUT, IN_OUTPUT, IN_SCRATCH, TO_PEER, FROM_PEER };
+
+struct alignas(8) Operand {
+  u32 index;  // of the chunk, or among the round's messages with the peer
+  Place place;
+  u8 peer;
+  bool is_wide;  // it is a partial result, which has the type to compute in
+};
+
+struct Move {
+  Operand into;
+  u32 first_source, source_count;
+};
+
+// A round's sends, or its folds.
+struct Half {
+  u32 first_move, move_count;
+  u32 sends, reduces;
+  u32 messages[MAX_RANKS];
+};
+
+struct Plan {
+  Watch watch;
+  Arithmetic arithmetic;
+  u64 signature;
+  u8 *input, *output, *scratch;
+  const Half* halves;
+  const Move* moves;
+  const Operand* sources;
+  u64 chunk;  // in elements, as is the slice
+  u32 slice;
+  u32 size, wide_size;  // of an element
+  u32 half_count, ranks;
+  u32 partial_chunks;
+  u32 staged_chunks;  // if not 0, the input is read from a copy in scratch memory, after the partial results
+  u32 scales;
+  Channel from[MAX_RANKS], to[MAX_RANKS];
+};
+static_assert(sizeof(Plan) == 2240 && sizeof(Half) == 144, "src/cuda.rs asserts the same sizes");
+
+constexpr u64 SCRATCH_BYTES = 1 << 20;  // for each block
+constexpr u32 TILE_ELEMENTS = 1024;
+constexpr int AT_ONCE = 8;
+
+// The same elements of every chunk, for one warp.
+struct Stretch {
+  const Plan& plan;
+  u64 slice_start;
+  u32 start, count;
+
+  __device__ u32 size_of(Operand operand) const { return operand.is_wide ? plan.wide_size : plan.size; }
+
+  __device__ u8* in_buffer(u8* buffer, u32 index) const {
+    return buffer + (index * plan.chunk + slice_start + start) * plan.size;
+  }
+
+  __device__ u8* address(Operand operand) const {
+    u8* slots = plan.scratch + blockIdx.x * SCRATCH_BYTES;
+    u32 index = operand.index;
+    if (operand.place == IN_OUTPUT) return in_buffer(plan.output, index);
+    if (operand.place == IN_INPUT && !plan.staged_chunks) return in_buffer(plan.input, index);
+    if (operand.place == IN_INPUT) index += plan.partial_chunks;
+    if (operand.place == TO_PEER) slots = plan.to[operand.peer].lanes + blockIdx.x * LANE_BYTES;
+    if (operand.place == FROM_PEER) slots = plan.from[operand.peer].lanes + blockIdx.x * LANE_BYTES;
+    return slots + index * plan.slice * plan.wide_size + start * size_of(operand);
+  }
+
+  __device__ void copy(const u8* from, u8* into, u32 size) const { copy_tile({&from, &into, 1, 1, 0, count * size}); }
+
+  template <typename Type>
+  __device__ void scale(const u8* from, u8* into) const {
+    using Narrow = typename Bits<sizeof(typename Type::T)>::Unit;
+    for (u32 first = lane(); first < count; first += WARP) {
+      Narrow units[1];
+      load(units, from, first, count);
+      Total<Type, Narrow, 1>::scale(plan.arithmetic, units);
+      store(units, into, first, count);
+    }
+  }
+
+  // Only what goes into the output is rounded, and that covers all ranks.
+  template <typename Type>
+  __device__ void fold(const Move& move) const {
+    using Narrow = typename Bits<sizeof(typename Type::T)>::Unit;
+    using Wide = typename Type::Wide;
+    constexpr bool WIDENS = sizeof(Wide) > sizeof(Narrow);
+    constexpr int N = sizeof(Narrow) == 1 ? AT_ONCE / 2 : AT_ONCE;
+    const Operator op = plan.arithmetic.op;
+#pragma unroll 1
+    for (u32 first = lane(); first < count; first += N * WARP) {
+      Total<Type, Narrow, N> total = {};
+      Narrow units[N];
+#pragma unroll 1
+      for (u32 index = 0; index < move.source_count; index++) {
+        const Operand source = plan.sources[move.first_source + index];
+        Wide values[N];
+        if (WIDENS && source.is_wide) {
+          load(values, address(source), first, count);
+        } else {
+          load(units, address(source), first, count);
+          total.widen(units, values);
+        }
+        total.combine(op, index == 0, values);
+      }
+      if (move.into.is_wide) {
+        store(total.total, address(move.into), first, count);
+      } else {
+        total.finish(op, plan.ranks, units);
+        store(units, address(move.into), first, count);
+      }
+    }
+  }
+};
+
+// Shares out the tiles of so many items among the block's warps.
+template <typename Body>
+__device__ inline void for_each_stretch(const Plan& plan, u64 slice_start, u32 items, Body body) {
+  const u32 count = min(u64(plan.slice), plan.chunk - slice_start), tiles = (count + TILE_ELEMENTS - 1) / TILE_ELEMENTS;
+  for (u32 index = threadIdx.x / WARP; index < items * tiles; index += WORK_THREADS / WARP) {
+    const u32 start = index % tiles * TILE_ELEMENTS;
+    body(index / tiles, Stretch{plan, slice_start, start, min(TILE_ELEMENTS, count - start)});
+  }
+  __syncthreads();
+}
+
+__device__ inline void stage_input(const Plan& plan, u64 slice_start) {
+  for_each_stretch(plan, slice_start, plan.staged_chunks, [&](u32 chunk, const Stretch& stretch) {
+    u8 *from = stretch.in_buffer(plan.input, chunk), *into = stretch.address({chunk, IN_INPUT});
+    if (!plan.scales) return stretch.copy(from, into, plan.size);
+    with_type(plan.arithmetic.type, [&](auto type) { stretch.scale<decltype(type)>(from, into); });
+  });
+}
+
+// `stopwatch` is null except in the warp that times the call.
+__device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_start, Stopwatch* stopwatch) {
+  const u32 peer = threadIdx.x % WARP, messages = threadIdx.x < WARP ? half.messages[peer] : 0;
+  const Channel& channel = (half.sends ? plan.to : plan.from)[peer];
+  Flag *awaited = channel.awaited + blockIdx.x, *signalled = channel.signalled + blockIdx.x;
+  Period* waiting = stopwatch ? &stopwatch->waiting[peer] : nullptr;
+  const u64 expected = half.sends ? NO_SIGNATURE : plan.signature;
+  if (!__syncthreads_and(!messages || await_flag(plan.watch, peer, awaited, expected, waiting))) return false;
+  const u64 began = stopwatch ? now() : 0;
+  for_each_stretch(plan, slice_start, half.move_count, [&](u32 index, const Stretch& stretch) {
+    const Move move = plan.moves[half.first_move + index];
+    if (half.reduces) return with_type(plan.arithmetic.type, [&](auto type) { stretch.fold<decltype(type)>(move); });
+    stretch.copy(stretch.address(plan.sources[move.first_source]), stretch.address(move.into), stretch.size_of(move.into));
+  });
+  if (messages) hand_over(awaited, signalled, plan.signature, half.sends ? messages * plan.slice * plan.wide_size : 0);
+  if (stopwatch && peer == 0) (half.sends ? stopwatch->sending : stopwatch->receiving).add(began, now());
+  if (stopwatch && slice_start == 0) (half.sends ? stopwatch->sent : stopwatch->received)[peer] += messages * plan.chunk * plan.size;
+  return true;
+}
+
+// The call has been opened, and the ranks have compared it.
+extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_plan(const __grid_constant__ Plan plan) {
+  __shared__ Stopwatch shared_stopwatch;
+  if (__syncthreads_or(plan.watch.state->dead)) return;
+  const Trace& trace = plan.watch.trace;
+  Stopwatch* stopwatch = trace.is_on() && blockIdx.x == 0 && threadIdx.x < WARP ? &shared_stopwatch : nullptr;
+  if (stopwatch) stopwatch->reset();
+  bool reduces = false;
+  for (u64 start = blockIdx.x * plan.slice; start < plan.chunk; start += gridDim.x * plan.slice) {
+    stage_input(plan, start);
+    for (u32 index = 0; index < plan.half_count; index++) {
+      if (!run_half(plan, plan.halves[index], start, stopwatch)) return;
+      reduces |= plan.halves[index].reduces;
+    }
+  }
+  if (!stopwatch) return;
+  stopwatch->write(trace, reduces);
+  if (threadIdx.x == 0) close_call(trace);
+}
