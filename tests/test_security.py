@@ -39,10 +39,13 @@ except ConnectionError:
 """
 # Repeats the coordinator's own greeting, and prints the reply to an empty proof.
 KNOCK = """
-import socket, sys
+import json, socket, subprocess, sys
 line = socket.create_connection(("127.0.0.1", int(sys.argv[1]))).makefile("rw", buffering=1)
 print("{", end="", file=line, flush=True)
-print(line.readline()[1:] + '{"proof": [], "demands_proof": false}', file=line, flush=True)
+opening = line.readline()
+statement = f"agent {[json.loads(opening)['nonce']] * 2}"
+voucher = subprocess.check_output(["munge", "-s", statement], text=True, user=int(sys.argv[2]))
+print(opening[1:] + json.dumps({"proof": [], "demands_proof": False, "voucher": voucher}), file=line, flush=True)
 print(line.readline(), end="")
 """
 NOBODY = 65534
@@ -159,23 +162,26 @@ def test_without_a_secret_or_a_shared_home_a_job_forms_and_is_then_closed(agent,
     "launch",
     [
         "salloc --quiet -N2",
+        "srun -N2",
         "mpiexec.mpich -hosts node1,node2 -n 2",
         "mpirun.openmpi --allow-run-as-root -H node1,node2",
     ],
 )
 def test_a_launcher_that_can_hand_over_a_secret_closes_the_job_from_the_start(cluster, launch):
-    """The second node is held back, and an agent that lacks the secret asks to be let in."""
+    """The second node is held back, and another user's agent, which lacks the secret, asks to be let in."""
     port = next(PORTS)
     cluster.control("block", "node1", str(port))
     try:
         with started(*cluster.on("login"), *launch.split(), RSRUN, f"--master-port={port}", *shell("true")) as job:
             wait_until(lambda: str(port) in run(*cluster.on("node1"), "ss", "-ltn").stdout, "the coordinator listens")
-            reply = run(*cluster.on("node1"), sys.executable, "-c", KNOCK, port).stdout
+            knock = [*cluster.on("node1"), sys.executable, "-c", KNOCK, port]
+            reply, to_the_owner = run(*knock, NOBODY).stdout, run(*knock, 0).stdout
             cluster.control("unblock", "node1")
             finish(job)
     finally:
         cluster.control("unblock", "node1")
     assert reply == '"Refused"\n'
+    assert to_the_owner.startswith('{"Secret"') == launch.startswith("srun")
 
 
 def test_files_are_private_whatever_the_umask(agent, tmp_path):

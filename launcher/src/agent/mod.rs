@@ -7,6 +7,7 @@ mod doorman;
 pub mod last_words;
 mod mailbox;
 mod meet;
+mod munge;
 mod pmi;
 mod ranks;
 pub mod reporter;

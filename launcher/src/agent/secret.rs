@@ -9,6 +9,7 @@ use nix::unistd::geteuid;
 use rsrun_server::Secret;
 
 use super::Agent;
+use super::munge::Munge;
 use crate::launch::random_id;
 use crate::topology::Meeting;
 use crate::vars::Vars;
@@ -32,7 +33,7 @@ pub fn of(agent: &Agent, handed_over: Option<&str>) -> Result<Secret> {
         {
             Secret::derived(&key, &format!("{} {ports:?}", place.job))
         }
-        _ => Secret::derived(random_id()?.as_bytes(), ""),
+        _ => Secret::derived(random_id()?.as_bytes(), "").witnessed_by(place.is_slurm_step.then(Munge::open).flatten()),
     })
 }
 

@@ -43,9 +43,14 @@ impl Desk {
         let (listener, answers) = (UnixListener::from_std(listener)?, watch::Sender::new(String::new()));
         let (plate, subscription) = (Arc::new(line(&plate(place, vars))), answers.subscribe());
         tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                if client.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw()) {
-                    tokio::spawn(attend(client, plate.clone(), reporter.clone(), subscription.clone()));
+            loop {
+                match listener.accept().await {
+                    Ok((client, _)) if client.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw()) => {
+                        tokio::spawn(attend(client, plate.clone(), reporter.clone(), subscription.clone()));
+                    }
+                    Ok(_) => {}
+                    // Descriptors may be short for a while.
+                    Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
                 }
             }
         });

@@ -14,7 +14,7 @@ mod store;
 
 pub use control::{Connection, Link};
 pub use coordinator::coordinate;
-pub use handshake::{Greeted, Secret, greet};
+pub use handshake::{Greeted, Secret, Witness, greet};
 pub use listener::Listener;
 pub use server::{Gate, Server};
 pub use store::SharedStore;
