@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::Result;
 
-/// The agent empties them 20 times a second.
+/// The agent empties them five times a second.
 const RING_SLOTS: usize = 1 << 16;
 
 pub fn tell_who_serves(library: &str) {

@@ -62,6 +62,10 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
                 is_suspicious = false;
                 (format!("{waiting}, from any rank"), None)
             }
+            None if let Some(store) = call.store.as_ref().filter(|_| !ranks.iter().any(|rank| rank.is_at_store)) => {
+                hint = Some("the program may set MASTER_ADDR or init_method, which must lead to rank 0's host");
+                (format!("{waiting}, at a store of their own at {store}"), None)
+            }
             None => {
                 is_suspicious = false;
                 (format!("{waiting}; none is missing, so it is slow or its calls differ in size"), None)

@@ -116,6 +116,13 @@ proptest! {
     }
 }
 
+#[test]
+fn ranks_that_all_wait_at_another_store_are_not_called_slow() {
+    let init = Call { store: Some("elsewhere:1".into()), ..call(Call::INIT) };
+    let line = diagnose(&snapshot(vec![waiting_in(init); 2])).unwrap().line;
+    assert_eq!(line, "2 of 2 ranks wait in init_process_group, at a store of their own at elsewhere:1");
+}
+
 /// Each rank has waited for so many of each half's 4,000 ms.
 fn stragglers_among(waited: &[[u32; 2]], waits: u32, glimpses: Option<u32>) -> Vec<u32> {
     let rank = |halves: &[u32; 2]| {

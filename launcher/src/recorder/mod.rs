@@ -21,7 +21,8 @@ use tokio::sync::oneshot;
 use crate::cli::Options;
 use crate::output::Audience;
 
-const INTERVAL: Duration = Duration::from_millis(50);
+/// Each wake-up can take a core from a rank, and then all ranks wait.
+const INTERVAL: Duration = Duration::from_millis(200);
 /// Renaming a file burdens a shared file system.
 const HEADING_INTERVAL: Duration = Duration::from_secs(10);
 /// The quickest of these answers sets the clock. Afterwards there is one question on each patrol.

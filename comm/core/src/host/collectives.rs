@@ -178,6 +178,7 @@ impl Engine {
         }
         loop {
             scale_inputs(task);
+            task.scaled_inputs.inspect(|_| self.stopwatch.skip_lap());
             recipe.plan.rounds.iter().try_for_each(|round| self.run_round(task, round))?;
             task.offset += task.slice;
             if task.offset >= task.chunk {
@@ -195,17 +196,13 @@ impl Engine {
     /// Makes passes until one returns true and all is flushed.
     fn repeat(&mut self, task: &Task, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
         self.lane.note_progress();
-        let mut begin = 0;
         loop {
             self.lane.begin_pass();
             if pass(self)? & self.lane.flush()? {
                 return Ok(());
             }
-            if self.lane.has_progressed() {
-                begin = self.stopwatch.now();
-            }
             let is_stalled = self.lane.pause(self.timeout);
-            begin = self.stopwatch.note(Kind::Wait, self.lane.awaited_peers(), begin, 0);
+            self.stopwatch.note(Kind::Wait, self.lane.awaited_peers(), 0);
             if is_stalled? {
                 // The cause of a stall may be a peer whose turn has not come: it may be dead, or in another call.
                 self.lane.begin_pass();
@@ -266,10 +263,9 @@ impl Engine {
         // Two copies beat a loan if they overlap on two CPUs, or if the data is in the cache, as a reduction's is.
         let is_busy = round.sends.len() > 1 || round.receives().next().is_some();
         let may_lend = is_busy && !task.call.collective.reduces();
-        let (begin, send) =
-            (self.stopwatch.now(), |link: &mut dyn Link| Ok(link.send(label, payload, may_lend)?.then_some(())));
+        let send = |link: &mut dyn Link| Ok(link.send(label, payload, may_lend)?.then_some(()));
         let is_sent = self.lane.attempt(peer, Direction::Send, send)?.is_some();
-        self.stopwatch.note(Kind::Send, [peer], begin, if is_sent { payload.len() } else { 0 });
+        self.stopwatch.note(Kind::Send, [peer], if is_sent { payload.len() } else { 0 });
         Ok(is_sent)
     }
 
@@ -282,6 +278,7 @@ impl Engine {
                 if let Some((from, _)) = task.piece(span).filter(|(from, _)| from.address != into) {
                     // SAFETY: both pieces are within their buffers.
                     unsafe { (from.address as *const u8).copy_to(into as *mut u8, bytes) };
+                    self.stopwatch.skip_lap();
                 }
                 return Ok(true);
             }
@@ -318,10 +315,10 @@ impl Engine {
             peers.for_each(|peer| self.lane.hold(peer, Direction::Receive));
             return Ok(false);
         }
-        let (operator, ranks, begin) = (task.call.reduction.operator, self.heard.len(), self.stopwatch.now());
+        let (operator, ranks) = (task.call.reduction.operator, self.heard.len());
         // SAFETY: the local pieces are within their buffers, and the lengths of the peers' have been checked.
         unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, ranks }) };
-        self.stopwatch.payloads_are_reduced(peers.clone(), begin, sizes[0]);
+        self.stopwatch.payloads_are_reduced(peers.clone(), sizes[0]);
         peers.for_each(|peer| self.lane.release(peer));
         Ok(true)
     }

@@ -27,12 +27,14 @@ pub struct Stopwatch {
     /// The call's own record, and then those of its phases.
     records: Vec<Record>,
     peers: Vec<Peer>,
+    /// Each lap begins where the last ended, which halves the looks at the clock.
+    lap_began: u64,
 }
 
 impl Stopwatch {
     pub fn new(tracer: Tracer) -> Stopwatch {
         let peers = vec![Peer::default(); if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
-        Stopwatch { tracer, calls: 0, records: Vec::new(), peers }
+        Stopwatch { tracer, calls: 0, records: Vec::new(), peers, lap_began: 0 }
     }
 
     pub fn begin(&mut self, operation: Operation, bytes: usize) {
@@ -40,6 +42,7 @@ impl Stopwatch {
             self.calls = self.calls.wrapping_add(1);
             self.records.push(self.tracer.call(self.calls, operation, Venue::Host, bytes));
             self.tracer.write(&self.records);
+            self.lap_began = self.records[0].begin;
         }
     }
 
@@ -56,29 +59,30 @@ impl Stopwatch {
         !self.records.is_empty()
     }
 
-    pub fn now(&self) -> u64 {
-        if self.is_running() { self.tracer.now() } else { 0 }
-    }
-
-    /// Adds the time since `begin` to a phase with each of the peers, and returns the present.
-    pub fn note(&mut self, kind: Kind, peers: impl IntoIterator<Item = usize>, begin: u64, bytes: usize) -> u64 {
-        let end = self.now();
+    /// Adds the lap to a phase with each of the peers.
+    pub fn note(&mut self, kind: Kind, peers: impl IntoIterator<Item = usize>, bytes: usize) {
         if self.is_running() {
+            let (begin, end) = self.lap();
             peers.into_iter().for_each(|peer| self.add(kind, peer, (begin, end), end - begin, bytes));
         }
-        end
+    }
+
+    /// For work that concerns no peer.
+    pub fn skip_lap(&mut self) {
+        self.note(Kind::Wait, [], 0);
     }
 
     pub fn payload_has_begun(&mut self, peer: usize) {
         if self.is_running() && self.peers[peer].payload == Payload::Absent {
-            self.peers[peer].payload = Payload::ArrivingSince(self.tracer.now());
+            self.peers[peer].payload = Payload::ArrivingSince(self.lap_began);
         }
     }
 
     pub fn payload_is_whole(&mut self, peer: usize, bytes: usize) {
         if let Some(Payload::ArrivingSince(begin)) = self.peers.get(peer).map(|peer| peer.payload) {
+            let (_, end) = self.lap();
             self.peers[peer].payload = Payload::Whole;
-            self.note(Kind::Receive, [peer], begin, bytes);
+            self.add(Kind::Receive, peer, (begin, end), end - begin, bytes);
         }
     }
 
@@ -88,16 +92,21 @@ impl Stopwatch {
     }
 
     /// A reduction reads payloads where they arrive, so receiving each takes its share of that time too.
-    pub fn payloads_are_reduced(&mut self, peers: impl Iterator<Item = usize> + Clone, begin: u64, bytes: usize) {
+    pub fn payloads_are_reduced(&mut self, peers: impl Iterator<Item = usize> + Clone, bytes: usize) {
         if !self.is_running() {
             return;
         }
-        let (end, count) = (self.tracer.now(), peers.clone().count() as u64);
+        let ((begin, end), count) = (self.lap(), peers.clone().count() as u64);
         for peer in peers {
             self.add(Kind::Reduce, peer, (begin, end), end - begin, bytes);
             self.add(Kind::Receive, peer, (begin, end), (end - begin) / count, 0);
             self.peers[peer].payload = Payload::Absent;
         }
+    }
+
+    fn lap(&mut self) -> (u64, u64) {
+        let now = self.tracer.now();
+        (std::mem::replace(&mut self.lap_began, now), now)
     }
 
     fn add(&mut self, kind: Kind, peer: usize, (begin, end): (u64, u64), busy: u64, bytes: usize) {

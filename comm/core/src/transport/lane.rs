@@ -82,10 +82,6 @@ impl Lane {
         self.has_progressed = true;
     }
 
-    pub fn has_progressed(&self) -> bool {
-        self.has_progressed
-    }
-
     /// One that is awaited in both directions comes twice.
     pub fn awaited_peers(&self) -> impl Iterator<Item = usize> {
         self.blocked.iter().map(|(peer, _)| *peer)
