@@ -11,9 +11,10 @@ from diagnosis import RSRUN
 
 
 def microseconds(*flags: str) -> float:
-    bench = "bench all_reduce --nproc-per-node 2 -b 1m -e 1m -n 2000 -w 500 -c 0 --json".split()
+    bench = "bench all_reduce --nproc-per-node 2 -b 1m -e 1m -n 4000 -w 100 -c 0 --json".split()
     report = subprocess.run([RSRUN, *bench, *flags], check=True, capture_output=True, text=True).stdout
-    return float(json.loads(report)["rows"][0]["in_place"]["time_us"])
+    (row,) = json.loads(report)["rows"]
+    return float(row["out_of_place"]["time_us"] + row["in_place"]["time_us"]) / 2
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ use crate::call::LocalCopy;
 use crate::cuda::board::Board;
 use crate::cuda::executor::CudaExecutor;
 use crate::cuda::registry::Registry;
+use crate::error::check_rank;
 use crate::host::HostExecutor;
 use crate::mailbox::Mailbox;
 use crate::wait::Patience;
@@ -313,14 +314,6 @@ impl Communicator {
             }
         }
         Ok(())
-    }
-}
-
-fn check_rank(what: &str, rank: usize, ranks: usize) -> Result<()> {
-    if rank < ranks {
-        Ok(())
-    } else {
-        Err(ErrorKind::InvalidArgument.because(format!("{what} {rank} is not one of {ranks} ranks")))
     }
 }
 

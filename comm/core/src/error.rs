@@ -40,3 +40,10 @@ impl From<serde_json::Error> for Error {
         ErrorKind::Remote.because(format!("a peer's message is cut short or garbled: {error}"))
     }
 }
+
+pub(crate) fn check_rank(what: &str, rank: usize, ranks: usize) -> Result<()> {
+    if rank < ranks {
+        return Ok(());
+    }
+    Err(ErrorKind::InvalidArgument.because(format!("{what} {rank} is not one of {ranks} ranks")))
+}

@@ -45,6 +45,7 @@ impl Ring {
     }
 
     pub fn of(memory: SharedMemory) -> io::Result<Ring> {
+        memory.populate();
         let has_header = memory.size() >= size_of::<Header>();
         has_header.then(|| Ring { memory: Arc::new(memory) }).ok_or(io::ErrorKind::InvalidData.into())
     }

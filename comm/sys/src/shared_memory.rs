@@ -51,6 +51,11 @@ impl SharedMemory {
         format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()).into()
     }
 
+    /// Spares later accesses their page faults, where the kernel can.
+    pub fn populate(&self) {
+        let _ = self.map.advise(Advice::PopulateWrite);
+    }
+
     pub fn as_ptr(&self) -> *mut u8 {
         self.map.as_mut_ptr()
     }

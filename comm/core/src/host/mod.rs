@@ -28,6 +28,7 @@ use self::label::Label;
 use crate::algorithm_files::{self, Holding, Imported};
 use crate::bootstrap::{self, padded};
 use crate::call::LocalCopy;
+use crate::error::check_rank;
 use crate::transport::{Farewell, Mesh, Purpose, Switchboard};
 use crate::wait::Patience;
 use crate::{Call, Direction, ErrorKind, Message, Reduction, Result, Stream, UniqueId};
@@ -359,11 +360,4 @@ fn compare_ends((a, of_a): (usize, Farewell), (b, of_b): (usize, Farewell)) -> R
         return Ok(());
     };
     Err(ErrorKind::InvalidUsage.because(difference))
-}
-
-fn check_rank(what: &str, rank: usize, ranks: usize) -> Result<()> {
-    if rank < ranks {
-        return Ok(());
-    }
-    Err(ErrorKind::InvalidArgument.because(format!("{what} {rank} is not one of {ranks} ranks")))
 }

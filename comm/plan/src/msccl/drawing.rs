@@ -18,7 +18,7 @@ const BOX_WIDTH: usize = 120;
 const BOX_HEIGHT: usize = 24;
 const LETTER_WIDTH: usize = 7;
 const LEGEND: &str = "Blue arrows are messages, and dashed ones dependencies. Green steps reduce. \
-                      i, o and s are the input, output and scratch chunks.";
+                      After the type of a step come its input (i), output (o) or scratch (s) chunks.";
 const STYLE: &str = "text{font:11px monospace;fill:#1f2328}.title{font-size:15px;font-weight:bold}\
     .middle{text-anchor:middle}.flaw{fill:#cf222e}.rank{fill:#f3f5f7}.step{fill:#fff;stroke:#57606a}\
     .reduces{fill:#d3f5dc}.stuck{opacity:.45}.culprit{stroke:#cf222e;stroke-width:3;opacity:1}\
