@@ -43,11 +43,21 @@ impl Member {
         drop(end_of_ranks);
         // This also reads the hooks' last messages, which may be for the recorder.
         lookout.take_exit_notices();
+        self.finish_recording().await;
+        self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
+        Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
+    }
+
+    /// Ranks can end before the coordinator has told the time.
+    async fn finish_recording(&mut self) {
+        while self.recorder.as_ref().is_some_and(Recorder::awaits_the_time)
+            && let Some(order) = self.membership.link.orders.recv().await
+        {
+            self.serve(order);
+        }
         if let Some(recorder) = self.recorder.take() {
             recorder.finish().await;
         }
-        self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
-        Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
     }
 
     pub(super) fn ask_the_time(&self) {

@@ -105,6 +105,11 @@ impl Recorder {
         clock.answers < FIRST_QUESTIONS
     }
 
+    /// Until then it cannot name its directory.
+    pub fn awaits_the_time(&self) -> bool {
+        self.clock.lock().unwrap().best.is_none()
+    }
+
     /// For when the ranks have ended.
     pub async fn finish(self) {
         let _ = self.inbox.send(None);
