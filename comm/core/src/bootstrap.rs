@@ -3,7 +3,6 @@
 //! Making an id opens a listener, the root. Each rank tells the root where it listens and gets the whole list back.
 //! A rank then connects to the two beside it, and to any other only when they first have something to say.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
@@ -11,11 +10,12 @@ use nix::poll::{PollFd, PollFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::algorithm_files::Holding;
+use crate::tracer::fingerprint;
 use crate::transport::door::{self, Door, Guest};
 use crate::transport::socket::{self, Address};
-use crate::transport::{Contact, Mesh, spawn_quiet};
+use crate::transport::{Contact, Mesh};
 use crate::wait::Patience;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, in_background};
 
 /// A hash of the library's sources, given by the build that embeds it.
 const BUILD: &str = match option_env!("RSRUN_LIBRARY_ID") {
@@ -25,8 +25,31 @@ const BUILD: &str = match option_env!("RSRUN_LIBRARY_ID") {
 
 /// `ncclUniqueId`. One rank makes it, and hands it to the others by any means.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(into = "Vec<u8>", try_from = "Vec<u8>")]
 pub struct UniqueId(pub [u8; 128]);
+
+impl From<UniqueId> for Vec<u8> {
+    fn from(id: UniqueId) -> Vec<u8> {
+        id.0.into()
+    }
+}
+
+impl TryFrom<Vec<u8>> for UniqueId {
+    type Error = crate::Error;
+
+    fn try_from(bytes: Vec<u8>) -> Result<UniqueId> {
+        bytes.try_into().map(UniqueId).map_err(|_| ErrorKind::Remote.because("a peer's unique id is malformed"))
+    }
+}
+
+/// A rank's place in a communicator that is yet to be made.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub id: UniqueId,
+    pub rank: usize,
+    pub ranks: usize,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Invitation {
@@ -56,7 +79,7 @@ pub struct Site {
 
 impl Site {
     fn current() -> Result<Site> {
-        let node = BuildHasherDefault::<DefaultHasher>::new().hash_one((rsrun_sys::interfaces::stack_id(), own_host()));
+        let node = fingerprint((rsrun_sys::interfaces::stack_id(), own_host()));
         match std::env::var("RSRUN_TRANSPORT").unwrap_or_default().as_str() {
             "" | "auto" => Ok(Site { node, single_copy: true }),
             "shm" => Ok(Site { node, single_copy: false }),
@@ -69,8 +92,8 @@ impl Site {
 impl UniqueId {
     pub fn new() -> Result<UniqueId> {
         let (listener, root) = socket::listen_on_network(&own_host())?;
-        let secret = u128::from(random()?) << 64 | u128::from(random()?);
-        spawn_quiet("rsrun-root", move || _ = serve_root(Door::new(vec![listener], secret)))?;
+        let secret = new_secret()?;
+        in_background("rsrun-root", move || _ = serve_root(Door::new(vec![listener], secret)))?;
         Ok(UniqueId(padded(&Invitation { secret, root })))
     }
 }
@@ -115,8 +138,12 @@ pub fn connect_from(
 }
 
 /// The address that the launcher chose for this node, which in a one-node job is loopback.
-fn own_host() -> String {
+pub fn own_host() -> String {
     std::env::var("RSRUN_ADDRESS").unwrap_or("127.0.0.1".into())
+}
+
+pub fn new_secret() -> Result<u128> {
+    Ok(u128::from(random()?) << 64 | u128::from(random()?))
 }
 
 fn random() -> Result<u64> {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::algorithm_files;
-use crate::bootstrap::UniqueId;
+use crate::bootstrap::{Seat, UniqueId};
 use crate::call::LocalCopy;
 use crate::cuda::board::Board;
 use crate::cuda::executor::CudaExecutor;
@@ -26,14 +26,6 @@ pub struct Settings {
     pub gpu: Option<Gpu>,
     /// How long the host may wait for a peer. `None` is until an abort.
     pub timeout: Option<Duration>,
-}
-
-/// A rank's place in a communicator that is yet to be made.
-#[derive(Clone, Copy)]
-pub struct Seat {
-    pub id: UniqueId,
-    pub rank: usize,
-    pub ranks: usize,
 }
 
 struct Executors {
@@ -106,12 +98,9 @@ impl Communicator {
         Ok(())
     }
 
-    /// Gives every rank each rank's value, which must be small. It does not need the GPUs to be healthy.
+    /// Gives every rank each rank's value, which must be small.
     pub fn share<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        match self.settings.gpu {
-            Some(_) => self.lock().host.share(value),
-            None => self.execute(|executors| executors.host.share(value)),
-        }
+        self.on_host(|host| host.share(value))
     }
 
     /// The first of `members` makes an id, and the others get it. Other ranks take no part, and the communicator may
@@ -125,23 +114,19 @@ impl Communicator {
     ) -> Result<UniqueId> {
         let refusal = || ErrorKind::InvalidUsage.because(format!("this communicator cannot {purpose}"));
         let mut mailbox = self.mailbox.as_ref().ok_or_else(refusal)?.lock().unwrap();
+        let patience = Patience { aborted, timeout };
         if members[0] != self.rank {
-            return Ok(UniqueId(mailbox.collect(members[0], purpose, &Patience { aborted, timeout })?.0));
+            let (id, _) = mailbox.collect(members[0], purpose, &patience)?;
+            return id.ok_or_else(|| ErrorKind::Remote.because(format!("rank {} has sent no unique id", members[0])));
         }
         let id = make()?;
-        members[1..].iter().try_for_each(|&member| mailbox.post(member, purpose, &id.0).map(drop))?;
+        members[1..].iter().try_for_each(|&member| mailbox.post(member, purpose, Some(id), &patience).map(drop))?;
         Ok(id)
     }
 
     /// Ranks of one colour get seats together, ordered by key. All ranks must call it, even those with no colour.
     pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<Seat>> {
-        let choices = self.share(&(colour, key))?;
-        let mut members: Vec<usize> =
-            (0..self.ranks).filter(|&rank| colour.is_some() && choices[rank].0 == colour).collect();
-        members.sort_by_key(|&rank| choices[rank].1);
-        let ids = self.share_ids((members.first() == Some(&self.rank)).then(UniqueId::new).transpose()?)?;
-        let Some(rank) = members.iter().position(|&member| member == self.rank) else { return Ok(None) };
-        Ok(ids[members[0]].map(|id| Seat { id, rank, ranks: members.len() }))
+        self.on_host(|host| host.split(colour.map(i64::from), key.into()))
     }
 
     /// Seats for all ranks but the excluded ones, which do not call it and may be dead.
@@ -160,15 +145,10 @@ impl Communicator {
         if ranks <= self.ranks {
             return Err(ErrorKind::InvalidArgument.because(format!("{} ranks cannot grow to {ranks}", self.ranks)));
         }
-        let id = self.share_ids(id)?.into_iter().flatten().next();
+        let id = self.share(&id)?.into_iter().flatten().next();
         let id =
             id.ok_or_else(|| ErrorKind::InvalidArgument.because("no rank has brought a unique id to grow with"))?;
         Ok(Seat { id, rank: self.rank, ranks })
-    }
-
-    fn share_ids(&self, own: Option<UniqueId>) -> Result<Vec<Option<UniqueId>>> {
-        let ids = self.share(&own.map(|id| id.0.to_vec()))?;
-        Ok(ids.into_iter().map(|id| id?.try_into().ok().map(UniqueId)).collect())
     }
 
     pub fn rank(&self) -> usize {
@@ -276,6 +256,14 @@ impl Communicator {
 
     fn lock(&self) -> MutexGuard<'_, Executors> {
         self.executors.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    /// It does not need the GPUs to be healthy.
+    fn on_host<T>(&self, work: impl FnOnce(&mut HostExecutor) -> Result<T>) -> Result<T> {
+        match self.settings.gpu {
+            Some(_) => work(&mut self.lock().host),
+            None => self.execute(|executors| work(&mut executors.host)),
+        }
     }
 
     fn execute<T>(&self, work: impl FnOnce(&mut Executors) -> Result<T>) -> Result<T> {

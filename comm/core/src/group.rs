@@ -40,15 +40,9 @@ impl Group {
 
     /// Ranks of one colour form a new group, ordered by key. All ranks must call it, even those with no colour.
     pub fn split(&mut self, colour: Option<u32>, key: i64) -> Result<Option<Group>> {
-        let choices = self.executor.share(&(colour, key))?;
-        let mut members: Vec<usize> = (0..self.ranks()).filter(|&rank| choices[rank].0 == colour).collect();
-        members.sort_by_key(|&rank| choices[rank].1);
-        let rank = members.iter().position(|&member| member == self.rank()).filter(|_| colour.is_some());
-        let own_id = if rank == Some(0) { UniqueId::new()?.0 } else { [0; _] };
-        let mut ids = vec![[0; _]; self.ranks()];
-        self.all_gather(&own_id, ids.as_flattened_mut())?;
-        let timeout = self.executor.board().patience.timeout;
-        rank.map(|rank| Group::join(&UniqueId(ids[members[0]]), rank, members.len(), timeout)).transpose()
+        let (seat, timeout) =
+            (self.executor.split(colour.map(i64::from), key)?, self.executor.board().patience.timeout);
+        seat.map(|seat| Group::join(&seat.id, seat.rank, seat.ranks, timeout)).transpose()
     }
 
     /// Leaves the group, as dropping it does. It is an error if a rank that has left before made another number of

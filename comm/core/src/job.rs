@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::job_store::variable;
-use crate::{ErrorKind, Group, JobStore, Result, UniqueId};
+use crate::{Group, JobStore, Result, UniqueId};
 
 static GROUPS_JOINED: AtomicU64 = AtomicU64::new(0);
 
@@ -16,7 +16,6 @@ impl Group {
         if rank == 0 {
             store.set(&key, &UniqueId::new()?.0)?;
         }
-        let id = store.get(&key)?.try_into().map_err(|_| ErrorKind::Remote.because(format!("{key} is malformed")))?;
-        Group::join(&UniqueId(id), rank, ranks, timeout)
+        Group::join(&store.get(&key)?.try_into()?, rank, ranks, timeout)
     }
 }

@@ -22,9 +22,9 @@ pub mod tuning;
 mod wait;
 
 pub use background::in_background;
-pub use bootstrap::UniqueId;
+pub use bootstrap::{Seat, UniqueId};
 pub use call::{Call, Direction, Factor, Message, Reduction, Stream};
-pub use communicator::{Communicator, Seat, Settings};
+pub use communicator::{Communicator, Settings};
 pub use cuda::driver::{Gpu, is_driver_hidden};
 pub use cuda::layout::{machine_identity, node_identity};
 pub use error::{Error, ErrorKind, Result};

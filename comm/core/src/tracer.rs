@@ -22,7 +22,7 @@ pub struct Member {
     pub ranks: u32,
 }
 
-/// Names a communicator by something that all its ranks have. That may be a secret, which this is too short to reveal.
+/// A short name that is the same on all ranks. It may be made from a secret, which it is too short to reveal.
 pub fn fingerprint(origin: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::new().hash_one(origin)
 }

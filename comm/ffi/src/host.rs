@@ -5,14 +5,14 @@
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{ptr, slice};
 
 use rsrun_comm::{
-    Call, Collective, DataType, Direction, ErrorKind, Factor, HostExecutor, Operator, Parcel, Reduction, Result,
-    Stream, UniqueId,
+    Call, Collective, DataType, Direction, Factor, HostExecutor, Operator, Parcel, Reduction, Result, Stream, UniqueId,
 };
+
+use crate::outcome::guarded;
 
 type Complaint = *const c_char;
 
@@ -21,8 +21,7 @@ thread_local! {
 }
 
 fn answer(body: impl FnOnce() -> Result<()>) -> Complaint {
-    let outcome = catch_unwind(AssertUnwindSafe(body));
-    match outcome.unwrap_or_else(|_| Err(ErrorKind::Internal.because("the library panicked"))) {
+    match guarded(body) {
         Ok(()) => ptr::null(),
         Err(error) => COMPLAINT.with_borrow_mut(|text| {
             *text = CString::new(error.message).unwrap_or_default();

@@ -31,7 +31,7 @@ use crate::call::LocalCopy;
 use crate::error::check_rank;
 use crate::transport::{Farewell, Mesh, Purpose, Switchboard};
 use crate::wait::Patience;
-use crate::{Call, Direction, ErrorKind, Message, Reduction, Result, Stream, UniqueId};
+use crate::{Call, Direction, ErrorKind, Message, Reduction, Result, Seat, Stream, UniqueId};
 
 const SHARED_VALUE_BYTES: usize = 1024;
 /// How long a rank that ends waits to hear that its messages were received. A peer that ends later checks it itself.
@@ -101,6 +101,17 @@ impl HostExecutor {
         // SAFETY: both buffers have the sizes that an all-gather needs.
         unsafe { self.lock(&self.parts.collectives)?.run_untraced(&call, Label::of_call(&call), None) }?;
         all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+    }
+
+    /// Ranks of one colour get seats together, ordered by key.
+    pub(crate) fn split(&mut self, colour: Option<i64>, key: i64) -> Result<Option<Seat>> {
+        let choices = self.share(&(colour, key))?;
+        let mut members: Vec<usize> =
+            (0..self.ranks()).filter(|&rank| colour.is_some() && choices[rank].0 == colour).collect();
+        members.sort_by_key(|&rank| choices[rank].1);
+        let rank = members.iter().position(|&member| member == self.rank());
+        let ids = self.share(&(rank == Some(0)).then(UniqueId::new).transpose()?)?;
+        Ok(rank.and_then(|rank| Some(Seat { id: ids[members[0]]?, rank, ranks: members.len() })))
     }
 
     /// [`HostExecutor::perform`] for a caller that needs no lock.

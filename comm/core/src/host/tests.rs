@@ -14,6 +14,7 @@ use rsrun_kernels::host::{self, Fold, Operand};
 
 use super::*;
 use crate::bootstrap::{Site, connect_from};
+use crate::transport::door::OPENING_BYTES;
 use crate::{E4M3, E5M2, Factor, Group, bf16, f16};
 
 /// Only a hang takes this long.
@@ -444,7 +445,7 @@ fn ranks_connect_only_to_those_they_talk_to() {
 fn strangers_at_a_ranks_port_harm_nothing() {
     let sums = on_ranks(&(vec![0, 1], true), |mut group| {
         let address = group.executor.board().own_address();
-        let wrong_secret = format!("{:320}", r#"{"secret":1,"says":[0,"Collectives"]}"#);
+        let wrong_secret = format!("{:OPENING_BYTES$}", r#"{"secret":1,"says":[0,"Collectives"]}"#);
         let openings = ["", "GET / HTTP/1.1\r\n\r\n", r#"{"secret":"#, &wrong_secret];
         let _strangers = openings.map(|opening| {
             let mut stream = TcpStream::connect(address).unwrap();

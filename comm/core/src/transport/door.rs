@@ -17,7 +17,8 @@ use crate::bootstrap::padded;
 use crate::wait::Patience;
 use crate::{ErrorKind, Result};
 
-const OPENING_BYTES: usize = 320;
+/// There is room for a unique id.
+pub const OPENING_BYTES: usize = 768;
 const OPENING_START: &[u8] = br#"{"secret":"#;
 /// Connections that have not introduced themselves, beyond those expected. The oldest make room.
 const MAX_STRANGERS: usize = 64;

@@ -23,10 +23,10 @@ use super::door::{self, Door, Guest};
 use super::shm::ShmLink;
 use super::socket::{self, Address};
 use super::tcp::TcpLink;
-use super::{Link, spawn_quiet, watcher};
+use super::{Link, watcher};
 use crate::tracer::{Member, Tracer, fingerprint};
 use crate::wait::Patience;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, background};
 
 /// How long one connection from a peer may lag behind another.
 const LAG: Duration = Duration::from_millis(250);
@@ -134,7 +134,7 @@ impl Mesh {
             watcher_bell: Bell::new()?,
         });
         let watched = board.clone();
-        let watcher = Some(spawn_quiet("rsrun-watcher", move || watcher::run(&watched, door))?);
+        let watcher = Some(background::spawn("rsrun-watcher", move || watcher::run(&watched, door))?);
         let (ranks, mesh) = (board.layout.ranks(), Mesh { board, watcher });
         // This ring brings the reason for a failure even to ranks that have not yet talked to anyone.
         let mut neighbours =

@@ -8,12 +8,9 @@ pub mod socket;
 mod tcp;
 mod watcher;
 
-use std::thread::JoinHandle;
-
 pub use lane::{Fault, Lane};
 pub use mesh::{Contact, Farewell, Mesh, Purpose, Switchboard};
 use nix::poll::PollFd;
-use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::Direction;
 
@@ -48,12 +45,4 @@ pub trait Link: Send {
     fn descriptor(&self, direction: Direction) -> PollFd<'_>;
     /// Undoes [`Link::arm`], and looks whether the peer is still there.
     fn disarm(&mut self);
-}
-
-/// The thread takes no signal that is meant for the program.
-pub fn spawn_quiet(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
-    mask.thread_set_mask()?;
-    thread
 }

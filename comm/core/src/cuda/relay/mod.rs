@@ -4,15 +4,14 @@
 //! thread sends each flag that they set, with the slot's data, to the peer's thread, which sets it on the real board.
 
 use std::collections::VecDeque;
-use std::net::TcpStream;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, ppoll};
-use nix::sys::socket::{MsgFlags, recv, send};
+use rsrun_sys::fork::PrivateFd;
 use rsrun_sys::record::{self, Operation, Record, Venue};
 use rsrun_sys::shared_memory::SharedMemory;
 
@@ -22,6 +21,7 @@ use super::fabric::Compartment;
 use crate::host::HostExecutor;
 use crate::mailbox::Mailbox;
 use crate::tracer::Tracer;
+use crate::transport::socket;
 use crate::wait::Patience;
 use crate::{Result, in_background};
 
@@ -76,11 +76,10 @@ pub fn start(stand_ins: Vec<StandIn>, board: &Arc<Board>, host: &mut HostExecuto
     let tracer = host.board().tracer.clone();
     let connect = |stand_in: StandIn| {
         let socket = if stand_in.peer < rank {
-            mailbox.post(stand_in.peer, SUBJECT, &[0; _])?
+            mailbox.post(stand_in.peer, SUBJECT, None, &patience)?
         } else {
             mailbox.collect(stand_in.peer, SUBJECT, &patience)?.1
         };
-        socket.set_nonblocking(true).and(socket.set_nodelay(true))?;
         let (queue, header, tracer) = (VecDeque::new(), Default::default(), tracer.clone());
         Ok(Connection { stand_in, socket, queue, sent: 0, header, received: 0, arrival: Record::default(), tracer })
     };
@@ -134,7 +133,7 @@ impl Frame {
 
 struct Connection {
     stand_in: StandIn,
-    socket: TcpStream,
+    socket: PrivateFd,
     queue: VecDeque<Frame>,
     /// Of the first frame in the queue, with its header.
     sent: usize,
@@ -176,10 +175,7 @@ impl Connection {
             // SAFETY: the piece is within the slot, which no kernel writes until the peer has freed it.
             Some(done) => unsafe { &*self.stand_in.piece(self.stand_in.outgoing(), frame, done).ok_or(Errno::EPROTO)? },
         };
-        // Without the flag, a closed connection would kill the host program with SIGPIPE.
-        let Some(count) = moved(send(self.socket.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL))? else {
-            return Ok(false);
-        };
+        let count @ 1.. = socket::send(&self.socket, [bytes, &[]])? else { return Ok(false) };
         self.sent += count;
         if self.sent == HEADER_BYTES + frame.bytes as usize {
             self.queue.pop_front();
@@ -197,7 +193,7 @@ impl Connection {
                 &mut *stand_in.piece(stand_in.incoming(), &Frame::decode(self.header), done).ok_or(Errno::EPROTO)?
             },
         };
-        let Some(count) = moved(recv(self.socket.as_raw_fd(), room, MsgFlags::empty()))? else { return Ok(false) };
+        let count @ 1.. = socket::receive(&self.socket, room)? else { return Ok(false) };
         self.received += count;
         let frame = Frame::decode(self.header);
         if self.received == HEADER_BYTES {
@@ -222,10 +218,5 @@ impl Connection {
     }
 }
 
-fn moved(outcome: nix::Result<usize>) -> nix::Result<Option<usize>> {
-    match outcome {
-        Ok(0) => Err(Errno::ECONNRESET),
-        Err(Errno::EAGAIN | Errno::EINTR) => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
+#[cfg(test)]
+mod tests;
