@@ -28,14 +28,18 @@ def measure(*arguments: object, **env: object) -> Times:
 
 
 def as_threads(program: Path, library: Path, ranks: int) -> None:
-    def run(comm: str, names: list[str], **env: object) -> Times:
-        arguments = [f"--comm={comm}", "--no-python", program, ranks, ",".join(names), *SIZES]
+    def run(comm: str, names: list[str], *flags: object, **env: object) -> Times:
+        arguments = [f"--comm={comm}", *flags, "--no-python", program, ranks, ",".join(names), *SIZES]
         path = f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '/usr/lib')}"
         return measure(*arguments, CUDA_DEVICE_MAX_CONNECTIONS=32, LD_LIBRARY_PATH=path, **env)
 
     # The first run also fills the driver's kernel cache.
     staged = run("bundled", COLLECTIVES, RSRUN_GPU_DIRECT=0)
     direct = run("bundled", [*COLLECTIVES, "abort"])
+    traced = run("bundled", ["all_reduce"], "--trace", program.parent / "trace")
+    file = program.with_suffix(".xml")
+    measure("algo", "export", "allreduce", f"--ranks={ranks}", f"--algorithm=tree-per-rank-{ranks}", "-o", file)
+    imported = run("bundled", ["all_reduce"], "--algo", file)
     # With its defaults NCCL is slower on a shared GPU, or hangs.
     nccl = run("vendor", COLLECTIVES, NCCL_MULTI_RANK_GPU_ENABLE=1, NCCL_CGA_CLUSTER_SIZE=0, NCCL_MAX_CTAS=128 // ranks)
 
@@ -55,6 +59,9 @@ def as_threads(program: Path, library: Path, ranks: int) -> None:
     for name in COLLECTIVES[1:]:
         on_peers, through_inboxes = (geometric_mean(ratios(ours, name)) for ours in (direct, staged))
         print(f"{name}, geometric mean: {on_peers:.2f}x on peers' buffers, {through_inboxes:.2f}x through inboxes")
+    for title, other, plain in ("traced", traced, direct), ("from a file, over inboxes", imported, staged):
+        slowdowns = (other["all_reduce", size] / plain["all_reduce", size] for size in SIZES)
+        print(f"all-reduce's time {title}, by size:", *(f"{slowdown:.2f}" for slowdown in slowdowns))
     ours, theirs = direct["create", 0] / 1e3, nccl["create", 0] / 1e3
     print(f"creating a communicator: {theirs / ours:.1f}x ({ours:.0f} ms and {theirs:.0f} ms)")
     print(f"abort: {direct['abort', 0] / 1e3:.1f} ms", flush=True)
