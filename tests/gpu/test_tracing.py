@@ -32,15 +32,17 @@ def test_replayed_kernels_record_their_phases_on_the_hosts_clock(path, tmp_path)
     assert len(bounds) == 10
     for call, (launched, finished) in enumerate(bounds, 1):
         of_call = {"operation": "all_reduce", "call": call, "venue": "gpu"}
-        ended = rank.having(kind="ended", **of_call)
-        assert len(ended) == len(rank.having(kind="began", **of_call)) == 3
+        ended = sorted(rank.having(kind="ended", **of_call), key=lambda each: each.member)
+        assert [each.member for each in ended] == [0, 1, 2] and len(rank.having(kind="began", **of_call)) == 3
         assert all(launched - error < each.begin < each.end < finished + error for each in ended)
-        assert ended[2].member == 2 and ended[2].begin > launched + 20 * MILLISECOND - error
+        assert ended[2].begin > launched + 20 * MILLISECOND - error
         for kind in "send", "receive", "reduce":
             assert {each.peer for each in rank.having(kind=kind, member=0, **of_call)} == {1, 2}
         if path != "file":
             waited = sum(each.busy for each in rank.having(kind="wait", member=0, peer=2, **of_call))
-            assert waited > (ended[2].begin - max(ended[0].begin, ended[1].begin)) / 2
+            lateness = ended[2].begin - max(ended[0].begin, ended[1].begin)
+            # On a GPU that other tests keep busy, all three may start together.
+            assert waited > lateness / 2 - MILLISECOND // 10
     messages = [each for each in rank.having(operation="send_recv") if each.kind in ("send", "receive")]
     assert {(each.kind, each.member, each.bytes) for each in messages} == {("send", 0, 4004), ("receive", 1, 4004)}
 

@@ -352,7 +352,7 @@ def straggler():
     group, has_ended, data = dist.new_group(list(range(dist.get_world_size()))), filled(1, 0), filled(1 << 18, 0)
     print("training", flush=True)
     for step in itertools.count():
-        time.sleep(0.1 if rank == 1 else 0)
+        time.sleep(0.25 if rank == 1 else 0)
         dist.all_reduce(data, group=group)
         dist.all_reduce(has_ended.fill_(step >= 20 and os.path.exists(sys.argv[2])))
         if has_ended.item():
