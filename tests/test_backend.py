@@ -1,7 +1,7 @@
 """The "rsrun" backend, and gloo's place under --comm bundled."""
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, rsrun, run
+from harness import PROGRAMS, PYTHONS, RSRUN, rsrun, run, screen_of
 
 VERSIONS = ["2.11", "2.16"]
 
@@ -77,16 +77,23 @@ assert on_ranks(2, work) == [0, 0]
     forked("2.16", source, env={"THP_MEM_ALLOC_ENABLE": 1})
 
 
-def test_a_rank_that_exits_reports_the_call_that_it_leaves_behind():
+def test_an_error_that_nobody_waits_for_fails_the_job_and_loses_no_output(tmp_path):
     source = """
-import time, torch, torch.distributed as dist
+import contextlib, time, torch, torch.distributed as dist
 dist.init_process_group("rsrun")
 work = dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True)
 while not work.is_completed():
     time.sleep(0.01)
+if dist.get_rank() == 0:
+    with contextlib.suppress(RuntimeError):
+        work.wait()
+else:
+    (unflushed := open("result", "w")).write("kept")
 """
-    stderr = python("2.16", "-c", source, flags=["--nproc-per-node=2"]).stderr
-    assert stderr.count("AllReduce of 1 f32") == stderr.count("AllReduce of 2 f32") == 2
+    verdict = screen_of(python("2.16", "-c", source, flags=["--nproc-per-node=2"], code=1, cwd=tmp_path).stderr)
+    assert verdict.startswith("error: rank 1 ")
+    assert verdict.count("AllReduce of 1 f32") == verdict.count("AllReduce of 2 f32") == 1
+    assert (tmp_path / "result").read_text() == "kept"
 
 
 def test_a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing(tmp_path):

@@ -41,7 +41,7 @@ def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Calls
     shell.place = rank, size
     shell.endpoint = Endpoint(executor.Executor(store.get(key), rank, size, seconds), seconds)
     # An old torch drops a group without shutting it down.
-    weakref.finalize(shell, shell.endpoint.end_quietly).atexit = False
+    weakref.finalize(shell, shell.endpoint.end_unattended).atexit = False
     return shell
 
 

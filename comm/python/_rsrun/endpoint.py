@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import sys
@@ -100,8 +101,9 @@ class Endpoint:
         wait_for(calls, grace)
         wait_for(sends, GRACE_SECONDS if grace is None else grace)
         with self._lock:
-            abandoned = [call[0] for call in self._collectives]
-        if abandoned:
+            unfinished = list(self._collectives)
+        abandoned = [name for name, _, _, work in unfinished if not (work and work.is_heeded)]
+        if unfinished:
             executor.abort()
         self._executor = None
         open_endpoints.discard(self)
@@ -116,13 +118,14 @@ class Endpoint:
         if failed and not failed.is_heeded:
             failed.result()
 
-    def end_quietly(self) -> None:
-        """For when no caller is there to raise an error to."""
+    def end_unattended(self) -> None:
+        """No caller is there to raise an error to, so one is printed, and fails the process when that ends."""
         has_failed = hasattr(sys, "last_value")
         try:
             self.end(0 if has_failed else GRACE_SECONDS)
-        except RuntimeError as error:
+        except Exception as error:
             if not has_failed:
+                fail_at_exit()
                 print(error, file=sys.stderr)
 
     def _open_executor(self) -> Executor:
@@ -178,6 +181,14 @@ def wait_for(works: list[Work], seconds: float | None) -> None:
         work.done.wait(None if seconds is None else start + seconds - time.monotonic())
 
 
+def fail_at_exit() -> None:
+    """Python's exit handlers cannot set the exit code. C's can, and they run after Python has written its files."""
+    libc = ctypes.CDLL(None)
+    # The later one runs first.
+    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+    libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 # Peers must not lose this rank before the launcher has heard that it was the first to end.
 kept_until_exit: list[Executor | None] = []
 
@@ -185,4 +196,4 @@ kept_until_exit: list[Executor | None] = []
 def end_all() -> None:
     for endpoint in list(open_endpoints):
         kept_until_exit.append(endpoint._executor)
-        endpoint.end_quietly()
+        endpoint.end_unattended()

@@ -61,9 +61,10 @@ class Work(dist.Work):
         return self.done.is_set()
 
     def is_success(self) -> bool:
-        return self.error is None
+        return self.exception() is None
 
     def exception(self) -> BaseException | None:
+        self.is_heeded |= self.error is not None
         return self.error
 
     def source_rank(self) -> int:
