@@ -43,7 +43,7 @@ import json, socket, subprocess, sys
 line = socket.create_connection(("127.0.0.1", int(sys.argv[1]))).makefile("rw", buffering=1)
 print("{", end="", file=line, flush=True)
 opening = line.readline()
-statement = f"agent {[json.loads(opening)['nonce']] * 2}"
+statement = f"agent {[json.loads(opening)['nonce']] * 2} Some(127.0.0.1:{sys.argv[1]})"
 voucher = subprocess.check_output(["munge", "-s", statement], text=True, user=int(sys.argv[2]))
 print(opening[1:] + json.dumps({"proof": [], "demands_proof": False, "voucher": voucher}), file=line, flush=True)
 print(line.readline(), end="")

@@ -5,7 +5,7 @@
 //! without one. Where there is a [`Witness`], both must then have it vouch for them.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ impl Secret {
     /// Whoever learns it learns nothing of `source`.
     pub fn derived(source: &[u8], purpose: &str) -> Secret {
         Secret {
-            key: Secret::given(source).signer(purpose, [0; 2]).finalize().into_bytes().to_vec(),
+            key: signed(source, purpose.as_bytes()).finalize().into_bytes().to_vec(),
             is_binding: false,
             witness: None,
         }
@@ -55,29 +55,52 @@ impl Secret {
         Secret { witness: witness.map(|witness| Arc::new(witness) as _), ..self }
     }
 
-    fn voucher(&self, role: &str, nonces: [u128; 2]) -> Option<String> {
-        self.witness.as_ref()?.vouch(format!("{role} {nonces:?}").as_bytes())
+    fn voucher(&self, role: &str, encounter: &Encounter) -> Option<String> {
+        self.witness.as_ref()?.vouch(&encounter.for_witness(role))
     }
 
     /// Whether the secret may pass to or from a peer that has shown this, and no proof.
-    fn may_pass(&self, voucher: Option<&str>, role: &str, nonces: [u128; 2]) -> bool {
+    fn may_pass(&self, voucher: Option<&str>, role: &str, encounter: &Encounter) -> bool {
         let confirms = |witness: &Arc<dyn Witness>| {
-            voucher.is_some_and(|voucher| witness.confirms(voucher, format!("{role} {nonces:?}").as_bytes()))
+            voucher.is_some_and(|voucher| witness.confirms(voucher, &encounter.for_witness(role)))
         };
         !self.is_binding && self.witness.as_ref().is_none_or(confirms)
     }
 
-    fn signer(&self, role: &str, nonces: [u128; 2]) -> Hmac<Sha256> {
-        let signer = Hmac::new_from_slice(&self.key).expect("a key of any length will do");
-        signer.chain_update(role).chain_update(nonces.map(u128::to_le_bytes).as_flattened())
+    fn proof(&self, role: &str, encounter: &Encounter) -> Vec<u8> {
+        signed(&self.key, &encounter.for_proof(role)).finalize().into_bytes().to_vec()
     }
 
-    fn proof(&self, role: &str, nonces: [u128; 2]) -> Vec<u8> {
-        self.signer(role, nonces).finalize().into_bytes().to_vec()
+    fn confirms(&self, proof: &[u8], role: &str, encounter: &Encounter) -> bool {
+        signed(&self.key, &encounter.for_proof(role)).verify_slice(proof).is_ok()
+    }
+}
+
+fn signed(key: &[u8], statement: &[u8]) -> Hmac<Sha256> {
+    Hmac::new_from_slice(key).expect("a key of any length will do").chain_update(statement)
+}
+
+/// What both sides sign, each as it sees it.
+struct Encounter {
+    /// The agent's, and the coordinator's.
+    nonces: [u128; 2],
+    /// The coordinator's address, if the agent tries several. Another user could listen at one of the others, and pass
+    /// the handshake on.
+    guess: Option<SocketAddr>,
+}
+
+impl Encounter {
+    fn new(agent: &Hello, nonces: [u128; 2], coordinator: SocketAddr) -> Encounter {
+        Encounter { nonces, guess: (!agent.insists).then_some(coordinator) }
     }
 
-    fn confirms(&self, proof: &[u8], role: &str, nonces: [u128; 2]) -> bool {
-        self.signer(role, nonces).verify_slice(proof).is_ok()
+    fn for_witness(&self, role: &str) -> Vec<u8> {
+        format!("{role} {:?} {:?}", self.nonces, self.guess).into()
+    }
+
+    /// It has only the port, because agents that have the secret also call through address translation.
+    fn for_proof(&self, role: &str) -> Vec<u8> {
+        format!("{role} {:?} {:?}", self.nonces, self.guess.map(|address| address.port())).into()
     }
 }
 
@@ -127,12 +150,12 @@ async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::
 pub async fn greet(stream: TcpStream, hello: &Hello, secret: &Secret, silence_limit: Duration) -> io::Result<Greeted> {
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
     let Opening { hello: peer, nonce, seen_as } = timeout(PATIENCE, connection.receive(MAX_BYTES)).await??;
-    let nonces = [own_nonce, nonce];
-    let (proof, voucher) = (secret.proof("agent", nonces), secret.voucher("agent", nonces));
+    let encounter = Encounter::new(hello, [own_nonce, nonce], connection.peer_address);
+    let (proof, voucher) = (secret.proof("agent", &encounter), secret.voucher("agent", &encounter));
     connection.send(&Claim { proof, demands_proof: secret.is_binding, voucher }).await?;
     let secret = match timeout(PATIENCE, connection.receive(MAX_BYTES)).await?? {
-        Reply::Proof(proof) if secret.confirms(&proof, "coordinator", nonces) => Some(Secret::given(&secret.key)),
-        Reply::Secret(key, voucher) if secret.may_pass(voucher.as_deref(), "coordinator", nonces) => {
+        Reply::Proof(proof) if secret.confirms(&proof, "coordinator", &encounter) => Some(Secret::given(&secret.key)),
+        Reply::Secret(key, voucher) if secret.may_pass(voucher.as_deref(), "coordinator", &encounter) => {
             Some(Secret::given(&key))
         }
         _ => None,
@@ -151,14 +174,76 @@ pub(crate) async fn answer(
     let Opening { hello: peer, nonce, .. } = timeout(PATIENCE_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
     let Claim { proof, demands_proof, voucher } =
         timeout(PATIENCE_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
-    let (nonces, is_of_this_job) = ([nonce, own_nonce], peer.conflict_with(hello).is_none());
-    let is_proven = secret.confirms(&proof, "agent", nonces);
-    let is_trusted = is_proven || !demands_proof && secret.may_pass(voucher.as_deref(), "agent", nonces);
-    let reply = match is_trusted && is_of_this_job {
-        true if is_proven => Reply::Proof(secret.proof("coordinator", nonces)),
-        true => Reply::Secret(secret.key.clone(), secret.voucher("coordinator", nonces)),
+    let encounter = Encounter::new(&peer, [nonce, own_nonce], connection.local_address);
+    let is_proven = secret.confirms(&proof, "agent", &encounter);
+    let is_trusted = is_proven || !demands_proof && secret.may_pass(voucher.as_deref(), "agent", &encounter);
+    let reply = match is_trusted && peer.conflict_with(hello).is_none() {
+        true if is_proven => Reply::Proof(secret.proof("coordinator", &encounter)),
+        true => Reply::Secret(secret.key.clone(), secret.voucher("coordinator", &encounter)),
         false => Reply::Refused,
     };
     connection.send(&reply).await?;
     Ok(is_trusted.then_some((peer, connection)))
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Its voucher is the statement itself.
+    struct Echo;
+
+    impl Witness for Echo {
+        fn vouch(&self, statement: &[u8]) -> Option<String> {
+            String::from_utf8(statement.into()).ok()
+        }
+
+        fn confirms(&self, voucher: &str, statement: &[u8]) -> bool {
+            voucher.as_bytes() == statement
+        }
+    }
+
+    /// `relay` makes of the coordinator's address that of a go-between, which the agent then calls.
+    async fn is_admitted(secrets: &[Secret; 2], insists: bool, relay: Option<fn(SocketAddr) -> SocketAddr>) -> bool {
+        let hello = Hello { build: "1".into(), job: "job".into(), host: "node".into(), insists };
+        let coordinator = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let real = coordinator.local_addr().unwrap();
+        let mut called = real;
+        if let Some(relay) = relay {
+            let relay = TcpListener::bind(relay(real)).await.unwrap();
+            called = relay.local_addr().unwrap();
+            tokio::spawn(async move {
+                tokio::io::copy_bidirectional(&mut relay.accept().await?.0, &mut TcpStream::connect(real).await?).await
+            });
+        }
+        let (greeted, answered) = tokio::try_join!(
+            async { greet(TcpStream::connect(called).await?, &hello, &secrets[0], PATIENCE).await },
+            async { answer(coordinator.accept().await?.0, &hello, &secrets[1], PATIENCE).await },
+        )
+        .unwrap();
+        assert_eq!(greeted.secret.is_some(), answered.is_some());
+        answered.is_some()
+    }
+
+    fn other_port(address: SocketAddr) -> SocketAddr {
+        (address.ip(), 0).into()
+    }
+
+    #[tokio::test]
+    async fn a_voucher_is_good_only_at_the_address_that_was_called() {
+        let secrets = [b"a", b"b"].map(|source| Secret::derived(source, "").witnessed_by(Some(Echo)));
+        assert!(is_admitted(&secrets, false, None).await);
+        assert!(!is_admitted(&secrets, false, Some(other_port)).await);
+        assert!(!is_admitted(&secrets, false, Some(|real| ([127, 7, 8, 9], real.port()).into())).await);
+    }
+
+    #[tokio::test]
+    async fn a_proof_is_good_at_another_port_only_if_the_user_has_named_the_place() {
+        let secrets = [b"key"; 2].map(|key| Secret::given(key));
+        assert!(is_admitted(&secrets, false, None).await);
+        assert!(!is_admitted(&secrets, false, Some(other_port)).await);
+        assert!(is_admitted(&secrets, true, Some(other_port)).await);
+    }
 }
