@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import select
 import socket
 import struct
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from harness import PYTHONS, RSRUN, rsrun, run, started
+from harness import PATIENCE, PYTHONS, RSRUN, rsrun, run, started
 
 GREETING = struct.pack("=BI", 0, 0x3C85F7CE)
 PING = b"\x0dping"
@@ -19,7 +20,7 @@ MIB = 1 << 20
 
 class Server:
     def __init__(self, process):
-        self.pid = process.pid
+        self.pid, self.stderr = process.pid, process.stderr
         self.port = int(process.stderr.readline().rsplit(":", 1)[1])
 
     def client(self):
@@ -163,6 +164,12 @@ def test_bad_input_closes_that_connection_only(server, request_bytes):
     bystander = server.client()
     assert read_until_closed(server.raw(request_bytes)) == b""
     assert bystander.add("alive", 1) == 1
+
+
+def test_a_value_that_is_too_large_is_named(server):
+    read_until_closed(server.raw(GREETING + b"\x01" + sized(b"/k") + struct.pack("=Q", 9 * MIB)))
+    assert select.select([server.stderr], [], [], PATIENCE)[0]
+    assert server.stderr.readline().endswith(f"a value size of {9 * MIB} is over the limit of {8 * MIB}\n")
 
 
 def test_a_tls_client_gets_an_alert(server):

@@ -1,6 +1,7 @@
 //! Serves one store to many connections.
 
 use std::future::poll_fn;
+use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::pin::pin;
@@ -13,6 +14,8 @@ use rsrun_proto::store::{ClientId, Decoder, Replies, Store, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+const MAX_COMPLAINTS: usize = 3;
+
 #[derive(Clone, Default)]
 pub struct SharedStore(Arc<Mutex<State>>);
 
@@ -22,6 +25,7 @@ struct State {
     /// By descriptor.
     clients: Vec<Option<Client>>,
     closed: bool,
+    complaints: usize,
 }
 
 struct Client {
@@ -111,11 +115,23 @@ impl SharedStore {
             }
         };
         if let End::Violated(violation) = end {
+            self.complain(address, &violation);
             let _ = conversation.stream.write_all(violation.farewell()).await;
         }
         let mut state = self.0.lock().unwrap();
         state.store.disconnect(client);
         state.clients[client] = None;
+    }
+
+    /// The protocol has no error reply, so the client sees only that its connection has closed.
+    fn complain(&self, address: SocketAddr, violation: &Violation) {
+        let complaints = &mut self.0.lock().unwrap().complaints;
+        if *complaints < MAX_COMPLAINTS {
+            *complaints += 1;
+            let line = format!("rsrun: the store has closed the connection from {address}: {violation}\n");
+            // A stalled terminal must not hold up the store.
+            tokio::task::spawn_blocking(move || io::stderr().write_all(line.as_bytes()));
+        }
     }
 
     /// Reads and serves until the client is owed something.
