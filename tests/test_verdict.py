@@ -76,6 +76,19 @@ def test_a_long_traceback_is_shown_whole():
     assert len(re.findall(r"line \d, in f\n", stderr.split("error: ")[0])) == 21
 
 
+def test_the_traceback_of_a_rank_that_seems_to_have_lost_a_peer_is_not_lost():
+    script = """
+import os, time
+def upload(): raise RuntimeError("Connection reset by peer")
+if os.environ["RANK"] == "1":
+    os.symlink(f"/proc/{os.getpid()}", os.environ["TMPDIR"] + "/peer")
+else:
+    while not os.path.islink(peer := os.environ["TMPDIR"] + "/peer") or os.path.exists(peer): time.sleep(0.01)
+    upload()
+"""
+    assert "line 3, in upload\n" in screen_of(rsrun("--nproc-per-node=2", *python(script), code=1).stderr)
+
+
 def test_the_traceback_of_a_rank_that_goes_on_is_not_lost():
     result = rsrun(*shell(f"{sys.executable} -c '1 / 0'; echo next"))
     assert "ZeroDivisionError" in result.stderr

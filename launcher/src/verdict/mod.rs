@@ -1,66 +1,17 @@
 //! Puts what happened to a job into words. No message grows with the size of the job.
 
+mod ending;
 pub mod file;
 
 use std::time::Duration;
 
 use rsrun_proto::job::{Absence, Assignment, Cause, Exit, Failure, Notice};
-use serde::{Deserialize, Serialize};
 
+pub use self::ending::{Ending, exit_code};
 use crate::hostlist;
 use crate::process::signals;
 
-/// How rsrun ends.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ending {
-    pub code: i32,
-    pub message: Option<String>,
-    /// For the file that rsrun's own `TORCHELASTIC_ERROR_FILE` names.
-    pub error_record: Option<String>,
-    /// The job may be going on without this node.
-    pub is_local: bool,
-}
-
-impl Ending {
-    /// For a failure that another process puts into words. That one gets a head start, because launchers kill the
-    /// remaining tasks as soon as one has failed.
-    pub async fn left_to_another(self) -> Ending {
-        tokio::time::sleep(Duration::from_millis(200)).await;
-        Ending { message: None, ..self }
-    }
-}
-
-impl From<anyhow::Error> for Ending {
-    fn from(error: anyhow::Error) -> Ending {
-        Ending { code: 1, message: Some(format!("error: {error:#}")), ..Ending::default() }
-    }
-}
-
-/// As `timeout` gives.
-const HUNG_CODE: i32 = 124;
 const MAX_OTHER_ERRORS: usize = 3;
-/// What a victim says matters less than where its peer was.
-const VICTIMS_LAST_LINES: usize = 1;
-
-impl From<&Cause> for Ending {
-    fn from(cause: &Cause) -> Ending {
-        let (code, error_record) = match cause {
-            Cause::RankFailed { failure, .. } => {
-                (exit_code(&failure.exit), Some(file::error_record(failure, headline(cause))))
-            }
-            Cause::Interrupted { signal, .. } => (exit_code(&Exit::Signal(*signal)), None),
-            Cause::Hung { .. } => (HUNG_CODE, None),
-            _ => (1, None),
-        };
-        let opening = if matches!(cause, Cause::Interrupted { .. }) { "rsrun: " } else { "error: " };
-        Ending {
-            code,
-            message: Some(screen(opening, cause)),
-            error_record,
-            is_local: matches!(cause, Cause::Stranded(_)),
-        }
-    }
-}
 
 /// All that there is to say of the cause. `opening` comes before its headline.
 pub fn screen(opening: &str, cause: &Cause) -> String {
@@ -74,13 +25,13 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
                     } else {
                         lines.push(format!("  Before that, {}", wait.line));
                     }
-                    let last = failure
-                        .last_words
-                        .iter()
-                        .rev()
-                        .take(VICTIMS_LAST_LINES)
-                        .filter(|_| failure.exception.is_none());
-                    lines.extend(last.map(|line| format!("  | {line}")));
+                    // What a victim says matters less than the stacks, if there are any to show.
+                    let shown = match wait.details.iter().all(|line| is_hint(line)) {
+                        true => failure.last_words.len(),
+                        false => usize::from(failure.exception.is_none()),
+                    };
+                    let last = &failure.last_words[failure.last_words.len().saturating_sub(shown)..];
+                    lines.extend(last.iter().map(|line| format!("  | {line}")));
                     lines.extend(wait.details.iter().map(|line| indented(line)));
                 }
                 None => {
@@ -137,8 +88,12 @@ fn fellows(failure: &Failure, others: &[Failure], world_size: u32) -> Vec<String
     lines
 }
 
+fn is_hint(line: &str) -> bool {
+    line.starts_with("hint: ")
+}
+
 fn indented(line: &str) -> String {
-    if line.starts_with("hint: ") { line.into() } else { format!("  {line}") }
+    if is_hint(line) { line.into() } else { format!("  {line}") }
 }
 
 pub fn notice(notice: &Notice) -> String {
@@ -169,13 +124,6 @@ fn how(failure: &Failure) -> String {
         (Some(exception), Exit::Signal(signal)) => format!("{exception}, and then {}", signals::name(*signal)),
         (None, Exit::Code(code)) => format!("exit code {code}"),
         (None, Exit::Signal(signal)) => format!("killed by {}", signals::name(*signal)),
-    }
-}
-
-pub fn exit_code(exit: &Exit) -> i32 {
-    match exit {
-        Exit::Code(code) => *code,
-        Exit::Signal(signal) => 128 + signal,
     }
 }
 

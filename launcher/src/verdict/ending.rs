@@ -1,0 +1,63 @@
+//! rsrun's exit code, and what it leaves with it.
+
+use std::time::Duration;
+
+use rsrun_proto::job::{Cause, Exit};
+use serde::{Deserialize, Serialize};
+
+use super::{file, headline, screen};
+
+/// As `timeout` gives.
+const HUNG_CODE: i32 = 124;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub code: i32,
+    pub message: Option<String>,
+    /// For the file that rsrun's own `TORCHELASTIC_ERROR_FILE` names.
+    pub error_record: Option<String>,
+    /// The job may be going on without this node.
+    pub is_local: bool,
+}
+
+impl Ending {
+    /// For a failure that another process puts into words. That one gets a head start, because launchers kill the
+    /// remaining tasks as soon as one has failed.
+    pub async fn left_to_another(self) -> Ending {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        Ending { message: None, ..self }
+    }
+}
+
+impl From<anyhow::Error> for Ending {
+    fn from(error: anyhow::Error) -> Ending {
+        Ending { code: 1, message: Some(format!("error: {error:#}")), ..Ending::default() }
+    }
+}
+
+impl From<&Cause> for Ending {
+    fn from(cause: &Cause) -> Ending {
+        let (code, error_record) = match cause {
+            Cause::RankFailed { failure, .. } => {
+                (exit_code(&failure.exit), Some(file::error_record(failure, headline(cause))))
+            }
+            Cause::Interrupted { signal, .. } => (exit_code(&Exit::Signal(*signal)), None),
+            Cause::Hung { .. } => (HUNG_CODE, None),
+            _ => (1, None),
+        };
+        let opening = if matches!(cause, Cause::Interrupted { .. }) { "rsrun: " } else { "error: " };
+        Ending {
+            code,
+            message: Some(screen(opening, cause)),
+            error_record,
+            is_local: matches!(cause, Cause::Stranded(_)),
+        }
+    }
+}
+
+pub fn exit_code(exit: &Exit) -> i32 {
+    match exit {
+        Exit::Code(code) => *code,
+        Exit::Signal(signal) => 128 + signal,
+    }
+}
