@@ -17,6 +17,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use tempfile::NamedTempFile;
 
 use crate::calls::Calls;
 use crate::lateness::Lateness;
@@ -50,11 +51,13 @@ impl<'a> Analysis<'a> {
     }
 }
 
-/// The file is as private as the trace, because it holds the command line too.
+/// The file is as private as the trace, because it holds the command line too. It takes its place by renaming, so that
+/// a link in someone else's trace leads nowhere.
 fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let written = files::create_private(path).and_then(|file| {
-        let mut file = BufWriter::with_capacity(1 << 20, file);
-        fill(&mut file).and_then(|()| file.flush())
+    let written = NamedTempFile::new_in(path.with_file_name(".")).and_then(|draft| {
+        let mut draft = BufWriter::with_capacity(1 << 20, draft);
+        fill(&mut draft)?;
+        Ok(draft.into_inner()?.persist(path).map(drop)?)
     });
     written.with_context(|| format!("cannot write {}", path.display()))
 }

@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
 
 use super::*;
 use crate::files::RECORD_BYTES;
@@ -95,6 +96,16 @@ fn damage_is_an_error_that_names_the_file() {
         fs::write(files.path().join(name), contents).unwrap();
         assert_says(&complaint(files.path()), &[name, cause]);
     }
+}
+
+#[test]
+fn a_report_is_private_and_replaces_a_link_that_is_in_its_place() {
+    let files = with_late_rank().files();
+    let [report, other] = ["report", "other"].map(|name| files.path().join(name));
+    fs::write(&other, "kept").and_then(|()| symlink(&other, &report)).unwrap();
+    Analysis::of(&Trace::read(files.path()).unwrap()).write_chrome_trace(&report).unwrap();
+    assert!(fs::read(other).unwrap() == b"kept");
+    assert_eq!(fs::metadata(report).unwrap().mode() & 0o777, 0o600);
 }
 
 #[test]
