@@ -49,6 +49,12 @@ def test_a_sound_allocation(cluster):
     assert len(result.stderr.splitlines()) == 1
 
 
+def test_no_module_of_the_working_directory_runs(bare_python, tmp_path):
+    (tmp_path / "platform.py").write_text("open('ran', 'w')")
+    rsrun("doctor", env={"PYTHON_EXEC": bare_python}, cwd=tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
 def test_harmful_settings_are_explained_and_are_no_fault(bare_python, tmp_path):
     run("cc", "-shared", "-x", "c", "/dev/null", "-o", tmp_path / "libnccl.so.2")
     (tmp_path / "nccl.conf").write_text("NCCL_P2P_DISABLE=1\n")

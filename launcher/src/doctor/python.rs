@@ -43,7 +43,10 @@ pub fn all_reduce_on_gpu(vars: &Vars) -> Result<String> {
 
 /// Calls a function of `_rsrun.checkup`, which prints its answer last.
 fn run_check<T: DeserializeOwned>(function: &str, python: &mut Command) -> Result<T> {
-    let script = format!("from _rsrun.checkup import {function}; {function}()");
+    // `-c` puts the working directory on the path, as an empty entry. It may be anyone's.
+    let script = format!(
+        "import sys; sys.path[:] = filter(None, sys.path); from _rsrun.checkup import {function}; {function}()"
+    );
     let mut streams = [tempfile::tempfile()?, tempfile::tempfile()?];
     python.args(["-c", &script]).stdin(Stdio::null()).stdout(streams[0].try_clone()?).stderr(streams[1].try_clone()?);
     let mut child = python.spawn().with_context(|| format!("cannot run {}", python.get_program().display()))?;

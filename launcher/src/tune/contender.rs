@@ -11,7 +11,9 @@ use crate::bundle;
 use crate::rank::command::interpreter;
 use crate::vars::Vars;
 
-const FIND_WHEEL: &str = "import nvidia.nccl as nccl; print(list(nccl.__path__)[0] + '/lib', end='')";
+/// It leaves out the working directory, which may be anyone's.
+const FIND_WHEEL: &str = "import sys; sys.path[:] = filter(None, sys.path); \
+                          import nvidia.nccl as nccl; print(list(nccl.__path__)[0] + '/lib', end='')";
 
 #[derive(Clone, Copy)]
 pub enum Subject {
