@@ -49,7 +49,7 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     // SAFETY: there is no other thread yet. Without this, our library might hand the calls to NVIDIA's.
     unsafe { std::env::set_var("RSRUN_COMM", "bundled") };
     let path = Table::path().context("there is no home directory for the table\nhint: set RSRUN_TUNING to a file")?;
-    let mut table = Table::read(&path).with_context(|| format!("cannot add to {}", path.display()))?;
+    Table::read(&path).with_context(|| format!("cannot add to {}", path.display()))?;
     let mut group = Group::join_job(Some(TIMEOUT))?;
     ensure!(
         group.ranks() > 1,
@@ -71,8 +71,7 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     contenders.into_iter().try_for_each(Contender::destroy)?;
     if group.rank() == 0 {
         let shape = format!("{ranks} ranks on {nodes} node{} with {}", if nodes > 1 { "s" } else { "" }, setup.gpu);
-        table.insert(setup);
-        save(&table, &path).with_context(|| format!("cannot write {}", path.display()))?;
+        add_to_table(setup, &path).with_context(|| format!("cannot write {}", path.display()))?;
         writeln!(std::io::stdout(), "Saved to {}. --comm auto follows it for {shape}.", path.display())?;
     }
     Ok(0)
@@ -125,13 +124,16 @@ fn microseconds(group: &mut Group, call: impl Fn() -> Result<()>) -> Result<f64>
     Ok(estimate.min(sample(((SAMPLE_MICROSECONDS / estimate) as u32).clamp(FEWEST_CALLS, MOST_CALLS))?))
 }
 
-/// By renaming, because running jobs may be reading it.
-fn save(table: &Table, path: &Path) -> Result<()> {
+/// Reads the table only now, because a job of another shape may have added to it during the race. Renames, because
+/// running jobs may be reading it.
+fn add_to_table(setup: Setup, path: &Path) -> Result<()> {
+    let mut table = Table::read(path)?;
+    table.insert(setup);
     let path = std::path::absolute(path)?;
     let directory = path.parent().context("it is not a file")?;
     std::fs::create_dir_all(directory)?;
     let readable = std::os::unix::fs::PermissionsExt::from_mode(0o644);
     let draft = tempfile::Builder::new().permissions(readable).tempfile_in(directory)?;
-    std::fs::write(&draft, serde_json::to_vec_pretty(table)?)?;
+    std::fs::write(&draft, serde_json::to_vec_pretty(&table)?)?;
     Ok(draft.persist(path).map(drop)?)
 }
