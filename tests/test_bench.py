@@ -43,6 +43,7 @@ def test_no_value_is_wrong_for_any_type_or_operator(collective):
         ("everything", "the choices are all_reduce, "),
         ("reduce -b 1x", "not a size"),
         ("reduce -b 2k -e 1k", "more than the 1024 of -e"),
+        ("reduce -e 100000g -i 1", "more than 1000000 sizes"),
         ("reduce -d quad", "the choices are int8, "),
         ("reduce -r 1", "-r is 1, but the job has 1 ranks"),
         ("reduce --nproc-per-node many", "many"),

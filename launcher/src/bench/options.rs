@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum, value_parser};
 use rsrun_comm::DataType;
 
+const MAX_SIZES: usize = 1_000_000;
 /// In the order of [`DataType::ALL`].
 const TYPE_NAMES: [&str; 12] =
     ["int8", "uint8", "int32", "uint32", "int64", "uint64", "half", "float", "double", "bfloat16", "f8e4m3", "f8e5m2"];
@@ -88,12 +89,13 @@ impl BenchOptions {
     pub fn sizes(&self) -> Result<Vec<u64>> {
         let (smallest, largest) = (self.minbytes, self.maxbytes.unwrap_or(self.minbytes.max(64 << 20)));
         ensure!(smallest <= largest, "-b is {smallest} bytes, which is more than the {largest} of -e");
-        ensure!(self.stepbytes != Some(0), "-i is 0 bytes, so the sizes would never end");
         let next = |&size: &u64| match self.stepbytes {
             Some(step) => size.checked_add(step),
             None => size.checked_mul(self.stepfactor).map(|size| size.max(1)),
         };
-        Ok(successors(Some(smallest), next).take_while(|&size| size <= largest).collect())
+        let sizes = successors(Some(smallest), next).take_while(|&size| size <= largest);
+        ensure!(sizes.clone().nth(MAX_SIZES).is_none(), "-i is so small that there are more than {MAX_SIZES} sizes");
+        Ok(sizes.collect())
     }
 }
 
