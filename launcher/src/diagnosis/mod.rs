@@ -8,7 +8,7 @@ pub mod stragglers;
 mod tests;
 pub mod waits;
 
-use rsrun_proto::job::{Call, Condition, Diagnosis, Snapshot, Stage};
+use rsrun_proto::job::{Call, Condition, Diagnosis, Exit, Snapshot, Stage};
 
 use ranks::{Rank, agreeing, fold, frame_text, named};
 use waits::Chain;
@@ -47,9 +47,9 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             let blame = format!("{culprit} {state}, and left {who} waiting in {name}");
             (format!("{waiting}{through} for {culprit}, which {state}{more}"), Some(blame))
         }
-        _ => match absent.first().map(|_| absent.clone()).or((calls.len() > 1).then(|| calls[0].clone())) {
+        _ => match if absent.is_empty() { calls[..calls.len() - 1].first() } else { Some(absent) } {
             Some(elsewhere) => {
-                let other = &fold(elsewhere, Rank::doing)[0];
+                let other = &fold(elsewhere.iter().copied(), Rank::doing)[0];
                 let clash = format!("{} {}", named(other), agreeing(&other[0].doing(), other.len()));
                 // A receive from any rank may be waiting for work that is still being done.
                 is_suspicious = other[0]
@@ -90,19 +90,18 @@ fn without_a_wait(ranks: &[Rank], obstacle: Option<network::Obstacle>) -> Option
         Some(obstacle) => (obstacle.text, vec![format!("hint: {}", obstacle.hint)]),
         None => {
             let has_left = |rank: &&Rank| {
-                rank.seen.is_some_and(|seen| {
-                    seen.raised.is_none() && seen.condition == Condition::Exited(rsrun_proto::job::Exit::Code(0))
-                })
+                rank.seen
+                    .is_some_and(|seen| seen.raised.is_none() && seen.condition == Condition::Exited(Exit::Code(0)))
             };
             let gone: Vec<&Rank> = ranks.iter().filter(has_left).collect();
             let state = agreeing(&state(gone.first()?, &Call::default()), gone.len());
             (format!("{} {state} while others still needed a peer", named(&gone)), Vec::new())
         }
     };
-    let has_victim = ranks.iter().filter_map(|rank| rank.seen).any(|seen| {
-        seen.blames_peer
-            || matches!(&seen.condition, Condition::Exited(exit) if *exit != rsrun_proto::job::Exit::Code(0))
-    });
+    let has_victim = ranks
+        .iter()
+        .filter_map(|rank| rank.seen)
+        .any(|seen| seen.blames_peer || matches!(&seen.condition, Condition::Exited(exit) if *exit != Exit::Code(0)));
     has_victim.then(|| Diagnosis {
         line: blame.clone(),
         reason: blame.clone(),

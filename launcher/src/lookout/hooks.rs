@@ -3,11 +3,11 @@
 //! An interpreter that has loaded torch takes a good part of a second to end, and closes its connections on the
 //! way. Its peers then fail too, and may be gone first. The time of its exit notice tells the cause from the victims.
 
-use std::fs::File;
-use std::io::{ErrorKind, Read};
+use std::fs::{File, Metadata};
+use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
@@ -20,6 +20,7 @@ use rsrun_sys::shared_memory::SharedMemory;
 use serde::Deserialize;
 
 use super::pace::Pacer;
+use super::stack_dump::StackDump;
 use crate::launch::random_id;
 use crate::recorder::{Inbox, Source, gloo};
 
@@ -40,14 +41,6 @@ pub struct State {
     pub is_waiting: bool,
     pub call: Option<Call>,
     pub collectives: Option<u64>,
-}
-
-/// How to get a stack without the GIL: the signal makes the hook's thread write it to the pipe.
-#[derive(Clone, Deserialize)]
-pub struct StackDump {
-    thread: i32,
-    signal: i32,
-    pipe: (i32, String),
 }
 
 #[derive(Deserialize)]
@@ -140,7 +133,7 @@ impl Hooks {
 
     /// The value of [`VARIABLE`]. The hook marks its tracebacks only if its stderr is still `stderr`.
     pub fn instructions(&self, index: u32, stderr: &File) -> String {
-        format!("{} {}:{index} {}", self.name, self.secret, identity(stderr))
+        format!("{} {}:{index} {}", self.name, self.secret, stderr.metadata().map_or("unknown".into(), identity))
     }
 
     /// Of the rank's processes, the one that takes part in the job or has come closest. A wrapper may be Python too.
@@ -230,37 +223,7 @@ impl Hooks {
     }
 }
 
-impl StackDump {
-    /// What `faulthandler` writes. `pid` must be one of our descendants.
-    pub async fn take(&self, pid: i32) -> Option<String> {
-        let path = format!("/proc/{pid}/fd/{}", self.pipe.0);
-        // The program may have closed the pipe, and have one of its own files under that number.
-        std::fs::metadata(&path).ok().filter(|file| format!("{}:{}", file.dev(), file.ino()) == self.pipe.1)?;
-        let mut pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-        self.waits_for_the_gil(pid).await.then_some(())?;
-        // SAFETY: the call takes three integers. It is aimed at the hook's thread, so no call of the program's
-        // is interrupted.
-        unsafe { libc::syscall(libc::SYS_tgkill, pid, self.thread, self.signal) };
-        tokio::time::sleep(Duration::from_millis(150)).await;
-        let mut text = Vec::new();
-        let _ = pipe.read_to_end(&mut text);
-        Some(String::from_utf8_lossy(&text).into())
-    }
-
-    /// Then Python code that resumes must first yield to the hook's thread, so frames stay as they are while it
-    /// reads them. A thread that merely lacks a core gives no such promise.
-    async fn waits_for_the_gil(&self, pid: i32) -> bool {
-        for _ in 0..20 {
-            let stat = std::fs::read_to_string(format!("/proc/{pid}/task/{}/stat", self.thread)).unwrap_or_default();
-            if stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('S')) {
-                return true;
-            }
-            tokio::time::sleep(Duration::from_millis(3)).await;
-        }
-        false
-    }
-}
-
-fn identity(file: &File) -> String {
-    file.metadata().map_or("unknown".into(), |file| format!("{}:{}", file.dev(), file.ino()))
+/// How the hook names an open file.
+pub fn identity(file: Metadata) -> String {
+    format!("{}:{}", file.dev(), file.ino())
 }

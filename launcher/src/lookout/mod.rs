@@ -7,6 +7,7 @@ mod out_of_memory;
 mod pace;
 mod shim;
 mod sockets;
+mod stack_dump;
 
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard};

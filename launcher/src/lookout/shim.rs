@@ -41,7 +41,7 @@ fn cause_of_defeat(pid: Pid) -> Option<String> {
         |name| fs::read(format!("/proc/{pid}/{name}")).ok().map(|text| String::from_utf8_lossy(&text).into_owned());
     let maps = read("maps")?;
     // The ranks of rsrun's own subcommands hold the sign too.
-    read("cmdline").filter(|command| !command.contains(RANK_ARGUMENT))?;
+    let command = read("cmdline").filter(|command| !command.contains(RANK_ARGUMENT))?;
     // Importing torch maps NCCL even in a program that has no use for a GPU.
     if !maps.contains("/libcuda.so") || maps.contains(SHIM_DIRECTORY) {
         return None;
@@ -49,13 +49,13 @@ fn cause_of_defeat(pid: Pid) -> Option<String> {
     let Some(library) = maps.lines().find(|line| line.contains("/libnccl.so")) else {
         return holds_nccl(pid).then(|| "the program has it linked in statically".into());
     };
-    Some(explain(&read("cmdline")?, &read("environ")?, &library[library.find('/')?..]))
+    Some(explain(&command, &read("environ")?, &library[library.find('/')?..]))
 }
 
 fn holds_nccl(pid: Pid) -> bool {
     // SAFETY: the kernel lets nobody write to a program that is running.
     let program = File::open(format!("/proc/{pid}/exe")).and_then(|file| unsafe { Mmap::map(&file) });
-    program.is_ok_and(|program| program.windows(SIGN_OF_NCCL.len()).any(|window| window == SIGN_OF_NCCL))
+    program.is_ok_and(|program| memchr::memmem::find(&program, SIGN_OF_NCCL).is_some())
 }
 
 fn explain(command: &str, environment: &str, library: &str) -> String {

@@ -9,7 +9,7 @@ use super::{
     Seat, Sighting, Snapshot, Status,
 };
 
-const SIGTERM: i32 = 15;
+pub(super) const SIGTERM: i32 = 15;
 /// An agent needs up to a second to look at its ranks.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 const MAX_OTHER_FAILURES: usize = 8;

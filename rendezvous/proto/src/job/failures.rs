@@ -41,11 +41,9 @@ impl Failures {
 
 /// Errors that differ only in their numbers, such as a shard's or a port's, are the same error.
 fn signature(failure: &Failure) -> String {
+    let without_numbers = |text: &String| text.replace(|letter: char| letter.is_ascii_digit(), "");
     match &failure.exception {
-        Some(exception) => exception.split(|letter: char| letter.is_ascii_digit()).collect(),
-        None => {
-            let words = failure.last_words.last().into_iter().flat_map(|line| line.matches(|c: char| !c.is_numeric()));
-            format!("{:?} {}", failure.exit, words.collect::<String>())
-        }
+        Some(exception) => without_numbers(exception),
+        None => format!("{:?} {}", failure.exit, failure.last_words.last().map(without_numbers).unwrap_or_default()),
     }
 }

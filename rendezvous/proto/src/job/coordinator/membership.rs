@@ -3,7 +3,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::{Coordinator, HOST, Phase, SIGTERM};
+use super::{Coordinator, HOST, Phase};
+use crate::job::attempt::SIGTERM;
 use crate::job::{AgentId, Cause, Charter, Loss, Notice, Offer, Order};
 
 /// How long a job that cannot start waits to tell that to agents which are still on their way.

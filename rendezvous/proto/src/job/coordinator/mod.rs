@@ -20,7 +20,6 @@ use revision::Revision;
 
 /// The agent that the coordinator runs beside.
 pub const HOST: AgentId = 0;
-const SIGTERM: i32 = 15;
 
 #[derive(Debug, Clone)]
 pub struct Rules {

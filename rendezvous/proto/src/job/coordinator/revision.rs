@@ -22,7 +22,7 @@ impl Coordinator {
         }
     }
 
-    pub(super) fn drop_revision(&mut self) {
+    fn drop_revision(&mut self) {
         if self.revision.take().is_some() {
             self.electorate.withdraw_proposal();
         }
