@@ -196,6 +196,12 @@ def test_a_reader_that_leaves_ends_the_job(launch):
         assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
 
 
+def test_output_that_cannot_be_written_is_an_error():
+    with open("/dev/full", "w") as full:
+        said = rsrun(*shell("echo a; echo still running >&2"), stdout=full, code=1).stderr
+    assert "still running\nerror: output was lost, because stdout could not be written: No space left" in said
+
+
 def test_a_stalled_reader_delays_no_kill(launch, survivors, tmp_path):
     script = f"[ $RANK = 0 ] && exec yes; until [ -e {tmp_path}/go ]; do sleep 0.01; done; exit 4"
     with started(*launch, *shell(script)) as process:

@@ -1,6 +1,5 @@
 //! The supervisor's entry: finds out what this rsrun is, plays that role, and reports how it ended.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,7 +30,8 @@ pub fn serve_head(lifeline: Lifeline, handled: &[Signal]) -> Result<i32> {
 }
 
 pub fn supervise(lifeline: Lifeline, options: Options, vars: Vars) -> Result<i32> {
-    let screen = Arc::new(Screen::open(vars.text("TORCHELASTIC_ERROR_FILE").map(PathBuf::from))?);
+    let screen = Arc::new(Screen::open()?);
+    let error_file = vars.text("TORCHELASTIC_ERROR_FILE").map(String::from);
     let requeue = Requeue::if_wanted(&options, &vars, screen.clone())?;
     let ending = block_on(async {
         if let Some(requeue) = requeue.clone() {
@@ -45,8 +45,26 @@ pub fn supervise(lifeline: Lifeline, options: Options, vars: Vars) -> Result<i32
     let ending = ending.unwrap_or_else(Ending::from);
     requeue.iter().filter(|_| ending.code == 128 + Signal::SIGTERM as i32).for_each(|requeue| requeue.consider(true));
     tree::clear(&[], Duration::ZERO);
-    screen.end(&ending);
-    Ok(ending.code)
+    Ok(conclude(ending, &screen, error_file))
+}
+
+/// Returns the exit code. The root cause is copied to `error_file`, as torchrun does for its own launcher.
+fn conclude(
+    Ending { mut code, message, error_record, .. }: Ending,
+    screen: &Screen,
+    error_file: Option<String>,
+) -> i32 {
+    if let Err(loss) = screen.finish() {
+        screen.say(&format!("error: {loss}"));
+        code = code.max(1);
+    }
+    message.iter().for_each(|message| screen.say(message));
+    if let Some((path, record)) = error_file.zip(error_record)
+        && let Err(error) = std::fs::write(&path, record)
+    {
+        screen.say(&format!("rsrun: cannot write TORCHELASTIC_ERROR_FILE {path}: {error}"));
+    }
+    code
 }
 
 async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc<Screen>) -> Result<Ending> {

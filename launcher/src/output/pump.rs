@@ -119,11 +119,7 @@ impl Pump {
                 Stream::Stdout => vec![Part::Ordinary(&buffer[..length])],
                 Stream::Stderr => self.traceback.sift(&buffer[..length]),
             };
-            if parts
-                .into_iter()
-                .try_for_each(|part| self.carry(part))
-                .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-            {
+            if parts.into_iter().try_for_each(|part| self.carry(part)).is_err() {
                 // Closing our end gives the rank the error that it would have got by itself, as in `| head`.
                 break;
             }

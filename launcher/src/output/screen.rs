@@ -4,15 +4,14 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use anyhow::{Result, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::lines::Lines;
 use super::{Audience, Destinations, Source, Stream};
-use crate::verdict::Ending;
 
 /// How long whole lines wait for another rank's unfinished one: briefly if a person is watching.
 const TERMINAL_PATIENCE: Duration = Duration::from_millis(250);
@@ -21,34 +20,30 @@ const FILE_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Screen {
     /// The same console twice if both streams go to one place.
     consoles: [Arc<Console>; 2],
-    error_file: Option<PathBuf>,
 }
 
 impl Screen {
-    /// `error_file` is where the job's root cause is to be copied, as torchrun does for its own launcher.
-    pub fn open(error_file: Option<PathBuf>) -> io::Result<Screen> {
+    pub fn open() -> io::Result<Screen> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let identity = |file: &File| file.metadata().map(|metadata| (metadata.dev(), metadata.ino()));
         let merged = identity(&stdout)? == identity(&stderr)?;
         let first = Console::start(stdout);
         let second = if merged { first.clone() } else { Console::start(stderr) };
-        Ok(Screen { consoles: [first, second], error_file })
+        Ok(Screen { consoles: [first, second] })
     }
 
-    /// Writes what is still held back, and then the verdict.
-    pub fn end(&self, ending: &Ending) {
+    /// Writes what is still held back. It fails if any output has been lost.
+    pub fn finish(&self) -> Result<()> {
         for console in &self.consoles {
             let _ = console.update(Lines::close_all);
         }
-        if let Some(message) = &ending.message {
-            self.say(message);
+        for stream in Stream::BOTH {
+            if let Some(cause) = self.console(stream).loss.get() {
+                bail!("output was lost, because {} could not be written: {cause}", stream.name());
+            }
         }
-        if let (Some(path), Some(record)) = (&self.error_file, &ending.error_record)
-            && let Err(error) = std::fs::write(path, record)
-        {
-            self.say(&format!("rsrun: cannot write TORCHELASTIC_ERROR_FILE {}: {error}", path.display()));
-        }
+        Ok(())
     }
 
     fn console(&self, stream: Stream) -> &Console {
@@ -81,13 +76,15 @@ struct Console {
     file: File,
     lines: Mutex<Lines<Source>>,
     deadline_moved: Condvar,
+    /// Why a write first failed, unless its reader had left.
+    loss: OnceLock<String>,
 }
 
 impl Console {
     fn start(file: File) -> Arc<Console> {
         let patience = if terminal_size(&file).is_some() { TERMINAL_PATIENCE } else { FILE_PATIENCE };
-        let console =
-            Arc::new(Console { file, lines: Mutex::new(Lines::new(patience)), deadline_moved: Condvar::new() });
+        let lines = Mutex::new(Lines::new(patience));
+        let console = Arc::new(Console { file, lines, deadline_moved: Condvar::new(), loss: OnceLock::new() });
         let timer = console.clone();
         std::thread::spawn(move || timer.keep_deadlines());
         console
@@ -122,7 +119,12 @@ impl Console {
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                     let _ = poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE);
                 }
-                Err(error) => return Err(error),
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(error),
+                // A disk may be full only for a while, which is no reason to end a long job.
+                Err(error) => {
+                    self.loss.get_or_init(|| error.to_string());
+                    break;
+                }
             }
         }
         Ok(())

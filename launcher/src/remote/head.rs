@@ -1,7 +1,7 @@
 //! The head: starts the agents, shows their output, and passes on stdin and signals.
 
 use std::collections::HashSet;
-use std::io::{BufRead, ErrorKind, Write};
+use std::io::{BufRead, Write};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc as blocking};
 use std::time::{Duration, Instant};
@@ -335,7 +335,7 @@ impl Reader {
                 Line::Message(_, Up::Output(source, data)) => {
                     let mut last_heard = self.last_heard.lock().unwrap();
                     let shown = self.screen.output(source, &BASE64_STANDARD.decode(data).unwrap_or_default());
-                    if shown.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+                    if shown.is_err() {
                         let _ = self.events.send(Event::ReaderLeft(source.stream));
                     }
                     *last_heard = Instant::now();
