@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from harness import PATIENCE, RSRUN, finish, lines, rsrun, run, shell, started, wait_until
@@ -210,6 +211,25 @@ def test_a_stalled_reader_delays_no_kill(launch, survivors, tmp_path):
         (tmp_path / "go").touch()
         wait_until(lambda: "yes" not in survivors().values(), "rank 0 is stopped")
         finish(process, code=4)
+
+
+@pytest.mark.parametrize("news", ["a rank has no handler", "a spare is lost"])
+def test_news_for_a_stalled_reader_delays_no_signal(news, survivors):
+    hosts = ["--hosts=localhost,127.0.0.1", "--nnodes=1", "--max-restarts=1"] if "spare" in news else []
+    with started(RSRUN, *hosts, *shell("echo $PPID; exec yes >&2")) as process:
+        agent = int(process.stdout.readline())
+        wait_until(lambda: list(survivors().values()).count("job-supervisor") == (3 if hosts else 1), "all are there")
+        time.sleep(0.3)
+        if hosts:
+            head = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
+            (spare,) = {pid for pid, name in survivors().items() if name == "job-supervisor"} - {head, agent}
+            os.kill(spare, signal.SIGKILL)
+        else:
+            process.send_signal(signal.SIGUSR1)
+        time.sleep(0.5)
+        process.terminate()
+        wait_until(lambda: "yes" not in survivors().values(), "the rank is stopped")
+        finish(process, code=143)
 
 
 def test_no_pattern_for_rsrun_matches_its_supervisor():

@@ -15,6 +15,7 @@ use super::{Member, last_words, sleep_until};
 use crate::cli::Comm;
 use crate::hostlist;
 use crate::lookout::Lookout;
+use crate::output::say_in_background;
 use crate::process::signals::Interruption;
 use crate::recorder::Recorder;
 
@@ -74,6 +75,8 @@ impl Member {
         let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
         let interval = PATROL_INTERVAL.min(shortest_wait / 2);
         let (mut connected, mut reported, mut next_patrol) = (true, 0, Instant::now() + interval);
+        let audience = self.agent.audience.clone();
+        let say = |message| say_in_background(audience.clone(), format!("rsrun: {message}"));
         self.ask_the_time();
         loop {
             // A notice comes before the exit that it announces.
@@ -103,7 +106,7 @@ impl Member {
                     lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
                     self.ask_the_time();
                     if let Some(cause) = watches_shim.then(|| lookout.patrol_shim()).flatten() {
-                        self.say(&format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
+                        say(format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
                     }
                 }
                 _ = child_ended.recv() => {}
@@ -118,7 +121,7 @@ impl Member {
                         let deaf: Vec<u32> = ranks.pass_on(signal).into_iter().map(|index| first_rank + index).collect();
                         if !deaf.is_empty() && (first_rank == 0 || !self.agent.place.started_together) {
                             let deaf = hostlist::summarize_numbers(&deaf);
-                            self.say(&format!("{signal} is kept from rank {deaf}, for want of a handler"));
+                            say(format!("{signal} is kept from rank {deaf}, for want of a handler"));
                         }
                     }
                 },

@@ -15,7 +15,7 @@ use rsrun_sys::sockets::{self, Owner};
 use tokio::sync::oneshot;
 
 use super::reporter::Reporter;
-use crate::output::Audience;
+use crate::output::{Audience, say_in_background};
 
 const MAX_COMPLAINTS: u32 = 3;
 
@@ -77,10 +77,10 @@ impl Doorman {
             Some(Refusal::OtherUser) => "is another user's",
         };
         if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
-            let (audience, from) = (self.audience.clone(), caller.from);
+            let from = caller.from;
             let complaint =
                 format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it");
-            tokio::task::spawn_blocking(move || audience.say(&complaint));
+            say_in_background(self.audience.clone(), complaint);
         }
         false
     }

@@ -29,8 +29,8 @@ use rsrun_server::probe;
 use crate::cli::Options;
 use crate::lookout::Lookout;
 use crate::node::Node;
-use crate::output::Audience;
 use crate::output::logs::Logs;
+use crate::output::{Audience, say_in_background};
 use crate::process::signals::{Interruption, Interruptions};
 use crate::rank::preload::Preloader;
 use crate::recorder::{self, Recorder};
@@ -222,11 +222,7 @@ impl Member {
             Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {
                 self.ask_the_time()
             }
-            Order::Tell(notice) => {
-                // A stalled terminal must not hold up the watch.
-                let audience = self.agent.audience.clone();
-                tokio::task::spawn_blocking(move || audience.say(&verdict::notice(&notice)));
-            }
+            Order::Tell(notice) => say_in_background(self.agent.audience.clone(), verdict::notice(&notice)),
             // A stop has crossed our report that the ranks have ended.
             _ => {}
         }

@@ -7,6 +7,8 @@ pub mod pump;
 pub mod screen;
 mod traceback;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,4 +49,9 @@ pub trait Audience: Send + Sync {
     fn close(&self, source: Source);
     /// A message of rsrun's own, without the final line end.
     fn say(&self, message: &str);
+}
+
+/// For an event loop, in which a stalled terminal must hold up no signal or heartbeat.
+pub fn say_in_background(audience: Arc<dyn Audience>, message: String) {
+    tokio::task::spawn_blocking(move || audience.say(&message));
 }

@@ -22,7 +22,7 @@ use crate::cli::Options;
 use crate::hostlist;
 use crate::launch::random_id;
 use crate::output::screen::Screen;
-use crate::output::{Audience, Stream};
+use crate::output::{Audience, Stream, say_in_background};
 use crate::process::signals::{Interruption, Interruptions};
 use crate::process::tree;
 use crate::rank::command::interpreter_beside_binary;
@@ -241,7 +241,7 @@ impl Head<'_> {
         // An elastic job goes on, or not, as its coordinator decides.
         if (node != 0 || self.may_restart) && self.live.len() >= self.launch.nodes.min as usize && self.ending.is_none()
         {
-            self.reader.screen.say(&format!("rsrun: {complaint}"));
+            say_in_background(self.reader.screen.clone(), format!("rsrun: {complaint}"));
         } else {
             self.note_ending(anyhow!(complaint).into(), true);
         }
@@ -256,9 +256,8 @@ impl Head<'_> {
             ""
         };
         if !hosts.is_empty() {
-            self.reader
-                .screen
-                .say(&format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited)));
+            let notice = format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited));
+            say_in_background(self.reader.screen.clone(), notice);
         }
     }
 
