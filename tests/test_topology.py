@@ -116,6 +116,7 @@ def test_platforms(env, flags, world, rank, local_size, tmp_path):
         ("srun-one-per-node", "--nproc-per-node=5", 15),
         ("srun-one-per-node", "--nnodes=5 --nproc-per-node=1 --master-addr=elsewhere", 5),
         ("sbatch-body", "--nnodes=1", 2),
+        ("sbatch-body", "--nnodes=1 --node-rank=0", 2),
     ],
 )
 def test_flags_that_have_one_reading(capture, flags, world):
@@ -139,6 +140,8 @@ def test_flags_that_have_one_reading(capture, flags, world):
             "--hosts=a,b",
             "srun has started 3 copies of rsrun, and each would start the job on --hosts",
         ),
+        ("sbatch-body", "--node-rank=1", "--node-rank is for one node of several, but this rsrun would start"),
+        ("salloc-shell", "--node-rank=0", "would start the whole job in Slurm job 4"),
         ("openmpi-map-by-node", "--nproc-per-node=4", "Open MPI starts 2 tasks per node, but --nproc-per-node is 4"),
     ],
 )
@@ -175,6 +178,12 @@ def test_host_lists(hosts, expected):
 def test_host_files_as_people_save_them(text, tmp_path):
     (tmp_path / "hosts").write_bytes(text.encode())
     assert placement(dry_run("--hostfile", tmp_path / "hosts", "x")) == "a:2 b:1"
+
+
+def test_an_allocation_of_one_node_waits_for_no_more():
+    env = {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "a", "SLURMD_NODENAME": "a"}
+    plan = dry_run("--nnodes=1:4", "x", env=env)
+    assert (plan["world_size"], value(plan, "MASTER_PORT")) == (1, None)
 
 
 def test_flags_narrow_a_host_list():

@@ -1,16 +1,16 @@
 //! An agent whose place is given by torchrun's flags alone.
 
 use anyhow::{Result, ensure};
+use rsrun_proto::job::NodeRange;
 
 use super::{Meeting, ONE_NODE, Place, default_port, named_endpoint};
 use crate::cli::values::RankCount;
 use crate::cli::{Options, RendezvousBackend};
 
-pub fn place(options: &Options, ranks: RankCount, fresh_id: &str) -> Result<Place> {
+pub fn place(options: &Options, nodes: NodeRange, ranks: RankCount, fresh_id: &str) -> Result<Place> {
     if options.standalone {
         return Ok(Place::new(ONE_NODE, None, ranks, Meeting::Alone { host: None, port: 0 }, fresh_id));
     }
-    let nodes = options.nnodes.unwrap_or(ONE_NODE);
     if let Some(node_rank) = options.node_rank {
         ensure!(node_rank < nodes.max, "--node-rank {node_rank} is out of range for --nnodes {nodes}");
     }

@@ -127,11 +127,6 @@ pub fn innermost(vars: &Vars) -> Result<Option<Task>> {
     readers.iter().find_map(|read| read(vars).transpose()).transpose()
 }
 
-/// Whether a launcher has put this process where it is, so that it is not the one to start others.
-pub(super) fn is_a_task(vars: &Vars) -> bool {
-    matches!(innermost(vars), Ok(Some(task)) if task.shares_output)
-}
-
 fn pair(vars: &Vars, rank: &str, size: &str) -> Result<Option<(u32, u32)>> {
     Ok(vars.number(rank)?.zip(vars.number(size)?))
 }

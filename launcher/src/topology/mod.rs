@@ -97,6 +97,8 @@ pub enum Means {
 /// `task` is what [`launchers::innermost`] has found. `fresh_id` is for a job whose agents need not agree on one.
 pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &str) -> Result<Role> {
     let launchers_share = task.map(|task| task.ranks_if_alone);
+    // A launcher has put this process where it is, so it is not the one to start others.
+    let is_a_task = task.is_some_and(|task| task.shares_output);
     let task = task.filter(|task| task.size > 1 && !task.is_overridden_by(options));
     if let Some(launch) = hosts::from_options(options)? {
         if let Some(Task { launcher, size, .. }) = task {
@@ -112,21 +114,29 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
     }
     let allocation = Allocation::read(vars);
     let offered = match &allocation {
-        _ if options.standalone || launchers::is_a_task(vars) => None,
+        _ if options.standalone || is_a_task => None,
         Some(allocation) => Some(allocation.whole()?),
         None => hosts::from_scheduler(vars)?,
     };
     let own_share =
         offered.as_ref().map(|launch| launch.hosts[0].1).or(allocation.as_ref().map(Allocation::ranks_here));
     let origin = offered.as_ref().map(|launch| launch.origin.clone()).or(allocation.as_ref().map(Allocation::origin));
+    let mut nodes = options.nnodes.unwrap_or(ONE_NODE);
     if let Some(launch) = offered.filter(|launch| !is_started_by_hand(options, launch)) {
         let launch = narrow(launch, options)?;
+        nodes = launch.nodes;
+        ensure!(
+            options.node_rank.is_none_or(|node_rank| node_rank == 0 && nodes == ONE_NODE),
+            "--node-rank is for one node of several, but this rsrun would start the whole job in {}\n\
+             hint: drop --node-rank; or, if you start rsrun on each node, give their number as --nnodes",
+            launch.origin
+        );
         if launch.hosts.len() > 1 || allocation.is_some_and(|allocation| !allocation.is_on_a_node) {
             return Ok(Role::Head(launch));
         }
     }
     let own_share = own_share.or(launchers_share).unwrap_or(RankCount::Exactly(1));
-    let place = by_hand::place(options, options.nproc_per_node.unwrap_or(own_share), fresh_id)?;
+    let place = by_hand::place(options, nodes, options.nproc_per_node.unwrap_or(own_share), fresh_id)?;
     Ok(Role::Agent(Box::new(Place { origin, ..place })))
 }
 
