@@ -165,6 +165,8 @@ def test_without_a_secret_or_a_shared_home_a_job_forms_and_is_then_closed(agent,
         "srun -N2",
         "mpiexec.mpich -hosts node1,node2 -n 2",
         "mpirun.openmpi --allow-run-as-root -H node1,node2",
+        # As Open MPI 5, which hands over no key.
+        "mpirun.openmpi --allow-run-as-root -H node1,node2 env -u OMPI_MCA_orte_precondition_transports",
     ],
 )
 def test_a_launcher_that_can_hand_over_a_secret_closes_the_job_from_the_start(cluster, launch):
@@ -181,7 +183,7 @@ def test_a_launcher_that_can_hand_over_a_secret_closes_the_job_from_the_start(cl
     finally:
         cluster.control("unblock", "node1")
     assert reply == '"Refused"\n'
-    assert to_the_owner.startswith('{"Secret"') == launch.startswith("srun")
+    assert to_the_owner.startswith('{"Secret"') == (launch.startswith("srun") or "env -u" in launch)
 
 
 def test_files_are_private_whatever_the_umask(agent, tmp_path):

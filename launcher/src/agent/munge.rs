@@ -1,4 +1,4 @@
-//! MUNGE, by which Slurm's nodes tell each other whose a process is. `srun` hands its tasks no secret, but has this.
+//! MUNGE, by which Slurm's nodes tell each other whose a process is. It serves launchers that hand over no secret.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::transmute;

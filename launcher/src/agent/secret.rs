@@ -33,7 +33,8 @@ pub fn of(agent: &Agent, handed_over: Option<&str>) -> Result<Secret> {
         {
             Secret::derived(&key, &format!("{} {ports:?}", place.job))
         }
-        _ => Secret::derived(random_id()?.as_bytes(), "").witnessed_by(place.is_slurm_step.then(Munge::open).flatten()),
+        _ => Secret::derived(random_id()?.as_bytes(), "")
+            .witnessed_by(place.started_together.then(Munge::open).flatten()),
     })
 }
 

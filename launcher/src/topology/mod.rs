@@ -51,8 +51,6 @@ pub struct Place {
     pub origin: Option<String>,
     /// All agents were started together and write to the same output. So no other will come, and one speaks for all.
     pub started_together: bool,
-    /// All agents are tasks of one `srun` of the user's.
-    pub is_slurm_step: bool,
     /// How settings that are at odds were read, for the user.
     pub remark: Option<String>,
 }
@@ -185,7 +183,6 @@ impl Place {
             run_id: run_id.into(),
             origin: None,
             started_together: false,
-            is_slurm_step: false,
             remark: None,
         }
     }

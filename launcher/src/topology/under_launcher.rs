@@ -50,7 +50,6 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
         job_is_unique: task.key_is_unique,
         origin: Some(task.origin.clone()),
         started_together: task.shares_output,
-        is_slurm_step: *launcher == "srun",
         is_on_one_machine: local_size == size,
         ..Place::new(exactly(*size), Some(task.rank), ranks, meeting, run_id)
     };
