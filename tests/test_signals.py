@@ -115,6 +115,16 @@ def test_requeue(scratch_cluster, counting, tmp_path, ending):
     assert ("was preempted" if ending == "preemption" else "is out of time") in job.output.read_text()
 
 
+def test_requeue_leaves_the_other_jobs_of_an_array_alone(cluster, tmp_path):
+    script = f"exec {RSRUN} --requeue --no-python sh -c 'echo ready; exec sleep 1000'"
+    job = Batch(cluster, tmp_path, script, "--array=0-1", "--time=10")
+    job.await_lines("ready", 2)
+    job.slurm("scancel", "--batch", "--signal=TERM", f"{job.id}_1")
+    job.await_lines("rsrun: Slurm job", 1)
+    assert "Restarts=0" in job.slurm("scontrol", "show", "job", f"{job.id}_0")
+    assert "Restarts=1" in job.slurm("scontrol", "show", "job", f"{job.id}_1")
+
+
 def test_requeue_outside_slurm():
     assert "--requeue works only in a Slurm job" in rsrun("--requeue", *shell("true"), code=1).stderr
 

@@ -25,7 +25,11 @@ impl Requeue {
         if !options.requeue || vars.text("SLURM_PROCID").is_some_and(|task| task != "0") {
             return Ok(None);
         }
-        let job = vars.text("SLURM_JOB_ID").context("--requeue works only in a Slurm job")?.into();
+        let job = match vars.text("SLURM_ARRAY_JOB_ID").zip(vars.text("SLURM_ARRAY_TASK_ID")) {
+            // The id of an array's last job also stands for the whole array.
+            Some((array, index)) => format!("{array}_{index}"),
+            None => vars.text("SLURM_JOB_ID").context("--requeue works only in a Slurm job")?.into(),
+        };
         Ok(Some(Arc::new(Requeue { job, audience, is_done: false.into() })))
     }
 
