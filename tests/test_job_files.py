@@ -117,7 +117,7 @@ def test_a_users_profile_comes_first_and_the_users_variables_before_that(tmp_pat
 match: {/sys/class/infiniband/*/ports/*/link_layer: infiniband}
 env: {NCCL_IB_TC: 106, NCCL_IB_SL: 1, NCCL_DEBUG: WARN}
 """)
-    (tmp_path / "nccl.conf").write_text("# site\nNCCL_IB_SL=2\nNCCL_SOCKET_IFNAME==lo\n")
+    (tmp_path / "nccl.conf").write_bytes(b"# caf\xe9\nNCCL_IB_SL=2\nNCCL_SOCKET_IFNAME==lo\n")
     env = {"NCCL_DEBUG": "INFO", "NCCL_CONF_FILE": tmp_path / "nccl.conf"}
     variables = plan_on(AZURE, tmp_path, env=env)["variables"]
     assert {name: tuple(entry.values()) for name, entry in variables.items() if name.startswith("NCCL_")} == {

@@ -24,10 +24,10 @@ def login(cluster):
 def ssh_files(cluster):
     """The cluster's /etc/ssh, put back after the test."""
     directory = cluster.directory / "etc/ssh"
-    before = {name: (directory / name).read_text() for name in ("ssh_config", "ssh_known_hosts")}
+    before = {name: (directory / name).read_bytes() for name in ("ssh_config", "ssh_known_hosts")}
     yield directory
     for name, text in before.items():
-        (directory / name).write_text(text)
+        (directory / name).write_bytes(text)
 
 
 def other_key(tmp_path):
@@ -120,7 +120,7 @@ def test_a_jump_host_is_left_to_the_systems_client(login, ssh_files):
 def test_host_keys_are_verified(login, ssh_files, client, node2, tmp_path):
     key = (ssh_files / "host_key.pub").read_text()
     entry = {"changed": f"node2 {other_key(tmp_path)}", "unknown": "", "revoked": f"node2 {key}@revoked node2 {key}"}
-    (ssh_files / "ssh_known_hosts").write_text(f"node1 {key}{entry[node2]}")
+    (ssh_files / "ssh_known_hosts").write_text(f"# café\nnode1 {key}{entry[node2]}", encoding="latin-1")
     result = login(HOSTS, client, *HOSTNAME, code=1)
     assert result.stdout == ""
     assert result.stderr.startswith("error: cannot start rsrun on node2: ")

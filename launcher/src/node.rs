@@ -102,7 +102,7 @@ pub fn nccl_conf(vars: &Vars) -> Vec<Setting> {
         .or(vars.text("HOME").map(|home| Path::new(home).join(".nccl.conf")));
     let mut settings = Vec::new();
     for path in own.into_iter().chain(["/etc/nccl.conf".into()]) {
-        let text = text_file::read(&path).unwrap_or_default();
+        let text = text_file::read_leniently(&path);
         let pairs = text.lines().filter_map(|line| line.split_once('=')).filter(|(name, _)| name.starts_with("NCCL_"));
         settings.extend(pairs.map(|(name, value)| Setting::new(name, value, &path.display().to_string())));
     }

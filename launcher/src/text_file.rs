@@ -17,3 +17,8 @@ pub fn read(path: &Path) -> Result<String> {
     };
     read().with_context(|| format!("cannot read {}", path.display()))
 }
+
+/// For another program's file, which may be missing, and whose comments may be in any encoding.
+pub fn read_leniently(path: &Path) -> String {
+    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into()
+}

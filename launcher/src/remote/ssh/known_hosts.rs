@@ -19,7 +19,7 @@ pub struct KnownKeys {
 
 pub fn look_up(session: &Session, files: &[PathBuf], host: &str) -> KnownKeys {
     let mut known = KnownKeys::default();
-    for text in files.iter().filter_map(|file| text_file::read(file).ok()) {
+    for text in files.iter().map(|file| text_file::read_leniently(file)) {
         for line in text.lines() {
             let mut words = line.split_whitespace().peekable();
             let marker = words.next_if(|word| word.starts_with('@'));
