@@ -47,9 +47,9 @@ def test_flags_beat_the_file_and_the_file_beats_variables(tmp_path):
 
 
 def test_lists_and_maps_stand_for_comma_lists(tmp_path):
-    text = "hosts:\n- a\n- b[1-2]:2\nrdzv-conf: {join_timeout: 5}\ncommand: [x.py, 1.50]\n"
+    text = "hosts:\n- a\n- b[1-2]:2\nrdzv-conf: {join_timeout: 5}\ncommand: [x.py, 1.50, null]\n"
     plan = dry_run("--config", job_file(tmp_path, text))
-    assert (plan["world_size"], plan["command"][-2:]) == (5, ["x.py", "1.50"])
+    assert (plan["world_size"], plan["command"][-3:]) == (5, ["x.py", "1.50", "null"])
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,11 @@ def test_mistakes_are_named_with_their_line(extra, named, tmp_path):
     path = job_file(tmp_path, JOB + extra)
     assert named in rsrun("--config", path, code=2).stderr
     assert named in rsrun("submit", "--dry-run", path, code=2).stderr
+
+
+def test_a_no_break_space_joins_no_words_unseen(tmp_path):
+    path = job_file(tmp_path, "command: x.py --name a\u00a0--fast")
+    assert "line 1: it has a no-break space" in rsrun("--dry-run", "--config", path, code=2).stderr
 
 
 def test_label(tmp_path):

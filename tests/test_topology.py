@@ -195,6 +195,7 @@ def test_flags_narrow_a_host_list():
     [
         ("a\nb slots=two\n", 'hosts, line 2: "two" is not a number'),
         ("a slots=2 gpus=4\n", 'line 1: cannot use "gpus=4"'),
+        ("a,2\n", "line 1: 2 is a number and not a host"),
         ("a slots=99999\n", "more than 4096 slots"),
         ("-oProxyCommand\n", "is not a host"),
         ("a;reboot\n", "neither a host name nor an address"),
@@ -202,7 +203,7 @@ def test_flags_narrow_a_host_list():
         ("# nothing\n", "names no host"),
         ("a\n" * (9 << 20), "16 MiB or more"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_host_files(text, named, tmp_path):
     (tmp_path / "hosts").write_text(text)

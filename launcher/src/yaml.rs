@@ -144,7 +144,10 @@ impl<'de> Visitor<'de> for Shaped<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Node, A::Error> {
-        let shapes = self.0.as_sequence().into_iter().flatten();
+        // In a list, such as a command, `null` and `~` are words like any other.
+        let word = Value::from("");
+        let shapes =
+            self.0.as_sequence().into_iter().flatten().map(|shape| if shape.is_null() { &word } else { shape });
         shapes
             .filter_map(|shape| items.next_element_seed(Shaped(shape)).transpose())
             .collect::<Result<_, _>>()

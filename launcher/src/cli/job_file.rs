@@ -82,6 +82,9 @@ fn argument(document: &Document, key: &str, value: &Node, flag: &Arg, vars: &Var
 /// A list of words, or one line that is split as a shell would, with nothing expanded.
 fn command(document: &Document, key: &str, value: &Node) -> Result<Vec<String>> {
     match (value, document.items_of(key, value)?) {
+        (Node::Text(line), _) if line.contains('\u{a0}') => {
+            Err(document.error(&[key], "it has a no-break space\nhint: retype it; a list of words may hold one"))
+        }
         (Node::Text(line), _) => shlex::split(line).ok_or_else(|| document.error(&[key], "a quote is not closed")),
         (_, words) => Ok(words),
     }

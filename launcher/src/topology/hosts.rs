@@ -32,6 +32,7 @@ impl Slots {
         };
         let slots = slots.or(suffix).unwrap_or(1);
         for host in if list.contains(':') { vec![list.into()] } else { hostlist::expand(list)? } {
+            ensure!(host.parse::<u32>().is_err(), "{host} is a number and not a host: slots are given as HOST:{host}");
             let host = format!("{user}{}", values::host(&host)?);
             let is_plain = |letter: char| letter.is_alphanumeric() || "._-@".contains(letter);
             ensure!(
