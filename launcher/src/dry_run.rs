@@ -11,8 +11,9 @@ use serde::Serialize;
 use crate::cli::Options;
 use crate::cli::values::RankCount;
 use crate::node::Node;
+use crate::rank::command;
 use crate::rank::environment::{Environment, FROM_LOGS, FROM_NETWORK, FROM_STORE, Setting};
-use crate::rank::{command, slots};
+use crate::rank::slots::{self, Slot};
 use crate::topology::launchers::{self, Task};
 use crate::topology::{self, Launch, Means, Meeting, Place, Role, slurm};
 use crate::vars::Vars;
@@ -69,7 +70,7 @@ fn plan(options: &Options, inherited: &Vars) -> Result<Plan> {
     match topology::resolve(options, vars, task.as_ref(), MADE_UP_ID)? {
         Role::Head(mut launch) => {
             let spares: Vec<String> = launch.hosts.drain(launch.nodes.max as usize..).map(|(host, _)| host).collect();
-            notes.extend((!spares.is_empty()).then(|| format!("spares: {}", crate::hostlist::summarize(&spares))));
+            notes.extend((!spares.is_empty()).then(|| format!("spares: {}", hostlist::summarize(&spares))));
             (nodes, here) = (launched_nodes(&launch, vars, &mut notes), 0);
             started_by =
                 if matches!(launch.means, Means::Srun(_)) { "rsrun, through srun" } else { "rsrun, through ssh" }
@@ -86,7 +87,9 @@ fn plan(options: &Options, inherited: &Vars) -> Result<Plan> {
             notes.push(
                 "the profile and the variables are worked out on this machine, which need not be like the nodes".into(),
             );
-            node = Node::inspect_for_another(options, &place, vars)?;
+            let sees_own_gpu_only = options.share_gpus || options.virtual_local_rank;
+            let slots = (0..nodes[0].ranks).map(|_| Slot { sees_own_gpu_only, gpu: None, cpus: None }).collect();
+            node = Node { slots, ..Node::from_settings(options, &mut vars.clone())? };
         }
         Role::Agent(own) => {
             place = *own;
@@ -198,7 +201,6 @@ fn assignment(place: &Place, nodes: &[PlannedNode], here: usize, node: &Node, va
         .and_then(|list| list.split(',').map(|rank| rank.parse().ok()).collect::<Option<Vec<u32>>>());
     let told = told.filter(|ranks| ranks.len() as u32 == nodes[here].ranks && ranks.contains(&first_rank));
     let first_on_node = first_rank.saturating_sub(place.first_local_rank);
-    let runs = nodes.chunk_by(|a, b| a.ranks == b.ranks);
     let unknown = Interface { name: String::new(), ip: [0; 4].into(), merit: Default::default(), eligible: true };
     Assignment {
         attempt: 0,
@@ -208,7 +210,7 @@ fn assignment(place: &Place, nodes: &[PlannedNode], here: usize, node: &Node, va
         node_ranks: told.unwrap_or_else(|| (first_on_node..first_on_node + nodes[here].ranks).collect()),
         role_first_rank: first_rank,
         role_size: nodes.iter().map(|node| node.ranks).sum(),
-        layout: runs.map(|run| (run[0].ranks, run.len() as u32)).collect(),
+        layout: Assignment::layout_of(nodes, |node| node.ranks),
         hosts: Vec::new(),
         store_host: String::new(),
         store_port: 0,

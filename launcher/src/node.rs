@@ -8,7 +8,6 @@ use rsrun_sys::Sysfs;
 use rsrun_sys::interfaces::{self, Address};
 
 use crate::cli::Options;
-use crate::cli::values::RankCount;
 use crate::network::{self, InterfaceChoice};
 use crate::profile::{self, Profile};
 use crate::rank::environment::Setting;
@@ -33,12 +32,8 @@ pub struct Node {
 
 impl Node {
     pub fn inspect(options: &Options, place: &Place, vars: &Vars) -> Result<Node> {
-        let (sysfs, mut node) = (Sysfs::default(), Node::inspect_for_another(options, place, vars)?);
-        let mut effective = vars.clone();
-        node.nccl_conf
-            .iter()
-            .chain(&node.profile_settings)
-            .for_each(|setting| effective.set(&setting.name, &setting.value));
+        let (sysfs, mut effective) = (Sysfs::default(), vars.clone());
+        let mut node = Node::from_settings(options, &mut effective)?;
         node.addresses = interfaces::addresses()?;
 
         let own_address = options.local_addr.as_ref().and_then(|text| text.parse().ok());
@@ -67,31 +62,18 @@ impl Node {
         Ok(node)
     }
 
-    /// As much as can be said of a node from another machine: nothing of its interfaces and devices.
-    pub fn inspect_for_another(options: &Options, place: &Place, vars: &Vars) -> Result<Node> {
-        let sysfs = Sysfs::default();
-        let profile = profile::choose(options.profile.as_deref(), vars, &sysfs)?;
-        let mut effective = vars.clone();
-        let mut unless_set = |settings: Vec<Setting>| -> Vec<Setting> {
-            let is_new = |setting: &Setting| {
-                effective.raw(&setting.name).is_none().then(|| effective.set(&setting.name, &setting.value)).is_some()
-            };
-            settings.into_iter().filter(is_new).collect()
-        };
-        let nccl_conf = unless_set(nccl_conf(vars));
+    /// A node without interfaces and slots. What its files set is added to `vars`, in which the first to set a name wins.
+    pub fn from_settings(options: &Options, vars: &mut Vars) -> Result<Node> {
+        let profile = profile::choose(options.profile.as_deref(), vars, &Sysfs::default())?;
         let source = format!("profile {}", profile.name);
-        let profile_settings =
-            unless_set(profile.env.iter().map(|(name, value)| Setting::new(name, value, &source)).collect());
-        let ranks = if let RankCount::Exactly(ranks) = place.ranks { ranks } else { 1 };
-        let slot =
-            || Slot { sees_own_gpu_only: options.share_gpus || options.virtual_local_rank, gpu: None, cpus: None };
-        Ok(Node {
-            slots: (0..ranks).map(|_| slot()).collect(),
-            profile,
-            profile_settings,
-            nccl_conf,
-            ..Node::default()
-        })
+        let of_profile = profile.env.iter().map(|(name, value)| Setting::new(name, value, &source)).collect();
+        let [nccl_conf, profile_settings] = [nccl_conf(vars), of_profile].map(|mut settings| {
+            settings.retain(|Setting { name, value, .. }| {
+                vars.raw(name).is_none().then(|| vars.set(name, value)).is_some()
+            });
+            settings
+        });
+        Ok(Node { profile, profile_settings, nccl_conf, ..Node::default() })
     }
 }
 

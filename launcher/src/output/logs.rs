@@ -45,12 +45,8 @@ impl Logs {
         self.run.as_ref().filter(|_| self.is_kept.get() || !self.is_temporary()).map(|run| run.join("verdict.json"))
     }
 
-    pub fn attempt(&self, attempt: u32) -> Option<PathBuf> {
-        self.run.as_ref().map(|run| run.join(format!("attempt_{attempt}")))
-    }
-
     pub fn rank(&self, attempt: u32, local_rank: u32) -> Option<PathBuf> {
-        self.attempt(attempt).map(|attempt| attempt.join(local_rank.to_string()))
+        self.run.as_ref().map(|run| run.join(format!("attempt_{attempt}/{local_rank}")))
     }
 }
 

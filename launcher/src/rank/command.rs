@@ -5,6 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::Command;
 
+use memchr::memmem;
+
 use crate::cli::Options;
 use crate::vars::Vars;
 
@@ -43,7 +45,7 @@ pub fn build(options: &Options, vars: &Vars, local_rank: u32) -> Command {
 /// The one change to an argument, which torchrun documents.
 fn with_local_rank(argument: &OsStr, local_rank: u32) -> OsString {
     let (mut rest, mut result) = (argument.as_encoded_bytes(), Vec::new());
-    while let Some(at) = rest.windows(LOCAL_RANK_MACRO.len()).position(|window| window == LOCAL_RANK_MACRO) {
+    while let Some(at) = memmem::find(rest, LOCAL_RANK_MACRO) {
         result.extend([&rest[..at], local_rank.to_string().as_bytes()].concat());
         rest = &rest[at + LOCAL_RANK_MACRO.len()..];
     }

@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use memchr::memmem;
+
 use super::Up;
 
 const MARK: &[u8] = b"@rsrun:";
@@ -40,7 +42,7 @@ impl Decoder {
 
     fn try_read(&mut self, line: &[u8]) -> Option<Line> {
         // A foreign writer may have left its line unfinished.
-        let line = &line[line.windows(MARK.len()).position(|window| window == MARK)? + MARK.len()..];
+        let line = &line[memmem::find(line, MARK)? + MARK.len()..];
         let digits = line.iter().position(|byte| !byte.is_ascii_digit())?;
         let node = str::from_utf8(&line[..digits]).ok()?.parse().ok()?;
         self.incomplete.entry(node).or_default().extend_from_slice(&line[digits + 1..]);

@@ -1,6 +1,7 @@
 //! What Slurm's variables say about the allocation and the step.
 
 use anyhow::{Context, Result, ensure};
+use rsrun_proto::job::Assignment;
 
 use super::launchers::{Contact, Task};
 use super::{Launch, Means};
@@ -105,7 +106,7 @@ pub fn task(vars: &Vars) -> Result<Option<Task>> {
     let [cluster, restarts] =
         ["SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT"].map(|name| vars.text(name).unwrap_or_default());
     let key = format!("job {job} step {step} {cluster} {restarts}");
-    let runs: Vec<(u32, u32)> = layout.chunk_by(|a, b| a.1 == b.1).map(|run| (run[0].1, run.len() as u32)).collect();
+    let runs = Assignment::layout_of(&layout, |(_, tasks)| *tasks);
     let (visible, on_node) =
         (gpus::listed(vars).map_or(0, |ids| ids.len()), vars.number("SLURM_GPUS_ON_NODE")?.unwrap_or(0));
     Ok(Some(Task {

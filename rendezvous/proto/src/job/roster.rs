@@ -23,6 +23,13 @@ pub struct Roster {
     strikes: HashMap<String, u32>,
 }
 
+impl Assignment {
+    /// The value of `layout` for these nodes.
+    pub fn layout_of<Node>(nodes: &[Node], ranks: impl Fn(&Node) -> u32) -> Vec<(u32, u32)> {
+        nodes.chunk_by(|a, b| ranks(a) == ranks(b)).map(|run| (ranks(&run[0]), run.len() as u32)).collect()
+    }
+}
+
 impl Roster {
     pub fn len(&self) -> u32 {
         self.offers.len() as u32
@@ -176,8 +183,7 @@ impl Roster {
             world_size += offer.ranks;
             *role_size += offer.ranks;
         }
-        let runs = nodes.chunk_by(|a, b| a.1.len() == b.1.len());
-        let layout: Vec<(u32, u32)> = runs.map(|run| (run[0].1.len() as u32, run.len() as u32)).collect();
+        let layout = Assignment::layout_of(&nodes, |(_, ranks)| ranks.len() as u32);
         let network_of = |offer: &Offer| networks.get(&offer.attachment.stack).cloned();
         let store = offers[0];
         let store_address = network_of(store).map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
