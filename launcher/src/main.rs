@@ -37,10 +37,11 @@ mod verdict;
 mod yaml;
 
 use std::ffi::OsString;
+use std::io::Write;
 
 use anyhow::Result;
+use clap::Parser;
 
-use crate::cli::Invocation;
 use crate::cli::values::Signals;
 use crate::process::guard;
 use crate::vars::Vars;
@@ -73,16 +74,23 @@ fn run() -> Result<i32> {
     {
         return builtin::run_rank(program, &vars);
     }
-    match cli::parse(&arguments[1..], &vars) {
-        Invocation::Algo(command) => algo::run(&command),
-        Invocation::Store(options) => store_command::run(&options),
-        Invocation::Status(options) => status::run(&options),
-        Invocation::Submit(options) => submit::run(&options, &vars),
-        Invocation::Trace(options) => trace_command::run(&options),
-        Invocation::Bench => bench::launch(&arguments[2..], vars),
-        Invocation::Doctor => doctor::launch(&arguments[2..], vars),
-        Invocation::Tune => tune::launch(&arguments[2..], vars),
-        Invocation::Launch(options) => start_job(*options, vars),
+    let line = &arguments[1..];
+    match line.first().and_then(|first| first.to_str()) {
+        Some("algo") => algo::run(&Parser::parse_from(line)),
+        Some("bench") => bench::launch(&line[1..], vars),
+        Some("doctor") => doctor::launch(&line[1..], vars),
+        Some("status") => status::run(&Parser::parse_from(line)),
+        Some("store") => store_command::run(&Parser::parse_from(line)),
+        Some("submit") => submit::run(&Parser::parse_from(line), &vars),
+        Some("trace") => trace_command::run(&Parser::parse_from(line)),
+        Some("tune") => tune::launch(&line[1..], vars),
+        _ => {
+            let options = cli::parse_launch(line, &vars).unwrap_or_else(|error| error.exit());
+            match options.print_completion.map(cli::commands::completion).or(options.print_manual.map(manual::render)) {
+                Some(text) => Ok(std::io::stdout().write_all(text.as_bytes()).is_err().into()),
+                None => start_job(options, vars),
+            }
+        }
     }
 }
 

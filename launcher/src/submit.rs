@@ -4,13 +4,26 @@
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use clap::Parser;
 
+use crate::cli;
 use crate::cli::job_file::JobFile;
-use crate::cli::{self, SubmitOptions};
 use crate::vars::Vars;
+
+/// Writes the batch script for a job file, and submits it to Slurm.
+#[derive(Debug, Parser)]
+#[command(name = "rsrun submit", bin_name = "rsrun submit")]
+pub struct SubmitOptions {
+    /// YAML, as for --config
+    job_file: PathBuf,
+    /// Print the script, and submit nothing
+    #[arg(long)]
+    dry_run: bool,
+}
 
 pub fn run(options: &SubmitOptions, vars: &Vars) -> Result<i32> {
     let stem = options.job_file.file_stem().unwrap_or_default().to_string_lossy();

@@ -1,13 +1,14 @@
-//! The subcommands as clap sees them, for completions and the manual. `parse` picks one by hand, so that a script
+//! The subcommands as clap sees them, for completions and the manual. `main` picks one by hand, so that a script
 //! may have any name and any arguments.
 
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 
-use super::{Options, StatusOptions, StoreOptions, SubmitOptions};
+use super::{Options, StatusOptions, StoreOptions};
 use crate::algo::AlgoCommand;
 use crate::bench::BenchOptions;
 use crate::doctor::DoctorOptions;
+use crate::submit::SubmitOptions;
 use crate::trace_command::TraceOptions;
 use crate::tune::TuneOptions;
 

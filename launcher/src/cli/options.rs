@@ -323,17 +323,6 @@ impl Options {
     }
 }
 
-/// Writes the batch script for a job file, and submits it to Slurm.
-#[derive(Debug, Parser)]
-#[command(name = "rsrun submit", bin_name = "rsrun submit")]
-pub struct SubmitOptions {
-    /// YAML, as for --config
-    pub job_file: PathBuf,
-    /// Print the script, and submit nothing
-    #[arg(long)]
-    pub dry_run: bool,
-}
-
 /// Shows a running job of yours: from any of its nodes, or under Slurm from the login node.
 #[derive(Debug, Parser)]
 #[command(name = "rsrun status", bin_name = "rsrun status")]
