@@ -47,9 +47,9 @@ def test_flags_beat_the_file_and_the_file_beats_variables(tmp_path):
 
 
 def test_lists_and_maps_stand_for_comma_lists(tmp_path):
-    text = "hosts:\n- a\n- b[1-2]:2\nrdzv-conf: {join_timeout: 5}\ncommand: [x.py, 1.50]\n"
+    text = "hosts:\n- a\n- b[1-2]:2\nrdzv-conf: {join_timeout: 5}\ncommand: [x.py, 1.50, null]\n"
     plan = dry_run("--config", job_file(tmp_path, text))
-    assert (plan["world_size"], plan["command"][-2:]) == (5, ["x.py", "1.50"])
+    assert (plan["world_size"], plan["command"][-3:]) == (5, ["x.py", "1.50", "null"])
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,11 @@ def test_mistakes_are_named_with_their_line(extra, named, tmp_path):
     path = job_file(tmp_path, JOB + extra)
     assert named in rsrun("--config", path, code=2).stderr
     assert named in rsrun("submit", "--dry-run", path, code=2).stderr
+
+
+def test_a_no_break_space_joins_no_words_unseen(tmp_path):
+    path = job_file(tmp_path, "command: x.py --name a\u00a0--fast")
+    assert "line 1: it has a no-break space" in rsrun("--dry-run", "--config", path, code=2).stderr
 
 
 def test_label(tmp_path):
@@ -117,7 +122,7 @@ def test_a_users_profile_comes_first_and_the_users_variables_before_that(tmp_pat
 match: {/sys/class/infiniband/*/ports/*/link_layer: infiniband}
 env: {NCCL_IB_TC: 106, NCCL_IB_SL: 1, NCCL_DEBUG: WARN}
 """)
-    (tmp_path / "nccl.conf").write_text("# site\nNCCL_IB_SL=2\nNCCL_SOCKET_IFNAME==lo\n")
+    (tmp_path / "nccl.conf").write_bytes(b"# caf\xe9\nNCCL_IB_SL=2\nNCCL_SOCKET_IFNAME==lo\n")
     env = {"NCCL_DEBUG": "INFO", "NCCL_CONF_FILE": tmp_path / "nccl.conf"}
     variables = plan_on(AZURE, tmp_path, env=env)["variables"]
     assert {name: tuple(entry.values()) for name, entry in variables.items() if name.startswith("NCCL_")} == {

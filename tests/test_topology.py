@@ -116,6 +116,7 @@ def test_platforms(env, flags, world, rank, local_size, tmp_path):
         ("srun-one-per-node", "--nproc-per-node=5", 15),
         ("srun-one-per-node", "--nnodes=5 --nproc-per-node=1 --master-addr=elsewhere", 5),
         ("sbatch-body", "--nnodes=1", 2),
+        ("sbatch-body", "--nnodes=1 --node-rank=0", 2),
     ],
 )
 def test_flags_that_have_one_reading(capture, flags, world):
@@ -139,6 +140,8 @@ def test_flags_that_have_one_reading(capture, flags, world):
             "--hosts=a,b",
             "srun has started 3 copies of rsrun, and each would start the job on --hosts",
         ),
+        ("sbatch-body", "--node-rank=1", "--node-rank is for one node of several, but this rsrun would start"),
+        ("salloc-shell", "--node-rank=0", "would start the whole job in Slurm job 4"),
         ("openmpi-map-by-node", "--nproc-per-node=4", "Open MPI starts 2 tasks per node, but --nproc-per-node is 4"),
     ],
 )
@@ -177,6 +180,12 @@ def test_host_files_as_people_save_them(text, tmp_path):
     assert placement(dry_run("--hostfile", tmp_path / "hosts", "x")) == "a:2 b:1"
 
 
+def test_an_allocation_of_one_node_waits_for_no_more():
+    env = {"SLURM_JOB_ID": 1, "SLURM_JOB_NODELIST": "a", "SLURMD_NODENAME": "a"}
+    plan = dry_run("--nnodes=1:4", "x", env=env)
+    assert (plan["world_size"], value(plan, "MASTER_PORT")) == (1, None)
+
+
 def test_flags_narrow_a_host_list():
     assert placement(dry_run("--hosts=a:4,b:4,c", "--nnodes=2", "--nproc-per-node=3", "x")) == "a:3 b:3"
 
@@ -186,6 +195,7 @@ def test_flags_narrow_a_host_list():
     [
         ("a\nb slots=two\n", 'hosts, line 2: "two" is not a number'),
         ("a slots=2 gpus=4\n", 'line 1: cannot use "gpus=4"'),
+        ("a,2\n", "line 1: 2 is a number and not a host"),
         ("a slots=99999\n", "more than 4096 slots"),
         ("-oProxyCommand\n", "is not a host"),
         ("a;reboot\n", "neither a host name nor an address"),
@@ -193,7 +203,7 @@ def test_flags_narrow_a_host_list():
         ("# nothing\n", "names no host"),
         ("a\n" * (9 << 20), "16 MiB or more"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_host_files(text, named, tmp_path):
     (tmp_path / "hosts").write_text(text)

@@ -1,7 +1,7 @@
 //! The head: starts the agents, shows their output, and passes on stdin and signals.
 
 use std::collections::HashSet;
-use std::io::{BufRead, ErrorKind, Write};
+use std::io::{BufRead, Write};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, mpsc as blocking};
 use std::time::{Duration, Instant};
@@ -22,7 +22,7 @@ use crate::cli::Options;
 use crate::hostlist;
 use crate::launch::random_id;
 use crate::output::screen::Screen;
-use crate::output::{Audience, Stream};
+use crate::output::{Audience, Stream, say_in_background};
 use crate::process::signals::{Interruption, Interruptions};
 use crate::process::tree;
 use crate::rank::command::interpreter_beside_binary;
@@ -241,7 +241,7 @@ impl Head<'_> {
         // An elastic job goes on, or not, as its coordinator decides.
         if (node != 0 || self.may_restart) && self.live.len() >= self.launch.nodes.min as usize && self.ending.is_none()
         {
-            self.reader.screen.say(&format!("rsrun: {complaint}"));
+            say_in_background(self.reader.screen.clone(), format!("rsrun: {complaint}"));
         } else {
             self.note_ending(anyhow!(complaint).into(), true);
         }
@@ -256,9 +256,8 @@ impl Head<'_> {
             ""
         };
         if !hosts.is_empty() {
-            self.reader
-                .screen
-                .say(&format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited)));
+            let notice = format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited));
+            say_in_background(self.reader.screen.clone(), notice);
         }
     }
 
@@ -335,7 +334,7 @@ impl Reader {
                 Line::Message(_, Up::Output(source, data)) => {
                     let mut last_heard = self.last_heard.lock().unwrap();
                     let shown = self.screen.output(source, &BASE64_STANDARD.decode(data).unwrap_or_default());
-                    if shown.is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+                    if shown.is_err() {
                         let _ = self.events.send(Event::ReaderLeft(source.stream));
                     }
                     *last_heard = Instant::now();
