@@ -52,7 +52,7 @@ impl Member {
             let says_why = words.exception.clone().unwrap_or_else(|| String::from_utf8_lossy(&remains.tail).into());
             let blames_peer = match lookout.raised(index).filter(|_| words.exception.is_some()) {
                 Some(raised) => last_words::blames_a_peer(&raised),
-                None if traceback.is_empty() => last_words::blames_a_peer(&words.lines.concat()),
+                None if traceback.is_empty() => last_words::blames_a_peer(&words.lines.join("\n")),
                 None => last_words::blames_a_peer(&says_why),
             };
             let withheld = Some(traceback.clone()).filter(|text| remains.is_withheld && !text.is_empty());

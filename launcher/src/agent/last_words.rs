@@ -22,7 +22,7 @@ const LOST_PEER: [&str; 13] = [
     "wait timeout after",
     "Socket Timeout",
     "collective operation timeout",
-    "timed out after",
+    "s waiting for ",
 ];
 
 #[derive(Debug, Default, PartialEq)]
@@ -84,7 +84,8 @@ fn is_underlining(line: &str) -> bool {
 }
 
 pub fn blames_a_peer(words: &str) -> bool {
-    LOST_PEER.iter().any(|phrase| words.contains(phrase))
+    // Python's own system errors use some of the same words, but are about the program's files and sockets.
+    words.lines().any(|line| !line.contains("[Errno ") && LOST_PEER.iter().any(|phrase| line.contains(phrase)))
 }
 
 #[cfg(test)]
@@ -98,6 +99,14 @@ mod tests {
         let words = pick(tail.as_bytes(), false);
         assert_eq!(words.lines, ["Traceback (most recent call last):", "  File \"a.py\"", "OSError: x"]);
         assert_eq!(words.exception.unwrap(), "OSError: x");
+    }
+
+    #[test]
+    fn a_programs_own_lost_connections_and_timeouts_blame_no_peer() {
+        assert!(blames_a_peer("RuntimeError: [gloo/transport/tcp/pair.cc:525] Read error: Connection reset by peer"));
+        assert!(blames_a_peer("RuntimeError: rsrun: timed out after 1.5s waiting for rank 1 in call 3"));
+        assert!(!blames_a_peer("ConnectionResetError: [Errno 104] Connection reset by peer"));
+        assert!(!blames_a_peer("RuntimeError: DataLoader timed out after 5 seconds"));
     }
 
     #[test]
