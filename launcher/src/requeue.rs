@@ -1,5 +1,6 @@
 //! `--requeue`: puts the Slurm job back into the queue if it is being ended by preemption or by its time limit.
 
+use std::io::Read;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -55,10 +56,19 @@ impl Requeue {
 }
 
 fn scontrol(arguments: &[&str]) -> Result<String> {
-    let output =
-        Command::new("scontrol").args(arguments).stdin(Stdio::null()).output().context("cannot run scontrol")?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    let (mut said, writer) = std::io::pipe()?;
+    let spawned = Command::new("scontrol")
+        .args(arguments)
+        .stdin(Stdio::null())
+        .stdout(writer.try_clone()?)
+        .stderr(writer)
+        .spawn();
+    let (mut child, mut text) = (spawned.context("cannot run scontrol")?, Vec::new());
+    said.read_to_end(&mut text)?;
+    let text = String::from_utf8_lossy(&text);
+    // The supervisor reaps every child, and may have taken this one's status.
+    ensure!(child.wait().ok().is_none_or(|status| status.success()), "{}", text.trim());
+    Ok(text.into())
 }
 
 fn field<'a>(description: &'a str, name: &str) -> Option<&'a str> {

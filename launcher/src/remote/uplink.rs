@@ -135,7 +135,8 @@ fn obey_head(
         uplink.missed_beats.store(0, Ordering::Relaxed);
         match message {
             Down::Alive => {}
-            Down::RollCall => drop(send(node, &Up::Present)),
+            // Sending waits while the user's reader is stalled, and this thread must go on counting heartbeats.
+            Down::RollCall => drop(std::thread::spawn(move || send(node, &Up::Present))),
             Down::Coordinator(whereabouts) => drop(announcements.send(whereabouts)),
             Down::Stdin(part) => drop(stdin_parts.as_ref().map(|parts| parts.send(part))),
             Down::ReaderLeft(stream) => uplink.reader_left[stream as usize].store(true, Ordering::Relaxed),
