@@ -1,10 +1,44 @@
 //! `rsrun store`: the c10d store on its own.
 
-use anyhow::{Context, Result};
-use rsrun_server::{Listener, Server};
+use std::io::Write;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::cli::StoreOptions;
+use anyhow::{Context, Result};
+use clap::Parser;
+use rsrun_proto::job::Caller;
+use rsrun_server::{Gate, Listener, Server};
+
 use crate::process::limits;
+
+const MAX_COMPLAINTS: u32 = 3;
+
+/// Runs the c10d store alone, for any TCPStore client. It admits whoever can reach the address.
+#[derive(Debug, Parser)]
+#[command(name = "rsrun store", bin_name = "rsrun store")]
+pub struct StoreOptions {
+    /// Where to listen. Port 0 takes a free one, which is printed
+    #[arg(long, value_name = "ADDR:PORT")]
+    listen: String,
+}
+
+#[derive(Default)]
+struct OpenGate {
+    complaints: AtomicU32,
+}
+
+impl Gate for OpenGate {
+    fn admits(&self, _: Caller) -> Pin<Box<dyn Future<Output = bool> + Send>> {
+        Box::pin(async { true })
+    }
+
+    fn complain(&self, complaint: String) {
+        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
+            tokio::task::spawn_blocking(move || writeln!(std::io::stderr(), "{complaint}"));
+        }
+    }
+}
 
 pub fn run(options: &StoreOptions) -> Result<i32> {
     limits::raise_open_files();
@@ -14,7 +48,7 @@ pub fn run(options: &StoreOptions) -> Result<i32> {
         let address = address.with_context(|| format!("--listen {listen} is not ADDR:PORT with a known address"))?;
         let listener = Listener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         eprintln!("rsrun: store on {}", listener.address());
-        let _server = Server::new(listener, None);
+        let _server = Server::new(listener, Arc::new(OpenGate::default()));
         std::future::pending().await
     })
 }

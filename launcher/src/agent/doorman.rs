@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::net::{IpAddr, UdpSocket};
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -27,6 +28,18 @@ pub struct Doorman {
     audience: Arc<dyn Audience>,
 }
 
+impl Gate for Doorman {
+    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = bool> + Send + '_>> {
+        Box::pin(self.judge(caller))
+    }
+
+    fn complain(&self, complaint: String) {
+        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
+            say_in_background(self.audience.clone(), complaint);
+        }
+    }
+}
+
 impl Doorman {
     pub fn new(allowed: Vec<IpNet>, reporter: Reporter, audience: Arc<dyn Audience>) -> Arc<Doorman> {
         Arc::new(Doorman {
@@ -36,11 +49,6 @@ impl Doorman {
             reporter,
             audience,
         })
-    }
-
-    pub fn gate(self: &Arc<Doorman>) -> Gate {
-        let doorman = self.clone();
-        Arc::new(move |caller| Box::pin(doorman.clone().admits(caller)))
     }
 
     pub fn allow(&self, ip: IpAddr) {
@@ -57,7 +65,7 @@ impl Doorman {
         self.unanswered.lock().unwrap().clear();
     }
 
-    async fn admits(self: Arc<Doorman>, caller: Caller) -> bool {
+    async fn judge(&self, caller: Caller) -> bool {
         let ip = caller.from.ip();
         if self.allowed.lock().unwrap().iter().any(|subnet| subnet.contains(&ip)) {
             return true;
@@ -76,12 +84,10 @@ impl Doorman {
             Some(Refusal::OtherHost) => "is not one of the job's nodes",
             Some(Refusal::OtherUser) => "is another user's",
         };
-        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
-            let from = caller.from;
-            let complaint =
-                format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it");
-            say_in_background(self.audience.clone(), complaint);
-        }
+        let from = caller.from;
+        self.complain(format!(
+            "rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it"
+        ));
         false
     }
 

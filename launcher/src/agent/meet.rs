@@ -109,7 +109,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         Approach::Listen(listener) => {
             offer.fault = offer.fault.or(limits::too_few_for_agents(place.agents.min));
             let (server, Credentials { hello, secret, .. }) =
-                (Server::new(listener, Some(doorman.gate())), credentials.clone());
+                (Server::new(listener, doorman.clone()), credentials.clone());
             (coordinate(rules.clone(), hello, offer.clone(), secret, server.take_agents()), server, host.into(), None)
         }
         Approach::Call(candidates) => {
@@ -120,7 +120,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
             offer.contact = Some(listener.address());
             let link = connection.into_link();
             link.reports.send(Report::Join(Box::new(offer.clone())))?;
-            (link, Server::new(listener, Some(doorman.gate())), peer.host, Some(address))
+            (link, Server::new(listener, doorman.clone()), peer.host, Some(address))
         }
     };
     reporter.connect(&link);

@@ -4,10 +4,12 @@
 use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 
-use super::{Options, StatusOptions, StoreOptions};
+use super::Options;
 use crate::algo::AlgoCommand;
 use crate::bench::BenchOptions;
 use crate::doctor::DoctorOptions;
+use crate::status::StatusOptions;
+use crate::store_command::StoreOptions;
 use crate::submit::SubmitOptions;
 use crate::trace_command::TraceOptions;
 use crate::tune::TuneOptions;

@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-pub use options::{Comm, Options, RendezvousBackend, SshClient, StatusOptions, StoreOptions};
+pub use options::{Comm, Options, RendezvousBackend, SshClient};
 
 use crate::vars::Vars;
 

@@ -322,32 +322,3 @@ impl Options {
         self.signals_to_handle.0.iter().copied().filter(|&signal| !turned_off(signal)).collect()
     }
 }
-
-/// Shows a running job of yours: from any of its nodes, or under Slurm from the login node.
-#[derive(Debug, Parser)]
-#[command(name = "rsrun status", bin_name = "rsrun status")]
-pub struct StatusOptions {
-    /// Slurm's job id, the --rdzv-id, or the process id of rsrun [default: your only job]
-    pub job: Option<String>,
-    /// Add the ranks' Python stacks
-    #[arg(long)]
-    pub stacks: bool,
-    /// Print JSON; with --watch, one line for each refresh
-    #[arg(long)]
-    pub json: bool,
-    /// Keep refreshing, with a grid of the ranks, until the job ends
-    #[arg(long)]
-    pub watch: bool,
-    /// Pass the agent's answers on to the `rsrun status` that has started this one
-    #[arg(long, hide = true)]
-    pub relay: bool,
-}
-
-/// Runs the c10d store alone, for any TCPStore client. It admits whoever can reach the address.
-#[derive(Debug, Parser)]
-#[command(name = "rsrun store", bin_name = "rsrun store")]
-pub struct StoreOptions {
-    /// Where to listen. Port 0 takes a free one, which is printed
-    #[arg(long, value_name = "ADDR:PORT")]
-    pub listen: String,
-}

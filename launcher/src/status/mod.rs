@@ -8,11 +8,30 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-
-use crate::cli::StatusOptions;
+use clap::Parser;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+/// Shows a running job of yours: from any of its nodes, or under Slurm from the login node.
+#[derive(Debug, Parser)]
+#[command(name = "rsrun status", bin_name = "rsrun status")]
+pub struct StatusOptions {
+    /// Slurm's job id, the --rdzv-id, or the process id of rsrun [default: your only job]
+    pub job: Option<String>,
+    /// Add the ranks' Python stacks
+    #[arg(long)]
+    pub stacks: bool,
+    /// Print JSON; with --watch, one line for each refresh
+    #[arg(long)]
+    pub json: bool,
+    /// Keep refreshing, with a grid of the ranks, until the job ends
+    #[arg(long)]
+    pub watch: bool,
+    /// Pass the agent's answers on to the `rsrun status` that has started this one
+    #[arg(long, hide = true)]
+    pub relay: bool,
+}
 
 pub fn run(options: &StatusOptions) -> Result<i32> {
     let wanted = options.job.as_deref();

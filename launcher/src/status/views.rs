@@ -5,7 +5,7 @@ use std::time::Duration;
 use rsrun_proto::job::{Condition, Snapshot, Stage, Status};
 use serde_json::{Value, json};
 
-use crate::cli::StatusOptions;
+use super::StatusOptions;
 use crate::diagnosis::ranks::{self, Rank, fold, frame_text, named, numbers_and_hosts};
 use crate::diagnosis::{diagnose, stacks, stragglers, waits};
 use crate::verdict;

@@ -17,12 +17,16 @@ use crate::{Listener, SharedStore};
 /// Control messages are JSON objects, and this is no operation of the store.
 const CONTROL_FIRST_BYTE: u8 = b'{';
 
-/// Says whether a connection may use the store.
-pub type Gate = Arc<dyn Fn(Caller) -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
+pub trait Gate: Send + Sync {
+    /// Whether a connection may use the store.
+    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = bool> + Send + '_>>;
+    /// It must not block.
+    fn complain(&self, complaint: String);
+}
 
 pub struct Server {
     state: Arc<Mutex<State>>,
-    gate: Option<Gate>,
+    gate: Arc<dyn Gate>,
     port: u16,
     only_on: BTreeSet<IpAddr>,
     listeners: JoinSet<()>,
@@ -38,8 +42,8 @@ struct State {
 }
 
 impl Server {
-    /// Serves in the background until it is dropped. Without a gate, the store admits all.
-    pub fn new(listener: Listener, gate: Option<Gate>) -> Server {
+    /// Serves in the background until it is dropped.
+    pub fn new(listener: Listener, gate: Arc<dyn Gate>) -> Server {
         let (port, listeners, annex) = (listener.address().port(), JoinSet::new(), JoinSet::new());
         let mut server = Server { state: Arc::default(), gate, port, only_on: BTreeSet::new(), listeners, annex };
         server.listeners.spawn(server.accept_from(listener));
@@ -103,7 +107,7 @@ impl Server {
 async fn route(
     (stream, from): (TcpStream, SocketAddr),
     state: Arc<Mutex<State>>,
-    gate: Option<Gate>,
+    gate: Arc<dyn Gate>,
 ) -> io::Result<()> {
     let (store, mut first) = (state.lock().unwrap().store.clone(), [0]);
     let from = canonical(from);
@@ -118,12 +122,9 @@ async fn route(
         }
         return Ok(());
     }
-    if let Some(gate) = gate {
-        // One that has been reset meanwhile may have been admitted just because its socket was gone.
-        if !gate(Caller { from, to: canonical(stream.local_addr()?) }).await || stream.peer_addr().is_err() {
-            return Ok(());
-        }
+    // One that has been reset meanwhile may have been admitted just because its socket was gone.
+    if gate.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
+        store.serve(stream, from, &*gate).await;
     }
-    store.serve(stream, from).await;
     Ok(())
 }

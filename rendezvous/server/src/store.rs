@@ -1,7 +1,6 @@
 //! Serves one store to many connections.
 
 use std::future::poll_fn;
-use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::pin::pin;
@@ -14,7 +13,7 @@ use rsrun_proto::store::{ClientId, Decoder, Replies, Store, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-const MAX_COMPLAINTS: usize = 3;
+use crate::Gate;
 
 #[derive(Clone, Default)]
 pub struct SharedStore(Arc<Mutex<State>>);
@@ -25,7 +24,6 @@ struct State {
     /// By descriptor.
     clients: Vec<Option<Client>>,
     closed: bool,
-    complaints: usize,
 }
 
 struct Client {
@@ -98,7 +96,7 @@ impl SharedStore {
     }
 
     /// This must stay in one task, which the store wakes when the client's wait has ended.
-    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr) {
+    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, gate: &dyn Gate) {
         let (client, waker) = (stream.as_raw_fd() as ClientId, poll_fn(|task| Poll::Ready(task.waker().clone())).await);
         {
             let clients = &mut self.0.lock().unwrap().clients;
@@ -115,23 +113,13 @@ impl SharedStore {
             }
         };
         if let End::Violated(violation) = end {
-            self.complain(address, &violation);
+            // The protocol has no error reply, so the client sees only that its connection has closed.
+            gate.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
             let _ = conversation.stream.write_all(violation.farewell()).await;
         }
         let mut state = self.0.lock().unwrap();
         state.store.disconnect(client);
         state.clients[client] = None;
-    }
-
-    /// The protocol has no error reply, so the client sees only that its connection has closed.
-    fn complain(&self, address: SocketAddr, violation: &Violation) {
-        let complaints = &mut self.0.lock().unwrap().complaints;
-        if *complaints < MAX_COMPLAINTS {
-            *complaints += 1;
-            let line = format!("rsrun: the store has closed the connection from {address}: {violation}\n");
-            // A stalled terminal must not hold up the store.
-            tokio::task::spawn_blocking(move || io::stderr().write_all(line.as_bytes()));
-        }
     }
 
     /// Reads and serves until the client is owed something.
