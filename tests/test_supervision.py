@@ -214,10 +214,14 @@ def test_a_stalled_reader_delays_no_kill(launch, survivors, tmp_path):
 
 
 @pytest.mark.parametrize("news", ["a rank has no handler", "a spare is lost"])
-def test_news_for_a_stalled_reader_delays_no_signal(news, survivors):
+def test_news_for_a_stalled_reader_delays_no_signal(news, survivors, tmp_path):
     hosts = ["--hosts=localhost,127.0.0.1", "--nnodes=1", "--max-restarts=1"] if "spare" in news else []
-    with started(RSRUN, *hosts, *shell("echo $PPID; exec yes >&2")) as process:
+    # Both streams come over one connection, so the flood must not overtake the first line.
+    script = f"echo $PPID; until [ -e {tmp_path}/go ]; do sleep 0.01; done; exec yes >&2"
+    with started(RSRUN, *hosts, *shell(script)) as process:
         agent = int(process.stdout.readline())
+        (tmp_path / "go").touch()
+        wait_until(lambda: "yes" in survivors().values(), "the rank writes")
         wait_until(lambda: list(survivors().values()).count("job-supervisor") == (3 if hosts else 1), "all are there")
         time.sleep(0.3)
         if hosts:
