@@ -1,9 +1,10 @@
 """rsrun bench, which also checks every collective of the library between real processes."""
 
 import json
+import subprocess
 
 import pytest
-from harness import RSRUN, rsrun, run
+from harness import ROOT, RSRUN, rsrun, run
 
 COLLECTIVES = "all_reduce reduce broadcast all_gather reduce_scatter alltoall gather scatter sendrecv".split()
 ONCE = ["-n", "1", "-w", "0"]
@@ -72,7 +73,9 @@ def test_under_each_launcher(cluster, launcher, flags, collective):
 
 
 def test_the_rust_example():
-    built = run("cargo", "build", "--workspace", "--locked", "--example=regression", "--message-format=json").stdout
+    # Without the usual patience, because it may wait for another test's build.
+    build = ["cargo", "build", "--workspace", "--locked", "--example=regression", "--message-format=json"]
+    built = subprocess.check_output(build, cwd=ROOT)
     (example,) = filter(None, (json.loads(line).get("executable") for line in built.splitlines()))
     assert rsrun("--nproc-per-node=3", "--no-python", example).stdout == "3 ranks found y = 3.000 x -1.000\n"
 
