@@ -156,7 +156,7 @@ def test_100_stack_requests_on_saturated_cores_harm_nothing(tmp_path):
         ask = f"for i in $(seq 100); do {RSRUN} status {job.pid} --stacks --json || exit; done"
         with started(*spinner), started(*spinner), started("sh", "-c", ask) as asker:
             answers = [json.loads(asker.stdout.readline()) for _ in range(10)]
-        answers += map(json.loads, run("sh", "-c", ask.replace("100", "90")).stdout.splitlines())
+        answers += map(json.loads, run("sh", "-c", ask.replace("seq 100", "seq 90")).stdout.splitlines())
         (tmp_path / "end").touch()
         assert len(finish(job).stderr.splitlines()) == 1
     assert len(answers) == 100
