@@ -38,7 +38,7 @@ class Machine:
         files += [word for name in ("bin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}")]
         files += ["--proc", "/proc", "--dev", "/dev", "--chmod", "1777", "/dev/shm", "--dir", "/tmp", "--dir", "/opt"]
         files += ["--ro-bind", sys.base_prefix, "/opt/python", "--ro-bind", sysconfig.get_path("purelib"), "/opt/torch"]
-        files += [home, self.home, "/user", "--bind", self.work, "/work", "--chdir", "/work"]
+        files += [home, self.home, "/user", "--bind", self.work, "/job", "--chdir", "/job"]
         for library in [*Path("/usr/lib").glob("*/libssl.so.*"), *Path("/usr/lib").glob("*/libcrypto.so.*")]:
             files += ["--ro-bind", "/dev/null", library]
         variables = ["HOME=/user", "PATH=/user/.local/bin:/opt/python/bin:/usr/bin", "LD_LIBRARY_PATH=/opt/python/lib"]
@@ -70,7 +70,7 @@ def machine(tmp_path_factory, wheel):
 def test_it_trains_under_the_users_python_with_a_read_only_home(machine, start, python, reference_weights):
     script = f"""echo 'import sys; print(sys.prefix)' > prefix.py; {start} prefix.py
         {start} --nproc-per-node 2 train.py --backend=rsrun --save={python}.weights"""
-    assert machine.run(script, home="--ro-bind").startswith(f"/work/{python}\nranks: 2, ")
+    assert machine.run(script, home="--ro-bind").startswith(f"/job/{python}\nranks: 2, ")
     assert_same_weights(machine.work / f"{python}.weights", reference_weights)
 
 
@@ -104,7 +104,7 @@ def test_the_man_page_and_the_licences(machine, wheel):
     ("shell", "setup"),
     [
         ("bash --norc", "source pip/share/bash-completion/completions/rsrun"),
-        ("zsh -f", "fpath+=/work/pip/share/zsh/site-functions; autoload compinit; compinit -u -D"),
+        ("zsh -f", "fpath+=/job/pip/share/zsh/site-functions; autoload compinit; compinit -u -D"),
         ("fish --private", "source pip/share/fish/vendor_completions.d/rsrun.fish"),
     ],
 )
@@ -112,7 +112,7 @@ def test_the_tab_key_completes_subcommands_flags_and_scripts(machine, shell, set
     (machine.work / "echo").mkdir(exist_ok=True)
     (machine.work / "echo/rsrun").write_text('#!/bin/sh\necho "got($*)"\n')
     (machine.work / "echo/rsrun").chmod(0o755)
-    with in_terminal(*machine.command(f"PATH=/work/echo:$PATH exec {shell}")) as terminal:
+    with in_terminal(*machine.command(f"PATH=/job/echo:$PATH exec {shell}")) as terminal:
         terminal.type(f"{setup}\n")
         for typed, completed in [
             ("stat\t--st\t", "status --stacks"),
