@@ -2,6 +2,7 @@
 //! may have left in the middle of a message. It is a door, and the kernel keeps letters until they are collected.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use rsrun_sys::fork::PrivateFd;
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,9 @@ use crate::transport::door::{self, Door, Guest};
 use crate::transport::socket::{self, Address};
 use crate::wait::Patience;
 use crate::{ErrorKind, Result, UniqueId};
+
+/// The receiver's kernel answers, however late the receiver is.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 struct Letter {
@@ -41,7 +45,8 @@ impl Mailbox {
         let ((address, secret), whom) = (self.addresses[receiver], format!("rank {receiver}"));
         let letter = Letter { sender: self.rank, subject: subject.into(), id };
         let gone = || ErrorKind::Remote.because(format!("cannot reach {whom} at {address}: it has exited or aborted"));
-        door::knock(Address::Network(address), secret, &letter, None, patience, &whom)?.ok_or_else(gone)
+        let patience = Patience { timeout: Some(CONNECT_TIMEOUT), ..patience.clone() };
+        door::knock(Address::Network(address), secret, &letter, None, &patience, &whom)?.ok_or_else(gone)
     }
 
     /// `subject` completes "waiting for the sender to".
