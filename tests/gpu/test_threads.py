@@ -15,3 +15,8 @@ CASES = [
 @pytest.mark.parametrize("cases", CASES, ids=lambda cases: cases.split()[0])
 def test_threads(cases, path):
     assert as_threads(cases, env=THREAD_PATHS[path]).stdout == "checked\n"
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_communicators_work_again_after_a_reset_of_the_device(is_traced, tmp_path):
+    assert as_threads("reset", *["--trace", tmp_path] * is_traced, env={}).stdout == "checked\n"

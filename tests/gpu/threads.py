@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import CDLL, byref, c_int, c_size_t, c_uint64, c_void_p
 
 import torch
 from nccl_binding import (
@@ -232,6 +232,28 @@ def mismatches():
         for comm in group.comms:
             nccl.CommAbort(comm)
         group.wait()
+
+
+def reset():
+    """PyTorch does not survive a reset of the device, so this uses the runtime alone, and comes last."""
+    runtime, count = CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}"), c_size_t(SMALL)
+    for ending in nccl.CommDestroy, nccl.CommAbort, nccl.CommDestroy:
+        assert runtime.cudaDeviceReset() == runtime.cudaSetDevice(0) == 0
+        # Of the sizes that a communicator takes, so that they get the addresses which the last one had.
+        sizes, streams = [784] * 4 + [4 * SMALL] * 2 + [23 << 20] * 4, [c_void_p(), c_void_p()]
+        buffers, data = [c_void_p() for _ in sizes], torch.ones(SMALL)
+        assert not any(runtime.cudaMalloc(byref(b), c_size_t(size)) for b, size in zip(buffers, sizes, strict=True))
+        assert not any(runtime.cudaStreamCreateWithFlags(byref(stream), 1) for stream in streams)
+        assert not any(runtime.cudaMemcpy(b, c_void_p(data.data_ptr()), c_size_t(4 * SMALL), 4) for b in buffers[4:6])
+        comms = nccl.communicators(2)
+        with nccl.group():
+            for buffer, comm, stream in zip(buffers[4:6], comms, streams, strict=True):
+                nccl.AllReduce(buffer, buffer, count, F32, SUM, comm, stream)
+        assert runtime.cudaDeviceSynchronize() == 0
+        assert runtime.cudaMemcpy(c_void_p(data.data_ptr()), buffers[4], c_size_t(4 * SMALL), 4) == 0
+        assert holds(data, 2) and not any(map(runtime.cudaFree, buffers))
+        for comm in comms:
+            ending(comm)
 
 
 torch.cuda.init()

@@ -4,7 +4,7 @@ use rsrun_kernels::cuda as abi;
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
 use crate::cuda::module::{Kernel, Marks};
-use crate::cuda::trace;
+use crate::cuda::trace::{self, Recording};
 use crate::tracer::{Member, Tracer};
 use crate::{Gpu, Result, Stream};
 
@@ -22,7 +22,7 @@ pub struct Passage {
 
 #[derive(Clone)]
 pub enum Marker {
-    OnGpu(Gpu, Kernel, abi::Trace),
+    OnGpu(Gpu, Kernel, Recording),
     /// Without a GPU, a call is over when it returns.
     OnHost(Tracer),
 }
@@ -52,12 +52,12 @@ impl Marker {
                 tracer.write(&[began]);
                 Some(Opened::OnHost(began))
             }
-            Marker::OnGpu(gpu, kernel, trace) => {
-                let (is_traced, is_collective) = (trace.slots > 0, operation != Operation::Messages);
+            Marker::OnGpu(gpu, kernel, ref recording) => {
+                let (is_traced, is_collective) = (recording.is_traced(), operation != Operation::Messages);
                 // Not every eighth, which could be the same call in each step.
                 let is_sampled = is_collective && number.wrapping_mul(0x9e37_79b9) < u32::MAX / SAMPLING;
                 let weight = u32::from(is_collective) * if is_traced { 1 } else { SAMPLING };
-                let mark = abi::Mark { trace: trace::for_call(trace, operation, bytes), calls: 0, weight };
+                let mark = abi::Mark { trace: recording.for_call(operation, bytes), calls: 0, weight };
                 // SAFETY: as the caller promises.
                 let launch = || gpu.with(|| unsafe { kernel.launch((1, 1), &mark, stream) }).is_ok();
                 ((is_traced || is_sampled) && launch()).then_some(Opened::OnGpu(abi::Mark { calls, ..mark }, stream))

@@ -8,6 +8,9 @@ use cudarc::driver::sys::{self, CUresult};
 
 use crate::{ErrorKind, Result, Stream};
 
+/// Older ones can only be forwarded to.
+const CONTEXT_ID_DRIVER: i32 = 12000;
+
 /// Calls the driver, and names the call in any error.
 macro_rules! cuda {
     ($function:ident($($argument:expr),* $(,)?)) => {
@@ -29,6 +32,8 @@ pub(crate) fn check(function: &str, result: CUresult) -> Result<()> {
 pub struct Gpu {
     pub(crate) context: usize,
     pub ordinal: i32,
+    /// `cudaDeviceReset` keeps the context's address, and changes this.
+    id: u64,
 }
 
 impl Gpu {
@@ -47,7 +52,7 @@ impl Gpu {
             }
             cuda!(cuCtxGetDevice(&mut ordinal))?;
         }
-        Ok(Some(Gpu { context: context as usize, ordinal }))
+        Gpu::identify(context, ordinal).map(Some)
     }
 
     /// The device's primary context, which CUDA's runtime uses too.
@@ -58,7 +63,21 @@ impl Gpu {
         let mut context = null_mut();
         // SAFETY: the driver is loaded, and it checks the number.
         unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, ordinal)) }?;
-        Ok(Gpu { context: context as usize, ordinal })
+        Gpu::identify(context, ordinal)
+    }
+
+    fn identify(context: sys::CUcontext, ordinal: i32) -> Result<Gpu> {
+        let mut id = 0;
+        if version()? >= CONTEXT_ID_DRIVER {
+            // SAFETY: the driver gave out the context, and reports one that has been destroyed.
+            unsafe { cuda!(cuCtxGetId(context, &mut id)) }?;
+        }
+        Ok(Gpu { context: context as usize, ordinal, id })
+    }
+
+    /// Whether what was made in this context is still there.
+    pub(crate) fn is_alive(self) -> bool {
+        Gpu::identify(self.context as sys::CUcontext, self.ordinal).is_ok_and(|now| now == self)
     }
 
     pub fn allocate(self, bytes: usize) -> Result<u64> {
@@ -130,6 +149,13 @@ impl Gpu {
         let outcome = self.with(work);
         swap().and(outcome)
     }
+}
+
+/// The driver must be loaded.
+pub(crate) fn version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: the result has a place to go.
+    unsafe { cuda!(cuDriverGetVersion(&mut version)) }.map(|()| version)
 }
 
 /// Whether the toolkit's stub `libcuda.so` comes before a real driver in the loader's path. Programs ask for

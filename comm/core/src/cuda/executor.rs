@@ -41,13 +41,13 @@ impl CudaExecutor {
             let files: Vec<_> = host.take_files().into_iter().filter(imported::fits_a_gpu).collect();
             let mut fabric =
                 Fabric::connect(gpu, (blocks, !files.is_empty()), order.last_call(), &stream, host, patience)?;
-            let trace = trace::open(gpu, host.board().tracer.member, Venue::Gpu);
-            let loaded =
-                trace.and_then(|trace| Ok((trace, imported::load(files, &mut fabric, trace.slots > 0, &stream)?)));
-            let (trace, files) = agree_on_success(host, loaded)?;
+            let loaded = trace::open(gpu, host.board().tracer.member, Venue::Gpu).and_then(|recording| {
+                Ok((imported::load(files, &mut fabric, recording.is_traced(), &stream)?, recording))
+            });
+            let (files, recording) = agree_on_success(host, loaded)?;
             let mut executor = CudaExecutor { fabric, kernels, order, slices_run: 0, files: Vec::new() };
             proof::run(&mut executor, stream, host, patience).inspect_err(|_| executor.fabric.board.abort())?;
-            (executor.fabric.trace, executor.files) = (trace, files);
+            (executor.fabric.recording, executor.files) = (recording, files);
             let Fabric { rank, layout, device_bytes, .. } = &executor.fabric;
             log::info(|| format!("rank {rank} on GPU {} takes {device_bytes} bytes: {layout:?}", gpu.ordinal));
             Ok(executor)

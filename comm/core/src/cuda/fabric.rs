@@ -17,7 +17,8 @@ use super::memory::{Mapping, release_retired};
 use super::order::LastCall;
 use super::registry::Registry;
 use super::relay::{self, StandIn};
-use super::{agree, agree_on_success, in_kernel, trace, watcher};
+use super::trace::Recording;
+use super::{agree, agree_on_success, in_kernel, watcher};
 use crate::host::HostExecutor;
 use crate::tracer::operation_of;
 use crate::wait::Patience;
@@ -87,7 +88,7 @@ pub struct Fabric {
     pub board: Arc<Board>,
     watch: Watch,
     /// All zeros until the links have proved themselves.
-    pub trace: Trace,
+    pub recording: Recording,
     /// By rank. Ranks on other nodes have no inbox here.
     pub inboxes: Vec<u64>,
     pub links: Vec<Link>,
@@ -119,7 +120,7 @@ impl Fabric {
             compartment: Compartment::of(&layout, has_files),
             board,
             watch: Watch { state: state.address, ..Watch::default() },
-            trace: Trace::default(),
+            recording: Recording::default(),
             inboxes: vec![0; layout.ranks],
             links: vec![Link::default(); layout.ranks],
             registry: None,
@@ -149,7 +150,7 @@ impl Fabric {
     }
 
     pub fn watch(&self, operation: Operation, bytes: usize) -> Watch {
-        Watch { trace: trace::for_call(self.trace, operation, bytes), ..self.watch }
+        Watch { trace: self.recording.for_call(operation, bytes), ..self.watch }
     }
 
     pub fn watch_for(&self, call: &Call) -> Watch {
@@ -158,7 +159,7 @@ impl Fabric {
 
     /// For a kernel that is only a part of a call, and so tallies its wait but records nothing.
     pub fn untraced_watch(&self) -> Watch {
-        Watch { trace: Trace { slots: 0, ..self.trace }, ..self.watch }
+        Watch { trace: Trace { slots: 0, ..self.recording.trace }, ..self.watch }
     }
 
     pub fn channel(&self, peer: usize, direction: Direction, first_lane: usize) -> Channel {

@@ -51,7 +51,9 @@ impl Drop for Mapping {
 }
 
 pub fn release_retired() {
-    let retired = std::mem::take(&mut *RETIRED.lock().unwrap());
+    let mut retired = std::mem::take(&mut *RETIRED.lock().unwrap());
+    // After a reset of the device, the same addresses may be the program's.
+    retired.retain(|(gpu, _)| gpu.is_alive());
     // Errors mean that CUDA has shut down.
     for (gpu, _) in &retired {
         // SAFETY: the context is current.

@@ -1,6 +1,7 @@
 //! Collectives on device memory. kernels/cuda explains the protocols.
 
 pub mod board;
+mod clock;
 pub mod driver;
 pub mod executor;
 mod fabric;

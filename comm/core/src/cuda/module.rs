@@ -8,7 +8,7 @@ use std::sync::{LazyLock, Mutex};
 use cudarc::driver::sys;
 use rsrun_kernels::cuda::{COLLECTIVES_PTX, EXCHANGE_THREADS, MARKS_PTX, PLAN_PTX, SMALL_THREADS, WORK_THREADS};
 
-use super::driver::{Gpu, cuda};
+use super::driver::{self, Gpu, cuda};
 use crate::{ErrorKind, Result, Stream, agent};
 
 /// The driver that the PTX was made for.
@@ -106,9 +106,7 @@ impl Module {
         if let Some(module) = loaded.get(&key) {
             return Ok(*module);
         }
-        let (mut version, mut handle) = (0, null_mut());
-        // SAFETY: the result has a place to go.
-        unsafe { cuda!(cuDriverGetVersion(&mut version)) }?;
+        let (version, mut handle) = (driver::version()?, null_mut());
         if version < OLDEST_DRIVER {
             return Err(ErrorKind::Cuda.because("rsrun's kernels need driver 535 or later"));
         }

@@ -1,0 +1,81 @@
+//! Keeps a ring's offset between the GPU's clock and the host's up to date.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rsrun_sys::clock::{self, Alignment};
+use rsrun_sys::ring::{Header, Ring};
+
+use super::driver::Gpu;
+use super::module::{Kernel, Marks};
+use crate::{ErrorKind, Result, Stream, in_background};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// The first answer is slow if the GPU was asleep.
+const QUESTIONS: usize = 3;
+/// A GPU that is busy with another process answers much later, and is not worth a core.
+const SPIN_NANOSECONDS: u64 = 200_000;
+
+/// Once this is dropped the clock makes no more calls to CUDA, so that the program may reset the device.
+pub struct RunningClock(Arc<Mutex<bool>>);
+
+impl Drop for RunningClock {
+    fn drop(&mut self) {
+        *self.0.lock().unwrap() = false;
+    }
+}
+
+struct GpuClock {
+    gpu: Gpu,
+    ring: Ring,
+    ring_on_gpu: u64,
+    kernel: Kernel,
+    stream: Stream,
+    runs: Arc<Mutex<bool>>,
+    best: Option<Alignment>,
+}
+
+/// The GPU's context must be current. The ring's mapping and the stream must last as long as it does.
+pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<Arc<RunningClock>> {
+    let (kernel, runs) = (Marks::load(gpu)?.clock, Arc::new(Mutex::new(true)));
+    let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, runs: runs.clone(), best: None };
+    clock.align()?;
+    in_background("rsrun-gpu-clock", move || {
+        std::thread::sleep(INTERVAL);
+        while clock.align().is_ok() {
+            std::thread::sleep(INTERVAL);
+        }
+    })?;
+    Ok(Arc::new(RunningClock(runs)))
+}
+
+impl GpuClock {
+    fn align(&mut self) -> Result<()> {
+        let header = self.ring.header();
+        let place = self.ring_on_gpu + std::mem::offset_of!(Header, clock_reading) as u64;
+        for _ in 0..QUESTIONS {
+            header.clock_reading.store(0, Relaxed);
+            let asked = clock::now();
+            // SAFETY: the ring's mapping and the stream last as long as the context.
+            self.on_gpu(|| unsafe { self.kernel.launch((1, 1), &place, self.stream) })?;
+            while header.clock_reading.load(Relaxed) == 0 {
+                if clock::now() - asked > SPIN_NANOSECONDS {
+                    std::thread::sleep(Duration::from_millis(1));
+                    // SAFETY: as above. A GPU that has failed will never answer.
+                    self.on_gpu(|| unsafe { self.stream.check() })?;
+                }
+            }
+            let best = Alignment::new(asked, header.clock_reading.load(Relaxed), clock::now()).or_earlier(self.best);
+            header.clock_offset.store(best.offset.wrapping_neg(), Relaxed);
+            header.clock_error.store(best.error, Relaxed);
+            self.best = Some(best);
+        }
+        Ok(())
+    }
+
+    fn on_gpu(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let runs = self.runs.lock().unwrap();
+        if *runs { self.gpu.apart_from_captures(work) } else { Err(ErrorKind::Cuda.because("the clock has stopped")) }
+    }
+}
