@@ -1,8 +1,9 @@
 //! Keeps a ring's offset between the GPU's clock and the host's up to date.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
 
 use rsrun_sys::clock::{self, Alignment};
 use rsrun_sys::ring::{Header, Ring};
@@ -16,13 +17,25 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const QUESTIONS: usize = 3;
 /// A GPU that is busy with another process answers much later, and is not worth a core.
 const SPIN_NANOSECONDS: u64 = 200_000;
+/// A call that takes longer is stuck behind a hung kernel, whose abort must not wait for it.
+const LAST_CALL: Duration = Duration::from_millis(50);
 
 /// Once this is dropped the clock makes no more calls to CUDA, so that the program may reset the device.
-pub struct RunningClock(Arc<Mutex<bool>>);
+pub struct RunningClock(Arc<Control>);
+
+#[derive(Default)]
+struct Control {
+    is_stopped: AtomicBool,
+    is_in_cuda: AtomicBool,
+}
 
 impl Drop for RunningClock {
     fn drop(&mut self) {
-        *self.0.lock().unwrap() = false;
+        self.0.is_stopped.store(true, SeqCst);
+        let start = Instant::now();
+        while self.0.is_in_cuda.load(SeqCst) && start.elapsed() < LAST_CALL {
+            std::thread::yield_now();
+        }
     }
 }
 
@@ -32,14 +45,14 @@ struct GpuClock {
     ring_on_gpu: u64,
     kernel: Kernel,
     stream: Stream,
-    runs: Arc<Mutex<bool>>,
+    control: Arc<Control>,
     best: Option<Alignment>,
 }
 
 /// The GPU's context must be current. The ring's mapping and the stream must last as long as it does.
 pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<Arc<RunningClock>> {
-    let (kernel, runs) = (Marks::load(gpu)?.clock, Arc::new(Mutex::new(true)));
-    let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, runs: runs.clone(), best: None };
+    let (kernel, control) = (Marks::load(gpu)?.clock, Arc::<Control>::default());
+    let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, control: control.clone(), best: None };
     clock.align()?;
     in_background("rsrun-gpu-clock", move || {
         std::thread::sleep(INTERVAL);
@@ -47,7 +60,7 @@ pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<
             std::thread::sleep(INTERVAL);
         }
     })?;
-    Ok(Arc::new(RunningClock(runs)))
+    Ok(Arc::new(RunningClock(control)))
 }
 
 impl GpuClock {
@@ -75,7 +88,12 @@ impl GpuClock {
     }
 
     fn on_gpu(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
-        let runs = self.runs.lock().unwrap();
-        if *runs { self.gpu.apart_from_captures(work) } else { Err(ErrorKind::Cuda.because("the clock has stopped")) }
+        self.control.is_in_cuda.store(true, SeqCst);
+        let outcome = match self.control.is_stopped.load(SeqCst) {
+            true => Err(ErrorKind::Cuda.because("the clock has stopped")),
+            false => self.gpu.apart_from_captures(work),
+        };
+        self.control.is_in_cuda.store(false, SeqCst);
+        outcome
     }
 }
