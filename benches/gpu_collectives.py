@@ -14,7 +14,7 @@ from statistics import geometric_mean
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [KIB << shift for shift in range(0, 17, 2)]
 PROCESS_SIZES = [KIB, MIB, 16 * MIB, 64 * MIB]
-COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
+COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"]
 Times = dict[tuple[str, int], float]
 
 
@@ -38,7 +38,7 @@ def as_threads(program: Path, library: Path, ranks: int) -> None:
     direct = run("bundled", [*COLLECTIVES, "abort"])
     traced = run("bundled", ["all_reduce"], "--trace", program.parent / "trace")
     file = program.with_suffix(".xml")
-    measure("algo", "export", "allreduce", f"--ranks={ranks}", f"--algorithm=tree-per-rank-{ranks}", "-o", file)
+    measure("algo", "export", "allreduce", f"--ranks={ranks}", "--algorithm=tree-per-rank-2", "-o", file)
     imported = run("bundled", ["all_reduce"], "--algo", file)
     # With its defaults NCCL is slower on a shared GPU, or hangs.
     nccl = run("vendor", COLLECTIVES, NCCL_MULTI_RANK_GPU_ENABLE=1, NCCL_CGA_CLUSTER_SIZE=0, NCCL_MAX_CTAS=128 // ranks)

@@ -81,12 +81,22 @@ double time_on_gpu(const std::function<void(Rank&)>& align, const std::function<
   });
 }
 
+// Each rank sends to the next.
+ncclResult_t pass_on(Rank& rank, const float* input, float* output, size_t count) {
+  const int size = ranks.size();
+  CHECK(ncclGroupStart());
+  CHECK(ncclSend(input, count, ncclFloat, (rank.number + 1) % size, rank.comm, rank.stream));
+  CHECK(ncclRecv(output, count, ncclFloat, (rank.number + size - 1) % size, rank.comm, rank.stream));
+  return ncclGroupEnd();
+}
+
 void call(const std::string& name, Rank& rank, size_t bytes, int turn) {
   const size_t count = bytes / sizeof(float), block = count / ranks.size(), at = turn % (BUFFER_BYTES / bytes) * count;
   float *input = rank.input + at, *output = rank.output + at;
   CHECK(name == "all_reduce"       ? ncclAllReduce(input, input, count, ncclFloat, ncclSum, rank.comm, rank.stream)
         : name == "all_gather"     ? ncclAllGather(input, output, block, ncclFloat, rank.comm, rank.stream)
         : name == "reduce_scatter" ? ncclReduceScatter(input, output, block, ncclFloat, ncclSum, rank.comm, rank.stream)
+        : name == "send_recv"      ? pass_on(rank, input, output, count)
                                    : ncclAlltoAll(input, output, block, ncclFloat, rank.comm, rank.stream));
 }
 
@@ -111,6 +121,7 @@ void check_result(const std::string& name, size_t bytes) {
     const float expected = name == "all_reduce"       ? value(0, index) * size + size * last / 2
                            : name == "reduce_scatter" ? value(0, last * block + index) * size + size * last / 2
                            : name == "all_gather"     ? value(index / block, index % block)
+                           : name == "send_recv"      ? value(last - 1, index)
                                                       : value(index / block, last * block + index % block);
     CHECK(data[index] != expected);
   }

@@ -29,7 +29,8 @@ struct Collective {
   u32 scales;  // whether the input is multiplied by the factor
   u32 packets_per_slot;
   u32 staging_offset;
-  u32 chunk_bytes;
+  u32 chunk_bytes, chunks;  // that a block takes through the inboxes
+  u64 share_bytes;
   // Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
   u8* inboxes[MAX_RANKS];
 
@@ -37,7 +38,15 @@ struct Collective {
   __device__ bool receives(u32 who) const { return receivers >> who & 1; }
   __device__ bool reduces() const { return output_stride == 0 && senders & (senders - 1); }
 };
-static_assert(sizeof(Collective) == 440, "src/cuda.rs asserts the same size");
+static_assert(sizeof(Collective) == 448, "src/cuda.rs asserts the same size");
+
+// The first read of each line of a kernel's parameter misses the cache. This takes the misses, for the fields, the first
+// inboxes and one `further` word, while the kernel before still runs. The pause only keeps the compiler from dropping the reads.
+__device__ inline void warm(const Collective& c, u32 further = 0) {
+#pragma unroll
+  for (u32 word = 0; word < 64; word += 8) further ^= reinterpret_cast<const u32*>(&c)[word];
+  if (further == 0x9e3779b9) __nanosleep(0);
+}
 
 constexpr u32 PACKETS_OFFSET = MAX_BLOCKS * MAX_RANKS * sizeof(u64);
 
@@ -113,15 +122,13 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
   return arrived && (theirs == c.signature || disagree(c.watch, peer, c.signature, theirs));
 }
 
-// For the warp that has timed the call. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the
-// ranks `share` the work, each then hands out its part of the result.
-__device__ __noinline__ void record_call(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
-  const u32 peer = threadIdx.x;
+// For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work, each
+// then hands out its part of the result.
+__device__ inline void note_bytes(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
+  const u32 peer = threadIdx.x % WARP;
   const auto between = [&](u32 from, u32 to, u64 part_of_from, u64 part_of_to) {
     return c.sends(from) * (share || c.receives(to)) * part_of_to + (share && c.receives(to)) * part_of_from;
   };
   stopwatch.sent[peer] = between(c.rank, peer, own, theirs);
   stopwatch.received[peer] = between(peer, c.rank, theirs, own);
-  stopwatch.write(c.watch.trace, c.reduces());
-  if (peer == 0) close_call(c.watch.trace);
 }

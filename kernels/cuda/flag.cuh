@@ -1,4 +1,5 @@
-// Flags in host memory, which a stream can wait for and the host can relay to another node.
+// Flags. In host memory a stream can wait for them, and the host can relay them to another node. Where only kernels
+// wait, they are in device memory.
 //
 // A rank writes data into a slot of its peer's inbox, and then sets the flag that says it is filled. The peer reads
 // the slot, and sets the flag that says it is free. Whoever has waited for a flag clears it.

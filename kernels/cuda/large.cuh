@@ -9,8 +9,6 @@
 #include "work.cuh"
 
 constexpr u64 UNREACHABLE = ~0ull;
-// Shares start at multiples of this, so that they are as well aligned as the buffer.
-constexpr u64 SHARE_ALIGNMENT = 512;
 
 // This rank's buffers as each rank addresses them. Either every input is UNREACHABLE, or none.
 struct Offer {
@@ -29,9 +27,8 @@ struct Part {
 // The part of a block that `owner` is in charge of.
 __device__ inline Part part_of(const Collective& c, u32 owner) {
   if (c.pattern != SHARES) return {0, c.bytes};
-  const u64 size = ((c.bytes + SHARE_ALIGNMENT - 1) / SHARE_ALIGNMENT + c.ranks - 1) / c.ranks * SHARE_ALIGNMENT;
-  const u64 start = min(c.bytes, owner * size);
-  return {start, min(size, c.bytes - start)};
+  const u64 start = min(c.bytes, owner * c.share_bytes);
+  return {start, min(c.share_bytes, c.bytes - start)};
 }
 
 // Makes lists of the pointers of those threads that have one.
@@ -128,6 +125,22 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
   plan_copies(c, work, push, collect, c.chunk_bytes);
 }
 
+// While the first warp waits for the peers, the others bring the start of the step's input into the cache.
+__device__ inline void prefetch_input(const Collective& c, bool direct, int step) {
+  constexpr u32 LINE_BYTES = 128, BYTES = 128 << 10;
+  if (!c.sends(c.rank)) return;
+  const u32 owners = c.pattern == GATHERS ? 1 : c.ranks;
+  const u32 bytes = min(BYTES / owners / LINE_BYTES * LINE_BYTES, c.chunk_bytes);
+  const u64 start = direct ? blockIdx.x * bytes : (u64(step) * gridDim.x + blockIdx.x) * c.chunk_bytes;
+  for (u32 line = threadIdx.x - WARP; line < owners * bytes / LINE_BYTES; line += WORK_THREADS - WARP) {
+    const u32 owner = line % owners;
+    const Part part = part_of(c, owner);
+    const u64 offset = start + line / owners * LINE_BYTES;
+    const u8* address = c.input + owner * c.input_stride + part.start + offset;
+    if (offset < part.bytes) asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+  }
+}
+
 // The first warp's half of a barrier between this block and its peers.
 struct Barrier {
   const Collective& c;
@@ -147,16 +160,21 @@ struct Barrier {
   __device__ bool wait() const {
     return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); }, waiting);
   }
+
+  // Shows only that the peers' blocks are running, and so needs no release.
+  __device__ void greet() {
+    passed++;
+    if (is_peer()) *static_cast<volatile u64*>(flag(lane(), c.rank)) = passed;
+    wait();
+  }
 };
 
 // Learns the buffers of this thread's rank. The fence and the acquire make what earlier kernels wrote to them visible,
 // and keep this call's writes behind those kernels' reads. The inboxes need neither: a header comes from a rank whose
 // last kernel has ended, so its loads from them have returned, and its stores were released by a barrier.
-__device__ inline bool exchange_headers(const Large& large, u32 call, u64& input, u64& output, Period* waiting) {
-  const Collective& c = large.collective;
+__device__ inline bool exchange_headers(const Collective& c, u32 call, Offer& offer, Period* waiting) {
+  auto& [input, output] = offer;
   const u32 peer = lane();
-  input = large.offers[peer].input;
-  output = large.offers[peer].output;
   if (peer >= c.ranks || peer == c.rank) return true;
   if (blockIdx.x == 0) {
     Packet* header = packet_slot(c, peer, c.rank, call);
@@ -183,45 +201,54 @@ __device__ inline void withdraw_header(const Collective& c, u32 call) {
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const __grid_constant__ Large large) {
   __shared__ Work work;
   __shared__ u32 taken;
+  __shared__ Stopwatch stopwatch;
   const Collective& c = large.collective;
+  Offer offer = threadIdx.x < c.ranks ? large.offers[threadIdx.x] : Offer{};
+  warm(c, large.offers[0].input);
   await_earlier_kernels();
   const bool plans = threadIdx.x < WARP;
-  __shared__ Stopwatch stopwatch;
-  const bool is_first = blockIdx.x == 0 && threadIdx.x == 0, times = c.watch.trace.is_on() && blockIdx.x == 0 && plans;
+  // Block 0 has a fence before its header, which would wait for a record to cross the bus.
+  const bool is_timed = c.watch.trace.is_on() && blockIdx.x == (gridDim.x > 1), times = is_timed && plans;
   Barrier barrier = {c, c.watch.state->barriers[blockIdx.x], times ? &stopwatch.waiting[lane()] : nullptr};
   u32 call;
   if (!enter(c, call)) return;
   if (times) stopwatch.reset();
-  if (times && is_first) open_call(c.watch.trace);
 
-  u64 input = 0, output = 0;
   const u64 arrived = now();
-  const bool agreed = !plans || exchange_headers(large, call, input, output, barrier.waiting);
+  if (is_timed && threadIdx.x / WARP == 1) {
+    note_bytes(c, stopwatch, part_of(c, c.rank).bytes, part_of(c, lane()).bytes, c.pattern == SHARES);
+    if (lane() == 0) stopwatch.open(c.watch.trace, arrived);
+  }
+  if (!plans) prefetch_input(c, large.offers[0].input != UNREACHABLE, 0);
+  const bool agreed = !plans || exchange_headers(c, call, offer, barrier.waiting);
   if (!__syncthreads_and(agreed)) return withdraw_header(c, call);
-  if (is_first) tally(c.watch.trace, now() - arrived);
-  const bool direct = __syncthreads_and(input != UNREACHABLE);
-  const u64 stride = u64(gridDim.x) * c.chunk_bytes;
-  const int chunks = (part_of(c, 0).bytes + stride - 1) / stride;
-  const int first = c.pattern == GATHERS, last = direct ? first : chunks + (c.pattern != PAIRS);
+  if (blockIdx.x == 0 && threadIdx.x == 0) tally(c.watch.trace, now() - arrived);
+  const bool direct = __syncthreads_and(offer.input != UNREACHABLE);
+  const int first = c.pattern == GATHERS, last = direct ? first : c.chunks + (c.pattern != PAIRS);
   for (int step = first; step <= last; step++) {
     bool fine = true;
     if (plans) {
       if (step > first) barrier.arrive();
-      direct ? plan_direct(c, work, reinterpret_cast<u8*>(input), reinterpret_cast<u8*>(output))
+      direct ? plan_direct(c, work, reinterpret_cast<u8*>(offer.input), reinterpret_cast<u8*>(offer.output))
              : plan_staged(c, work, step);
       taken = 0;
       if (step > first) fine = barrier.wait();
+    } else if (step > first) {
+      prefetch_input(c, false, step);
     }
     if (!__syncthreads_and(fine)) return;
     // One pass sends, receives and reduces for all peers.
-    if (times && is_first) stopwatch.receiving.begin = now();
+    if (times && lane() == 0) stopwatch.receiving.begin = now();
+    if (plans && direct) barrier.greet();
     perform(work, c.arithmetic, direct ? blockIdx.x : 0, direct ? gridDim.x : 1, &taken);
     __syncthreads();
-    if (times && is_first) {
+    if (times && lane() == 0) {
       stopwatch.sending.add(stopwatch.receiving.begin, now());
       stopwatch.receiving = stopwatch.sending;
     }
   }
+  // Its blocks wait on multiprocessors. Any sooner, they could keep a peer's off a shared GPU, or the computation.
+  admit_next_kernel();
   if (!plans) return;
   // The buffers are the program's again once no peer reads or writes them.
   if (direct) {
@@ -229,5 +256,5 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
     barrier.wait();
   }
   if (threadIdx.x == 0) c.watch.state->barriers[blockIdx.x] = barrier.passed;
-  if (times) record_call(c, stopwatch, part_of(c, c.rank).bytes, part_of(c, lane()).bytes, c.pattern == SHARES);
+  if (times) stopwatch.write(c.watch.trace, c.reduces(), true);
 }

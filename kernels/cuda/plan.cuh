@@ -51,6 +51,9 @@ constexpr u64 SCRATCH_BYTES = 1 << 20;  // for each block
 constexpr u32 TILE_ELEMENTS = 1024;
 constexpr int AT_ONCE = 8;
 
+template <typename> constexpr bool is_common = false;
+template <typename T> constexpr bool is_common<Type<T, float>> = sizeof(T) > 1;
+
 // The same elements of every chunk, for one warp.
 struct Stretch {
   const Plan& plan;
@@ -87,37 +90,55 @@ struct Stretch {
     }
   }
 
-  // Only what goes into the output is rounded, and that covers all ranks.
-  template <typename Type>
+  // Only what goes into the output is rounded, and that covers all ranks. A thread loads `WIDTH` elements in one piece.
+  template <typename Type, int WIDTH>
   __device__ void fold(const Move& move) const {
-    using Narrow = typename Bits<sizeof(typename Type::T)>::Unit;
     using Wide = typename Type::Wide;
-    constexpr bool WIDENS = sizeof(Wide) > sizeof(Narrow);
-    constexpr int N = sizeof(Narrow) == 1 ? AT_ONCE / 2 : AT_ONCE;
+    using Unit = typename Bits<WIDTH * sizeof(typename Type::T)>::Unit;
+    using WideUnit = typename Bits<WIDTH * sizeof(Wide)>::Unit;
+    constexpr bool WIDENS = sizeof(WideUnit) > sizeof(Unit);
+    constexpr int N = sizeof(Unit) == 1 ? AT_ONCE / 2 : AT_ONCE;
     const Operator op = plan.arithmetic.op;
+    const u32 unit_count = count / WIDTH;
 #pragma unroll 1
-    for (u32 first = lane(); first < count; first += N * WARP) {
-      Total<Type, Narrow, N> total = {};
-      Narrow units[N];
+    for (u32 first = lane(); first < unit_count; first += N * WARP) {
+      Total<Type, Unit, N> total = {};
+      Unit units[N];
+      WideUnit wide_units[N];
 #pragma unroll 1
       for (u32 index = 0; index < move.source_count; index++) {
         const Operand source = plan.sources[move.first_source + index];
-        Wide values[N];
+        Wide values[N * WIDTH];
         if (WIDENS && source.is_wide) {
-          load(values, address(source), first, count);
+          load(wide_units, address(source), first, unit_count);
+          memcpy(values, wide_units, sizeof(values));
         } else {
-          load(units, address(source), first, count);
+          load(units, address(source), first, unit_count);
           total.widen(units, values);
         }
         total.combine(op, index == 0, values);
       }
       if (move.into.is_wide) {
-        store(total.total, address(move.into), first, count);
+        memcpy(wide_units, total.total, sizeof(wide_units));
+        store(wide_units, address(move.into), first, unit_count);
       } else {
         total.finish(op, plan.ranks, units);
-        store(units, address(move.into), first, count);
+        store(units, address(move.into), first, unit_count);
       }
     }
+  }
+
+  // Only the types of gradients get wide loads, since the driver has to compile each.
+  __device__ void fold(const Move& move) const {
+    const u64 buffers = reinterpret_cast<u64>(plan.input) | reinterpret_cast<u64>(plan.output);
+    const bool is_aligned = buffers % 16 == 0 && (plan.chunk | plan.slice) % 4 == 0;
+    with_type(plan.arithmetic.type, [&](auto type) {
+      using Type = decltype(type);
+      if constexpr (is_common<Type>) {
+        if (is_aligned) return fold<Type, 4>(move);
+      }
+      fold<Type, 1>(move);
+    });
   }
 };
 
@@ -151,7 +172,7 @@ __device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_st
   const u64 began = stopwatch ? now() : 0;
   for_each_stretch(plan, slice_start, half.move_count, [&](u32 index, const Stretch& stretch) {
     const Move move = plan.moves[half.first_move + index];
-    if (half.reduces) return with_type(plan.arithmetic.type, [&](auto type) { stretch.fold<decltype(type)>(move); });
+    if (half.reduces) return stretch.fold(move);
     stretch.copy(stretch.address(plan.sources[move.first_source]), stretch.address(move.into), stretch.size_of(move.into));
   });
   if (messages) hand_over(awaited, signalled, plan.signature, half.sends ? messages * plan.slice * plan.wide_size : 0);
@@ -166,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_plan(const _
   if (__syncthreads_or(plan.watch.state->dead)) return;
   const Trace& trace = plan.watch.trace;
   Stopwatch* stopwatch = trace.is_on() && blockIdx.x == 0 && threadIdx.x < WARP ? &shared_stopwatch : nullptr;
-  if (stopwatch) stopwatch->reset();
+  if (stopwatch) stopwatch->resume(trace);
   bool reduces = false;
   for (u64 start = blockIdx.x * plan.slice; start < plan.chunk; start += gridDim.x * plan.slice) {
     stage_input(plan, start);
@@ -175,7 +196,5 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_plan(const _
       reduces |= plan.halves[index].reduces;
     }
   }
-  if (!stopwatch) return;
-  stopwatch->write(trace, reduces);
-  if (threadIdx.x == 0) close_call(trace);
+  if (stopwatch) stopwatch->write(trace, reduces, true);
 }

@@ -109,6 +109,14 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
   const u32 count = (c.bytes + 7) / 8;
   u32 index = (blockIdx.x - 1) * SMALL_THREADS + threadIdx.x;
   const bool sends = blockIdx.x > 0 && c.sends(c.rank);
+  // The first word of each pass stands for all.
+  __shared__ Stopwatch shared_stopwatch;
+  const bool times = c.watch.trace.is_on() && blockIdx.x == 1 && threadIdx.x < WARP;
+  if (times) {
+    shared_stopwatch.reset();
+    note_bytes(c, shared_stopwatch, c.bytes, c.bytes, false);
+  }
+  warm(c);
   await_earlier_kernels();
   // Block 0 does so by ending, once all peers have begun. Until then the next kernel could wait for long, and keep
   // another communicator's off the GPU.
@@ -120,12 +128,7 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
     if (threadIdx.x < WARP) compare_headers(c, call);
     return;
   }
-  // The first word of each pass stands for all.
-  __shared__ Stopwatch shared_stopwatch;
-  const bool times = c.watch.trace.is_on() && blockIdx.x == 1 && threadIdx.x < WARP;
-  if (times) shared_stopwatch.reset();
   Stopwatch* stopwatch = times && threadIdx.x == 0 ? &shared_stopwatch : nullptr;
-  if (stopwatch) open_call(c.watch.trace);
   for (const u32 start = index; index < count; index += (gridDim.x - 1) * SMALL_THREADS) {
     u64 began = stopwatch ? now() : 0;
     if (sends) {
@@ -138,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
       }
     }
     if (stopwatch) stopwatch->sending.add(began, now());
+    if (stopwatch && index == start) stopwatch->open(c.watch.trace, began);
     if (!c.receives(c.rank)) continue;
     if (!receive_words(c, call, index, words, stopwatch)) return;
     if (stopwatch) began = now();
@@ -152,5 +156,5 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
     }
     if (stopwatch) stopwatch->receiving.add(began, now());
   }
-  if (times) record_call(c, shared_stopwatch, c.bytes, c.bytes, false);
+  if (times) shared_stopwatch.write(c.watch.trace, c.reduces(), true);
 }

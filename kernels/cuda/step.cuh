@@ -39,13 +39,12 @@ __device__ inline void note_end(const Step& step) {
   const Trace& trace = step.watch.trace;
   if (trace.is_on()) {
     const u64 began = __ldcg(&trace.journal->step_began);
-    stopwatch.reset();
+    stopwatch.resume(trace);
     if (threadIdx.x == 0) stopwatch.sending = stopwatch.receiving = since(began);
     if (!step.opens) stopwatch.waiting[threadIdx.x].add(__ldcg(&trace.journal->step_ended), began);
     stopwatch.sent[threadIdx.x] = step.peers[threadIdx.x].sent;
     stopwatch.received[threadIdx.x] = step.peers[threadIdx.x].received;
-    stopwatch.write(trace, step.work.fold.bytes);
-    if (threadIdx.x == 0 && step.closes) close_call(trace);
+    stopwatch.write(trace, step.work.fold.bytes, step.closes);
   }
   if (threadIdx.x == 0 && trace.ring) trace.journal->step_ended = now();
 }

@@ -62,17 +62,30 @@ __device__ inline Period since(u64 begin) {
   return {begin, end, end - begin};
 }
 
-__device__ __noinline__ void record(const Trace& trace, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
-  const u32 number = atomicAdd(&trace.counters->taken, 1);
+// A slot of the ring.
+struct Entry {
+  ulonglong2 quarters[4];
+};
+
+__device__ inline Entry entry(const Trace& trace, u32 number, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
   const u64 what = kind | trace.operation << 8 | trace.venue << 16 | u64(peer) << 32;
   u64 words[8] = {trace.communicator, call | u64(trace.member) << 32, what, bytes, period.begin, period.end, period.busy};
   u64 hash = ~u64(number);
 #pragma unroll
   for (int i = 0; i < 7; i++) hash = ((hash << 29 | hash >> 35) ^ words[i]) * 0x9e3779b97f4a7c15ull;
   words[7] = u64(number) << 32 | hash >> 32;
-  auto* slot = reinterpret_cast<ulonglong2*>(trace.ring + 1 + number % trace.slots);
+  return {{{words[0], words[1]}, {words[2], words[3]}, {words[4], words[5]}, {words[6], words[7]}}};
+}
+
+__device__ inline void store_quarter(const Trace& trace, u32 number, u32 quarter, ulonglong2 words) {
+  __stwt(reinterpret_cast<ulonglong2*>(trace.ring + 1 + (number & (trace.slots - 1))) + quarter, words);
+}
+
+__device__ inline void record(const Trace& trace, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
+  const u32 number = atomicAdd(&trace.counters->taken, 1);
+  const Entry whole = entry(trace, number, kind, call, peer, bytes, period);
 #pragma unroll
-  for (int i = 0; i < 4; i++) __stwt(slot + i, {words[2 * i], words[2 * i + 1]});
+  for (int i = 0; i < 4; i++) store_quarter(trace, number, i, whole.quarters[i]);
 }
 
 // A healthy call waits for less, and so never crosses the bus for the tally.
@@ -96,34 +109,62 @@ __device__ inline void open_call(const Trace& trace) {
 }
 
 // `calls` have run together, and are recorded as the first of them.
-__device__ inline void close_call(const Trace& trace, u32 calls = 1) {
+__device__ inline void close_call(const Trace& trace, u32 calls) {
   const u32 call = call_number(trace);
   record(trace, ENDED, call, trace.ranks, trace.bytes, since(__ldcg(&trace.journal->call_began)));
   (trace.operation == MESSAGES ? trace.journal->messages : trace.journal->calls) = call - 1 + calls;
 }
 
-// Sums up a call's phases, in the shared memory of one block. That block's first warp has a thread for each rank.
+// Sums up a collective's phases, in the shared memory of one block. That block's first warp has a thread for each rank.
 struct Stopwatch {
+  u32 call;
+  u64 began;
   Period sending, receiving, waiting[MAX_RANKS];
   u64 sent[MAX_RANKS], received[MAX_RANKS];
+  Entry entries[WARP];
 
   __device__ void reset() {
     sending = receiving = waiting[threadIdx.x] = {};
-    sent[threadIdx.x] = received[threadIdx.x] = 0;
     __syncwarp();
   }
 
-  __device__ __noinline__ void write(const Trace& trace, bool reduces) const {
+  // For a call that an earlier kernel, or another block, has opened.
+  __device__ void resume(const Trace& trace) {
+    call = call_number(trace);
+    began = __ldcg(&trace.journal->call_began);
+    sent[threadIdx.x] = received[threadIdx.x] = 0;
+    reset();
+  }
+
+  // For any one thread of the block, at a time when it would only wait.
+  __device__ void open(const Trace& trace, u64 time) {
+    began = time;
+    record(trace, BEGAN, call = call_number(trace), trace.ranks, trace.bytes, {time, time, 0});
+  }
+
+  // The stream waits for this, so the warp takes its slots at once and sends them over the bus in one piece.
+  __device__ void write(const Trace& trace, bool reduces, bool closes) {
     __syncwarp();
-    const u32 call = call_number(trace);
-    for (u32 index = threadIdx.x; index < 4 * trace.ranks; index += WARP) {
-      const u32 peer = index / 4;
-      const Kind kind = Kind(SEND + index % 4);
+    for (u32 base = 0; base < 4 * trace.ranks; base += WARP) {
+      const u32 peer = (base + threadIdx.x) / 4;
+      const Kind kind = Kind(SEND + threadIdx.x % 4);
       const u64 bytes = kind == SEND ? sent[peer] : kind == RECEIVE || (kind == REDUCE && reduces) ? received[peer] : 0;
       const Period period = kind == SEND ? sending : kind == WAIT ? waiting[peer] : receiving;
-      if (peer != trace.member && (kind == WAIT ? period.end : bytes)) record(trace, kind, call, peer, bytes, period);
+      const bool is_own = peer == trace.member;
+      const bool has_record = is_own ? closes && kind == SEND : peer < trace.ranks && (kind == WAIT ? period.end : bytes);
+      const u32 writers = __ballot_sync(WHOLE_WARP, has_record), place = __popc(writers & ((1u << threadIdx.x) - 1));
+      const u32 first = __shfl_sync(WHOLE_WARP, threadIdx.x ? 0 : atomicAdd(&trace.counters->taken, __popc(writers)), 0);
+      if (has_record) {
+        entries[place] = entry(trace, first + place, is_own ? ENDED : kind, call, is_own ? trace.ranks : peer,
+                               is_own ? trace.bytes : bytes, is_own ? since(began) : period);
+      }
+      __syncwarp();
+      for (u32 index = threadIdx.x; index < 4 * __popc(writers); index += WARP) {
+        store_quarter(trace, first + index / 4, index % 4, entries[index / 4].quarters[index % 4]);
+      }
+      __syncwarp();
     }
-    __syncwarp();
+    if (closes && threadIdx.x == 0) trace.journal->calls = call;
   }
 };
 

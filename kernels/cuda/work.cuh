@@ -131,6 +131,7 @@ template <> struct Bits<1> { using Unit = u8; };
 template <> struct Bits<2> { using Unit = u16; };
 template <> struct Bits<4> { using Unit = u32; };
 template <> struct Bits<8> { using Unit = u64; };
+template <> struct Bits<16> { using Unit = uint4; };
 
 __device__ inline void fold_tile(const Arithmetic& arithmetic, Tile tile, int scaled_source) {
   const bool aligned = tile.is_aligned(16);

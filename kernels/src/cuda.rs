@@ -22,7 +22,6 @@ pub const LANE_BYTES: usize = 128 << 10;
 pub const PACKETS_OFFSET: usize = MAX_BLOCKS * MAX_RANKS * 8;
 pub const PACKET_BYTES: usize = 16;
 pub const HEADER_PACKETS: usize = 8;
-pub const SHARE_ALIGNMENT: usize = 512;
 pub const UNREACHABLE: u64 = u64::MAX;
 pub const NO_SIGNATURE: u64 = 0;
 pub const MESSAGE_SIGNATURE: u64 = 15 << 60;
@@ -173,6 +172,8 @@ pub struct Collective {
     pub packets_per_slot: u32,
     pub staging_offset: u32,
     pub chunk_bytes: u32,
+    pub chunks: u32,
+    pub share_bytes: u64,
     pub inboxes: [Address; MAX_RANKS],
 }
 
@@ -277,5 +278,5 @@ pub struct Plan {
 }
 
 // cuda/ asserts the same sizes.
-const _: () = assert!(size_of::<Step>() == 3224 && size_of::<Collective>() == 440 && size_of::<Exchange>() == 3936);
+const _: () = assert!(size_of::<Step>() == 3224 && size_of::<Collective>() == 448 && size_of::<Exchange>() == 3936);
 const _: () = assert!(size_of::<Plan>() == 2240 && size_of::<Half>() == 144 && size_of::<Mark>() == 64);

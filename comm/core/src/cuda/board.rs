@@ -1,5 +1,5 @@
 //! A rank's status, and the flags that it waits for. They are in host memory, which the ranks of a node map and
-//! which the host can read and write without CUDA.
+//! which the host can read and write without CUDA. Ranks that wait only in kernels use a copy of the flags instead.
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};

@@ -11,7 +11,7 @@ use rsrun_sys::record::Operation;
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::board::{self, Board, FIRST_PLAN_LANE, FLAGS_PER_KIND, Kind, SLOTS};
-use super::driver::{Gpu, PrivateStream};
+use super::driver::{Gpu, PrivateStream, cuda};
 use super::layout::{Layout, Place, Reach, Waiting};
 use super::memory::{Mapping, release_retired};
 use super::order::LastCall;
@@ -135,6 +135,9 @@ impl Fabric {
             fabric.map_host_inboxes(&neighbours, host)?;
         }
         fabric.assign_compartments(&neighbours);
+        if fabric.layout.waiting == Waiting::InKernel {
+            agree_on_success(host, fabric.move_flags_to_inboxes(stream))?;
+        }
         if layout.spans_nodes {
             fabric.start_relay(&neighbours, host, patience)?;
         }
@@ -239,6 +242,19 @@ impl Fabric {
         }
     }
 
+    /// Where only kernels use the flags, they need not cross the bus.
+    fn move_flags_to_inboxes(&mut self, stream: &PrivateStream) -> Result<()> {
+        let (rank, start) = (self.rank, in_kernel::inbox_bytes(&self.layout) as u64);
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            link.awaited = self.inboxes[rank] + start + board::offset_of_peer(peer) as u64;
+            link.signalled = self.inboxes[peer] + start + board::offset_of_peer(rank) as u64;
+        }
+        let board_bytes = board::offset_of_peer(self.layout.ranks);
+        // SAFETY: the status begins the board, for which the inbox has room before its compartments.
+        unsafe { cuda!(cuMemcpyAsync(self.inboxes[rank] + start, self.watch.status, board_bytes, stream.raw())) }?;
+        stream.synchronize()
+    }
+
     fn start_relay(&mut self, neighbours: &[usize], host: &mut HostExecutor, patience: &Patience) -> Result<()> {
         let distant = (0..self.layout.ranks).filter(|peer| !neighbours.contains(peer));
         let stand_ins = distant.map(|peer| {
@@ -257,9 +273,10 @@ impl Fabric {
         relay::start(stand_ins, &self.board, host, patience)
     }
 
-    /// Ranks that wait in the kernel keep their packets and chunks before the compartments.
+    /// Ranks that wait in the kernel keep their packets, chunks and flags before the compartments.
     fn compartments_offset(&self) -> usize {
-        if self.layout.waiting == Waiting::InKernel { in_kernel::inbox_bytes(&self.layout) } else { 0 }
+        let bytes = in_kernel::inbox_bytes(&self.layout) + board::offset_of_peer(self.layout.ranks);
+        if self.layout.waiting == Waiting::InKernel { bytes.next_multiple_of(in_kernel::SHARE_ALIGNMENT) } else { 0 }
     }
 
     fn inbox_bytes(&self, neighbours: &[usize]) -> usize {

@@ -1,8 +1,7 @@
 //! A collective as one kernel that spins for its peers.
 
 use rsrun_kernels::cuda::{
-    self as abi, HEADER_PACKETS, MAX_RANKS, PACKET_BYTES, PACKETS_OFFSET, Pattern, SHARE_ALIGNMENT, SMALL_THREADS,
-    UNREACHABLE,
+    self as abi, HEADER_PACKETS, MAX_RANKS, PACKET_BYTES, PACKETS_OFFSET, Pattern, SMALL_THREADS, UNREACHABLE,
 };
 
 use super::fabric::Fabric;
@@ -12,10 +11,12 @@ use super::module::Kernels;
 use super::parameters::{arithmetic, signature};
 use crate::{Call, Collective, Result};
 
+/// Shares and chunks start at multiples of this, so that they are as well aligned as the buffer.
+pub const SHARE_ALIGNMENT: usize = 512;
 /// A call is small while the blocks that a rank gets from all ranks are no larger than this.
 const SMALL_BYTES: usize = 512 << 10;
 /// The chunks that one block of threads gets from all ranks between two barriers, each of which takes 2 µs.
-const STEP_BYTES: usize = 256 << 10;
+const STEP_BYTES: usize = 512 << 10;
 /// Less than this is not worth another block of threads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
 const ONE_SHOT_BYTES: usize = 4 << 20;
@@ -60,8 +61,10 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()>
     }
     let part = if collective.pattern == Pattern::Shares { bytes.div_ceil(ranks) } else { bytes };
     let blocks = (part * ranks).div_ceil(BYTES_PER_BLOCK).min(layout.blocks);
-    let chunk = part.div_ceil(blocks).next_multiple_of(SHARE_ALIGNMENT);
-    collective.chunk_bytes = chunk.min(STEP_BYTES / ranks.next_power_of_two()) as u32;
+    let chunks = part.div_ceil(blocks * STEP_BYTES / ranks.next_power_of_two());
+    collective.chunks = chunks as u32;
+    collective.chunk_bytes = part.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32;
+    collective.share_bytes = part.next_multiple_of(SHARE_ALIGNMENT) as u64;
     let offers = offers(fabric, call)
         .filter(|_| !is_one_shot)
         .unwrap_or([abi::Offer { input: UNREACHABLE, output: UNREACHABLE }; _]);
@@ -125,6 +128,8 @@ fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
         packets_per_slot: packets_per_slot(ranks) as u32,
         staging_offset: staging_offset(ranks) as u32,
         chunk_bytes: 0,
+        chunks: 0,
+        share_bytes: 0,
         inboxes: std::array::from_fn(|rank| fabric.inboxes.get(rank).copied().unwrap_or(0)),
     }
 }
