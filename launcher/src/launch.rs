@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
+use rsrun_sys::random;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::Agent;
@@ -72,7 +73,7 @@ async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc
     for key in &options.rdzv_conf.unknown_keys {
         screen.say(&format!("rsrun: --rdzv-conf {key} means nothing to rsrun or to torchrun"));
     }
-    let (fresh_id, task) = (random_id()?, launchers::innermost(&vars)?);
+    let (fresh_id, task) = (random::id()?, launchers::innermost(&vars)?);
     let vars = options.with_env(&vars);
     match topology::resolve(&options, &vars, task.as_ref(), &fresh_id) {
         Ok(Role::Agent(place)) => {
@@ -94,8 +95,4 @@ async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc
         }
         Err(error) => Err(error),
     }
-}
-
-pub fn random_id() -> Result<String> {
-    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags};
+use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 
 use crate::algorithm_files::Holding;
@@ -83,7 +84,7 @@ impl Site {
         match std::env::var("RSRUN_TRANSPORT").unwrap_or_default().as_str() {
             "" | "auto" => Ok(Site { node, single_copy: true }),
             "shm" => Ok(Site { node, single_copy: false }),
-            "tcp" => Ok(Site { node: random()?, single_copy: false }),
+            "tcp" => Ok(Site { node: random::word()?, single_copy: false }),
             other => Err(ErrorKind::InvalidUsage.because(format!("RSRUN_TRANSPORT={other} is not auto, shm or tcp"))),
         }
     }
@@ -92,7 +93,7 @@ impl Site {
 impl UniqueId {
     pub fn new() -> Result<UniqueId> {
         let (listener, root) = socket::listen_on_network(&own_host())?;
-        let secret = new_secret()?;
+        let secret = random::secret()?;
         in_background("rsrun-root", move || _ = serve_root(Door::new(vec![listener], secret)))?;
         Ok(UniqueId(padded(&Invitation { secret, root })))
     }
@@ -114,7 +115,7 @@ pub fn connect_from(
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
     let (on_network, address) = socket::listen_on_network(&own_host())?;
-    let contact = Contact { address, node: site.node, local_name: random()? };
+    let contact = Contact { address, node: site.node, local_name: random::word()? };
     let door = Door::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
     let (introduction, whom) =
@@ -140,14 +141,6 @@ pub fn connect_from(
 /// The address that the launcher chose for this node, which in a one-node job is loopback.
 pub fn own_host() -> String {
     std::env::var("RSRUN_ADDRESS").unwrap_or("127.0.0.1".into())
-}
-
-pub fn new_secret() -> Result<u128> {
-    Ok(u128::from(random()?) << 64 | u128::from(random()?))
-}
-
-fn random() -> Result<u64> {
-    getrandom::u64().map_err(|error| ErrorKind::System.because(error.to_string()))
 }
 
 /// JSON followed by blanks.

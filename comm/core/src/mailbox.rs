@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rsrun_sys::fork::PrivateFd;
+use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 
-use crate::bootstrap::{new_secret, own_host};
+use crate::bootstrap::own_host;
 use crate::host::HostExecutor;
 use crate::transport::door::{self, Door, Guest};
 use crate::transport::socket::{self, Address};
@@ -35,7 +36,7 @@ pub struct Mailbox {
 impl Mailbox {
     /// All ranks call this together.
     pub fn open(host: &mut HostExecutor) -> Result<Mailbox> {
-        let ((listener, address), secret) = (socket::listen_on_network(&own_host())?, new_secret()?);
+        let ((listener, address), secret) = (socket::listen_on_network(&own_host())?, random::secret()?);
         let addresses = host.share(&(address, secret))?;
         Ok(Mailbox { rank: host.rank(), door: Door::new(vec![listener], secret), addresses, letters: Vec::new() })
     }

@@ -5,6 +5,7 @@ pub mod cpus;
 pub mod descriptors;
 pub mod fork;
 pub mod interfaces;
+pub mod random;
 pub mod record;
 pub mod ring;
 pub mod shared_memory;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use rsrun_proto::job::{Charter, Hello, Offer, Report, Rules};
 use rsrun_server::{Greeted, Link, Listener, Server, coordinate, probe};
+use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 use tokio::net::lookup_host;
 use tokio::task::JoinSet;
@@ -17,7 +18,6 @@ use super::mailbox::{Mailbox, Posting};
 use super::pmi::Pmi;
 use super::reporter::Reporter;
 use super::{Agent, secret};
-use crate::launch::random_id;
 use crate::node::Node;
 use crate::process::limits;
 use crate::topology::{Meeting, is_loopback};
@@ -78,7 +78,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
     let mut attachment = node.attachment.clone();
     if !place.is_on_one_machine {
         let listener = listen(None, &[0])?;
-        (attachment.probe_port, attachment.token) = (listener.address().port(), getrandom::u64()?);
+        (attachment.probe_port, attachment.token) = (listener.address().port(), random::word()?);
         probe::answer(listener, attachment.token);
     }
     let mut offer = Offer {
@@ -91,7 +91,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         attachment,
         fault,
         advertised: options.local_addr.clone().filter(|_| !place.is_on_one_machine),
-        identity: getrandom::u64()?,
+        identity: random::word()?,
         addresses: node.addresses.iter().map(|address| address.ip).collect(),
         contact: None,
         past: None,
@@ -221,10 +221,10 @@ impl Arrangements {
                 Ok(Approach::Listen(listener))
             }
             Meeting::ThroughPmi { descriptor, port } => {
-                self.job = random_id()?;
+                self.job = random::id()?;
                 let listener = is_first.then(|| listen(self.own_address, &[port])).transpose()?;
                 let here = listener.as_ref().map(|listener| self.whereabouts(listener)).transpose()?;
-                let secret = random_id()?;
+                let secret = random::id()?;
                 let sharing =
                     tokio::task::spawn_blocking(move || Pmi::share(descriptor, here.map(|here| (here, secret))));
                 let (pmi, (whereabouts, secret)) =

@@ -7,10 +7,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use anyhow::Result;
 use nix::unistd::geteuid;
 use rsrun_server::Secret;
+use rsrun_sys::random;
 
 use super::Agent;
 use super::munge::Munge;
-use crate::launch::random_id;
 use crate::topology::Meeting;
 use crate::vars::Vars;
 
@@ -26,14 +26,14 @@ pub fn of(agent: &Agent, handed_over: Option<&str>) -> Result<Secret> {
         return Ok(Secret::given(given.as_bytes()));
     }
     Ok(match &place.meeting {
-        Meeting::Alone { .. } => Secret::given(random_id()?.as_bytes()),
+        Meeting::Alone { .. } => Secret::given(random::id()?.as_bytes()),
         Meeting::Search { ports, .. }
             if !place.started_together
                 && let Some(key) = users_key(vars) =>
         {
             Secret::derived(&key, &format!("{} {ports:?}", place.job))
         }
-        _ => Secret::derived(random_id()?.as_bytes(), "")
+        _ => Secret::derived(random::id()?.as_bytes(), "")
             .witnessed_by(place.started_together.then(Munge::open).flatten()),
     })
 }
@@ -45,7 +45,7 @@ fn users_key(vars: &Vars) -> Option<Vec<u8>> {
     if !path.exists() {
         DirBuilder::new().recursive(true).mode(0o700).create(&directory).ok()?;
         let mut draft = tempfile::NamedTempFile::new_in(&directory).ok()?;
-        draft.write_all(random_id().ok()?.as_bytes()).ok()?;
+        draft.write_all(random::id().ok()?.as_bytes()).ok()?;
         // Another node may have come first.
         let _ = draft.persist_noclobber(&path);
     }

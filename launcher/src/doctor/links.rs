@@ -10,6 +10,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use rsrun_server::probe::describe;
+use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 
 use crate::vars::Vars;
@@ -44,7 +45,7 @@ pub struct Links {
 
 pub fn start_answering(vars: &Vars) -> Result<Card> {
     let ip: IpAddr = vars.text("RSRUN_ADDRESS").context("RSRUN_ADDRESS is not set")?.parse()?;
-    let (listener, token) = (TcpListener::bind((ip, 0))?, getrandom::u64()?);
+    let (listener, token) = (TcpListener::bind((ip, 0))?, random::word()?);
     let card = Card { host: hostname::get()?.to_string_lossy().into(), address: listener.local_addr()?, token };
     thread::spawn(move || {
         for caller in listener.incoming().flatten() {

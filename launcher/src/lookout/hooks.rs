@@ -15,13 +15,13 @@ use anyhow::Result;
 use nix::sys::socket::UnixAddr;
 use rsrun_proto::job::{Call, Frame, Stage};
 use rsrun_sys::descriptors::{self, Received};
+use rsrun_sys::random;
 use rsrun_sys::ring::Ring;
 use rsrun_sys::shared_memory::SharedMemory;
 use serde::Deserialize;
 
 use super::pace::Pacer;
 use super::stack_dump::StackDump;
-use crate::launch::random_id;
 use crate::recorder::{Inbox, Source, gloo};
 
 pub const VARIABLE: &str = "RSRUN_AGENT";
@@ -111,14 +111,14 @@ pub struct Hooks {
 
 impl Hooks {
     pub fn open(ranks: usize, recorder: Option<Inbox>) -> Result<Hooks> {
-        let name = format!("rsrun-{}", random_id()?);
+        let name = format!("rsrun-{}", random::id()?);
         let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
         socket.set_nonblocking(true)?;
         let by_rank = (0..ranks).map(|_| Vec::new()).collect();
         Ok(Hooks {
             socket,
             name,
-            secret: random_id()?,
+            secret: random::id()?,
             by_rank,
             libraries: vec![None; ranks],
             pacers: vec![Pacer::default(); ranks],

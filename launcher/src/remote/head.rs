@@ -11,6 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
 use rsrun_proto::job::Cause;
+use rsrun_sys::random;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::MissedTickBehavior;
 
@@ -20,7 +21,6 @@ use super::{Brief, Down, HEARTBEAT, Opening, Up, srun, ssh, stdin};
 use crate::agent::sleep_until;
 use crate::cli::Options;
 use crate::hostlist;
-use crate::launch::random_id;
 use crate::output::screen::Screen;
 use crate::output::{Audience, Stream, say_in_background};
 use crate::process::signals::{Interruption, Interruptions};
@@ -72,7 +72,7 @@ pub async fn run(
         may_restart: options.max_restarts > 0,
         give_up_at: None,
     };
-    let secret = random_id()?;
+    let secret = random::id()?;
     let brief = |nodes: Range<u32>, directory, vars| Brief {
         arguments: options.arguments.clone(),
         job: job.clone(),

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
 use rsrun_proto::job::{Report, Status};
+use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
 use crate::agent::reporter::Reporter;
-use crate::launch::random_id;
 use crate::topology::{Meeting, Place};
 use crate::vars::Vars;
 
@@ -36,7 +36,7 @@ pub struct Desk(watch::Sender<String>);
 
 impl Desk {
     pub fn open(place: &Place, vars: &Vars, reporter: Reporter) -> Result<Desk> {
-        let address = SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}-{}", geteuid(), random_id()?))?;
+        let address = SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}-{}", geteuid(), random::id()?))?;
         let listener =
             std::os::unix::net::UnixListener::bind_addr(&address).context("cannot listen for rsrun status")?;
         listener.set_nonblocking(true)?;

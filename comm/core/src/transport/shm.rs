@@ -20,6 +20,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 use rsrun_sys::fork::PrivateFd;
+use rsrun_sys::random;
 use rsrun_sys::shared_memory::{Advice, MmapRaw, SharedMemory};
 
 use super::{Header, Link, socket};
@@ -130,7 +131,7 @@ impl ShmLink {
             progress: false,
         };
         let state = &link.ours().state.0;
-        state.proof.store(getrandom::u64().unwrap_or(u64::MAX), Relaxed);
+        state.proof.store(random::word().unwrap_or(u64::MAX), Relaxed);
         state.proof_address.store(state.proof.as_ptr() as usize, Relaxed);
         link
     }
