@@ -3,16 +3,13 @@
 use std::io::Write;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use rsrun_proto::job::Caller;
-use rsrun_server::{Gate, Listener, Server};
+use rsrun_server::{Admission, Gate, Listener, Server};
 
 use crate::process::limits;
-
-const MAX_COMPLAINTS: u32 = 3;
 
 /// Runs the c10d store alone, for any TCPStore client. It admits whoever can reach the address.
 #[derive(Debug, Parser)]
@@ -23,20 +20,15 @@ pub struct StoreOptions {
     listen: String,
 }
 
-#[derive(Default)]
-struct OpenGate {
-    complaints: AtomicU32,
-}
+struct OpenGate;
 
 impl Gate for OpenGate {
-    fn admits(&self, _: Caller) -> Pin<Box<dyn Future<Output = bool> + Send>> {
-        Box::pin(async { true })
+    fn admits(&self, _: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send>> {
+        Box::pin(async { Ok(()) })
     }
 
-    fn complain(&self, complaint: String) {
-        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
-            tokio::task::spawn_blocking(move || writeln!(std::io::stderr(), "{complaint}"));
-        }
+    fn say(&self, complaint: String) {
+        tokio::task::spawn_blocking(move || writeln!(std::io::stderr(), "{complaint}"));
     }
 }
 
@@ -48,7 +40,7 @@ pub fn run(options: &StoreOptions) -> Result<i32> {
         let address = address.with_context(|| format!("--listen {listen} is not ADDR:PORT with a known address"))?;
         let listener = Listener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
         eprintln!("rsrun: store on {}", listener.address());
-        let _server = Server::new(listener, Arc::new(OpenGate::default()));
+        let _server = Server::new(listener, Arc::new(OpenGate));
         std::future::pending().await
     })
 }

@@ -4,51 +4,39 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, UdpSocket};
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
 use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM};
 use nix::unistd::geteuid;
 use rsrun_proto::job::{Caller, Refusal, Report};
-use rsrun_server::Gate;
+use rsrun_server::{Admission, Gate};
 use rsrun_sys::sockets::{self, Owner};
 use tokio::sync::oneshot;
 
 use super::reporter::Reporter;
 use crate::output::{Audience, say_in_background};
 
-const MAX_COMPLAINTS: u32 = 3;
-
 pub struct Doorman {
     allowed: Mutex<Vec<IpNet>>,
     unanswered: Mutex<HashMap<Caller, oneshot::Sender<Option<Refusal>>>>,
-    complaints: AtomicU32,
     reporter: Reporter,
     audience: Arc<dyn Audience>,
 }
 
 impl Gate for Doorman {
-    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = bool> + Send + '_>> {
+    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>> {
         Box::pin(self.judge(caller))
     }
 
-    fn complain(&self, complaint: String) {
-        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
-            say_in_background(self.audience.clone(), complaint);
-        }
+    fn say(&self, complaint: String) {
+        say_in_background(self.audience.clone(), complaint);
     }
 }
 
 impl Doorman {
     pub fn new(allowed: Vec<IpNet>, reporter: Reporter, audience: Arc<dyn Audience>) -> Arc<Doorman> {
-        Arc::new(Doorman {
-            allowed: allowed.into(),
-            unanswered: Mutex::default(),
-            complaints: 0.into(),
-            reporter,
-            audience,
-        })
+        Arc::new(Doorman { allowed: allowed.into(), unanswered: Mutex::default(), reporter, audience })
     }
 
     pub fn allow(&self, ip: IpAddr) {
@@ -65,30 +53,27 @@ impl Doorman {
         self.unanswered.lock().unwrap().clear();
     }
 
-    async fn judge(&self, caller: Caller) -> bool {
+    async fn judge(&self, caller: Caller) -> Admission {
         let ip = caller.from.ip();
         if self.allowed.lock().unwrap().iter().any(|subnet| subnet.contains(&ip)) {
-            return true;
+            return Ok(());
         }
         let refusal = match ip.is_loopback() || ip == caller.to.ip() {
             true => identify(caller),
             false => match self.ask_its_node(caller).await {
-                None => return false,
+                None => return Err(None),
                 Some(Some(Refusal::OtherHost)) if is_a_container_here(ip) == Some(true) => None,
                 Some(refusal) => refusal,
             },
         };
         let reason = match refusal {
-            None => return true,
-            Some(Refusal::Closed) => return false,
+            None => return Ok(()),
+            Some(Refusal::Closed) => return Err(None),
             Some(Refusal::OtherHost) => "is not one of the job's nodes",
             Some(Refusal::OtherUser) => "is another user's",
         };
         let from = caller.from;
-        self.complain(format!(
-            "rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it"
-        ));
-        false
+        Err(Some(format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it")))
     }
 
     async fn ask_its_node(&self, caller: Caller) -> Option<Option<Refusal>> {

@@ -6,6 +6,7 @@
 
 mod control;
 mod coordinator;
+mod gate;
 mod handshake;
 mod listener;
 pub mod probe;
@@ -14,7 +15,8 @@ mod store;
 
 pub use control::{Connection, Link};
 pub use coordinator::coordinate;
+pub use gate::{Admission, Gate};
 pub use handshake::{Greeted, Secret, Witness, greet};
 pub use listener::Listener;
-pub use server::{Gate, Server};
+pub use server::Server;
 pub use store::SharedStore;

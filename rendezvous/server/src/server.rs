@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use rsrun_proto::job::Caller;
@@ -12,21 +11,15 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::control::canonical;
+use crate::gate::{Entrance, Gate};
 use crate::{Listener, SharedStore};
 
 /// Control messages are JSON objects, and this is no operation of the store.
 const CONTROL_FIRST_BYTE: u8 = b'{';
 
-pub trait Gate: Send + Sync {
-    /// Whether a connection may use the store.
-    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = bool> + Send + '_>>;
-    /// It must not block.
-    fn complain(&self, complaint: String);
-}
-
 pub struct Server {
     state: Arc<Mutex<State>>,
-    gate: Arc<dyn Gate>,
+    entrance: Arc<Entrance>,
     port: u16,
     only_on: BTreeSet<IpAddr>,
     listeners: JoinSet<()>,
@@ -45,7 +38,8 @@ impl Server {
     /// Serves in the background until it is dropped.
     pub fn new(listener: Listener, gate: Arc<dyn Gate>) -> Server {
         let (port, listeners, annex) = (listener.address().port(), JoinSet::new(), JoinSet::new());
-        let mut server = Server { state: Arc::default(), gate, port, only_on: BTreeSet::new(), listeners, annex };
+        let entrance = Arc::new(Entrance::new(gate));
+        let mut server = Server { state: Arc::default(), entrance, port, only_on: BTreeSet::new(), listeners, annex };
         server.listeners.spawn(server.accept_from(listener));
         server
     }
@@ -94,11 +88,11 @@ impl Server {
     }
 
     fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
-        let (state, gate) = (self.state.clone(), self.gate.clone());
+        let (state, entrance) = (self.state.clone(), self.entrance.clone());
         listener.expect_callers_to_speak_first();
         async move {
             loop {
-                tokio::spawn(route(listener.accept().await, state.clone(), gate.clone()));
+                tokio::spawn(route(listener.accept().await, state.clone(), entrance.clone()));
             }
         }
     }
@@ -107,7 +101,7 @@ impl Server {
 async fn route(
     (stream, from): (TcpStream, SocketAddr),
     state: Arc<Mutex<State>>,
-    gate: Arc<dyn Gate>,
+    entrance: Arc<Entrance>,
 ) -> io::Result<()> {
     let (store, mut first) = (state.lock().unwrap().store.clone(), [0]);
     let from = canonical(from);
@@ -123,8 +117,8 @@ async fn route(
         return Ok(());
     }
     // One that has been reset meanwhile may have been admitted just because its socket was gone.
-    if gate.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
-        store.serve(stream, from, &*gate).await;
+    if entrance.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
+        store.serve(stream, from, &entrance).await;
     }
     Ok(())
 }

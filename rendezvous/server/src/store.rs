@@ -13,7 +13,7 @@ use rsrun_proto::store::{ClientId, Decoder, Replies, Store, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::Gate;
+use crate::gate::Entrance;
 
 #[derive(Clone, Default)]
 pub struct SharedStore(Arc<Mutex<State>>);
@@ -96,7 +96,7 @@ impl SharedStore {
     }
 
     /// This must stay in one task, which the store wakes when the client's wait has ended.
-    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, gate: &dyn Gate) {
+    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, entrance: &Entrance) {
         let (client, waker) = (stream.as_raw_fd() as ClientId, poll_fn(|task| Poll::Ready(task.waker().clone())).await);
         {
             let clients = &mut self.0.lock().unwrap().clients;
@@ -114,7 +114,7 @@ impl SharedStore {
         };
         if let End::Violated(violation) = end {
             // The protocol has no error reply, so the client sees only that its connection has closed.
-            gate.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
+            entrance.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
             let _ = conversation.stream.write_all(violation.farewell()).await;
         }
         let mut state = self.0.lock().unwrap();

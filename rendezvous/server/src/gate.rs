@@ -1,0 +1,40 @@
+//! Who may use the store, and how much is said about those who may not.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rsrun_proto::job::Caller;
+
+/// Callers must not be able to flood the job's output.
+const MAX_COMPLAINTS: u32 = 3;
+
+/// A refusal may come with a complaint.
+pub type Admission = Result<(), Option<String>>;
+
+pub trait Gate: Send + Sync {
+    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>>;
+    /// It must not block.
+    fn say(&self, complaint: String);
+}
+
+pub(crate) struct Entrance {
+    gate: Arc<dyn Gate>,
+    complaints: AtomicU32,
+}
+
+impl Entrance {
+    pub fn new(gate: Arc<dyn Gate>) -> Entrance {
+        Entrance { gate, complaints: 0.into() }
+    }
+
+    pub async fn admits(&self, caller: Caller) -> bool {
+        self.gate.admits(caller).await.map_err(|complaint| complaint.map(|text| self.complain(text))).is_ok()
+    }
+
+    pub fn complain(&self, complaint: String) {
+        if self.complaints.fetch_add(1, Ordering::Relaxed) < MAX_COMPLAINTS {
+            self.gate.say(complaint);
+        }
+    }
+}
