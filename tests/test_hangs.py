@@ -82,6 +82,12 @@ def test_older_torch(version):
     assert re.search(r"1 of 2 ranks waits in all_reduce.* for rank 1 .* in load_data", verdict), verdict
 
 
+@pytest.mark.parametrize("recorder", [(-1, 1000), (2**70, 3)], ids=["in_its_first_call", "unreadable_for_a_while"])
+def test_nccls_recorder_cannot_hide_a_hang(recorder):
+    verdict = hung(FAULTY, "skip_and_wait", "--nccl-count", *recorder)
+    assert re.search(r"1 of 2 ranks waits in all_reduce \(collective 4\) for rank 1 .* in load_data", verdict), verdict
+
+
 def test_a_rank_that_waits_on_our_backend():
     verdict = hung(FAULTY, "busy", "--backend=rsrun")
     assert re.search(r"1 of 2 ranks waits in all_reduce.* for rank 1 .* in spin", verdict), verdict

@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import importlib
+import json
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ parser.add_argument("--timeout", type=float, default=1800)
 parser.add_argument("--ddp", action="store_true", help="leave the all-reduce to the backward pass")
 parser.add_argument("--interface", help="what all ranks make gloo use")
 parser.add_argument("--gate", type=Path, help="a file to wait for, between the import and init_process_group")
+parser.add_argument("--nccl-count", nargs=2, metavar=("COUNT", "SECONDS"), help="what NCCL's recorder says at first")
 options = parser.parse_args()
 is_culprit = int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1
 device = "cuda" if options.backend == "nccl" else "cpu"
@@ -72,6 +74,12 @@ WHILE_RUNNING = {
 }
 
 
+def pretend_nccl_recorder(count, seconds):
+    status = {"0": {"last_enqueued_collective": count, "last_completed_collective": count}}
+    summary, until = json.dumps({"pg_config": {"0": {}}, "pg_status": status}), time.monotonic() + float(seconds)
+    torch._C._distributed_c10d._dump_nccl_trace_json = lambda *_: summary if time.monotonic() < until else "{}"
+
+
 def misbehave(faults):
     if is_culprit and options.fault in faults:
         print("fault", flush=True)
@@ -97,6 +105,8 @@ if options.interface:
     os.environ["GLOO_SOCKET_IFNAME"] = options.interface
 misbehave(BEFORE_INIT)
 dist.init_process_group(options.backend, timeout=timedelta(seconds=options.timeout))
+if options.nccl_count:
+    pretend_nccl_recorder(*options.nccl_count)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, device=device)) if options.ddp else None
 for step in range(5):
     if step == 3:

@@ -39,7 +39,8 @@ class Records:
             self.counters += [begun, finished]
         # A recorder numbers its groups as they are made, and a default group that was made anew has a later number.
         names = summary.get("pg_config", {})
-        if "0" in names and "0" in groups and all(int(number) < len(names) for number in groups):
+        # NCCL's count is -1 until the first collective has been launched, which can take seconds.
+        if "0" in names and begun.get("0", -1) >= first_number and all(int(number) < len(names) for number in groups):
             self.collectives = begun["0"] + 1 - first_number
         return begun != finished
 

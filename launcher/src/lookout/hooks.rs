@@ -62,7 +62,7 @@ enum News {
 struct Message {
     key: String,
     pid: i32,
-    news: News,
+    news: serde_json::Value,
 }
 
 /// One Python process.
@@ -165,7 +165,8 @@ impl Hooks {
 
     fn note(&mut self, message: Message, sender: Option<UnixAddr>, attachment: Option<OwnedFd>) -> Option<usize> {
         let index: usize = message.key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
-        let source = match message.news {
+        // A hook is not asked again until it has answered, so even an answer that cannot be read must count.
+        let source = match serde_json::from_value(message.news).unwrap_or(News::Answer(None)) {
             _ if index >= self.by_rank.len() => return None,
             News::ServedBy(library) => {
                 self.libraries[index] = Some(library);
