@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, RSRUN, finish, lines, rsrun, run, shell, started, wait_until
+from harness import PATIENCE, RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
 from terminal import in_terminal
 
 # Two processes that no signal to the rank's group reaches, one of them an orphan that ignores SIGTERM.
@@ -95,6 +95,16 @@ def test_piped_stdin_arrives_whole(launch):
     # Nodes each get a copy; ranks on one node share theirs.
     program = shell("[ $LOCAL_RANK != 0 ] || wc -c")
     assert set(lines(run(*launch, *program, input="x" * 300_000).stdout)) == {"300000"}
+
+
+def test_a_node_that_holds_up_stdin_is_named(cluster, tmp_path):
+    (tmp_path / "input").write_text("x" * 300_000)
+    program = shell(f"until [ $RANK = 0 ] || [ -e {tmp_path}/go ]; do sleep 0.05; done; wc -c")
+    launch = [*cluster.on("login"), RSRUN, "--hosts=node[1-2]", "--wait-notice=2"]
+    with open(tmp_path / "input") as file, started(*launch, *program, stdin=file) as job:
+        read_until(job.stderr, "stdin waits for node2 to read on")
+        (tmp_path / "go").touch()
+        assert lines(finish(job).stdout) == ["300000"] * 2
 
 
 @pytest.mark.parametrize(("death", "code", "how"), [("exit 7", 7, "exit code 7"), ("kill -KILL $$", 137, "SIGKILL")])

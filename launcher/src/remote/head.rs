@@ -66,6 +66,8 @@ pub async fn run(
         live: (0..count).collect(),
         present: HashSet::new(),
         owe_stdin: None,
+        stdin_overdue: None,
+        first_notice: options.patience().first_notice,
         ending: None,
         local_ending: None,
         unanswered_calls: 0,
@@ -113,7 +115,7 @@ pub async fn run(
 
     head.read_stdin();
     let (mut interrupted, mut heartbeat) = (None, tokio::time::interval(HEARTBEAT));
-    let mut latecomers_due = Some(Instant::now() + options.patience().first_notice);
+    let mut latecomers_due = Some(Instant::now() + head.first_notice);
     let mut roll_calls = tokio::time::interval(ROLL_CALL_INTERVAL);
     roll_calls.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while head.open > 0 {
@@ -141,8 +143,9 @@ pub async fn run(
             _ = roll_calls.tick(), if head.is_in_doubt() => head.call_the_roll(options.rdzv_conf.silence_limit),
             () = sleep_until(latecomers_due) => {
                 latecomers_due = None;
-                head.name_the_absent(options.patience().first_notice);
+                head.name_the_absent();
             }
+            () = sleep_until(head.stdin_overdue) => head.name_who_holds_up_stdin(),
             () = sleep_until(head.give_up_at) => {
                 // While output is still coming, or waits for the user's reader, leaving would lose it.
                 if head.reader.last_heard.try_lock().is_ok_and(|heard| heard.elapsed() >= STRAGGLER_PATIENCE) {
@@ -171,6 +174,9 @@ struct Head<'a> {
     present: HashSet<u32>,
     /// The agents that have not yet taken the last part of stdin.
     owe_stdin: Option<HashSet<u32>>,
+    /// When to name them, once another has taken it.
+    stdin_overdue: Option<Instant>,
+    first_notice: Duration,
     ending: Option<Ending>,
     /// That of the first agent which has lost the job. It counts only if no other has an outcome.
     local_ending: Option<Ending>,
@@ -218,7 +224,10 @@ impl Head<'_> {
                 self.unanswered_calls = 0;
             }
             Event::From(_, Up::Listening(whereabouts)) => self.send(&Down::Coordinator(whereabouts)),
-            Event::From(node, Up::StdinTaken) => self.settle_stdin(node),
+            Event::From(node, Up::StdinTaken) => {
+                self.stdin_overdue = Some(Instant::now() + self.first_notice);
+                self.settle_stdin(node);
+            }
             Event::From(node, Up::Ended { ending, gave_up }) => {
                 self.live.remove(&node);
                 self.settle_stdin(node);
@@ -247,16 +256,28 @@ impl Head<'_> {
         }
     }
 
-    fn name_the_absent(&self, waited: Duration) {
-        let absent = self.live.difference(&self.present).map(|&node| self.launch.hosts[node as usize].0.clone());
-        let hosts = hostlist::summarize(&absent.collect::<Vec<_>>());
+    fn hosts_of<'n>(&self, nodes: impl Iterator<Item = &'n u32>) -> String {
+        hostlist::summarize(&nodes.map(|&node| self.launch.hosts[node as usize].0.clone()).collect::<Vec<_>>())
+    }
+
+    fn name_who_holds_up_stdin(&mut self) {
+        self.stdin_overdue = None;
+        let (hosts, waited) = (self.hosts_of(self.owe_stdin.iter().flatten()), verdict::duration(self.first_notice));
+        let hint = "hint: each node gets a copy, at the pace of the slowest; give a large input as a file";
+        let notice = format!("rsrun: after {waited}, stdin waits for {hosts} to read on\n{hint}");
+        say_in_background(self.reader.screen.clone(), notice);
+    }
+
+    fn name_the_absent(&self) {
+        let (hosts, waited) =
+            (self.hosts_of(self.live.difference(&self.present)), verdict::duration(self.first_notice));
         let hint = if matches!(self.launch.means, Means::Srun(_)) {
             "\nhint: another step may hold the job's resources"
         } else {
             ""
         };
         if !hosts.is_empty() {
-            let notice = format!("rsrun: after {}, rsrun has not started on {hosts}{hint}", verdict::duration(waited));
+            let notice = format!("rsrun: after {waited}, rsrun has not started on {hosts}{hint}");
             say_in_background(self.reader.screen.clone(), notice);
         }
     }
@@ -295,6 +316,7 @@ impl Head<'_> {
 
     fn settle_stdin(&mut self, node: u32) {
         if self.owe_stdin.take_if(|nodes| nodes.remove(&node) && nodes.is_empty()).is_some() {
+            self.stdin_overdue = None;
             self.read_stdin();
         }
     }
