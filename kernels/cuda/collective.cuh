@@ -40,8 +40,8 @@ struct Collective {
 };
 static_assert(sizeof(Collective) == 448, "src/cuda.rs asserts the same size");
 
-// The first read of each line of a kernel's parameter misses the cache. This takes the misses, for the fields, the first
-// inboxes and one `further` word, while the kernel before still runs. The pause only keeps the compiler from dropping the reads.
+// The first read of each line of a kernel's parameter misses the cache. This takes the misses while the kernel before
+// still runs: for the fields, the first inboxes and one `further` word. The pause keeps the compiler from dropping them.
 __device__ inline void warm(const Collective& c, u32 further = 0) {
 #pragma unroll
   for (u32 word = 0; word < 64; word += 8) further ^= reinterpret_cast<const u32*>(&c)[word];
@@ -122,8 +122,8 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
   return arrived && (theirs == c.signature || disagree(c.watch, peer, c.signature, theirs));
 }
 
-// For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work, each
-// then hands out its part of the result.
+// For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work,
+// each then hands out its part of the result.
 __device__ inline void note_bytes(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
   const u32 peer = threadIdx.x % WARP;
   const auto between = [&](u32 from, u32 to, u64 part_of_from, u64 part_of_to) {

@@ -151,6 +151,7 @@ struct Stopwatch {
       const u64 bytes = kind == SEND ? sent[peer] : kind == RECEIVE || (kind == REDUCE && reduces) ? received[peer] : 0;
       const Period period = kind == SEND ? sending : kind == WAIT ? waiting[peer] : receiving;
       const bool is_own = peer == trace.member;
+      // The rank has no phases with itself, so one of those threads has the end of the call.
       const bool has_record = is_own ? closes && kind == SEND : peer < trace.ranks && (kind == WAIT ? period.end : bytes);
       const u32 writers = __ballot_sync(WHOLE_WARP, has_record), place = __popc(writers & ((1u << threadIdx.x) - 1));
       const u32 first = __shfl_sync(WHOLE_WARP, threadIdx.x ? 0 : atomicAdd(&trace.counters->taken, __popc(writers)), 0);
