@@ -46,6 +46,12 @@ def test_flags_beat_the_file_and_the_file_beats_variables(tmp_path):
     assert dry_run(*flags)["variables"]["VERSION"] == {"value": "1.10", "source": "the job file"}
 
 
+def test_a_switch_that_the_file_turns_off_stays_off(tmp_path):
+    config = job_file(tmp_path, "standalone: false\nhosts: a,b\ncommand: x.py\n")
+    assert "--standalone" in rsrun("--dry-run", "--hosts=a,b", "x.py", env={"PET_STANDALONE": 1}, code=2).stderr
+    assert "nodes: 2" in rsrun("--dry-run", "--config", config, env={"PET_STANDALONE": 1}).stdout
+
+
 def test_lists_and_maps_stand_for_comma_lists(tmp_path):
     text = "hosts:\n- a\n- b[1-2]:2\nrdzv-conf: {join_timeout: 5}\ncommand: [x.py, 1.50, null]\n"
     plan = dry_run("--config", job_file(tmp_path, text))

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use anyhow::Result;
-use clap::{Arg, CommandFactory};
+use clap::{Arg, CommandFactory, Id};
 
 use super::options::Options;
 use super::spelling::{complaint_about, name, spell, takes_value};
@@ -22,6 +22,8 @@ const PATHS: [&str; 5] = ["algo", "log-dir", "hostfile", "profile", "trace"];
 pub struct JobFile {
     /// As `--name=value`.
     pub flags: Vec<OsString>,
+    /// The options that have a value, be it `false`.
+    pub given: Vec<Id>,
     pub env: Vec<(String, String)>,
     pub command: Vec<String>,
     /// Options of `sbatch`, with their values if they take any.
@@ -47,6 +49,7 @@ impl JobFile {
                     let flag = flags().find(|flag| name(flag) == plain);
                     let flag = flag.ok_or_else(|| document.unknown_key(key, flags().map(name).chain(SECTIONS)))?;
                     job.flags.extend(argument(&document, key, value, flag, vars)?);
+                    job.given.extend((!matches!(value, Node::Empty)).then(|| flag.get_id().clone()));
                 }
             }
         }

@@ -40,6 +40,7 @@ pub fn canonical(arguments: &[OsString], vars: &Vars) -> Result<Vec<OsString>, c
         }
     }
 
+    given.extend(&job.given);
     let mut line = vec![OsString::from("rsrun")];
     for flag in command.get_arguments().filter(|flag| is_torchruns(flag) && !given.contains(flag.get_id())) {
         line.extend(from_variable(flag, vars)?);
