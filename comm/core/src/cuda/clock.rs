@@ -68,10 +68,13 @@ impl GpuClock {
         let header = self.ring.header();
         let place = self.ring_on_gpu + std::mem::offset_of!(Header, clock_reading) as u64;
         for _ in 0..QUESTIONS {
-            header.clock_reading.store(0, Relaxed);
             let asked = clock::now();
-            // SAFETY: the ring's mapping and the stream last as long as the context.
-            self.on_gpu(|| unsafe { self.kernel.launch((1, 1), &place, self.stream) })?;
+            self.on_gpu(|| {
+                // Only here, because a clock that has stopped would wipe its successor's reading.
+                header.clock_reading.store(0, Relaxed);
+                // SAFETY: the ring's mapping and the stream last as long as the context.
+                unsafe { self.kernel.launch((1, 1), &place, self.stream) }
+            })?;
             while header.clock_reading.load(Relaxed) == 0 {
                 if clock::now() - asked > SPIN_NANOSECONDS {
                     std::thread::sleep(Duration::from_millis(1));
