@@ -22,7 +22,8 @@ struct Context {
     /// The first begins with the counters, and the rest is journals.
     pages: Vec<Arc<Mapping>>,
     used_bytes: usize,
-    clock_stream: PrivateStream,
+    /// Only a traced job has one.
+    clock_stream: Option<PrivateStream>,
     clock: Weak<RunningClock>,
 }
 
@@ -30,13 +31,15 @@ impl Context {
     fn open(gpu: Gpu) -> Result<Context> {
         let ring = agent::share_ring()?;
         let ring_on_gpu = Mapping::of_host(gpu, ring.memory.clone())?;
-        let (clock_stream, clock) = (PrivateStream::new()?, Weak::new());
+        let (clock_stream, clock) = (None, Weak::new());
         let mut context = Context { ring, ring_on_gpu, pages: Vec::new(), used_bytes: PAGE_BYTES, clock_stream, clock };
         context.take_zeros(gpu).map(|_counters| context)
     }
 
     fn run_clock(&mut self, gpu: Gpu) -> Result<Arc<RunningClock>> {
-        let start = || clock::follow(gpu, self.ring.clone(), self.ring_on_gpu.address, self.clock_stream.0);
+        let stream = self.clock_stream.take().map_or_else(PrivateStream::new, Ok)?;
+        let stream = self.clock_stream.insert(stream).0;
+        let start = || clock::follow(gpu, self.ring.clone(), self.ring_on_gpu.address, stream);
         let clock = self.clock.upgrade().map_or_else(start, Ok)?;
         self.clock = Arc::downgrade(&clock);
         Ok(clock)
