@@ -237,10 +237,13 @@ def mismatches():
 def reset():
     """PyTorch does not survive a reset of the device, so this uses the runtime alone, and comes last."""
     runtime, count = CDLL(f"libcudart.so.{torch.version.cuda.partition('.')[0]}"), c_size_t(SMALL)
+    for comm in nccl.communicators(2):
+        nccl.CommMemStats(comm, 3, byref(total := c_uint64()))
+        nccl.CommDestroy(comm)
     for ending in nccl.CommDestroy, nccl.CommAbort, nccl.CommDestroy:
         assert runtime.cudaDeviceReset() == runtime.cudaSetDevice(0) == 0
         # Of the sizes that a communicator takes, so that they get the addresses which the last one had.
-        sizes, streams = [784] * 4 + [4 * SMALL] * 2 + [23 << 20] * 4, [c_void_p(), c_void_p()]
+        sizes, streams = [784] * 4 + [4 * SMALL] * 2 + [total.value] * 4, [c_void_p(), c_void_p()]
         buffers, data = [c_void_p() for _ in sizes], torch.ones(SMALL)
         assert not any(runtime.cudaMalloc(byref(b), c_size_t(size)) for b, size in zip(buffers, sizes, strict=True))
         assert not any(runtime.cudaStreamCreateWithFlags(byref(stream), 1) for stream in streams)
