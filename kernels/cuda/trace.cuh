@@ -102,17 +102,10 @@ __device__ inline u32 call_number(const Trace& trace) {
   return __ldcg(trace.operation == MESSAGES ? &trace.journal->messages : &trace.journal->calls) + 1;
 }
 
-// One thread opens a call, and one closes it.
+// For one thread.
 __device__ inline void open_call(const Trace& trace) {
   const u64 time = trace.journal->call_began = now();
   if (trace.is_on()) record(trace, BEGAN, call_number(trace), trace.ranks, trace.bytes, {time, time, 0});
-}
-
-// `calls` have run together, and are recorded as the first of them.
-__device__ inline void close_call(const Trace& trace, u32 calls) {
-  const u32 call = call_number(trace);
-  record(trace, ENDED, call, trace.ranks, trace.bytes, since(__ldcg(&trace.journal->call_began)));
-  (trace.operation == MESSAGES ? trace.journal->messages : trace.journal->calls) = call - 1 + calls;
 }
 
 // Sums up a collective's phases, in the shared memory of one block. That block's first warp has a thread for each rank.
