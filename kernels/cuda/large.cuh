@@ -125,13 +125,13 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
   plan_copies(c, work, push, collect, c.chunk_bytes);
 }
 
-// While the first warp waits for the peers, the others bring the start of the step's input into the cache.
-__device__ inline void prefetch_input(const Collective& c, bool direct, int step) {
+// While the first warp waits for the peers, the others bring the start of a chunk's input into the cache.
+__device__ inline void prefetch_input(const Collective& c, bool direct, int chunk) {
   constexpr u32 LINE_BYTES = 128, BYTES = 128 << 10;
   if (!c.sends(c.rank)) return;
   const u32 owners = c.pattern == GATHERS ? 1 : c.ranks;
   const u32 bytes = min(BYTES / owners / LINE_BYTES * LINE_BYTES, c.chunk_bytes);
-  const u64 start = direct ? blockIdx.x * bytes : (u64(step) * gridDim.x + blockIdx.x) * c.chunk_bytes;
+  const u64 start = direct ? blockIdx.x * bytes : (u64(chunk) * gridDim.x + blockIdx.x) * c.chunk_bytes;
   for (u32 line = threadIdx.x - WARP; line < owners * bytes / LINE_BYTES; line += WORK_THREADS - WARP) {
     const u32 owner = line % owners;
     const Part part = part_of(c, owner);
@@ -234,7 +234,7 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
       taken = 0;
       if (step > first) fine = barrier.wait();
     } else if (step > first) {
-      prefetch_input(c, false, step);
+      prefetch_input(c, false, step - first);
     }
     if (!__syncthreads_and(fine)) return;
     // One pass sends, receives and reduces for all peers.
