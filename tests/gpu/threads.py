@@ -240,20 +240,20 @@ def reset():
     for comm in nccl.communicators(2):
         nccl.CommMemStats(comm, 3, byref(total := c_uint64()))
         nccl.CommDestroy(comm)
-    for ending in nccl.CommDestroy, nccl.CommAbort, nccl.CommDestroy:
+    for resets, ending in enumerate([nccl.CommDestroy, nccl.CommAbort, nccl.CommDestroy]):
         assert runtime.cudaDeviceReset() == runtime.cudaSetDevice(0) == 0
-        # Of the sizes that a communicator takes, so that they get the addresses which the last one had.
-        sizes, streams = [784] * 4 + [4 * SMALL] * 2 + [total.value] * 4, [c_void_p(), c_void_p()]
+        # More each time, and of the sizes that a communicator takes, so that they get the last one's addresses.
+        sizes, streams = [4 * SMALL] * 2 + [784, total.value] * 4 * resets, [c_void_p(), c_void_p()]
         buffers, data = [c_void_p() for _ in sizes], torch.ones(SMALL)
         assert not any(runtime.cudaMalloc(byref(b), c_size_t(size)) for b, size in zip(buffers, sizes, strict=True))
         assert not any(runtime.cudaStreamCreateWithFlags(byref(stream), 1) for stream in streams)
-        assert not any(runtime.cudaMemcpy(b, c_void_p(data.data_ptr()), c_size_t(4 * SMALL), 4) for b in buffers[4:6])
+        assert not any(runtime.cudaMemcpy(b, c_void_p(data.data_ptr()), c_size_t(4 * SMALL), 4) for b in buffers[:2])
         comms = nccl.communicators(2)
         with nccl.group():
-            for buffer, comm, stream in zip(buffers[4:6], comms, streams, strict=True):
+            for buffer, comm, stream in zip(buffers[:2], comms, streams, strict=True):
                 nccl.AllReduce(buffer, buffer, count, F32, SUM, comm, stream)
         assert runtime.cudaDeviceSynchronize() == 0
-        assert runtime.cudaMemcpy(c_void_p(data.data_ptr()), buffers[4], c_size_t(4 * SMALL), 4) == 0
+        assert runtime.cudaMemcpy(c_void_p(data.data_ptr()), buffers[0], c_size_t(4 * SMALL), 4) == 0
         assert holds(data, 2) and not any(map(runtime.cudaFree, buffers))
         for comm in comms:
             ending(comm)
