@@ -128,10 +128,14 @@ impl Layout {
         } else {
             Reach::Allocations
         };
-        let share = |one: &Place| one.multiprocessors / places.iter().filter(|o| one.shares_context_with(o)).count();
+        let sharers = |one: &Place| places.iter().filter(|other| one.shares_context_with(other)).count();
+        let share = |one: &Place| one.multiprocessors / sharers(one);
         let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
         // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
-        let usual = (multiprocessors.saturating_sub(1) / 2).min(USUAL_BLOCKS);
+        let under_half = places.iter().map(|one| one.multiprocessors.saturating_sub(1) / 2 / sharers(one));
+        // A rank that has its turn copies alone, so no peer's blocks help to fill the memory system.
+        let copies_alone = take_turns && waiting == Waiting::InStream && peer_access && !spans_nodes;
+        let usual = under_half.fold(if copies_alone { MAX_BLOCKS } else { USUAL_BLOCKS }, usize::min);
         let blocks = places.iter().filter_map(|place| place.blocks).min().unwrap_or(usual);
         let blocks = blocks.clamp(1, multiprocessors.min(MAX_BLOCKS));
         Ok(Layout { ranks: places.len(), spans_nodes, peer_access, waiting, reach, blocks, multiprocessors })
@@ -168,7 +172,8 @@ mod tests {
         assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1)]), (Waiting::InKernel, Reach::Registered, 32));
         assert_eq!(layout(&[("a", 1, 0), ("a", 1, 1)]), (Waiting::InKernel, Reach::Allocations, 32));
         assert_eq!(layout(&[("a", 1, 0); 4]), (Waiting::InKernel, Reach::All, 16));
-        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1), ("a", 3, 1)]), (Waiting::InStream, Reach::None, 32));
+        assert_eq!(layout(&[("a", 1, 0); 8]), (Waiting::InKernel, Reach::All, 8));
+        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1), ("a", 3, 1)]), (Waiting::InStream, Reach::None, 64));
         assert_eq!(layout(&[("a", 1, 0), ("b", 1, 1)]), (Waiting::InStream, Reach::None, 32));
     }
 }
