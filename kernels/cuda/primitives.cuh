@@ -70,8 +70,10 @@ __device__ inline bool await(const Watch& watch, Missing missing, Period* waitin
   WaitTimer timer = {waiting};
   u32 gone = 0;
   long long looked = clock64();
-  while (const u32 peers = missing()) {
-    timer.tick();
+  while (true) {
+    const u32 peers = missing();
+    timer.tick(peers);
+    if (!peers) return true;
     if (clock64() - looked < CYCLES_BETWEEN_LOOKS) continue;
     if (acquire(&watch.status->aborted)) {
       watch.state->dead = 1;
@@ -82,7 +84,6 @@ __device__ inline bool await(const Watch& watch, Missing missing, Period* waitin
     gone = acquire(&watch.status->gone);
     looked = clock64();
   }
-  return true;
 }
 
 // Reports that a peer has made another call, and waits for the abort.

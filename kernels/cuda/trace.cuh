@@ -167,11 +167,14 @@ struct Stopwatch {
 struct WaitTimer {
   Period* period;
   u64 last = period ? now() : 0;
+  bool was_missing = false;
 
-  __device__ void tick() {
+  // After each poll. The time up to the one that ends a wait counts too: another process may have had the GPU for most.
+  __device__ void tick(bool is_missing) {
     if (!period) return;
     const u64 time = now();
-    period->add(last, time);
+    if (is_missing || was_missing) period->add(last, time);
     last = time;
+    was_missing = is_missing;
   }
 };

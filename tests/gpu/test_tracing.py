@@ -30,6 +30,7 @@ def test_replayed_kernels_record_their_phases_on_the_hosts_clock(path, tmp_path)
     assert rank.heading["dropped_in_memory"] == 0
     bounds = list(zip(*(map(int, said(result, word)) for word in ("launched ", "finished ")), strict=True))
     assert len(bounds) == 10
+    told_apart = 0
     for call, (launched, finished) in enumerate(bounds, 1):
         of_call = {"operation": "all_reduce", "call": call, "venue": "gpu"}
         ended = sorted(rank.having(kind="ended", **of_call), key=lambda each: each.member)
@@ -39,10 +40,15 @@ def test_replayed_kernels_record_their_phases_on_the_hosts_clock(path, tmp_path)
         for kind in "send", "receive", "reduce":
             assert {each.peer for each in rank.having(kind=kind, member=0, **of_call)} == {1, 2}
         if path != "file":
-            waited = sum(each.busy for each in rank.having(kind="wait", member=0, peer=2, **of_call))
+            waits = rank.having(kind="wait", member=0, **of_call)
+            for_prompt, for_late = (sum(each.busy for each in waits if each.peer == peer) for peer in (1, 2))
             lateness = ended[2].begin - max(ended[0].begin, ended[1].begin)
             # On a GPU that other tests keep busy, all three may start together.
-            assert waited > lateness / 2 - MILLISECOND // 10
+            least = lateness / 2 - MILLISECOND // 10
+            assert for_late > least
+            told_apart += for_late - for_prompt > least
+    # A stream waits for all peers at once. A kernel does not, but may lose the GPU while it waits for the prompt one.
+    assert path in ("stream_waits", "file") or told_apart >= 8
     messages = [each for each in rank.having(operation="send_recv") if each.kind in ("send", "receive")]
     assert {(each.kind, each.member, each.bytes) for each in messages} == {("send", 0, 4004), ("receive", 1, 4004)}
 
