@@ -144,16 +144,19 @@ def algorithm_files():
             check_every_collective(group, seed, counts, in_any_order=True)
         inputs = [torch.randint(99, (ranks, ranks, count), device=GPU).float() for count in counts]
         sums, swapped = [each[:, 0].clone() for each in inputs], [each.clone() for each in inputs]
+        gathered = [each.clone() for each in inputs]
         halving = [c_int() for _ in group.comms]
         for operator, comm in zip(halving, group.comms, strict=True):
             nccl.RedOpCreatePreMulSum(byref(operator), torch.tensor(0.5), F32, 1, comm)
         group.wait()
         with nccl.group():
-            for count, total, blocks in zip(counts, sums, swapped, strict=True):
+            for count, total, blocks, rows in zip(counts, sums, swapped, gathered, strict=True):
                 group.start("AllReduce", lambda rank, total=total: in_place(total, halving[rank])(rank))
                 group.start("AlltoAll", lambda rank, b=blocks, n=count: (b[rank], b[rank], c_size_t(n), F32))
+                group.start("AllGather", lambda rank, b=rows, n=count: (b[rank, rank], b[rank], c_size_t(n), F32))
         group.wait()
-        for each, total, blocks in zip(inputs, sums, swapped, strict=True):
+        for each, total, blocks, rows in zip(inputs, sums, swapped, gathered, strict=True):
+            assert holds(rows, each.diagonal().T)
             assert holds(total, each[:, 0].sum(0) / 2) and torch.equal(blocks, each.transpose(0, 1))
 
 
