@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT, RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
 
 CHECKPOINT = ROOT / "examples/checkpoint.py"
+SLEEP_UNTIL_REQUEUED = f"exec {RSRUN} --requeue --no-python sh -c 'echo ready; exec sleep 1000'"
 COUNTING = """
 import os, signal, sys, time
 rank = os.environ["RANK"]
@@ -99,9 +100,22 @@ def test_scancel_leaves_the_ranks_time_to_save_and_requeues_nothing(cluster, cou
     assert job.lines("saved") == ["saved 0", "saved 1"], job.output.read_text()
 
 
-@pytest.mark.parametrize("ending", ["warning", "time limit", "preemption"])
-def test_requeue(scratch_cluster, counting, tmp_path, ending):
-    job = Batch(scratch_cluster, tmp_path, f"exec {RSRUN} --requeue {counting}", "-N2", "--exclusive", "--time=10")
+SCONTROLS = {
+    "plain": 'exec /usr/bin/scontrol "$@"',
+    # The SIGTERM that follows a requeue finds this one running.
+    "slow": 'sleep 0.3; /usr/bin/scontrol "$@" && sleep 0.3',
+    "killed once": '[ "$1" = requeue ] && mkdir "$0.killed" 2>&- && kill -KILL $$; exec /usr/bin/scontrol "$@"',
+}
+
+
+@pytest.mark.parametrize(
+    ("ending", "scontrol"), [("warning", "slow"), ("time limit", "plain"), ("preemption", "killed once")]
+)
+def test_requeue(scratch_cluster, counting, tmp_path, ending, scontrol):
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{SCONTROLS[scontrol]}\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    script = f"PATH={tmp_path}:$PATH exec {RSRUN} --requeue {counting}"
+    job = Batch(scratch_cluster, tmp_path, script, "-N2", "--exclusive", "--time=10")
     job.await_lines("ready", 2)
     if ending == "warning":
         job.slurm("scancel", "--batch", "--signal=TERM", job.id)
@@ -112,12 +126,21 @@ def test_requeue(scratch_cluster, counting, tmp_path, ending):
         job.slurm("sbatch", "--partition=urgent", "-N3", "--exclusive", "--output=/dev/null", "--wrap=true")
     job.await_state("PENDING")
     assert job.lines("saved") == ["saved 0", "saved 1"], job.output.read_text()
-    assert ("was preempted" if ending == "preemption" else "is out of time") in job.output.read_text()
+    reason = "was preempted" if ending == "preemption" else "is out of time"
+    said = [line for line in job.lines("rsrun: ") if "requeue" in line]
+    assert said == [f"rsrun: Slurm job {job.id} {reason}, and has been requeued"]
+
+
+def test_slurms_refusal_to_requeue_is_passed_on(cluster, tmp_path):
+    job = Batch(cluster, tmp_path, SLEEP_UNTIL_REQUEUED, "--no-requeue", "--time=10")
+    job.await_lines("ready", 1)
+    job.slurm("scancel", "--batch", "--signal=TERM", job.id)
+    job.await_state("FAILED")
+    assert job.lines(f"rsrun: cannot requeue Slurm job {job.id}: Requested operation is presently disabled")
 
 
 def test_requeue_leaves_the_other_jobs_of_an_array_alone(cluster, tmp_path):
-    script = f"exec {RSRUN} --requeue --no-python sh -c 'echo ready; exec sleep 1000'"
-    job = Batch(cluster, tmp_path, script, "--array=0-1", "--time=10")
+    job = Batch(cluster, tmp_path, SLEEP_UNTIL_REQUEUED, "--array=0-1", "--time=10")
     job.await_lines("ready", 2)
     job.slurm("scancel", "--batch", "--signal=TERM", f"{job.id}_1")
     job.await_lines("rsrun: Slurm job", 1)
