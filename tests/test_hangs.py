@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, started
+from harness import PROGRAMS, PYTHONS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, started, wait_until
 
 FAULTY = PROGRAMS / "faulty.py"
 HEALTHY = PROGRAMS / "healthy.py"
@@ -86,6 +86,27 @@ def test_older_torch(version):
 def test_nccls_recorder_cannot_hide_a_hang(recorder):
     verdict = hung(FAULTY, "skip_and_wait", "--nccl-count", *recorder)
     assert re.search(r"1 of 2 ranks waits in all_reduce \(collective 4\) for rank 1 .* in load_data", verdict), verdict
+
+
+def test_a_wait_that_has_ended_is_not_kept_by_unreadable_answers(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import os, time, torch\n"
+        "while os.environ['RANK'] == '1' and not os.path.exists('go'): time.sleep(0.01)\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "torch._C._distributed_c10d._dump_nccl_trace_json = lambda *_: 'no JSON'\n"
+        "print('joined', flush=True)\n"
+        "time.sleep(1000)\n"
+    )
+
+    def calls():
+        status = rsrun("status", job.pid, "--json", code=None).stdout
+        return status and [rank["call"] for rank in json.loads(status)["ranks"]]
+
+    with started(RSRUN, "--nproc-per-node=2", "--preload=torch", "job.py", cwd=tmp_path) as job:
+        wait_until(lambda: calls() == ["init_process_group", None], "rank 0 waits")
+        (tmp_path / "go").touch()
+        assert [job.stdout.readline() for _ in range(2)] == ["joined\n"] * 2
+        wait_until(lambda: calls() == [None, None], "no rank waits")
 
 
 def test_a_rank_that_waits_on_our_backend():

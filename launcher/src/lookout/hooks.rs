@@ -211,7 +211,10 @@ impl Hooks {
             News::Answer(state) => {
                 hook.asked = None;
                 // After an exception, the place where that was raised says more.
-                state.filter(|_| hook.raised.is_none()).into_iter().for_each(|state| hook.take(state));
+                if hook.raised.is_none() {
+                    // The last answer must not stand for a lost one: its wait may be over, and would grow into a hang.
+                    hook.take(state.unwrap_or(State { stage: hook.state.stage, moved: true, ..State::default() }));
+                }
             }
             News::Exiting { raised, state } if !hook.is_exiting => {
                 hook.take(state);
