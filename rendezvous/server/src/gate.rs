@@ -29,7 +29,11 @@ impl Entrance {
     }
 
     pub async fn admits(&self, caller: Caller) -> bool {
-        self.gate.admits(caller).await.map_err(|complaint| complaint.map(|text| self.complain(text))).is_ok()
+        let Err(refusal) = self.gate.admits(caller).await else { return true };
+        if let Some(complaint) = refusal {
+            self.complain(complaint);
+        }
+        false
     }
 
     pub fn complain(&self, complaint: String) {
