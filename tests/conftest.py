@@ -4,6 +4,7 @@ import sys
 import uuid
 
 import pytest
+from filelock import FileLock
 from harness import ROOT, RSRUN, TRAIN, marked_processes, run, started, wait_until
 
 TESTCLUSTER = ROOT / "tests/cluster/testcluster"
@@ -26,11 +27,23 @@ def survivors(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def reference_weights(tmp_path_factory):
+def made_once(tmp_path_factory, worker_id):
+    """Gives the path of a file that all workers share. The first to ask has `make` write it."""
+    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+
+    def path_of(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / name).exists():
+                make(shared / name)
+        return shared / name
+
+    return path_of
+
+
+@pytest.fixture(scope="session")
+def reference_weights(made_once):
     """What the example ends with as one process, without torch.distributed."""
-    path = tmp_path_factory.mktemp("reference") / "weights"
-    run(sys.executable, TRAIN, "--save", path)
-    return path
+    return made_once("reference_weights", lambda path: run(sys.executable, TRAIN, "--save", path))
 
 
 class Cluster:

@@ -26,7 +26,9 @@ PORTS = itertools.count(21000)
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "PET_", "OMP_"))}
     path = f"{RSRUN.parent}:{os.environ['PATH']}"
-    return {**inherited, "PATH": path, **{name: str(value) for name, value in (extra or {}).items()}}
+    # The test hosts share their cores, so an OpenMP thread that spins for work holds up another host's rank.
+    ours = {"PATH": path, "GOMP_SPINCOUNT": 0, **(extra or {})}
+    return {**inherited, **{name: str(value) for name, value in ours.items()}}
 
 
 @contextlib.contextmanager

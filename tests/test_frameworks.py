@@ -10,7 +10,6 @@ import shutil
 import subprocess
 
 import pytest
-from filelock import FileLock
 from harness import PROGRAMS, ROOT, RSRUN, assert_same_weights, run, screen_of, started
 
 ALL = os.environ.get("FRAMEWORKS") == "all"
@@ -96,18 +95,16 @@ def user(request, cluster, tmp_path):
 
 
 @pytest.fixture
-def under_torchrun(user, tmp_path_factory, worker_id):
-    """Gives the file with a program's result. All workers share one run of each."""
-    shared = tmp_path_factory.getbasetemp() if worker_id == "master" else tmp_path_factory.getbasetemp().parent
+def under_torchrun(user, made_once):
+    """Gives the file with a program's result."""
 
     def result_of(program):
-        path = shared / f"{program.split()[0]}-{user.version}"
-        with FileLock(f"{path}.lock"):
-            if not path.exists():
-                user.train(TORCHRUN, program)
-                (user.home / "weights").rename(path)
-                shutil.rmtree(user.home / "weights.run", ignore_errors=True)
-        return path
+        def train(path):
+            user.train(TORCHRUN, program)
+            (user.home / "weights").rename(path)
+            shutil.rmtree(user.home / "weights.run", ignore_errors=True)
+
+        return made_once(f"{program.split()[0]}-{user.version}", train)
 
     return result_of
 
