@@ -10,8 +10,9 @@ use crate::lookout::fault_dump::FATAL_ERROR;
 const BEGINS: &[u8] = b"\x1b]rsrun;traceback\x07";
 const ENDS: &[u8] = b"\x1b]rsrun;end\x07";
 const MARKS: [&[u8]; 3] = [BEGINS, ENDS, FATAL_ERROR.as_bytes()];
-/// A rank that is still there after this long may well go on, as a script does whose Python has failed.
-const LONGEST_HOLD: Duration = Duration::from_secs(5);
+/// On a busy node torch takes seconds to end. A rank that is still there after this long may well go on, as a script
+/// does whose Python has failed.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 const MAX_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
