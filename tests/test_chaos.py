@@ -45,16 +45,24 @@ class Job:
     def await_new_world(self, seen):
         wait_until(lambda: len(self.worlds()) > seen, f"{self.directory}/log shows a new world")
 
-    def await_all_nodes(self):
+    def has_all_nodes(self):
         """Or two of them, if rsrun has left the third out for failing too often."""
+        since = (self.directory / "log").read_text().rpartition("rsrun: restarting")[2]
+        size = re.findall(r"starting at step \d+ on (\d) ranks", since)[-1:]
+        idle = self.agents.keys() - self.ranks()
+        return size == [str(3 - len(idle))] and all(f"node{node} keeps failing" in since for node in idle)
 
-        def have_come():
-            since = (self.directory / "log").read_text().rpartition("rsrun: restarting")[2]
-            size = re.findall(r"starting at step \d+ on (\d) ranks", since)[-1:]
-            idle = self.agents.keys() - self.ranks()
-            return size == [str(3 - len(idle))] and all(f"node{node} keeps failing" in since for node in idle)
+    def await_all_nodes(self, lasting=0):
+        """A node that has come back may import torch for as long as --hang-timeout, which then ends the new world."""
 
-        wait_until(have_come, f"{self.directory}/log shows all nodes")
+        def have_stayed():
+            if not self.has_all_nodes():
+                return False
+            worlds = self.worlds()
+            time.sleep(lasting)
+            return self.has_all_nodes() and self.worlds() == worlds
+
+        wait_until(have_stayed, f"{self.directory}/log shows all nodes")
 
     def processes_on(self, node):
         def is_there(pid):
@@ -108,9 +116,8 @@ def test_training_recovers_from_each_fault_with_the_right_result(scratch_cluster
     with contextlib.ExitStack() as stack:
         job = Job(scratch_cluster, tmp_path, survivors, stack, restarts=3 * FAULTS)
         for kind in kinds:
-            job.await_all_nodes()
             # A node that has come back as a spare counts after a second.
-            time.sleep(1.5 + chance.random())
+            job.await_all_nodes(lasting=1.5 + chance.random())
             node, rank = chance.choice(sorted(job.ranks().items()))
             job.suffer(kind, node, rank)
             suffered[kind] += 1
