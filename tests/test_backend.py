@@ -17,7 +17,7 @@ def forked(version, source, env=None, **options):
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_every_use_gives_gloos_results(version):
-    assert python(version, PROGRAMS / "beside_gloo.py").stdout == "compared 8\n"
+    assert python(version, PROGRAMS / "beside_gloo.py").stdout == "compared 9\n"
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -77,9 +77,10 @@ assert on_ranks(2, work) == [0, 0]
     forked("2.16", source, env={"THP_MEM_ALLOC_ENABLE": 1})
 
 
-def test_an_error_that_nobody_waits_for_fails_the_job_and_loses_no_output(tmp_path):
+@pytest.mark.parametrize(("own_code", "code"), [(0, 1), (7, 7)])
+def test_an_error_that_nobody_waits_for_fails_the_job_and_loses_no_output(tmp_path, own_code, code):
     source = """
-import contextlib, time, torch, torch.distributed as dist
+import contextlib, sys, time, torch, torch.distributed as dist
 dist.init_process_group("rsrun")
 work = dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True)
 while not work.is_completed():
@@ -89,8 +90,10 @@ if dist.get_rank() == 0:
         work.wait()
 else:
     (unflushed := open("result", "w")).write("kept")
+    sys.exit(int(sys.argv[1]))
 """
-    verdict = screen_of(python("2.16", "-c", source, flags=["--nproc-per-node=2"], code=1, cwd=tmp_path).stderr)
+    result = python("2.16", "-c", source, own_code, flags=["--nproc-per-node=2"], code=code, cwd=tmp_path)
+    verdict = screen_of(result.stderr)
     assert verdict.startswith("error: rank 1 ")
     assert verdict.count("AllReduce of 1 f32") == verdict.count("AllReduce of 2 f32") == 1
     assert (tmp_path / "result").read_text() == "kept"

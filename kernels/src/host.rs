@@ -192,13 +192,19 @@ trait Number: Copy + Default {
     fn divided(self, divisor: usize) -> Self;
 }
 
+#[inline(always)]
+fn is_nan(number: impl PartialOrd) -> bool {
+    number.partial_cmp(&number).is_none()
+}
+
 macro_rules! numbers {
     ($($number:ty),*: $plus:expr, $times:expr, $quotient:ty) => {$(
         impl Number for $number {
             fn plus(self, other: Self) -> Self { $plus(self, other) }
             fn times(self, other: Self) -> Self { $times(self, other) }
-            fn larger(self, other: Self) -> Self { self.max(other) }
-            fn smaller(self, other: Self) -> Self { self.min(other) }
+            // Unlike `f32::max`, these keep a NaN from either side, as `torch.maximum` does.
+            fn larger(self, other: Self) -> Self { if (self > other) | is_nan(self) { self } else { other } }
+            fn smaller(self, other: Self) -> Self { if (self < other) | is_nan(self) { self } else { other } }
             fn divided(self, divisor: usize) -> Self { (self as $quotient / divisor as $quotient) as Self }
         }
 

@@ -3,7 +3,7 @@
 
 const SIGN: u32 = 1 << 31;
 
-/// One of the two 8-bit formats. Like CUDA's conversions, ours saturate.
+/// One of the two 8-bit formats. As in PyTorch, what is too large becomes infinite, or else saturates.
 #[derive(Debug, Clone, Copy, Default)]
 #[repr(transparent)]
 pub struct Fp8<const MANTISSA_BITS: u32>(pub u8);
@@ -22,7 +22,8 @@ impl<const M: u32> Fp8<M> {
 
     #[inline(always)]
     pub fn from_f32(value: f32) -> Self {
-        Fp8(Self::FORMAT.narrow(value, Self::FORMAT.largest) as u8)
+        let overflow = if M == 3 { Self::FORMAT.largest } else { Self::FORMAT.largest + 1 };
+        Fp8(Self::FORMAT.narrow(value, overflow) as u8)
     }
 }
 

@@ -71,6 +71,22 @@ def movements(rank, group):
 
 
 @use
+def expanded_tensors(rank, group):
+    def expanded():
+        # gloo reads and writes as many elements as the tensor counts, so the memory must be there.
+        return numbers(6)[:2].expand(3, 2)
+
+    dist.all_reduce(tensor := expanded(), group=group)
+    yield tensor
+    dist.broadcast(tensor := expanded(), 1, group)
+    yield tensor
+    dist.all_gather(tensors := list(torch.empty(RANKS, 3, 2)), expanded(), group)
+    yield tensors
+    dist.scatter(tensor := expanded(), list(numbers(RANKS, 3, 2)) if rank == 2 else None, 2, group)
+    yield tensor
+
+
+@use
 def objects(rank, group):
     dist.all_gather_object(everyone := [None] * RANKS, "x" * rank, group)
     dist.broadcast_object_list(first := [rank, {"a": rank}], 1, group)
@@ -181,6 +197,14 @@ def what_gloo_lacks(rank):
     assert tensor.tolist() == [4.5] * 3
     dist.all_reduce(tensor := torch.tensor([rank * 2.0]).to(torch.float8_e4m3fn), Op.AVG)
     assert tensor.float().item() == 2
+    for dtype in *FLOATS, torch.float8_e4m3fn, torch.float8_e5m2:
+        for operator in Op.MAX, Op.MIN:
+            # Each rank has some of the NaNs, in whole blocks and in the rest. One element in four has none.
+            dist.all_reduce(tensor := torch.ones(71).where(torch.arange(71) % 4 != rank, torch.nan).to(dtype), operator)
+            assert tensor.float().isnan().equal(torch.arange(71) % 4 != 3), (dtype, operator)
+    for operator, last in (Op.SUM, torch.inf), (Op.MAX, 57344):
+        dist.all_reduce(tensor := torch.tensor([torch.inf, -torch.inf, 57344]).to(torch.float8_e5m2), operator)
+        assert tensor.float().tolist() == [torch.inf, -torch.inf, last]
 
 
 def compare(rank):

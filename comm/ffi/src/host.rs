@@ -167,3 +167,15 @@ pub extern "C" fn rsrunHostDrop(executor: Box<HostExecutor>) -> Complaint {
         Ok(())
     })
 }
+
+/// A handler for `on_exit`, which the backend installs after an error that no caller has seen.
+#[unsafe(no_mangle)]
+pub extern "C" fn rsrunHostExitUnsuccessfully(status: std::ffi::c_int, _: *mut std::ffi::c_void) {
+    if status & 0xFF == 0 {
+        // SAFETY: the process is ending, and null stands for all streams.
+        unsafe {
+            nix::libc::fflush(ptr::null_mut());
+            nix::libc::_exit(1);
+        }
+    }
+}

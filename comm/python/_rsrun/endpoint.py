@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import sys
@@ -13,7 +12,7 @@ from collections import deque
 import torch
 
 from _rsrun import tensors
-from _rsrun.executor import ANY_RANK, Executor
+from _rsrun.executor import ANY_RANK, Executor, fail_at_exit
 from _rsrun.operations import Job
 from _rsrun.work import Work
 from _rsrun.worker import Worker
@@ -179,14 +178,6 @@ def wait_for(works: list[Work], seconds: float | None) -> None:
     start = time.monotonic()
     for work in works:
         work.done.wait(None if seconds is None else start + seconds - time.monotonic())
-
-
-def fail_at_exit() -> None:
-    """Python's exit handlers cannot set the exit code. C's can, and they run after Python has written its files."""
-    libc = ctypes.CDLL(None)
-    # The later one runs first.
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
-    libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 # Peers must not lose this rank before the launcher has heard that it was the first to end.

@@ -45,6 +45,11 @@ def unique_id() -> bytes:
     return made.raw
 
 
+def fail_at_exit() -> None:
+    """Turns an exit code of 0 into 1. Python's exit handlers cannot. C's can, and run after Python's files are shut."""
+    ctypes.CDLL(None).on_exit(_library.rsrunHostExitUnsuccessfully, None)
+
+
 class Executor:
     """Its connections end with the last reference to it, so no thread can be in a call then."""
 

@@ -59,6 +59,10 @@ def unpack(data: torch.Tensor, tensor: torch.Tensor) -> None:
     if data is not tensor:
         # This mode may write to parameters and to inference tensors alike.
         with torch.inference_mode():
+            # The elements along an expanded dimension share their memory. As with gloo, it gets the first one's value.
+            for dimension, stride in enumerate(tensor.stride()):
+                if stride == 0 and tensor.shape[dimension] > 1:
+                    tensor, data = tensor.narrow(dimension, 0, 1), data.narrow(dimension, 0, 1)
             tensor.copy_(data)
 
 
