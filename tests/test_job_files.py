@@ -84,6 +84,51 @@ def test_a_no_break_space_joins_no_words_unseen(tmp_path):
     assert "line 1: it has a no-break space" in rsrun("--dry-run", "--config", path, code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("|\n  t.py --a 1 \\\n    --b 2\n", ["--a", "1", "--b", "2"]),
+        ("|\n  t.py --a 1 \\  \r\n    --b 2 \\\n", ["--a", "1", "--b", "2"]),
+        (">-\n  t.py --a 1 \\\n  --b 2 \\\n", ["--a", "1", "--b", "2"]),
+        ("t.py --a 1 \\\n  --b 2\n", ["--a", "1", "--b", "2"]),
+        ("|\n  t.py a\\\n  b # it's\n  \\\n  '' c\\ d ' \\ ' \\\\ e#\n", ["ab", "", "c d", " \\ ", "\\", "e#"]),
+    ],
+    ids=range(5),
+)
+def test_a_command_may_be_continued(command, words, tmp_path):
+    planned = dry_run("--config", job_file(tmp_path, f"command: {command}"))["command"]
+    assert planned[planned.index("t.py") + 1 :] == words
+
+
+def test_merge_keys(tmp_path):
+    text = """
+x-small: &small {nproc_per_node: 2, role: small, no-python: true}
+x-large: &large {nproc-per-node: 8, role: large, command: sh -c 'echo $ROLE_NAME $A $a $B'}
+x-env: &env {A: 1.10, a: lower, B: old}
+nproc-per-node: 1
+<<: [*small, *large]
+env: {<<: *env, B: new}
+"""
+    assert rsrun("--config", job_file(tmp_path, text)).stdout == "small 1.10 lower new\n"
+    assert "`<<` takes `key: value` lines" in rsrun("--config", job_file(tmp_path, "<<: 1"), code=2).stderr
+    assert "call it `x-base`" in rsrun("--config", job_file(tmp_path, "base: &base {}"), code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("command: " + "[" * 50_000 + "]" * 50_000, "line 1: more than 128 brackets are open"),
+        (f"env: {{A: &a {'x' * 50_000}}}\ncommand: [t.py{',*a' * 3000}]", "larger than 16 MiB"),
+        (f"env: {{A: &a 0.{'1' * 50_000}}}\ncommand: [t.py{',*a' * 400}]", "larger than 16 MiB"),
+        (f"setup: &a [{'x,' * 5000}]\ncommand: [{'*a,' * 5000}]", "more than 250000 values"),
+    ],
+    ids=range(4),
+)
+def test_a_file_that_would_blow_up_is_refused_in_little_memory(text, limit, tmp_path):
+    limited = ["prlimit", f"--data={100 << 20}", RSRUN, "--dry-run"]
+    assert limit in run(*limited, "--config", job_file(tmp_path, text), code=2).stderr
+
+
 def test_label(tmp_path):
     result = rsrun("--label", "--nproc-per-node=2", "--log-dir", tmp_path, "--tee=1", *shell("echo a; echo b >&2"))
     host = dry_run("x")["nodes"][0]["host"]

@@ -1,13 +1,24 @@
 //! Job files and profiles as trees of text. A value stays as it was typed, so `1.10` and `010` are not numbers.
 
+use std::cell::Cell;
+use std::collections::HashSet;
 use std::fmt;
 
-use anyhow::{Error, Result, anyhow};
-use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use anyhow::{Error, Result, anyhow, ensure};
+use serde::de::{
+    self, Deserialize, DeserializeSeed, Deserializer, EnumAccess, IgnoredAny, MapAccess, SeqAccess, VariantAccess,
+    Visitor,
+};
 use serde_yaml::Value;
 
 /// Of both formats.
 const VERSION: &str = "1";
+/// The parser's time grows with the square of the depth, and it has no limit of its own until it has read all.
+const MAX_OPEN_BRACKETS: usize = 128;
+/// With each alias counted as what it stands for.
+const MAX_MEBIBYTES: usize = 16;
+const MAX_VALUES: usize = 250_000;
+const MERGE_KEY: &str = "<<";
 
 pub enum Node {
     Empty,
@@ -38,17 +49,38 @@ fn with_plain_spaces(line: &str) -> String {
     }
 }
 
+/// Brackets in quotes and comments count too, since only the parser can tell them from the others.
+fn check_brackets(name: &str, text: &str) -> Result<()> {
+    let mut open = 0usize;
+    for (index, line) in text.lines().enumerate() {
+        for letter in line.bytes() {
+            open = (open + usize::from(b"[{".contains(&letter))).saturating_sub(b"]}".contains(&letter).into());
+            ensure!(
+                open <= MAX_OPEN_BRACKETS,
+                "{name}, line {}: more than {MAX_OPEN_BRACKETS} brackets are open",
+                index + 1
+            );
+        }
+    }
+    Ok(())
+}
+
 impl Document {
     pub fn parse(name: &str, text: &str) -> Result<Document> {
         let text: String = text.split_inclusive('\n').map(with_plain_spaces).collect();
-        let parse = || Shaped(&serde_yaml::from_str(&text)?).deserialize(serde_yaml::Deserializer::from_str(&text));
+        check_brackets(name, &text)?;
+        let input = || serde_yaml::Deserializer::from_str(&text);
+        let parse = || {
+            Measure(&Size::default()).deserialize(input())?;
+            Shaped(&Value::deserialize(input())?, &Size::default()).deserialize(input())
+        };
         let entries = match parse().map_err(|error| anyhow!("{name}: {error}"))? {
             Node::Map(entries) => entries,
             Node::Empty => Vec::new(),
             _ => return Err(anyhow!("{name} must consist of `key: value` lines")),
         };
         let mut document = Document { name: name.into(), text, entries };
-        let mut seen = std::collections::HashSet::new();
+        let mut seen = HashSet::new();
         for (key, value) in &document.entries {
             if !seen.insert(plain_key(key)) {
                 return Err(document.error(&[key], format!("`{}` is given twice", plain_key(key))));
@@ -57,7 +89,8 @@ impl Document {
                 return Err(document.error(&[key], format!("this rsrun reads version {VERSION} only")));
             }
         }
-        document.entries.retain(|(key, _)| plain_key(key) != "version");
+        // As in Compose files, a key that begins with `x-` only holds something for an alias to name.
+        document.entries.retain(|(key, _)| plain_key(key) != "version" && !plain_key(key).starts_with("x-"));
         Ok(document)
     }
 
@@ -70,6 +103,10 @@ impl Document {
 
     pub fn unknown_key<'a>(&self, key: &str, known: impl Iterator<Item = &'a str>) -> Error {
         let typed = plain_key(key);
+        if self.text.lines().any(|line| line.strip_prefix(key).is_some_and(|rest| rest.starts_with(": &"))) {
+            return self
+                .error(&[key], format!("unknown key `{key}`\nhint: if it only holds an anchor, call it `x-{key}`"));
+        }
         let closest = known.max_by(|a, b| strsim::jaro_winkler(a, &typed).total_cmp(&strsim::jaro_winkler(b, &typed)));
         self.error(&[key], format!("unknown key `{key}`\nhint: did you mean `{}`?", closest.unwrap_or_default()))
     }
@@ -117,8 +154,96 @@ impl Document {
     }
 }
 
+/// How much has been read, in values and bytes.
+#[derive(Default)]
+struct Size(Cell<(usize, usize)>);
+
+impl Size {
+    fn add<E: de::Error>(&self, length: usize) -> Result<(), E> {
+        self.0.update(|(values, bytes)| (values + 1, bytes + length));
+        match self.0.get() {
+            (values, _) if values > MAX_VALUES => {
+                Err(E::custom(format!("with its aliases written out, the file has more than {MAX_VALUES} values")))
+            }
+            (_, bytes) if bytes > MAX_MEBIBYTES << 20 => {
+                Err(E::custom(format!("with its aliases written out, the file is larger than {MAX_MEBIBYTES} MiB")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Follows every alias and keeps nothing, so that a file which is too large is refused before it takes memory.
+#[derive(Clone, Copy)]
+struct Measure<'a>(&'a Size);
+
+impl<'de> DeserializeSeed<'de> for Measure<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
+        input.deserialize_any(self)
+    }
+}
+
+macro_rules! measure_scalars {
+    ($($method:ident($($scalar:ty)?)),*) => {$(
+        fn $method<E: de::Error>(self $(, _: $scalar)?) -> Result<(), E> {
+            self.0.add(0)
+        }
+    )*};
+}
+
+impl<'de> Visitor<'de> for Measure<'_> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("any value")
+    }
+
+    measure_scalars!(visit_none(), visit_unit(), visit_bool(bool), visit_f64(f64));
+    measure_scalars!(visit_i64(i64), visit_u64(u64), visit_i128(i128), visit_u128(u128));
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
+        self.0.add(text.len())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        while items.next_element_seed(self)?.is_some() {}
+        self.0.add(0)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        while entries.next_entry_seed(self, self)?.is_some() {}
+        self.0.add(0)
+    }
+
+    /// A value with a tag.
+    fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<(), A::Error> {
+        tagged.variant_seed(self)?.1.newtype_variant_seed(self)
+    }
+}
+
+/// Puts what a merge key names in its place. A map's own keys win, and then those of the first that is named.
+fn merge<E: de::Error>(mut entries: Vec<(String, Node)>) -> Result<Node, E> {
+    let Some(index) = entries.iter().position(|(key, _)| key == MERGE_KEY) else { return Ok(Node::Map(entries)) };
+    let sources = match entries.remove(index).1 {
+        Node::List(sources) => sources,
+        source => vec![source],
+    };
+    // An option may be spelt with dashes or underscores. The case counts, as it does between variables.
+    let identity = |key: &str| key.trim_start_matches('-').replace('_', "-");
+    let mut seen: HashSet<String> = entries.iter().map(|(key, _)| identity(key)).collect();
+    let mut merged = Vec::new();
+    for source in sources {
+        let Node::Map(its) = source else { return Err(E::custom("`<<` takes `key: value` lines, or a list of those")) };
+        merged.extend(its.into_iter().filter(|(key, _)| seen.insert(identity(key))));
+    }
+    merged.extend(entries);
+    Ok(Node::Map(merged))
+}
+
 /// Reads a node again, knowing its shape from a first reading. Only by asking for text does one get it unchanged.
-struct Shaped<'a>(&'a Value);
+struct Shaped<'a>(&'a Value, &'a Size);
 
 impl<'de> DeserializeSeed<'de> for Shaped<'_> {
     type Value = Node;
@@ -131,7 +256,8 @@ impl<'de> DeserializeSeed<'de> for Shaped<'_> {
             Value::Tagged(tagged) => {
                 Err(de::Error::custom(format!("a value that begins with {} needs quotes", tagged.tag)))
             }
-            _ => String::deserialize(input).map(Node::Text),
+            // A number's length shows only now.
+            _ => String::deserialize(input).and_then(|text| self.1.add(text.len()).map(|()| Node::Text(text))),
         }
     }
 }
@@ -149,16 +275,16 @@ impl<'de> Visitor<'de> for Shaped<'_> {
         let shapes =
             self.0.as_sequence().into_iter().flatten().map(|shape| if shape.is_null() { &word } else { shape });
         shapes
-            .filter_map(|shape| items.next_element_seed(Shaped(shape)).transpose())
+            .filter_map(|shape| items.next_element_seed(Shaped(shape, self.1)).transpose())
             .collect::<Result<_, _>>()
             .map(Node::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Node, A::Error> {
         let shapes = self.0.as_mapping().into_iter().flat_map(|mapping| mapping.values());
-        let entries =
-            shapes.filter_map(|shape| entries.next_entry_seed(std::marker::PhantomData, Shaped(shape)).transpose());
-        entries.collect::<Result<_, _>>().map(Node::Map)
+        let entries = shapes
+            .filter_map(|shape| entries.next_entry_seed(std::marker::PhantomData, Shaped(shape, self.1)).transpose());
+        merge(entries.collect::<Result<_, _>>()?)
     }
 }
 

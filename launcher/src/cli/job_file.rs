@@ -88,9 +88,37 @@ fn command(document: &Document, key: &str, value: &Node) -> Result<Vec<String>> 
         (Node::Text(line), _) if line.contains('\u{a0}') => {
             Err(document.error(&[key], "it has a no-break space\nhint: retype it; a list of words may hold one"))
         }
-        (Node::Text(line), _) => shlex::split(line).ok_or_else(|| document.error(&[key], "a quote is not closed")),
+        (Node::Text(line), _) => {
+            shlex::split(&without_continuations(line)).ok_or_else(|| document.error(&[key], "a quote is not closed"))
+        }
         (_, words) => Ok(words),
     }
+}
+
+/// Drops each backslash that only continues the line. YAML may have folded the line break after it into a space.
+fn without_continuations(line: &str) -> String {
+    let (mut kept, mut letters, mut quote) = (String::new(), line.chars(), None);
+    let mut is_between_words = true;
+    while let Some(letter) = letters.next() {
+        let (rest, was_between_words) = (letters.as_str(), is_between_words);
+        is_between_words = quote.is_none() && letter.is_ascii_whitespace();
+        match (letter, quote) {
+            ('\\', None) if was_between_words && rest.chars().next().is_none_or(|next| next.is_ascii_whitespace()) => {
+                is_between_words = true;
+            }
+            ('\\', None | Some('"')) => kept.extend([letter].into_iter().chain(letters.next())),
+            ('#', None) if was_between_words => {
+                letters.find(|&letter| letter == '\n');
+                is_between_words = true;
+            }
+            ('\'' | '"', _) if quote.is_none_or(|open| open == letter) => {
+                quote = quote.xor(Some(letter));
+                kept.push(letter);
+            }
+            _ => kept.push(letter),
+        }
+    }
+    kept
 }
 
 fn slurm_options(document: &Document, key: &str, value: &Node) -> Result<Vec<(String, Option<String>)>> {
