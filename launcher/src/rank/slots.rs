@@ -55,7 +55,7 @@ pub fn plan(place: &Place, options: &Options, vars: &Vars, sysfs: &Sysfs) -> Res
             Some(bind(&addresses, &devices, binding, &granted_cpus()?, sysfs).context("--numa-binding")?)
         }
         // A rank with several GPUs has no one place to be.
-        None if binds_if_known && (ranks >= gpus.len() || place.shares_machine) => {
+        None if binds_if_known && ranks >= gpus.len() => {
             bind_if_harmless(&addresses, &devices, &granted_cpus()?, sysfs)
         }
         _ => None,
@@ -96,13 +96,16 @@ fn bind(
     devices.iter().map(near).collect()
 }
 
-/// Binds to NUMA nodes unless that would crowd some ranks, as it does if most granted CPUs are far from the GPUs.
+/// Binds to NUMA nodes, or else to sockets, unless that would leave a granted CPU unused or crowd some ranks.
 fn bind_if_harmless(addresses: &[String], devices: &[usize], granted: &CpuSet, sysfs: &Sysfs) -> Option<Vec<CpuSet>> {
     addresses.iter().try_for_each(|address| sysfs.known_node_of(address).map(drop))?;
-    let sets = bind(addresses, devices, Binding::Node, granted, sysfs).ok()?;
-    let has_half_its_share =
-        |set: &CpuSet| 2 * set.len() * sets.len() >= granted.len() * sets.iter().filter(|other| *other == set).count();
-    sets.iter().all(has_half_its_share).then_some(sets)
+    let is_harmless = |sets: &Vec<CpuSet>| {
+        let sharers = |set: &CpuSet| sets.iter().filter(|other| *other == set).count();
+        let has_half_its_share = |set: &CpuSet| 2 * set.len() * sets.len() >= granted.len() * sharers(set);
+        granted.iter().all(|cpu| sets.iter().any(|set| set.contains(cpu))) && sets.iter().all(has_half_its_share)
+    };
+    let bindings = [Binding::Node, Binding::Socket].into_iter();
+    bindings.filter_map(|binding| bind(addresses, devices, binding, granted, sysfs).ok()).find(is_harmless)
 }
 
 fn granted_cpus() -> Result<CpuSet> {
@@ -138,7 +141,30 @@ mod tests {
         };
         assert_eq!(bound(["a", "b"], 4..16), Some(vec![(4..8).collect(), (8..16).collect()]));
         assert_eq!(bound(["a", "b"], 7..16), None);
+        assert_eq!(bound(["a", "a"], 0..16), None);
         assert_eq!(bound(["a", "unknown"], 0..16), None);
         assert_eq!(bound(["a", "unreadable"], 0..16), None);
+    }
+
+    /// A DGX A100 has its GPUs on every other one of eight NUMA nodes.
+    #[test]
+    fn ranks_get_their_socket_where_some_numa_nodes_have_no_gpu() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |file: String, text: String| {
+            std::fs::create_dir_all(root.path().join(&file).parent().unwrap()).unwrap();
+            std::fs::write(root.path().join(file), text).unwrap();
+        };
+        for (index, node) in [3, 3, 1, 1, 7, 7, 5, 5].into_iter().enumerate() {
+            write(format!("bus/pci/devices/{index}/numa_node"), node.to_string());
+            write(format!("devices/system/node/node{index}/cpulist"), index.to_string());
+            write(
+                format!("devices/system/cpu/cpu{index}/topology/core_siblings_list"),
+                ["0-3", "4-7"][index / 4].into(),
+            );
+        }
+        let (devices, sysfs) = (Vec::from_iter(0..8), Sysfs { root: root.path().into() });
+        let addresses: Vec<String> = devices.iter().map(usize::to_string).collect();
+        let sockets = devices.iter().map(|device| (device / 4 * 4..device / 4 * 4 + 4).collect()).collect();
+        assert_eq!(bind_if_harmless(&addresses, &devices, &(0..8).collect(), &sysfs), Some(sockets));
     }
 }
