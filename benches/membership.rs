@@ -23,6 +23,7 @@ fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
         host: format!("gpu{agent}"),
         nodes,
         node_rank: Some(agent as u32),
+        insists_on_node_rank: true,
         ranks: RANKS_PER_NODE,
         role: "default".into(),
         machine: None,

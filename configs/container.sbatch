@@ -8,6 +8,9 @@
 image=$1
 shift
 
+# A container may hide both MUNGE and your home directory, by which the nodes would know each other.
+export RSRUN_SECRET="${RSRUN_SECRET:-$(openssl rand -hex 16)}"
+
 # rsrun runs inside, beside the Python that it starts. It finds its place in Slurm's variables, so do not give
 # --cleanenv or --containall.
 srun apptainer exec --nv "$image" rsrun "$@"

@@ -39,7 +39,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
-            # Without it, any pod that knows the port could join while the job forms.
+            # Pods share nothing else by which to know each other.
             - name: RSRUN_SECRET
               valueFrom:
                 secretKeyRef: {name: train, key: secret}

@@ -100,3 +100,10 @@ def test_closed_data_ports_stop_the_job(scratch_cluster):
     failure = screen_of(job(scratch_cluster, *CHOICE, code=1).stderr)
     assert "node1 cannot reach node2 on port" in failure
     assert "eth0 (10.77.0.2) refuses connections" in failure
+
+
+@pytest.mark.parametrize("variable", ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"])
+def test_on_one_node_an_interface_that_is_missing_stops_nothing(variable):
+    result = run(RSRUN, "--standalone", *shell(f"echo ${variable}"), env={variable: "nonesuch0"})
+    assert result.stdout == "nonesuch0\n"
+    assert f"rsrun: {variable}=nonesuch0 matches no running interface" in result.stderr

@@ -48,6 +48,11 @@ def test_c10d_honours_node_ranks_and_the_master_is_rank_0s_node(agent):
     assert outputs(agents) == ["node1 2 2/3 10.78.0.3", "node2 1 1/3 10.78.0.3", "node3 0 0/3 10.78.0.3"]
 
 
+def test_c10d_gives_another_place_to_a_node_whose_rank_is_taken(agent):
+    flags = [*c10d(2), "--node-rank=0", *PLACE]
+    assert outputs([agent(node, *flags) for node in (2, 1)]) == ["node1 0 0/2 node1", "node2 1 1/2 node1"]
+
+
 def test_c10d_with_two_agents_on_the_endpoints_node(agent):
     flags = c10d(2)
     assert outputs([agent(1, *flags, *PLACE) for _ in range(2)]) == ["node1 0 0/2 node1", "node1 1 1/2 node1"]

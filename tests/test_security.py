@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import stat
 import sys
@@ -40,16 +41,42 @@ except ConnectionError:
 # Repeats the coordinator's own greeting, and prints the reply to an empty proof.
 KNOCK = """
 import json, socket, subprocess, sys
-line = socket.create_connection(("127.0.0.1", int(sys.argv[1]))).makefile("rw", buffering=1)
+line = socket.create_connection((sys.argv[3], int(sys.argv[1]))).makefile("rw", buffering=1)
 print("{", end="", file=line, flush=True)
 opening = line.readline()
-statement = f"agent {[json.loads(opening)['nonce']] * 2} Some(127.0.0.1:{sys.argv[1]})"
+statement = f"agent {[json.loads(opening)['nonce']] * 2} Some({sys.argv[3]}:{sys.argv[1]})"
 voucher = subprocess.check_output(["munge", "-s", statement], text=True, user=int(sys.argv[2]))
 print(opening[1:] + json.dumps({"proof": [], "demands_proof": False, "voucher": voucher}), file=line, flush=True)
 print(line.readline(), end="")
 """
 NOBODY = 65534
 TELLING = shell("echo $MASTER_ADDR $MASTER_PORT; sleep 1000")
+WITHOUT_MUNGE = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none /run/munge; exec "$@"', "sh"]
+THE_LINE_TO_ADD = "export RSRUN_SECRET=$(openssl rand -hex 16)"
+# For a kernel without sock_diag.
+NO_SOCK_DIAG = """
+#include <errno.h>
+#include <linux/netlink.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int socket(int family, int type, int protocol) {
+  if (family == AF_NETLINK && protocol == NETLINK_SOCK_DIAG) return errno = EPROTONOSUPPORT, -1;
+  return syscall(SYS_socket, family, type, protocol);
+}
+"""
+
+
+@pytest.fixture
+def container(cluster, tmp_path):
+    """Starts rsrun on a node where it cannot reach MUNGE, and has a home of its own unless one is named."""
+    with contextlib.ExitStack() as stack:
+
+        def start(node, *arguments, home=None, env=None):
+            env = {"XDG_CACHE_HOME": tmp_path / (home or f"home{node}"), **(env or {})}
+            return stack.enter_context(started(*cluster.on(f"node{node}"), *WITHOUT_MUNGE, RSRUN, *arguments, env=env))
+
+        yield start
 
 
 def is_served(before, store, user=0, interface=""):
@@ -68,6 +95,12 @@ def test_on_one_node_only_the_owner_is_served():
         assert "is another user's" in read_until(job.stderr, "refused")
     with running(RSRUN, "--store-allow=127.0.0.0/8") as (_, store):
         assert is_served([], store, NOBODY)
+
+
+def test_without_sock_diag_only_the_owner_is_served(tmp_path):
+    run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "shim.so", input=NO_SOCK_DIAG)
+    with running("env", f"LD_PRELOAD={tmp_path}/shim.so", RSRUN) as (_, store):
+        assert (is_served([], store), is_served([], store, NOBODY)) == (True, False)
 
 
 def test_a_store_with_no_descriptor_left_for_its_check_refuses():
@@ -105,7 +138,7 @@ def test_a_subnet_can_be_let_in(cluster):
     assert "expected a subnet" in rsrun("--store-allow=all", *TELLING, code=2).stderr
 
 
-def test_ranks_in_containers_behind_address_translation(scratch_cluster):
+def test_a_container_on_a_node_is_served_only_if_it_is_let_in(scratch_cluster):
     scratch_cluster.change(
         ["node1", "node2"],
         """ip netns add box; ip link add veth0 master docker0 up type veth peer name eth0 netns box
@@ -116,7 +149,23 @@ def test_ranks_in_containers_behind_address_translation(scratch_cluster):
              add rule ip nat out ip saddr 172.17.0.2 masquerade'""",
     )
     program = shell(f'ip netns exec box {sys.executable} -c "$0" $MASTER_ADDR $MASTER_PORT 0 ""')
-    assert run(*scratch_cluster.salloc("-N2"), RSRUN, *program, PING).stdout == "True\n" * 2
+    refused = run(*scratch_cluster.salloc("-N2"), RSRUN, *program, PING)
+    assert refused.stdout == "False\n" * 2
+    assert sorted(re.findall("--store-allow (.*) admits it", refused.stderr)) == ["10.78.0.2", "172.17.0.2"]
+    allowed = "--store-allow=10.78.0.2,172.17.0.2"
+    assert run(*scratch_cluster.salloc("-N2"), RSRUN, allowed, *program, PING).stdout == "True\n" * 2
+
+
+def test_a_node_whose_own_connection_was_translated_is_served(scratch_cluster, agent):
+    scratch_cluster.change(
+        ["node2"],
+        """ip address add 10.77.0.22/16 dev eth0
+        nft 'add table ip nat; add chain ip nat out { type nat hook postrouting priority 100; }
+             add rule ip nat out ip daddr 10.77.0.1 snat to 10.77.0.22'""",
+    )
+    flags, program = static(2), [*shell(f'{sys.executable} -c "$0" $MASTER_ADDR $MASTER_PORT 0 ""'), PING]
+    for process in [agent(rank + 1, *flags, f"--node-rank={rank}", *program) for rank in range(2)]:
+        assert finish(process).stdout == "True\n"
 
 
 def test_a_store_that_is_named_by_a_translated_address(scratch_cluster, agent):
@@ -126,10 +175,10 @@ def test_a_store_that_is_named_by_a_translated_address(scratch_cluster, agent):
         nft 'add table ip nat; add chain ip nat o { type nat hook output priority -100; }
              add rule ip nat o ip daddr 192.0.2.1 dnat to 10.77.0.1'""",
     )
-    program = [*shell(f'{sys.executable} -c "$0" $MASTER_ADDR $MASTER_PORT 0 ""'), PING]
-    flags = [*static(2), "--master-addr=192.0.2.1"]
+    pings = f'for user in 0 {NOBODY}; do {sys.executable} -c "$0" $MASTER_ADDR $MASTER_PORT $user ""; done'
+    flags, program = [*static(2), "--master-addr=192.0.2.1"], [*shell(pings), PING]
     for process in [agent(rank + 1, *flags, f"--node-rank={rank}", *program) for rank in range(2)]:
-        assert finish(process).stdout == "True\n"
+        assert finish(process).stdout == "True\nFalse\n"
 
 
 @pytest.mark.parametrize("strangers_secret", [{}, {"RSRUN_SECRET": "guess"}])
@@ -149,13 +198,78 @@ def test_an_agent_with_a_secret_joins_no_coordinator_without_it(agent):
     assert "the secret" in finish(agent(2, *flags, *TELLING, env={"RSRUN_SECRET": "sesame"}), code=1).stderr
 
 
-def test_without_a_secret_or_a_shared_home_a_job_forms_and_is_then_closed(agent, tmp_path):
-    flags = [*c10d("2:3"), "--rdzv-conf=last_call_timeout=0.1", *TELLING]
-    homes = {node: {"XDG_CACHE_HOME": tmp_path / f"home{node}"} for node in (1, 2, 3)}
-    for process in [agent(node, *flags, env=homes[node]) for node in (1, 2)]:
-        process.stdout.readline()
-    assert "a job is closed once it has formed" in finish(agent(3, *flags, env=homes[3]), code=1).stderr
-    assert agent(3, *flags, env=homes[1]).stdout.readline().startswith("node1 ")
+def test_nodes_that_share_nothing_stop_and_say_what_to_add(container):
+    flags = [*c10d(2), *shell("hostname")]
+    for node in [container(node, *flags) for node in (1, 2)]:
+        result = finish(node, code=1)
+        assert (result.stdout, THE_LINE_TO_ADD in screen_of(result.stderr)) == ("", True)
+
+
+def test_a_node_that_has_nothing_to_share_waits_for_nobody(container, tmp_path):
+    homeless = {"XDG_CACHE_HOME": "/dev/null/cache"}
+    assert THE_LINE_TO_ADD in finish(container(1, *c10d(2), *TELLING, env=homeless), code=1).stderr
+    # On one machine, the kernel says whose the other end is.
+    flags = [*c10d(2), f"--rdzv-endpoint=localhost:{next(PORTS)}", *shell("echo $WORLD_SIZE")]
+    assert [finish(job).stdout for job in [container(1, *flags, env=homeless) for _ in range(2)]] == ["2\n"] * 2
+
+
+def test_a_shared_home_keeps_strangers_out_before_and_after_the_job_forms(container):
+    flags = [*c10d("2:3"), "--rdzv-conf=last_call_timeout=0.1", *shell("echo $WORLD_SIZE; sleep 1000")]
+    # An earlier job has shown that the home is shared.
+    for process in [container(node, *flags[:4], "--nnodes=2", *shell("true"), home="shared") for node in (1, 2)]:
+        finish(process)
+    first = container(1, *flags, home="shared")
+    assert "node3 does not have the secret of the job on node1" in finish(container(3, *flags), code=1).stderr
+    assert "node1 has refused a node at 10.77.0.3" in read_until(first.stderr, "refused")
+    assert container(2, *flags, home="shared").stdout.readline() == "2\n"
+    finish(container(3, *flags), code=1)
+    assert container(3, *flags, home="shared").stdout.readline() == "3\n"
+
+
+def test_munge_admits_nodes_that_are_started_by_hand(agent, container, tmp_path):
+    flags, homes = [*c10d(2), *shell("hostname")], [{"XDG_CACHE_HOME": tmp_path / name} for name in "ab"]
+    first = agent(1, *flags, env=homes[0])
+    finish(container(3, *flags), code=1)
+    assert [finish(node).stdout for node in (agent(2, *flags, env=homes[1]), first)] == ["node2\n", "node1\n"]
+
+
+def test_an_agent_joins_no_coordinator_that_it_cannot_identify(container):
+    flags = c10d(2)
+    container(1, *flags, "--join-allow=10.77.0.0/16", *TELLING)
+    assert THE_LINE_TO_ADD in finish(container(2, *flags, *TELLING), code=1).stderr
+
+
+def test_join_allow_admits_its_subnet_and_no_other(container):
+    flags = [*c10d(2), "--join-allow=10.77.0.2/32", *shell("hostname")]
+    first = container(1, *flags)
+    finish(container(3, *flags), code=1)
+    assert [finish(node).stdout for node in (container(2, *flags), first)] == ["node2\n", "node1\n"]
+
+
+def test_a_platform_admits_the_hosts_that_it_lists(container):
+    def node(number, own_name):
+        return container(number, *shell("hostname"), env={"SM_HOSTS": '["node1","node2"]', "SM_CURRENT_HOST": own_name})
+
+    first = node(1, "node1")
+    finish(node(3, "node2"), code=1)
+    assert [finish(member).stdout for member in (node(2, "node2"), first)] == ["node2\n", "node1\n"]
+
+
+@pytest.mark.parametrize("shares_home", [True, False])
+def test_without_munge_slurms_list_of_hosts_serves_only_where_no_key_is_shared(cluster, tmp_path, shares_home):
+    """The second task is held back, while callers with nothing to show come from its host and from another."""
+    port, home = next(PORTS), tmp_path if shares_home else "/run/munge/home"
+    task = [*WITHOUT_MUNGE, "env", f"XDG_CACHE_HOME={home}", RSRUN, f"--master-port={port}", *shell("hostname")]
+    if shares_home:
+        run(*cluster.on("login"), "srun", "-N2", *task)
+    held = ["sh", "-c", f'until [ $SLURM_PROCID = 0 -o -e {tmp_path}/go ]; do sleep 0.05; done; exec "$@"', "sh"]
+    with started(*cluster.on("login"), "srun", "-N2", *held, *task) as job:
+        wait_until(lambda: str(port) in run(*cluster.on("node1"), "ss", "-ltn").stdout, "the coordinator listens")
+        knock = [sys.executable, "-c", KNOCK, port, NOBODY, "10.77.0.1"]
+        replies = [run(*cluster.on(node), *knock).stdout for node in ("node2", "node3")]
+        (tmp_path / "go").touch()
+        assert lines(finish(job).stdout) == ["node1", "node2"]
+    assert [reply == '"Refused"\n' for reply in replies] == [shares_home, True]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +291,7 @@ def test_a_launcher_that_can_hand_over_a_secret_closes_the_job_from_the_start(cl
         with started(*cluster.on("login"), *launch.split(), RSRUN, f"--master-port={port}", *shell("true")) as job:
             wait_until(lambda: str(port) in run(*cluster.on("node1"), "ss", "-ltn").stdout, "the coordinator listens")
             knock = [*cluster.on("node1"), sys.executable, "-c", KNOCK, port]
-            reply, to_the_owner = run(*knock, NOBODY).stdout, run(*knock, 0).stdout
+            reply, to_the_owner = (run(*knock, user, "127.0.0.1").stdout for user in (NOBODY, 0))
             cluster.control("unblock", "node1")
             finish(job)
     finally:

@@ -1,6 +1,7 @@
 """rsrun in a Slurm allocation."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -145,3 +146,57 @@ def test_submit_keeps_text_as_text(cluster, tmp_path):
     assert output_of(cluster, job, tmp_path / "out put") == f"setup:{text}|{text}|two\nlines|"
     assert f"JobName={text}\n" in run(*login, "scontrol", "show", "job", job).stdout
     assert not (tmp_path / "injected").exists()
+
+
+def script(cluster, tmp_path, request, text):
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash -e\n{text}\n")
+    return sbatch(cluster, tmp_path, *request.split(), tmp_path / "job.sh")
+
+
+def ranks_in(output):
+    return [line for line in lines(output) if line.startswith("node")]
+
+
+SIZES = "--no-python sh -c 'echo $(hostname):$RANK/$WORLD_SIZE'"
+
+
+def test_c10d_runs_whatever_the_node_ranks_are(cluster, tmp_path):
+    # The batch script expands the variable, so both tasks get 0.
+    flags = "--nnodes 2 --nproc_per_node 1 --rdzv_backend c10d --rdzv_id 7 --rdzv_endpoint $(hostname):29500"
+    text = f"for rank in $SLURM_PROCID 5; do srun rsrun --node_rank $rank {flags} {SIZES}; done"
+    assert ranks_in(script(cluster, tmp_path, "-N2 --ntasks-per-node=1", text)) == ["node1:0/2"] * 2 + ["node2:1/2"] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("rsrun --nproc_per_node=2 --rdzv_backend c10d --rdzv_endpoint=localhost:0", "node1:0/2 node1:1/2"),
+        ("rsrun --master_addr 127.0.0.1", "node1:0/1"),
+        ("srun rsrun --nnodes 1 --rdzv_backend c10d --rdzv_endpoint=localhost:0", "node1:0/1 node2:0/1"),
+    ],
+)
+def test_a_loopback_endpoint_keeps_the_job_where_it_is_started(cluster, tmp_path, line, expected):
+    assert ranks_in(script(cluster, tmp_path, "-N2 --gres=gpu:2", f"{line} {SIZES}")) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [("--nnodes 2 --node_rank $SLURM_NODEID", "put srun before it"), ("--nnodes 3", "has only 2, so this waits")],
+)
+def test_nodes_that_nothing_starts_get_a_hint_at_once(cluster, tmp_path, flags, hint):
+    text = f"! rsrun {flags} --master_addr $(hostname) --rdzv-conf timeout=0.1 --no-python true"
+    assert hint in script(cluster, tmp_path, "-N2 --ntasks-per-node=1", text).partition("error:")[0]
+
+
+def test_task_counts_that_disagree_are_named(cluster, tmp_path):
+    output = script(cluster, tmp_path, "-N1 --ntasks=1 --ntasks-per-node=2", f"rsrun {SIZES}; srun rsrun {SIZES}")
+    assert ranks_in(output) == ["node1:0/1", "node1:0/2", "node1:1/2"]
+    followed = re.findall(r"SLURM_NTASKS=1 and SLURM_NTASKS_PER_NODE=2 disagree; rsrun follows (\w+)", output)
+    assert followed == ["SLURM_NTASKS_PER_NODE", "SLURM_NTASKS"]
+
+
+def test_an_elastic_job_in_an_allocation_of_one_node_makes_no_last_call(cluster, tmp_path):
+    elastic = "rsrun --nnodes 1:2 --rdzv-conf last_call_timeout=1000"
+    named = f"{elastic} --rdzv-backend c10d --rdzv-endpoint $(hostname)"
+    text = "\n".join(f"{line} {SIZES}" for line in (elastic, named, f"srun {elastic}", f"srun {named}"))
+    assert ranks_in(script(cluster, tmp_path, "-N1", text)) == ["node1:0/1"] * 4

@@ -65,9 +65,10 @@ pub fn run(options: &Options, inherited: &Vars) -> Result<i32> {
 fn plan(options: &Options, inherited: &Vars) -> Result<Plan> {
     let vars = &options.with_env(inherited);
     let task = launchers::innermost(inherited)?;
-    let mut notes = Vec::new();
+    let role = topology::resolve(options, vars, task.as_ref(), MADE_UP_ID)?;
+    let mut notes = topology::notes::of(options, vars, task.as_ref(), &role);
     let (place, nodes, here, started_by, node);
-    match topology::resolve(options, vars, task.as_ref(), MADE_UP_ID)? {
+    match role {
         Role::Head(mut launch) => {
             let spares: Vec<String> = launch.hosts.drain(launch.nodes.max as usize..).map(|(host, _)| host).collect();
             notes.extend((!spares.is_empty()).then(|| format!("spares: {}", hostlist::summarize(&spares))));
@@ -97,7 +98,7 @@ fn plan(options: &Options, inherited: &Vars) -> Result<Plan> {
             let task = task.as_ref().filter(|task| place.origin.as_ref() == Some(&task.origin) && place.agents.max > 1);
             (nodes, here) = joined_nodes(&place, task, slots::count(place.ranks, vars)?, &mut notes)?;
             started_by = task.map_or("rsrun on each node", |task| task.launcher).into();
-            notes.extend(place.remark.clone());
+            notes.extend(place.remark.iter().chain(&node.remarks).cloned());
         }
     }
 

@@ -75,7 +75,11 @@ async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc
     }
     let (fresh_id, task) = (random::id()?, launchers::innermost(&vars)?);
     let vars = options.with_env(&vars);
-    match topology::resolve(&options, &vars, task.as_ref(), &fresh_id) {
+    let role = topology::resolve(&options, &vars, task.as_ref(), &fresh_id);
+    for note in role.iter().flat_map(|role| topology::notes::of(&options, &vars, task.as_ref(), role)) {
+        screen.say(&format!("rsrun: {note}"));
+    }
+    match role {
         Ok(Role::Agent(place)) => {
             lifeline.on_break(interruptions.injector(), tree::abandon);
             Agent { options, vars, place: *place, audience: screen, head: None }.run(interruptions).await

@@ -12,7 +12,7 @@ const VARIABLES: &[(&str, &str)] = &[
         "The ranks' interpreter. Without it, that of rsrun's own venv or conda environment, else `python3`",
     ),
     ("RSRUN_CACHE_DIR", "Where the library is unpacked [default: `~/.cache/rsrun`, else `$TMPDIR`, else `/dev/shm`]"),
-    ("RSRUN_SECRET", "What a node must know to join the job, where rsrun cannot hand a secret over itself"),
+    ("RSRUN_SECRET", "What a node must know to join the job, where the nodes share nothing else to know each other by"),
     ("RSRUN_NCCL_LIBRARY", "NVIDIA's library [default: the copy that the program would have loaded]"),
     ("RSRUN_TUNING", "The table of `rsrun tune` [default: `~/.config/rsrun/tuning.json`]"),
     ("RSRUN_TRANSPORT", "For host memory within a node: `auto`, `shm` for no single copies, or `tcp`"),

@@ -16,6 +16,8 @@ use crate::text_file;
 use crate::topology::Place;
 use crate::vars::Vars;
 
+const INTERFACE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"];
+
 #[derive(Default)]
 pub struct Node {
     pub slots: Vec<Slot>,
@@ -28,6 +30,8 @@ pub struct Node {
     pub nccl_conf: Vec<Setting>,
     /// The interface that the user named, which then holds even in a job of one node.
     pub named_interface: Option<Interface>,
+    /// Settings that cannot work, but that the job may never use.
+    pub remarks: Vec<String>,
 }
 
 impl Node {
@@ -41,7 +45,7 @@ impl Node {
             node.addresses.iter().find(|address| Some(address.ip) == own_address && !address.ip.is_loopback());
         let own_address = own_address.map(|address| InterfaceChoice::Subnet(address.ip.into()));
         let profiles = format!("profile {}'s interface", node.profile.name);
-        let user_has_chosen = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"].into_iter().any(|name| vars.has(name));
+        let user_has_chosen = INTERFACE_VARIABLES.into_iter().any(|name| vars.has(name));
         let choices = [
             ("--interface", options.interface.as_ref()),
             ("--local-addr", own_address.as_ref()),
@@ -51,6 +55,14 @@ impl Node {
             ),
         ];
         let choice = choices.into_iter().find_map(|(setting, choice)| Some((setting, choice?)));
+        // On one machine rsrun needs no network, and gloo and NCCL read their variables only if the program uses them.
+        for name in INTERFACE_VARIABLES.into_iter().filter(|_| place.is_on_one_machine) {
+            let alone: Vars = effective.raw(name).map(|value| (name, value)).into_iter().collect();
+            if let Err(mismatch) = network::attachment(&node.addresses, None, &alone, &sysfs) {
+                node.remarks.push(mismatch.to_string());
+                effective.set(name, "");
+            }
+        }
         node.attachment = network::attachment(&node.addresses, choice, &effective, &sysfs)?;
         node.named_interface = node
             .attachment

@@ -1,9 +1,9 @@
 //! What the kernel knows of a TCP connection.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use nix::libc;
@@ -35,83 +35,138 @@ pub enum Owner {
 /// Whose socket in this network namespace has these two ends, if any has.
 pub fn owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
     // Opening and closing it costs several times as much as a question.
-    static KERNEL: Mutex<Option<OwnedFd>> = Mutex::new(None);
-    let mut kernel = KERNEL.lock().unwrap();
-    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkSockDiag);
-    let open = || socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol);
-    let opened = kernel.take().map_or_else(open, Ok)?;
-    let kernel = kernel.insert(opened).as_raw_fd();
-    let ask = |interface: u32| -> io::Result<Option<Owner>> {
-        // The answer is queued before this returns, so none is ever left over for the next question.
-        send(kernel, &request(local, remote, interface), MsgFlags::empty())?;
-        let mut reply = [0; 512];
-        let length = recv(kernel, &mut reply, MsgFlags::empty())?;
-        Ok(parse(&reply[..length]))
+    static KERNEL: OnceLock<Mutex<OwnedFd>> = OnceLock::new();
+    let kernel = match KERNEL.get() {
+        Some(kernel) => kernel,
+        None => match open_sock_diag() {
+            Some(opened) => KERNEL.get_or_init(|| opened.into()),
+            None => return owner_by_proc(local, remote),
+        },
     };
-    if let Some(owner) = ask(0)? {
+    let kernel = kernel.lock().unwrap();
+    let on = |interface: u32| ask(&kernel, local, remote, interface).map(|found| found?.owner());
+    if let Some(owner) = on(0)? {
         return Ok(Some(owner));
     }
     // Any user can bind a socket to an interface, which hides it from the first question.
     let interfaces = nix::net::if_::if_nameindex()?;
-    interfaces.iter().find_map(|interface| ask(interface.index()).transpose()).transpose()
+    interfaces.iter().find_map(|interface| on(interface.index()).transpose()).transpose()
+}
+
+/// A kernel without the module for TCP answers as if no socket existed, so it is tried on one that does.
+fn open_sock_diag() -> Option<OwnedFd> {
+    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkSockDiag);
+    let kernel = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol).ok()?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
+    ask(&kernel, listener.local_addr().ok()?, (Ipv4Addr::LOCALHOST, 1).into(), 0).ok()?.map(|_| kernel)
+}
+
+/// A socket as the kernel describes it.
+struct Entry {
+    state: u8,
+    user: u32,
+    inode: u64,
+}
+
+impl Entry {
+    /// Without a connection, the kernel answers with a listener.
+    fn owner(&self) -> Option<Owner> {
+        (self.state != LISTENING).then_some(if self.inode == 0 { Owner::Nobody } else { Owner::User(self.user) })
+    }
+}
+
+fn ask(kernel: &OwnedFd, local: SocketAddr, remote: SocketAddr, interface: u32) -> io::Result<Option<Entry>> {
+    // The answer is queued before this returns, so none is ever left over for the next question.
+    send(kernel.as_raw_fd(), &request(local, remote, interface), MsgFlags::empty())?;
+    let mut reply = [0; 512];
+    let length = recv(kernel.as_raw_fd(), &mut reply, MsgFlags::empty())?;
+    Ok(parse(&reply[..length]))
+}
+
+/// Takes time in proportion to the number of sockets.
+fn owner_by_proc(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
+    for (table, is_optional) in [("/proc/net/tcp", false), ("/proc/net/tcp6", true)] {
+        let text = match std::fs::read_to_string(table) {
+            Err(error) if is_optional && error.kind() == io::ErrorKind::NotFound => continue,
+            outcome => outcome?,
+        };
+        let found = text.lines().filter_map(parse_row).find(|(ends, _)| *ends == [local, remote]);
+        if let Some((_, entry)) = found {
+            return Ok(entry.owner());
+        }
+    }
+    Ok(None)
+}
+
+fn parse_row(row: &str) -> Option<([SocketAddr; 2], Entry)> {
+    let end = |text: &str| {
+        let (ip, port) = text.split_once(':')?;
+        // Each group of eight digits is a word in the machine's byte order.
+        let word = |at: usize| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
+        let ip = match ip.len() {
+            8 => IpAddr::from(word(0)?),
+            _ => IpAddr::from(*[word(0)?, word(8)?, word(16)?, word(24)?].as_flattened().first_chunk::<16>()?),
+        };
+        Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
+    };
+    let fields: Vec<&str> = row.split_whitespace().collect();
+    let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
+    let state = u8::from_str_radix(state, 16).ok()?;
+    Some(([end(local)?, end(remote)?], Entry { state, user: user.parse().ok()?, inode: inode.parse().ok()? }))
 }
 
 /// A `nlmsghdr` and an `inet_diag_req_v2`.
-fn request(local: SocketAddr, remote: SocketAddr, interface: u32) -> Vec<u8> {
+fn request(local: SocketAddr, remote: SocketAddr, interface: u32) -> [u8; REQUEST_BYTES as usize] {
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-    let padded = |ip: IpAddr| match ip {
-        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    };
-    let header = [
-        &REQUEST_BYTES.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
-        &[0; 8],
-    ];
+    let mut request = [0; _];
+    let mut put = |at: usize, bytes: &[u8]| request[at..at + bytes.len()].copy_from_slice(bytes);
     let (all_states, no_cookie) = ([0xFF; 4], [0xFF; 8]);
-    let question = [
-        &[family as u8, libc::IPPROTO_TCP as u8, 0, 0][..],
-        &all_states,
-        &local.port().to_be_bytes(),
-        &remote.port().to_be_bytes(),
-    ];
-    [
-        header.concat(),
-        question.concat(),
-        padded(local.ip()),
-        padded(remote.ip()),
-        interface.to_ne_bytes().into(),
-        no_cookie.into(),
-    ]
-    .concat()
+    put(0, &REQUEST_BYTES.to_ne_bytes());
+    put(4, &SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+    put(6, &(libc::NLM_F_REQUEST as u16).to_ne_bytes());
+    put(16, &[family as u8, libc::IPPROTO_TCP as u8]);
+    put(20, &all_states);
+    for (end, port_at, ip_at) in [(local, 24, 28), (remote, 26, 44)] {
+        put(port_at, &end.port().to_be_bytes());
+        match end.ip() {
+            IpAddr::V4(ip) => put(ip_at, &ip.octets()),
+            IpAddr::V6(ip) => put(ip_at, &ip.octets()),
+        }
+    }
+    put(60, &interface.to_ne_bytes());
+    put(64, &no_cookie);
+    request
 }
 
-/// A `nlmsghdr` and an `inet_diag_msg`, or an error. Without a connection, the kernel answers with a listener.
-fn parse(reply: &[u8]) -> Option<Owner> {
+/// A `nlmsghdr` and an `inet_diag_msg`, or an error.
+fn parse(reply: &[u8]) -> Option<Entry> {
     let (header, socket) = reply.split_first_chunk::<16>()?;
     let word = |at: usize| socket.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes);
-    let (user, inode) = (word(64)?, word(68)?);
-    let is_connection = header[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes() && socket[1] != LISTENING;
-    is_connection.then_some(if inode == 0 { Owner::Nobody } else { Owner::User(user) })
+    let (user, inode) = (word(64)?, word(68)?.into());
+    (header[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then_some(Entry { state: socket[1], user, inode })
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::{TcpListener, TcpStream};
+    use std::net::TcpStream;
 
     use super::*;
 
     #[test]
     fn a_connection_is_its_users_until_it_is_closed() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = listener.local_addr().unwrap();
-        let client = TcpStream::connect(server).unwrap();
-        let (_accepted, address) = listener.accept().unwrap();
-        // SAFETY: the call cannot fail.
-        assert_eq!(owner(address, server).unwrap(), Some(Owner::User(unsafe { libc::geteuid() })));
-        assert_eq!(owner(server, ([127, 0, 0, 1], 1).into()).unwrap(), None);
-        drop(client);
-        assert_eq!(owner(address, server).unwrap(), Some(Owner::Nobody));
+        assert!(open_sock_diag().is_some());
+        // PyTorch calls an IPv4 address from an IPv6 socket.
+        let ips: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv4Addr::LOCALHOST.to_ipv6_mapped().into()];
+        for (owner, ip) in [owner, owner_by_proc].into_iter().flat_map(|way| ips.map(|ip| (way, ip))) {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let server = listener.local_addr().unwrap();
+            let client = TcpStream::connect((ip, server.port())).unwrap();
+            let (_accepted, address) = listener.accept().unwrap();
+            // SAFETY: the call cannot fail.
+            assert_eq!(owner(address, server).unwrap(), Some(Owner::User(unsafe { libc::geteuid() })));
+            assert_eq!(owner(server, ([127, 0, 0, 1], 1).into()).unwrap(), None);
+            drop(client);
+            assert_eq!(owner(address, server).unwrap(), Some(Owner::Nobody));
+        }
     }
 }

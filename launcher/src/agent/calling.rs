@@ -13,9 +13,8 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Agent;
 use super::mailbox::Mailbox;
-use super::secret::VARIABLE;
+use super::{Agent, secret};
 use crate::verdict;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -77,12 +76,7 @@ pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates
             Some((index, place, outcome)) = heard.recv() => match outcome {
                 Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => {
                     hello.conflict_with(&greeted.peer).map_or(Ok(()), |conflict| Err(anyhow!(conflict)))?;
-                    let (here, there) = (&hello.host, &greeted.peer.host);
-                    ensure!(
-                        greeted.secret.is_some(),
-                        "{here} does not have the secret of the job on {there}\n\
-                         hint: give all nodes the same {VARIABLE}; without one, a job is closed once it has formed"
-                    );
+                    ensure!(greeted.secret.is_some(), secret::refusal(agent, &hello.host, &greeted.peer.host));
                     return Ok(greeted);
                 }
                 Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),

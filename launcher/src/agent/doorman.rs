@@ -2,15 +2,13 @@
 //! socket it is. docs/security.md says what that proves.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, UdpSocket};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
-use libc::{EMFILE, ENFILE, ENOBUFS, ENOMEM};
 use nix::unistd::geteuid;
 use rsrun_proto::job::{Caller, Refusal, Report};
-use rsrun_server::{Admission, Gate};
+use rsrun_server::{Admission, Gate, Translation};
 use rsrun_sys::sockets::{self, Owner};
 use tokio::sync::oneshot;
 
@@ -18,7 +16,9 @@ use super::reporter::Reporter;
 use crate::output::{Audience, say_in_background};
 
 pub struct Doorman {
-    allowed: Mutex<Vec<IpNet>>,
+    allowed: Vec<IpNet>,
+    user: u32,
+    translations: Mutex<Vec<Translation>>,
     unanswered: Mutex<HashMap<Caller, oneshot::Sender<Option<Refusal>>>>,
     reporter: Reporter,
     audience: Arc<dyn Audience>,
@@ -36,11 +36,41 @@ impl Gate for Doorman {
 
 impl Doorman {
     pub fn new(allowed: Vec<IpNet>, reporter: Reporter, audience: Arc<dyn Audience>) -> Arc<Doorman> {
-        Arc::new(Doorman { allowed: allowed.into(), unanswered: Mutex::default(), reporter, audience })
+        Arc::new(Doorman {
+            allowed,
+            user: geteuid().as_raw(),
+            translations: Mutex::default(),
+            unanswered: Mutex::default(),
+            reporter,
+            audience,
+        })
     }
 
-    pub fn allow(&self, ip: IpAddr) {
-        self.allowed.lock().unwrap().push(ip.into());
+    /// Of a connection that this agent has made to the coordinator.
+    pub fn note_translation(&self, translation: Option<Translation>) {
+        let mut known = self.translations.lock().unwrap();
+        let new = translation.filter(|translation| !known.contains(translation));
+        known.extend(new);
+    }
+
+    /// For a caller that has one of this node's addresses, or the one into which that is translated.
+    pub fn identify(&self, Caller { from, to }: Caller) -> Option<Refusal> {
+        let mut owner = sockets::owner(from, to);
+        let mut is_translated = false;
+        for Translation { called, .. } in
+            self.translations.lock().unwrap().iter().filter(|its| its.seen_as == from.ip())
+        {
+            is_translated = true;
+            if matches!(owner, Ok(None)) {
+                owner = sockets::owner(from, *called);
+            }
+        }
+        match owner {
+            Ok(Some(Owner::User(user))) => (user != 0 && user != self.user).then_some(Refusal::OtherUser),
+            Ok(Some(Owner::Nobody)) => Some(Refusal::Closed),
+            Ok(None) if is_translated => None,
+            Ok(None) | Err(_) => Some(Refusal::Unidentified),
+        }
     }
 
     pub fn hear(&self, caller: Caller, refusal: Option<Refusal>) {
@@ -55,22 +85,17 @@ impl Doorman {
 
     async fn judge(&self, caller: Caller) -> Admission {
         let ip = caller.from.ip();
-        if self.allowed.lock().unwrap().iter().any(|subnet| subnet.contains(&ip)) {
+        if self.allowed.iter().any(|subnet| subnet.contains(&ip)) {
             return Ok(());
         }
-        let refusal = match ip.is_loopback() || ip == caller.to.ip() {
-            true => identify(caller),
-            false => match self.ask_its_node(caller).await {
-                None => return Err(None),
-                Some(Some(Refusal::OtherHost)) if is_a_container_here(ip) == Some(true) => None,
-                Some(refusal) => refusal,
-            },
-        };
+        let is_from_here = is_local(caller) || self.translations.lock().unwrap().iter().any(|its| its.seen_as == ip);
+        let refusal = if is_from_here { self.identify(caller) } else { self.ask_its_node(caller).await.ok_or(None)? };
         let reason = match refusal {
             None => return Ok(()),
             Some(Refusal::Closed) => return Err(None),
             Some(Refusal::OtherHost) => "is not one of the job's nodes",
             Some(Refusal::OtherUser) => "is another user's",
+            Some(Refusal::Unidentified) => "its node cannot trace to a user, as when it is in a container",
         };
         let from = caller.from;
         Err(Some(format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it")))
@@ -83,22 +108,10 @@ impl Doorman {
     }
 }
 
-/// For a caller that has one of this node's addresses. Without a socket here, its address has been translated.
-pub fn identify(caller: Caller) -> Option<Refusal> {
-    match sockets::owner(caller.from, caller.to) {
-        Ok(Some(Owner::User(user))) => (user != 0 && user != geteuid().as_raw()).then_some(Refusal::OtherUser),
-        Ok(Some(Owner::Nobody)) => Some(Refusal::Closed),
-        // Callers can bring these about, unlike a kernel that cannot tell.
-        Err(error) if matches!(error.raw_os_error(), Some(EMFILE | ENFILE | ENOBUFS | ENOMEM)) => Some(Refusal::Closed),
-        Ok(None) | Err(_) => None,
-    }
+pub fn is_local(Caller { from, to }: Caller) -> bool {
+    from.ip().is_loopback() || from.ip() == to.ip()
 }
 
-/// Whether the way to it is a bridge that leads only to containers.
-fn is_a_container_here(ip: IpAddr) -> Option<bool> {
-    let socket = UdpSocket::bind((if ip.is_ipv4() { "0.0.0.0" } else { "::" }, 0)).ok()?;
-    let own = socket.connect((ip, 1)).and(socket.local_addr()).ok()?.ip();
-    let bridge = rsrun_sys::interfaces::addresses().ok()?.into_iter().find(|address| address.ip == own)?.interface;
-    let mut ports = std::fs::read_dir(format!("/sys/class/net/{bridge}/brif")).ok()?.flatten();
-    Some(ports.all(|port| port.file_name().as_encoded_bytes().starts_with(b"veth")))
+pub fn is_our_users(Caller { from, to }: Caller) -> bool {
+    sockets::owner(from, to).is_ok_and(|owner| owner == Some(Owner::User(geteuid().as_raw())))
 }

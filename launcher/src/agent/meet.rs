@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rsrun_proto::job::{Charter, Hello, Offer, Report, Rules};
@@ -18,6 +19,7 @@ use super::mailbox::{Mailbox, Posting};
 use super::pmi::Pmi;
 use super::reporter::Reporter;
 use super::{Agent, secret};
+use crate::cli::RendezvousBackend;
 use crate::node::Node;
 use crate::process::limits;
 use crate::topology::{Meeting, is_loopback};
@@ -71,6 +73,9 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         posting: None,
         pmi: None,
     };
+    if agent.place.first_local_rank == 0 {
+        node.remarks.iter().for_each(|remark| agent.audience.say(&format!("rsrun: {remark}")));
+    }
     let approach = meeting.approach(agent).await?;
     let (options, place) = (&agent.options, &agent.place);
     let insists = matches!(approach, Approach::Call(Candidates { is_certain: true, .. }));
@@ -85,6 +90,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         host: host.into(),
         nodes: place.agents,
         node_rank: place.position,
+        insists_on_node_rank: options.rdzv_backend == RendezvousBackend::Static,
         ranks: node.slots.len() as u32,
         role: options.role.clone(),
         machine: place.shares_machine.then(|| host.into()),
@@ -103,7 +109,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
     };
     let (rules, reporter) = (rules(agent), Reporter::default());
     let doorman = Doorman::new(options.store_allow.clone(), reporter.clone(), agent.audience.clone());
-    let secret = secret::of(agent, meeting.secret.as_deref())?;
+    let secret = secret::of(agent, host, meeting.secret.as_deref(), &reporter)?;
     let mut credentials = Credentials { hello, secret, silence_limit: rules.silence_limit };
     let (link, server, coordinator_name, coordinator_address) = match approach {
         Approach::Listen(listener) => {
@@ -113,9 +119,10 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
             (coordinate(rules.clone(), hello, offer.clone(), secret, server.take_agents()), server, host.into(), None)
         }
         Approach::Call(candidates) => {
-            let Greeted { peer, secret, connection, .. } =
+            let Greeted { peer, secret, translation, connection } =
                 calling::until_answered(agent, &credentials, candidates).await?;
             credentials.secret = secret.expect("we have been admitted");
+            doorman.note_translation(translation);
             let (listener, address) = (listen(Some(connection.local_address.ip()), &[0])?, connection.peer_address);
             offer.contact = Some(listener.address());
             let link = connection.into_link();
@@ -152,7 +159,7 @@ fn rules(Agent { options, place, .. }: &Agent) -> Rules {
         machines: place.machines,
         max_restarts: options.max_restarts,
         join_timeout: options.rdzv_conf.join_timeout,
-        last_call: options.rdzv_conf.last_call,
+        last_call: if place.awaits_no_others { Duration::ZERO } else { options.rdzv_conf.last_call },
         silence_limit: options.rdzv_conf.silence_limit,
         started_together: place.started_together,
         patience: options.patience(),
@@ -173,7 +180,6 @@ struct Arrangements {
 
 impl Arrangements {
     async fn approach(&mut self, agent: &mut Agent) -> Result<Approach> {
-        let is_first = agent.place.position == Some(0);
         match agent.place.meeting {
             Meeting::Alone { ref host, port } => {
                 // A name that is not this machine's, such as a service's, may lead here by any address.
@@ -213,14 +219,14 @@ impl Arrangements {
             }
             Meeting::ThroughHead { port } => {
                 let head = agent.head.as_mut().expect("this agent has a head");
-                if !is_first {
+                if agent.place.position != Some(0) {
                     return Ok(self.call(head.coordinator().await?));
                 }
                 let listener = listen(self.own_address, &[port])?;
                 head.announce(self.whereabouts(&listener)?);
                 Ok(Approach::Listen(listener))
             }
-            Meeting::ThroughPmi { descriptor, port } => {
+            Meeting::ThroughPmi { descriptor, port, is_first } => {
                 self.job = random::id()?;
                 let listener = is_first.then(|| listen(self.own_address, &[port])).transpose()?;
                 let here = listener.as_ref().map(|listener| self.whereabouts(listener)).transpose()?;

@@ -5,6 +5,7 @@ mod autopsy;
 mod calling;
 mod doorman;
 pub mod last_words;
+mod listed_hosts;
 mod mailbox;
 mod meet;
 mod munge;
@@ -16,6 +17,7 @@ mod secret;
 mod start;
 mod store;
 mod succession;
+mod user_key;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -216,7 +218,9 @@ impl Member {
                 self.membership.charter = charter;
                 survey.into_iter().for_each(|survey| self.report(Report::CharterKept { survey }));
             }
-            Order::Identify(asker, caller) => self.report(Report::Identified(asker, caller, doorman::identify(caller))),
+            Order::Identify(asker, caller) => {
+                self.report(Report::Identified(asker, caller, self.membership.doorman.identify(caller)))
+            }
             Order::Identified(caller, refusal) => self.membership.doorman.hear(caller, refusal),
             Order::Answer(status) => self.desk.answer(&status),
             Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {

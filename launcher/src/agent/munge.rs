@@ -5,7 +5,6 @@ use std::mem::transmute;
 use std::ptr::null_mut;
 
 use libc::{gid_t, uid_t};
-use rsrun_server::Witness;
 
 type Context = *mut c_void;
 type Encode = unsafe extern "C" fn(*mut *mut c_char, Context, *const u8, c_int) -> c_int;
@@ -43,10 +42,8 @@ impl Munge {
             read
         }
     }
-}
 
-impl Witness for Munge {
-    fn vouch(&self, statement: &[u8]) -> Option<String> {
+    pub fn vouch(&self, statement: &[u8]) -> Option<String> {
         let mut credential = null_mut();
         // SAFETY: the result has a place to go. It is null or a C string, and ours to free.
         unsafe {
@@ -57,7 +54,7 @@ impl Witness for Munge {
         }
     }
 
-    fn confirms(&self, voucher: &str, statement: &[u8]) -> bool {
+    pub fn confirms(&self, voucher: &str, statement: &[u8]) -> bool {
         self.read(voucher).is_some_and(|(user, said)| user == self.user && said == statement)
     }
 }

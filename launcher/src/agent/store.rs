@@ -39,7 +39,7 @@ impl Member {
                 // The name is translated, so our own ranks may seem to come from a gateway.
                 let greeted = timeout(HAIRPIN_PATIENCE, calling::call(name, port, &self.membership.credentials)).await;
                 let ourselves = greeted.into_iter().flatten().filter(|greeted| greeted.secret.is_some());
-                ourselves.for_each(|greeted| self.membership.doorman.allow(greeted.seen_as));
+                ourselves.for_each(|greeted| self.membership.doorman.note_translation(greeted.translation));
                 return Ok(port);
             }
             // PyTorch insists on a name's IPv6 address, if it has one where the rank is.

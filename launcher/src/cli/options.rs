@@ -204,6 +204,9 @@ pub struct Options {
     /// Put the Slurm job back into the queue when it is preempted or reaches its time limit
     #[arg(long, help_heading = OWN_HEADING)]
     pub requeue: bool,
+    /// Let everyone at these addresses join the job as a node, unless it has a secret
+    #[arg(long, value_name = "SUBNET,…", value_delimiter = ',', action = ArgAction::Set, value_parser = values::subnet, help_heading = OWN_HEADING)]
+    pub join_allow: Vec<IpNet>,
     /// Let everyone at these addresses use the job's store
     #[arg(long, value_name = "SUBNET,…", value_delimiter = ',', action = ArgAction::Set, value_parser = values::subnet, help_heading = OWN_HEADING)]
     pub store_allow: Vec<IpNet>,

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use rsrun_proto::job::NodeRange;
 
-use super::{Meeting, ONE_NODE, Place, default_port, named_endpoint};
+use super::{Meeting, ONE_NODE, Place, default_port, named_endpoint, node_rank};
 use crate::cli::values::RankCount;
 use crate::cli::{Options, RendezvousBackend};
 
@@ -11,7 +11,8 @@ pub fn place(options: &Options, nodes: NodeRange, ranks: RankCount, fresh_id: &s
     if options.standalone {
         return Ok(Place::new(ONE_NODE, None, ranks, Meeting::Alone { host: None, port: 0 }, fresh_id));
     }
-    if let Some(node_rank) = options.node_rank {
+    let node_rank = node_rank(options, nodes.max);
+    if let Some(node_rank) = node_rank {
         ensure!(node_rank < nodes.max, "--node-rank {node_rank} is out of range for --nnodes {nodes}");
     }
     let (host, port) = named_endpoint(options);
@@ -22,8 +23,8 @@ pub fn place(options: &Options, nodes: NodeRange, ranks: RankCount, fresh_id: &s
     }
     ensure!(port != Some(0), "port 0 picks a free port, which the other nodes of --nnodes {nodes} could not know");
     let (position, coordinates) = match options.rdzv_backend {
-        RendezvousBackend::Static => (options.node_rank.or(Some(0)), Some(options.node_rank.unwrap_or(0) == 0)),
-        RendezvousBackend::C10d => (options.node_rank, options.rdzv_conf.is_host),
+        RendezvousBackend::Static => (node_rank.or(Some(0)), Some(node_rank.unwrap_or(0) == 0)),
+        RendezvousBackend::C10d => (node_rank, options.rdzv_conf.is_host),
     };
     let (hosts, ports) = (vec![host.unwrap_or("127.0.0.1".into())], vec![port.unwrap_or(default_port(options))]);
     Ok(Place::new(nodes, position, ranks, Meeting::Search { hosts, ports, coordinates, named: true }, run_id))

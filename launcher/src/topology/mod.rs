@@ -4,6 +4,7 @@
 mod by_hand;
 mod hosts;
 pub mod launchers;
+pub mod notes;
 pub mod slurm;
 mod under_launcher;
 
@@ -51,6 +52,8 @@ pub struct Place {
     pub origin: Option<String>,
     /// All agents were started together and write to the same output. So no other will come, and one speaks for all.
     pub started_together: bool,
+    /// The allocation has no other node, so an elastic job starts without a last call.
+    pub awaits_no_others: bool,
     /// How settings that are at odds were read, for the user.
     pub remark: Option<String>,
 }
@@ -72,7 +75,7 @@ pub enum Meeting {
     /// The first agent listens, and the head passes on where.
     ThroughHead { port: u16 },
     /// The same through MPICH's process manager, on this descriptor.
-    ThroughPmi { descriptor: i32, port: u16 },
+    ThroughPmi { descriptor: i32, port: u16, is_first: bool },
 }
 
 #[derive(Debug, PartialEq)]
@@ -111,8 +114,9 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
         return Ok(Role::Agent(Box::new(place)));
     }
     let allocation = Allocation::read(vars);
+    let stays_here = names_loopback(options);
     let offered = match &allocation {
-        _ if options.standalone || is_a_task => None,
+        _ if options.standalone || is_a_task || stays_here => None,
         Some(allocation) => Some(allocation.whole()?),
         None => hosts::from_scheduler(vars)?,
     };
@@ -133,9 +137,34 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
             return Ok(Role::Head(launch));
         }
     }
-    let own_share = own_share.or(launchers_share).unwrap_or(RankCount::Exactly(1));
+    let own_share = own_share.or(launchers_share).filter(|_| !stays_here).unwrap_or(RankCount::Exactly(1));
     let place = by_hand::place(options, nodes, options.nproc_per_node.unwrap_or(own_share), fresh_id)?;
-    Ok(Role::Agent(Box::new(Place { origin, ..place })))
+    Ok(Role::Agent(Box::new(Place {
+        origin,
+        awaits_no_others: nodes.min == 1 && allocated_hosts(vars).len() == 1,
+        ..place
+    })))
+}
+
+/// The nodes of the scheduler's job, if there is one.
+fn allocated_hosts(vars: &Vars) -> Vec<String> {
+    let offered = Allocation::read(vars).map_or_else(|| hosts::from_scheduler(vars), |its| its.whole().map(Some));
+    offered.into_iter().flatten().flat_map(|launch| launch.hosts).map(|(host, _)| host).collect()
+}
+
+/// The hosts on which the launcher, the platform or the scheduler says that the job's agents are.
+pub fn listed_hosts(place: &Place, vars: &Vars) -> Vec<String> {
+    if place.hosts.is_empty() { allocated_hosts(vars) } else { place.hosts.clone() }
+}
+
+/// Under torchrun, such a line runs where it is started, whatever the allocation holds.
+fn names_loopback(options: &Options) -> bool {
+    named_endpoint(options).0.is_some_and(|host| is_loopback(&host))
+}
+
+/// `--node-rank`, if there is such a place. torchrun's c10d rendezvous does not read the flag, so any value runs there.
+fn node_rank(options: &Options, nodes: u32) -> Option<u32> {
+    options.node_rank.filter(|&node_rank| node_rank < nodes || options.rdzv_backend == RendezvousBackend::Static)
 }
 
 /// Whether the flags say that the user starts the other nodes' agents.
@@ -183,8 +212,14 @@ impl Place {
             run_id: run_id.into(),
             origin: None,
             started_together: false,
+            awaits_no_others: false,
             remark: None,
         }
+    }
+
+    /// A platform gives each agent a host of its own, and lists them.
+    pub fn is_on_a_platform(&self) -> bool {
+        !self.started_together && !self.hosts.is_empty()
     }
 
     /// Of an agent that a head has started. `job` is unique.
@@ -254,5 +289,6 @@ pub fn hash(text: &str) -> u64 {
 }
 
 pub fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    ["localhost", "localhost.localdomain"].iter().any(|name| host.eq_ignore_ascii_case(name))
+        || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
 }

@@ -72,6 +72,12 @@ impl<'a> Allocation<'a> {
     }
 }
 
+/// Of a job with one component, as its list of nodes has them.
+pub fn requested_tasks(vars: &Vars) -> Option<u32> {
+    let counts = expand_counts(vars.text("SLURM_TASKS_PER_NODE").filter(|_| !vars.has("SLURM_HET_SIZE"))?)?;
+    counts.into_iter().try_fold(0, u32::checked_add)
+}
+
 pub fn step_id(vars: &Vars) -> Option<u32> {
     vars.text("SLURM_STEP_ID")?.parse().ok().filter(|&id| id < FIRST_SPECIAL_STEP)
 }

@@ -5,7 +5,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::launchers::{Contact, Task};
-use super::{Meeting, Place, exactly, is_loopback, named_endpoint, named_meeting, ports_of};
+use super::{Meeting, Place, exactly, is_loopback, named_endpoint, named_meeting, names_loopback, node_rank, ports_of};
 use crate::cli::Options;
 use crate::cli::values::RankCount;
 use crate::rank::slots;
@@ -21,6 +21,11 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
         options.nproc_per_node.filter(|_| !is_alone_on_node).map(|count| slots::count(count, vars)).transpose()?;
     let repeats_the_tasks = nproc == Some(*local_size) && task.has_even_layout;
     if options.standalone && !(repeats_the_tasks && local_size == size) {
+        return Ok(None);
+    }
+    // Under torchrun each task is then a job of its own, provided that they do not clash on a port.
+    let has_a_port_to_itself = is_alone_on_node || named_endpoint(options).1 == Some(0);
+    if names_loopback(options) && nnodes.is_none_or(|nodes| nodes.max == 1) && has_a_port_to_itself {
         return Ok(None);
     }
     let has_spares = options.max_restarts > 0 && is_alone_on_node && nnodes.is_some_and(|nodes| nodes.max < *size);
@@ -54,7 +59,7 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
         ..Place::new(exactly(*size), Some(task.rank), ranks, meeting, run_id)
     };
     if tasks_are_nodes && (is_alone_on_node || nproc.is_some()) && (task.node_count.is_some() || nnodes.is_some()) {
-        let position = options.node_rank.unwrap_or(task.rank);
+        let position = node_rank(options, *size).unwrap_or(task.rank);
         ensure!(position < *size, "--node-rank {position} is out of range for the {size} nodes of {launcher}");
         let (min, max) = nnodes.map_or((*size, *size), |nodes| (nodes.min, nodes.max.min(*size)));
         return Ok(Some(Place { agents: rsrun_proto::job::NodeRange { min, max }, position: Some(position), ..place }));
@@ -99,6 +104,8 @@ fn own_meeting(options: &Options, task: &Task, job: &str) -> Meeting {
             coordinates: Some(task.rank == 0),
             named: true,
         },
-        Contact::Pmi { descriptor } => Meeting::ThroughPmi { descriptor: *descriptor, port: port.unwrap_or(0) },
+        Contact::Pmi { descriptor } => {
+            Meeting::ThroughPmi { descriptor: *descriptor, port: port.unwrap_or(0), is_first: task.rank == 0 }
+        }
     }
 }

@@ -71,7 +71,7 @@ pub fn coordinate(
                     let (orders, outgoing) = mpsc::unbounded_channel();
                     agents.insert(newest, orders);
                     let (agent, hello, mut secret, events) = (newest, hello.clone(), secret.clone(), events.clone());
-                    secret.is_binding |= coordinator.has_formed();
+                    secret.job_has_formed |= coordinator.has_formed();
                     connections.spawn(async move {
                         let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
                             Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,

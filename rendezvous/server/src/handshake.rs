@@ -1,8 +1,8 @@
 //! How an agent and a coordinator make sure that they are of one job.
 //!
 //! Each sends a [`Hello`] with a random number. The caller then proves that it knows the job's secret, and only a
-//! caller that has done so gets the coordinator's proof. The secret itself travels only to an agent that was let in
-//! without one. Where there is a [`Witness`], both must then have it vouch for them.
+//! caller that has done so gets the coordinator's proof. The secret itself travels only between two that a [`Witness`]
+//! has shown to each other to be of the job.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -23,36 +23,44 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// A caller may be slow to get a core, and a coordinator loses nothing by waiting.
 const PATIENCE_WITH_CALLERS: Duration = Duration::from_secs(60);
 
-/// Something that all nodes trust, and that can tell another node that a statement comes from this same user.
+/// What the nodes share in place of a secret. Its methods may block.
 pub trait Witness: Send + Sync {
+    /// Tells another node that the statement comes from this same user.
     fn vouch(&self, statement: &[u8]) -> Option<String>;
     fn confirms(&self, voucher: &str, statement: &[u8]) -> bool;
+    /// Whether a peer that has shown nothing is trusted for where it is.
+    fn trusts(&self, peer: &Peer) -> bool;
+    /// Hears of a caller that has named this job, and was refused.
+    fn note_refusal(&self, peer: &Peer);
+}
+
+/// The other end of a handshake.
+pub struct Peer {
+    /// What it calls itself.
+    pub host: String,
+    pub address: SocketAddr,
+    pub own_address: SocketAddr,
+    /// It is the coordinator, at the place that the user has named.
+    pub is_named: bool,
+    pub job_has_formed: bool,
 }
 
 #[derive(Clone)]
 pub struct Secret {
     key: Vec<u8>,
-    /// All of the job's agents have it. Otherwise it is only a guess, until the coordinator hands out its own.
-    pub is_binding: bool,
+    /// Without one, all of the job's agents have the key. With one, it is a guess until the coordinator hands out its own.
     witness: Option<Arc<dyn Witness>>,
+    pub job_has_formed: bool,
 }
 
 impl Secret {
     pub fn given(key: &[u8]) -> Secret {
-        Secret { key: key.into(), is_binding: true, witness: None }
+        Secret { key: key.into(), witness: None, job_has_formed: false }
     }
 
-    /// Whoever learns it learns nothing of `source`.
-    pub fn derived(source: &[u8], purpose: &str) -> Secret {
-        Secret {
-            key: signed(source, purpose.as_bytes()).finalize().into_bytes().to_vec(),
-            is_binding: false,
-            witness: None,
-        }
-    }
-
-    pub fn witnessed_by(self, witness: Option<impl Witness + 'static>) -> Secret {
-        Secret { witness: witness.map(|witness| Arc::new(witness) as _), ..self }
+    /// A new one, for whom the witness accepts.
+    pub fn witnessed_by(witness: Arc<dyn Witness>) -> io::Result<Secret> {
+        Ok(Secret { witness: Some(witness), ..Secret::given(&nonce()?.to_le_bytes()) })
     }
 
     fn voucher(&self, role: &str, encounter: &Encounter) -> Option<String> {
@@ -60,11 +68,16 @@ impl Secret {
     }
 
     /// Whether the secret may pass to or from a peer that has shown this, and no proof.
-    fn may_pass(&self, voucher: Option<&str>, role: &str, encounter: &Encounter) -> bool {
-        let confirms = |witness: &Arc<dyn Witness>| {
-            voucher.is_some_and(|voucher| witness.confirms(voucher, &encounter.for_witness(role)))
-        };
-        !self.is_binding && self.witness.as_ref().is_none_or(confirms)
+    async fn may_pass(&self, peer: Peer, voucher: Option<String>, role: &str, encounter: &Encounter) -> bool {
+        let Some(witness) = self.witness.clone() else { return false };
+        let statement = encounter.for_witness(role);
+        let decide = move || voucher.is_some_and(|its| witness.confirms(&its, &statement)) || witness.trusts(&peer);
+        tokio::task::spawn_blocking(decide).await.unwrap_or(false)
+    }
+
+    fn peer(&self, hello: &Hello, connection: &Connection, is_named: bool) -> Peer {
+        let (address, own_address) = (connection.peer_address, connection.local_address);
+        Peer { host: hello.host.clone(), address, own_address, is_named, job_has_formed: self.job_has_formed }
     }
 
     fn proof(&self, role: &str, encounter: &Encounter) -> Vec<u8> {
@@ -74,6 +87,23 @@ impl Secret {
     fn confirms(&self, proof: &[u8], role: &str, encounter: &Encounter) -> bool {
         signed(&self.key, &encounter.for_proof(role)).verify_slice(proof).is_ok()
     }
+}
+
+/// A witness's voucher from a key that the nodes share.
+pub fn signature(key: &[u8], statement: &[u8]) -> String {
+    signed(key, statement).finalize().into_bytes().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Its time says nothing of how much was right.
+pub fn is_signature(voucher: &str, key: &[u8], statement: &[u8]) -> bool {
+    let expected = signed(key, signature(key, statement).as_bytes()).finalize().into_bytes();
+    signed(key, voucher.as_bytes()).verify_slice(&expected).is_ok()
+}
+
+fn nonce() -> io::Result<u128> {
+    let mut nonce = [0; 16];
+    getrandom::fill(&mut nonce).map_err(io::Error::other)?;
+    Ok(u128::from_le_bytes(nonce))
 }
 
 fn signed(key: &[u8], statement: &[u8]) -> Hmac<Sha256> {
@@ -87,15 +117,24 @@ struct Encounter {
     /// The coordinator's address, if the agent tries several. Another user could listen at one of the others, and pass
     /// the handshake on.
     guess: Option<SocketAddr>,
+    /// The job that the agent asks for, and the port. Otherwise a voucher for a named place would open any job of the user's.
+    wanted: (String, u16),
 }
 
 impl Encounter {
     fn new(agent: &Hello, nonces: [u128; 2], coordinator: SocketAddr) -> Encounter {
-        Encounter { nonces, guess: (!agent.insists).then_some(coordinator) }
+        Encounter {
+            nonces,
+            guess: (!agent.insists).then_some(coordinator),
+            wanted: (agent.job.clone(), coordinator.port()),
+        }
     }
 
     fn for_witness(&self, role: &str) -> Vec<u8> {
-        format!("{role} {:?} {:?}", self.nonces, self.guess).into()
+        match self.guess {
+            Some(_) => format!("{role} {:?} {:?}", self.nonces, self.guess).into(),
+            None => format!("{role} {:?} {:?}", self.nonces, self.wanted).into(),
+        }
     }
 
     /// It has only the port, because agents that have the secret also call through address translation.
@@ -111,6 +150,9 @@ struct Opening {
     nonce: u128,
     /// The receiver's address, as the sender sees it.
     seen_as: IpAddr,
+    /// The sender's own, likewise.
+    #[serde(default)]
+    address: Option<SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -133,34 +175,45 @@ pub struct Greeted {
     pub peer: Hello,
     /// The job's, if the two are of one job and trust each other.
     pub secret: Option<Secret>,
-    /// Our address, as the coordinator sees it.
-    pub seen_as: IpAddr,
+    pub translation: Option<Translation>,
     pub connection: Connection,
 }
 
+/// The two ends of a connection have seen different addresses.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Translation {
+    /// The caller's address, as the coordinator sees it.
+    pub seen_as: IpAddr,
+    /// The coordinator's, as the caller does.
+    pub called: SocketAddr,
+}
+
 async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::Result<(Connection, u128)> {
-    let mut nonce = [0; 16];
-    getrandom::fill(&mut nonce).map_err(io::Error::other)?;
-    let (mut connection, nonce) = (Connection::new(stream, silence_limit)?, u128::from_le_bytes(nonce));
-    connection.send(&Opening { hello: hello.clone(), nonce, seen_as: connection.peer_address.ip() }).await?;
+    let (mut connection, nonce) = (Connection::new(stream, silence_limit)?, nonce()?);
+    let (seen_as, address) = (connection.peer_address.ip(), Some(connection.local_address));
+    connection.send(&Opening { hello: hello.clone(), nonce, seen_as, address }).await?;
     Ok((connection, nonce))
 }
 
 /// The connection fails later if the peer's machine is silent for `silence_limit`.
 pub async fn greet(stream: TcpStream, hello: &Hello, secret: &Secret, silence_limit: Duration) -> io::Result<Greeted> {
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
-    let Opening { hello: peer, nonce, seen_as } = timeout(PATIENCE, connection.receive(MAX_BYTES)).await??;
+    let Opening { hello: peer, nonce, seen_as, address } = timeout(PATIENCE, connection.receive(MAX_BYTES)).await??;
     let encounter = Encounter::new(hello, [own_nonce, nonce], connection.peer_address);
     let (proof, voucher) = (secret.proof("agent", &encounter), secret.voucher("agent", &encounter));
-    connection.send(&Claim { proof, demands_proof: secret.is_binding, voucher }).await?;
-    let secret = match timeout(PATIENCE, connection.receive(MAX_BYTES)).await?? {
-        Reply::Proof(proof) if secret.confirms(&proof, "coordinator", &encounter) => Some(Secret::given(&secret.key)),
-        Reply::Secret(key, voucher) if secret.may_pass(voucher.as_deref(), "coordinator", &encounter) => {
-            Some(Secret::given(&key))
+    connection.send(&Claim { proof, demands_proof: secret.witness.is_none(), voucher }).await?;
+    let key = match timeout(PATIENCE, connection.receive(MAX_BYTES)).await?? {
+        Reply::Proof(proof) => secret.confirms(&proof, "coordinator", &encounter).then(|| secret.key.clone()),
+        Reply::Secret(key, voucher) => {
+            let coordinator = secret.peer(&peer, &connection, hello.insists);
+            secret.may_pass(coordinator, voucher, "coordinator", &encounter).await.then_some(key)
         }
-        _ => None,
+        Reply::Refused => None,
     };
-    Ok(Greeted { peer, secret, seen_as, connection })
+    let secret = key.map(|key| Secret { key, job_has_formed: true, ..secret.clone() });
+    let called = connection.peer_address;
+    let is_translated = seen_as != connection.local_address.ip() || address.is_some_and(|its| its != called);
+    Ok(Greeted { peer, secret, translation: is_translated.then_some(Translation { seen_as, called }), connection })
 }
 
 /// Returns nothing for a caller that is not trusted.
@@ -176,7 +229,11 @@ pub(crate) async fn answer(
         timeout(PATIENCE_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
     let encounter = Encounter::new(&peer, [nonce, own_nonce], connection.local_address);
     let is_proven = secret.confirms(&proof, "agent", &encounter);
-    let is_trusted = is_proven || !demands_proof && secret.may_pass(voucher.as_deref(), "agent", &encounter);
+    let caller = || secret.peer(&peer, &connection, false);
+    let is_trusted = is_proven || !demands_proof && secret.may_pass(caller(), voucher, "agent", &encounter).await;
+    if let Some(witness) = secret.witness.as_ref().filter(|_| !is_trusted && peer.job == hello.job) {
+        witness.note_refusal(&caller());
+    }
     let reply = match is_trusted && peer.conflict_with(hello).is_none() {
         true if is_proven => Reply::Proof(secret.proof("coordinator", &encounter)),
         true => Reply::Secret(secret.key.clone(), secret.voucher("coordinator", &encounter)),
@@ -203,6 +260,12 @@ mod tests {
         fn confirms(&self, voucher: &str, statement: &[u8]) -> bool {
             voucher.as_bytes() == statement
         }
+
+        fn trusts(&self, _: &Peer) -> bool {
+            false
+        }
+
+        fn note_refusal(&self, _: &Peer) {}
     }
 
     /// `relay` makes of the coordinator's address that of a go-between, which the agent then calls.
@@ -233,10 +296,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_voucher_is_good_only_at_the_address_that_was_called() {
-        let secrets = [b"a", b"b"].map(|source| Secret::derived(source, "").witnessed_by(Some(Echo)));
+        let secrets = [(); 2].map(|()| Secret::witnessed_by(Arc::new(Echo)).unwrap());
         assert!(is_admitted(&secrets, false, None).await);
         assert!(!is_admitted(&secrets, false, Some(other_port)).await);
         assert!(!is_admitted(&secrets, false, Some(|real| ([127, 7, 8, 9], real.port()).into())).await);
+        assert!(is_admitted(&secrets, true, None).await);
+        assert!(!is_admitted(&secrets, true, Some(other_port)).await);
     }
 
     #[tokio::test]

@@ -16,7 +16,7 @@ mod store;
 pub use control::{Connection, Link};
 pub use coordinator::coordinate;
 pub use gate::{Admission, Gate};
-pub use handshake::{Greeted, Secret, Witness, greet};
+pub use handshake::{Greeted, Peer, Secret, Translation, Witness, greet, is_signature, signature};
 pub use listener::Listener;
 pub use server::Server;
 pub use store::SharedStore;

@@ -51,6 +51,8 @@ pub struct Offer {
     pub host: String,
     pub nodes: NodeRange,
     pub node_rank: Option<u32>,
+    /// Otherwise it takes any place if its own is taken, as under torchrun's c10d rendezvous.
+    pub insists_on_node_rank: bool,
     pub ranks: u32,
     pub role: String,
     /// Agents that name the same machine make up one node. Without a name, each is a node of its own.
@@ -79,6 +81,8 @@ pub struct Caller {
 pub enum Refusal {
     OtherHost,
     OtherUser,
+    /// Its address is a node's, but that has no such socket or cannot tell.
+    Unidentified,
     /// It was closed before its owner could be seen.
     Closed,
 }
@@ -107,6 +111,8 @@ pub enum Report {
     },
     /// The store wants to know whose connection this is.
     WhoIs(Caller),
+    /// From the coordinator's own agent: it has nothing by which to know another node.
+    CannotForm(String),
     /// Answers [`Order::Identify`].
     Identified(AgentId, Caller, Option<Refusal>),
     /// The coordinator's own agent has found a coordinator that comes before it.

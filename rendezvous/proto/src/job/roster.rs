@@ -48,7 +48,7 @@ impl Roster {
     }
 
     /// Adds an agent, or says what it conflicts with.
-    pub fn admit(&mut self, agent: AgentId, offer: Offer) -> Result<(), String> {
+    pub fn admit(&mut self, agent: AgentId, mut offer: Offer) -> Result<(), String> {
         if let Some(fault) = &offer.fault {
             return Err(format!("on {}: {fault}", offer.host));
         }
@@ -58,6 +58,7 @@ impl Roster {
             let (ours, theirs) = (first.nodes, offer.nodes);
             return Err(format!("{} has --nnodes {ours} but {} has --nnodes {theirs}", first.host, offer.host));
         }
+        offer.node_rank.take_if(|node_rank| !offer.insists_on_node_rank && self.claims.contains_key(node_rank));
         if let Some(node_rank) = offer.node_rank {
             if let Some(holder) = self.claims.get(&node_rank) {
                 return Err(format!(

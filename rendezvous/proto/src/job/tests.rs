@@ -24,6 +24,7 @@ pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) ->
         host: format!("n{agent}"),
         nodes,
         node_rank,
+        insists_on_node_rank: true,
         ranks: agent as u32 % 3 + 1,
         role: "default".into(),
         machine: None,

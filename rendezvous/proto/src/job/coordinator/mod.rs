@@ -161,6 +161,9 @@ impl Coordinator {
             },
             (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
             (Report::Senior(address), _) if agent == HOST => self.found_senior(address, now),
+            (Report::CannotForm(reason), _) if self.roster.len() == 1 && self.rules.nodes.min > 1 => {
+                self.stranger(reason, now)
+            }
             (Report::WhoIs(caller), _) => self.orders.push(match self.roster.at_address(caller.from.ip()) {
                 Some(witness) => (witness, Order::Identify(agent, caller)),
                 None => (agent, Order::Identified(caller, Some(Refusal::OtherHost))),
