@@ -3,13 +3,14 @@
 //! Each function is the method of [`HostExecutor`] with that name. It returns null, or the text of an error, which is
 //! valid until the thread's next call.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::{CString, c_char};
 use std::time::Duration;
 use std::{ptr, slice};
 
 use rsrun_comm::{
-    Call, Collective, DataType, Direction, Factor, HostExecutor, Operator, Parcel, Reduction, Result, Stream, UniqueId,
+    Call, Collective, DataType, Direction, ErrorKind, Factor, HostExecutor, Operator, Parcel, Reduction, Result,
+    Stream, UniqueId,
 };
 
 use crate::outcome::guarded;
@@ -18,16 +19,24 @@ type Complaint = *const c_char;
 
 thread_local! {
     static COMPLAINT: RefCell<CString> = RefCell::default();
+    static HAS_LOST_PEER: Cell<bool> = const { Cell::new(false) };
 }
 
 fn answer(body: impl FnOnce() -> Result<()>) -> Complaint {
     match guarded(body) {
         Ok(()) => ptr::null(),
         Err(error) => COMPLAINT.with_borrow_mut(|text| {
+            HAS_LOST_PEER.set(matches!(error.kind, ErrorKind::Remote | ErrorKind::Timeout));
             *text = CString::new(error.message).unwrap_or_default();
             text.as_ptr()
         }),
     }
+}
+
+/// Whether the thread's last error was that a peer has gone or is late.
+#[unsafe(no_mangle)]
+pub extern "C" fn rsrunHostHasLostPeer() -> bool {
+    HAS_LOST_PEER.get()
 }
 
 fn limit(seconds: f64) -> Option<Duration> {

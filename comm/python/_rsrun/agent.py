@@ -19,13 +19,13 @@ from _rsrun.whereabouts import BUNDLE, Whereabouts
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from types import TracebackType
 
 # The agent folds what stands between these on stderr with the other ranks' tracebacks.
 TRACEBACK_BEGINS = b"\x1b]rsrun;traceback\x07"
 TRACEBACK_ENDS = b"\x1b]rsrun;end\x07"
 STACK_SIGNAL = _signal.SIGRTMAX - 3
-MAX_ERROR_CHARS = 1000
 
 to_json = _json.make_encoder(None, repr, _json.encode_basestring, None, ":", ",", False, False, False)
 
@@ -36,6 +36,12 @@ def identity(descriptor: int) -> str:
     except OSError:
         return ""
     return f"{status.st_dev}:{status.st_ino}"
+
+
+def first_thing_at_exit(action: Callable[[], object]) -> None:
+    """Python waits for the program's threads before it runs exit handlers, but has earlier ones for `threading`. Of
+    either kind, the newest is the first to run."""
+    getattr(sys.modules.get("threading"), "_register_atexit", atexit.register)(action)
 
 
 class Agent:
@@ -99,8 +105,8 @@ class Agent:
             self.send_exit_notice()
             if identity(2) == self.stderr:
                 os.write(2, TRACEBACK_BEGINS)
-                # torch's hook prints after this one has returned. The newest exit handler is the first to run.
-                atexit.register(os.write, 2, TRACEBACK_ENDS)
+                # torch's hook prints after this one has returned.
+                first_thing_at_exit(lambda: os.write(2, TRACEBACK_ENDS))
         # Under --preload, the outermost frames are ours.
         while traceback and traceback.tb_frame.f_code.co_filename.startswith(BUNDLE):
             traceback = error.__traceback__ = traceback.tb_next
@@ -115,13 +121,14 @@ class Agent:
 
     def send_exit_notice(self) -> None:
         """Tells the agent when this rank began to end, which is before its peers can fail because of it."""
-        error = getattr(sys, "last_value", None)
+        error, errors = getattr(sys, "last_value", None), self.whereabouts.errors
         try:
-            raised = None if error is None else f"{type(error).__name__}: {error}"[:MAX_ERROR_CHARS]
+            raised = None if error is None else errors.uncaught(error)
+            was_seen = raised["was_seen"] if raised else errors.has_seen_system_exit()
             state = self.whereabouts.at_exit(getattr(sys, "last_traceback", None))
         except Exception:
             return
-        self.send({"Exiting": {"raised": raised, "state": state}})
+        self.send({"Exiting": {"raised": raised, "was_seen": was_seen, "state": state}})
 
     def is_connected(self) -> bool:
         """A program that closes all descriptors may have reused ours."""

@@ -17,6 +17,7 @@ from _rsrun import executor, operations
 from _rsrun.endpoint import Endpoint
 from _rsrun.operations import Job, in_turn
 from _rsrun.tensors import Tensors
+from _rsrun.whereabouts import lost_peer
 
 # A torch without this cannot say which calls are asynchronous, and frees a Python work while C++ still waits for it.
 OVERLAPS = hasattr(c10d.AllreduceOptions, "asyncOp")
@@ -166,7 +167,7 @@ class Calls:
             if late:
                 self.endpoint.abort()
                 waited = f"{timeout.total_seconds():g}s"
-                raise RuntimeError(f"rsrun: timed out after {waited} waiting for ranks {late} in monitored_barrier")
+                raise lost_peer(f"rsrun: timed out after {waited} waiting for ranks {late} in monitored_barrier")
             works += [post(True, peer) for peer in range(1, ranks)]
         for work in works:
             work.wait()

@@ -8,12 +8,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_double, c_size_t, c_ssize_t, c_uint64, c_void_p
 
+from _rsrun.whereabouts import lost_peer
+
 ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER = range(7)
 ANY_RANK = -1
 
 UniqueId = ctypes.c_char * 128
 # ctypes releases the interpreter lock while a call blocks.
 _library = ctypes.CDLL(os.path.join(os.path.dirname(__file__), "librsrun.so"))
+_library.rsrunHostHasLostPeer.restype = c_bool
 
 
 def bind(name: str, *types: type) -> Callable[..., None]:
@@ -24,7 +27,8 @@ def bind(name: str, *types: type) -> Callable[..., None]:
     def call(*arguments: object) -> None:
         complaint = function(*arguments)
         if complaint is not None:
-            raise RuntimeError(f"rsrun: {complaint.decode(errors='replace')}")
+            message = f"rsrun: {complaint.decode(errors='replace')}"
+            raise lost_peer(message) if _library.rsrunHostHasLostPeer() else RuntimeError(message)
 
     return call
 

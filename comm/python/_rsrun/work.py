@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from _rsrun.tensors import Tensors
+from _rsrun.whereabouts import lost_peer
 
 
 class Work(dist.Work):
@@ -37,7 +38,7 @@ class Work(dist.Work):
             self.is_heeded = True
             if give_up:
                 give_up()
-            raise RuntimeError(f"rsrun: timed out after {seconds:g}s waiting for {self.name}")
+            raise lost_peer(f"rsrun: timed out after {seconds:g}s waiting for {self.name}")
         self.result()
         return True
 

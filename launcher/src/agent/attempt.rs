@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use rsrun_proto::job::{Assignment, FENCE_GRACE, Notice, Order, Report};
+use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::clock;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::ranks::{Progress, Ranks};
-use super::{Member, last_words, sleep_until};
+use super::{Member, autopsy};
 use crate::cli::Comm;
 use crate::hostlist;
 use crate::lookout::Lookout;
@@ -21,11 +22,13 @@ use crate::recorder::Recorder;
 
 /// How often the ranks are asked where they are, unless the user wants word of shorter waits.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a stop for a failure waits to learn which ranks are handling an exception, and so may be its cause.
+const POLL_PATIENCE: Duration = Duration::from_millis(200);
 
 impl Member {
     /// Returns whether all ranks ended well by themselves.
     pub(super) async fn run_attempt(&mut self, assignment: &Assignment) -> Result<bool> {
-        let (store, started) = (self.membership.server.store(), Instant::now());
+        let (store, started) = (self.membership.server.store(), now());
         let count = self.equipment.node.slots.len();
         self.recorder =
             Recorder::start(&self.agent.options, (&self.host, count), assignment, self.agent.audience.clone());
@@ -42,11 +45,13 @@ impl Member {
         let records = self.start_ranks(assignment, &mut ranks, &lookout, Arc::new(all_ended))?;
         self.watch(&mut ranks, &lookout, assignment.first_rank).await?;
         drop(end_of_ranks);
-        // This also reads the hooks' last messages, which may be for the recorder.
-        lookout.take_exit_notices();
+        // The hooks' last messages may be for the recorder.
+        lookout.catch_up();
         self.finish_recording().await;
-        self.report(Report::Finished { failures: self.autopsy(records, &ranks, &lookout, started).await });
-        Ok(!ranks.is_stopping() && ranks.casualties.is_empty())
+        let failures = self.autopsy(records, &ranks, &lookout, started).await;
+        let went_well = !ranks.is_stopping() && failures.is_empty();
+        self.report(Report::Finished { failures });
+        Ok(went_well)
     }
 
     /// Ranks can end before the coordinator has told the time.
@@ -74,22 +79,36 @@ impl Member {
         let patience = self.agent.options.patience();
         let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
         let interval = PATROL_INTERVAL.min(shortest_wait / 2);
-        let (mut connected, mut reported, mut next_patrol) = (true, 0, Instant::now() + interval);
+        let (mut connected, mut reported, mut next_patrol) = (true, 0, now() + interval);
         let audience = self.agent.audience.clone();
         let say = |message| say_in_background(audience.clone(), format!("rsrun: {message}"));
+        let (mut is_stuck, mut is_polling) = (false, false);
         self.ask_the_time();
         loop {
             // A notice comes before the exit that it announces.
-            lookout.take_exit_notices().into_iter().for_each(|index| ranks.note_exit_notice(index));
+            ranks.note_leaving(lookout.leaving());
             ranks.reap().into_iter().for_each(|(index, exit)| lookout.ended(index, exit));
+            if lookout.take_has_raised() {
+                self.report(Report::Raised);
+            }
+            if !is_stuck && let Some((failure, came)) = lookout.first_library_failure() {
+                is_stuck = true;
+                self.report(Report::Failing { ago: since(came), kind: failure.kind() });
+                self.report(Report::Stuck);
+            }
             while let Some(casualty) = ranks.casualties.get(reported).filter(|_| !ranks.is_stopping()) {
                 reported += 1;
-                let blames_peer = lookout.raised(casualty.index).as_deref().is_some_and(last_words::blames_a_peer);
-                self.report(Report::Failing { ago: casualty.began.elapsed(), blames_peer });
+                let (began, kind) = (casualty.began, autopsy::first_impression(lookout, casualty.index));
+                self.report(Report::Failing { ago: since(began), kind });
                 // Otherwise the coordinator first looks for the peer.
-                if !blames_peer {
-                    ranks.stop(Signal::SIGTERM, Some(casualty.began));
+                if !kind.blames_peer() {
+                    is_polling |= stop_for_failure(ranks, lookout, began);
                 }
+            }
+            if is_polling && !lookout.awaits_answers() {
+                is_polling = false;
+                ranks.note_leaving(lookout.leaving());
+                ranks.hold_signals(None);
             }
             let deadline = match ranks.advance() {
                 Progress::Waiting(deadline) => deadline,
@@ -102,7 +121,7 @@ impl Member {
             tokio::select! {
                 () = lookout.listen() => {}
                 () = sleep_until(Some(next_patrol)) => {
-                    next_patrol = Instant::now() + interval;
+                    next_patrol = now() + interval;
                     lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
                     self.ask_the_time();
                     if let Some(cause) = watches_shim.then(|| lookout.patrol_shim()).flatten() {
@@ -127,10 +146,16 @@ impl Member {
                 },
                 order = self.membership.link.orders.recv(), if connected => match order {
                     Some(Order::Stop { signal, trouble_began }) => {
-                        let began = trouble_began.and_then(|ago| Instant::now().checked_sub(ago));
-                        ranks.stop(signal.try_into().unwrap_or(Signal::SIGTERM), began);
+                        match trouble_began.and_then(|ago| now().checked_sub(ago)) {
+                            Some(began) => is_polling |= stop_for_failure(ranks, lookout, began),
+                            None => ranks.stop(signal.try_into().unwrap_or(Signal::SIGTERM), None),
+                        }
                     }
-                    Some(Order::Fence) => ranks.stop_within(FENCE_GRACE),
+                    Some(Order::Fence) => {
+                        ranks.stop(Signal::SIGTERM, None);
+                        ranks.kill_within(FENCE_GRACE);
+                    }
+                    Some(Order::KillWithin(grace)) => ranks.kill_within(grace),
                     Some(order) => self.serve(order),
                     None => {
                         connected = false;
@@ -138,9 +163,9 @@ impl Member {
                             self.serve(Order::Tell(Notice::NodeLost(self.membership.coordinator_name.clone())));
                         }
                         self.note_loss();
-                        match self.job_may_go_on() {
-                            true => ranks.stop_within(FENCE_GRACE),
-                            false => ranks.stop(Signal::SIGTERM, None),
+                        ranks.stop(Signal::SIGTERM, None);
+                        if self.job_may_go_on() || is_stuck {
+                            ranks.kill_within(FENCE_GRACE);
                         }
                     }
                 },
@@ -148,4 +173,15 @@ impl Member {
             }
         }
     }
+}
+
+/// Returns whether the signals now wait for the hooks' answers.
+fn stop_for_failure(ranks: &mut Ranks, lookout: &Lookout, began: Instant) -> bool {
+    if ranks.is_stopping() {
+        return false;
+    }
+    lookout.poll();
+    ranks.stop(Signal::SIGTERM, Some(began));
+    ranks.hold_signals(Some(now() + POLL_PATIENCE));
+    true
 }

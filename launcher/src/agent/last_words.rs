@@ -1,5 +1,8 @@
 //! Picks the lines that say why a rank failed.
 
+use rsrun_proto::job::Frame;
+
+use crate::lookout::errors::Exception;
 use crate::lookout::fault_dump::{self, FATAL_ERROR};
 
 const MAX_LINES: usize = 12;
@@ -7,23 +10,6 @@ const MAX_LINES: usize = 12;
 const MAX_MESSAGE_LINES: usize = 4;
 const MAX_LINE_CHARS: usize = 400;
 const TRACEBACK: &str = "Traceback (most recent call last)";
-
-/// How gloo, NCCL, PyTorch's store and our own library say that the other side has gone, or is late.
-const LOST_PEER: [&str; 13] = [
-    "Connection closed by peer",
-    "Connection reset by peer",
-    "Broken pipe",
-    "remote process exited",
-    "Connection was likely closed",
-    "closed its connection",
-    "connectFullMesh failed",
-    "Connect timeout",
-    "Timed out waiting",
-    "wait timeout after",
-    "Socket Timeout",
-    "collective operation timeout",
-    "s waiting for ",
-];
 
 #[derive(Debug, Default, PartialEq)]
 pub struct LastWords {
@@ -38,9 +24,21 @@ pub struct LastWords {
 /// with the warnings that were printed on the way out. `is_traceback` says that `tail` is known to be the last one.
 pub fn pick(tail: &[u8], is_traceback: bool) -> LastWords {
     let text = String::from_utf8_lossy(tail);
-    // Of a progress bar, only the last drawing counts.
-    let lines = text.lines().filter_map(|line| line.rsplit('\r').find(|frame| !frame.trim().is_empty()));
-    let lines: Vec<String> = lines.map(plain).filter(|line| !line.trim().is_empty() && !is_underlining(line)).collect();
+    let mut in_traceback = is_traceback;
+    let lines = text.lines().filter_map(|line| match in_traceback {
+        true => {
+            // The first line that is not indented names the exception.
+            let line = plain(line);
+            in_traceback = is_traceback || line.starts_with(' ');
+            Some(line)
+        }
+        // Of a progress bar, only the last drawing counts.
+        false => {
+            in_traceback = line.contains(TRACEBACK);
+            line.rsplit('\r').find(|frame| !frame.trim().is_empty()).map(plain)
+        }
+    });
+    let lines: Vec<String> = lines.filter(|line| !line.trim().is_empty() && !is_underlining(line)).collect();
     let from_crash = || text.rfind(FATAL_ERROR).and_then(|start| crash(&text[start..]));
     from_traceback(&lines, is_traceback).or_else(from_crash).unwrap_or_else(|| LastWords {
         is_whole: lines.len() <= MAX_LINES,
@@ -67,25 +65,31 @@ fn from_traceback(lines: &[String], is_traceback: bool) -> Option<LastWords> {
 fn crash(dump: &str) -> Option<LastWords> {
     let frames = fault_dump::crashed_stack(dump)?;
     let shown = frames[frames.len().saturating_sub(MAX_LINES - 1)..].iter();
-    let shown = shown.map(|frame| format!("  File \"{}\", line {}, in {}", frame.file, frame.line, frame.function));
-    let lines = shown.chain(dump.lines().next().map(String::from)).collect();
+    let lines = shown.map(frame_line).chain(dump.lines().next().map(String::from)).collect();
     Some(LastWords { lines, exception: None, is_whole: frames.len() < MAX_LINES })
 }
 
-/// Without colours, and without the "[rank3]: " that torch puts before each line.
+/// For an exception that the rank has not printed.
+pub fn of_exception(exception: &Exception) -> LastWords {
+    let frames = exception.stack.iter().map(frame_line);
+    let lines: Vec<String> =
+        [format!("{TRACEBACK}:")].into_iter().chain(frames).chain([exception.text.clone()]).collect();
+    pick(lines.join("\n").as_bytes(), true)
+}
+
+fn frame_line(frame: &Frame) -> String {
+    format!("  File \"{}\", line {}, in {}", frame.file, frame.line, frame.function)
+}
+
+/// Without colours or carriage returns, and without the "[rank3]: " that torch puts before each line.
 fn plain(line: &str) -> String {
-    let line = anstream::adapter::strip_str(line).to_string();
+    let line = anstream::adapter::strip_str(line).to_string().replace('\r', "\\r");
     let unlabelled = line.strip_prefix("[rank").and_then(|rest| rest.split_once("]: ")).map(|(_, rest)| rest);
     unlabelled.unwrap_or(&line).trim_end().chars().take(MAX_LINE_CHARS).collect()
 }
 
 fn is_underlining(line: &str) -> bool {
     line.starts_with(' ') && line.chars().all(|letter| " ^~".contains(letter))
-}
-
-pub fn blames_a_peer(words: &str) -> bool {
-    // Python's own system errors use some of the same words, but are about the program's files and sockets.
-    words.lines().any(|line| !line.contains("[Errno ") && LOST_PEER.iter().any(|phrase| line.contains(phrase)))
 }
 
 #[cfg(test)]
@@ -99,14 +103,6 @@ mod tests {
         let words = pick(tail.as_bytes(), false);
         assert_eq!(words.lines, ["Traceback (most recent call last):", "  File \"a.py\"", "OSError: x"]);
         assert_eq!(words.exception.unwrap(), "OSError: x");
-    }
-
-    #[test]
-    fn a_programs_own_lost_connections_and_timeouts_blame_no_peer() {
-        assert!(blames_a_peer("RuntimeError: [gloo/transport/tcp/pair.cc:525] Read error: Connection reset by peer"));
-        assert!(blames_a_peer("RuntimeError: rsrun: timed out after 1.5s waiting for rank 1 in call 3"));
-        assert!(!blames_a_peer("ConnectionResetError: [Errno 104] Connection reset by peer"));
-        assert!(!blames_a_peer("RuntimeError: DataLoader timed out after 5 seconds"));
     }
 
     #[test]

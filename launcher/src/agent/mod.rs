@@ -25,8 +25,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rsrun_proto::job::{Cause, Loss, Order, Report};
+use rsrun_proto::job::{Cause, Loss, Notice, Order, Report};
 use rsrun_server::probe;
+use rsrun_server::running_time::{now, sleep_until};
 
 use crate::cli::Options;
 use crate::lookout::Lookout;
@@ -188,7 +189,7 @@ impl Member {
                         && !self.membership.coordinates
                         && assignment.first_rank != 0
                         && !self.agent.place.started_together;
-                    leave_at = may_leave.then(|| Instant::now() + self.agent.options.exit_barrier_timeout());
+                    leave_at = may_leave.then(|| now() + self.agent.options.exit_barrier_timeout());
                 }
                 Order::Restarting(cause) => {
                     leave_at = None;
@@ -214,6 +215,7 @@ impl Member {
                     reports.upgrade()?.send(Report::Seen(number, sighting)).ok()
                 });
             }
+            Order::Poll => self.lookout.iter().for_each(Lookout::poll),
             Order::Charter { charter, survey } => {
                 self.membership.charter = charter;
                 survey.into_iter().for_each(|survey| self.report(Report::CharterKept { survey }));
@@ -226,6 +228,8 @@ impl Member {
             Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {
                 self.ask_the_time()
             }
+            // The verdict follows at once.
+            Order::Tell(notice @ Notice::AlsoFailed(_)) => self.agent.audience.say(&verdict::notice(&notice)),
             Order::Tell(notice) => say_in_background(self.agent.audience.clone(), verdict::notice(&notice)),
             // A stop has crossed our report that the ranks have ended.
             _ => {}
@@ -277,7 +281,7 @@ impl Member {
             let loss = self.membership.link.loss.get().copied().unwrap_or(Loss::Closed);
             self.membership.charter.note_loss(loss);
             let silence = if let Loss::CutOff(silence) = loss { silence } else { Duration::ZERO };
-            self.last_contact = Instant::now().checked_sub(silence);
+            self.last_contact = now().checked_sub(silence);
         }
     }
 
@@ -292,7 +296,7 @@ impl Member {
             None => self.note_loss(),
         }
         let cause = Cause::NodeLost { host: self.membership.coordinator_name.clone() };
-        let last_contact = self.last_contact.take().unwrap_or_else(Instant::now);
+        let last_contact = self.last_contact.take().unwrap_or_else(now);
         if self.interrupted || !self.job_may_go_on() {
             let ending = self.end(Some(cause.clone()), self.speaks_without_coordinator()).await;
             // Without restarts the job is over, and the head must stop the others. With them, this may be a mere spare.
@@ -327,13 +331,5 @@ impl Member {
     fn warn_of_unkillable(&self, pids: &[u32]) {
         let pids = hostlist::summarize_numbers(pids);
         self.say(&format!("processes {pids} on {} outlast SIGKILL, probably in uninterruptible I/O", self.host));
-    }
-}
-
-/// Never returns without a deadline.
-pub async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
-        None => std::future::pending().await,
     }
 }

@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use rsrun_proto::job::Exit;
+use rsrun_server::running_time::now;
 
+use crate::lookout::hooks::Leaving;
+use crate::process::tree::Process;
 use crate::process::{tree, user_signals};
 
-/// How long after its exit notice a rank still counts as exiting.
+/// How long after the last sign of it a rank still counts as leaving, and how long such a rank is spared.
 const EXIT_WINDOW: Duration = Duration::from_secs(5);
 /// How long what the ranks left behind may go on undisturbed: a `tee` has lines to write.
 const LINGER_AFTER_SUCCESS: Duration = Duration::from_secs(1);
@@ -26,13 +29,15 @@ struct Rank {
     pid: Option<Pid>,
     running: bool,
     exit: Option<Exit>,
-    exit_notice: Option<Instant>,
+    leaving: Option<Leaving>,
     told_to_stop: bool,
+    /// Since when it had been leaving when the stop began.
+    left_before_stop: Option<Instant>,
 }
 
 impl Rank {
     fn exiting_since(&self, now: Instant) -> Option<Instant> {
-        self.exit_notice.filter(|&notice| now - notice < EXIT_WINDOW)
+        self.leaving.filter(|leaving| now - leaving.last_seen < EXIT_WINDOW).map(|leaving| leaving.since)
     }
 }
 
@@ -46,13 +51,16 @@ pub struct Casualty {
 struct Stop {
     signal: Signal,
     trouble_began: Option<Instant>,
-    kill_at: Instant,
+    began: Instant,
 }
 
 pub struct Ranks {
     ranks: Vec<Rank>,
     grace: Duration,
     stop: Option<Stop>,
+    kill_at: Option<Instant>,
+    /// No rank is told to stop before this.
+    hold_until: Option<Instant>,
     all_ended: Option<Instant>,
     warned_leftovers: HashSet<Pid>,
     /// Processes that outlast the attempt.
@@ -74,6 +82,8 @@ impl Ranks {
             ranks: Vec::new(),
             grace,
             stop: None,
+            kill_at: None,
+            hold_until: None,
             all_ended: None,
             warned_leftovers: HashSet::new(),
             spared: Vec::new(),
@@ -84,21 +94,26 @@ impl Ranks {
     /// Adds the next rank: its process, or the exit code that stands for its failure to start.
     pub fn add(&mut self, started: Result<Pid, i32>) {
         if let Err(code) = started {
-            self.casualties.push(Casualty { index: self.ranks.len(), exit: Exit::Code(code), began: Instant::now() });
+            self.casualties.push(Casualty { index: self.ranks.len(), exit: Exit::Code(code), began: now() });
         }
         self.ranks.push(Rank {
             pid: started.ok(),
             running: started.is_ok(),
             exit: None,
-            exit_notice: None,
+            leaving: None,
+            left_before_stop: None,
             told_to_stop: false,
         });
     }
 
-    pub fn note_exit_notice(&mut self, index: usize) {
-        if let Some(rank) = self.ranks.get_mut(index) {
-            rank.exit_notice = Some(Instant::now());
-        }
+    /// Takes what is known of each rank.
+    pub fn note_leaving(&mut self, signs: Vec<Option<Leaving>>) {
+        self.ranks.iter_mut().zip(signs).for_each(|(rank, leaving)| rank.leaving = leaving);
+    }
+
+    /// When a rank that had to be stopped had begun to leave by itself.
+    pub fn left_before_stop(&self, index: usize) -> Option<Instant> {
+        self.ranks[index].left_before_stop
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -116,13 +131,19 @@ impl Ranks {
     /// Only the first call counts. A rank that was exiting before the trouble began is left to finish, because it
     /// may be the cause and a signal would hide its exit code.
     pub fn stop(&mut self, signal: Signal, trouble_began: Option<Instant>) {
-        self.stop.get_or_insert(Stop { signal, trouble_began, kill_at: Instant::now() + self.grace });
+        if self.stop.is_none() {
+            self.stop = Some(Stop { signal, trouble_began, began: now() });
+            self.kill_within(self.grace);
+        }
     }
 
     /// Also cuts short a grace period that has begun.
-    pub fn stop_within(&mut self, grace: Duration) {
-        self.stop(Signal::SIGTERM, None);
-        self.stop.iter_mut().for_each(|stop| stop.kill_at = stop.kill_at.min(Instant::now() + grace));
+    pub fn kill_within(&mut self, grace: Duration) {
+        self.kill_at = self.kill_at.into_iter().chain([now() + grace]).min();
+    }
+
+    pub fn hold_signals(&mut self, until: Option<Instant>) {
+        self.hold_until = until;
     }
 
     pub fn spare(&mut self, process: Option<Pid>) {
@@ -137,7 +158,8 @@ impl Ranks {
     }
 
     pub fn kill(&mut self) {
-        self.stop = Some(Stop { signal: Signal::SIGKILL, trouble_began: None, kill_at: Instant::now() });
+        self.stop = Some(Stop { signal: Signal::SIGKILL, trouble_began: None, began: now() });
+        self.kill_within(Duration::ZERO);
     }
 
     /// Returns the ranks that have ended.
@@ -147,7 +169,7 @@ impl Ranks {
             let Some(index) = self.ranks.iter().position(|rank| rank.running && rank.pid == Some(pid)) else {
                 continue;
             };
-            let (rank, now) = (&mut self.ranks[index], Instant::now());
+            let (rank, now) = (&mut self.ranks[index], now());
             (rank.running, rank.exit) = (false, Some(exit.clone()));
             ended.push((index, exit.clone()));
             if exit != Exit::Code(0) && !rank.told_to_stop {
@@ -159,9 +181,12 @@ impl Ranks {
 
     /// Sends the signals that are due.
     pub fn advance(&mut self) -> Progress {
-        let now = Instant::now();
+        let now = now();
+        if self.kill_at.is_some_and(|kill_at| now >= kill_at) {
+            self.stop(Signal::SIGTERM, Some(now));
+        }
         let next_signal = self.signal_ranks(now);
-        let kill_at = self.stop.as_ref().map(|stop| stop.kill_at);
+        let kill_at = self.kill_at;
         if self.ranks.iter().any(|rank| rank.running) && kill_at.is_none_or(|kill_at| now < kill_at) {
             return Progress::Waiting(next_signal.into_iter().chain(kill_at).min());
         }
@@ -196,22 +221,26 @@ impl Ranks {
     /// Returns when a rank that has been spared is due.
     fn signal_ranks(&mut self, now: Instant) -> Option<Instant> {
         let stop = self.stop.as_ref()?;
+        let may_wait = self.kill_at.is_some_and(|kill_at| now < kill_at);
+        if let Some(until) = self.hold_until.filter(|&until| may_wait && now < until) {
+            return Some(until);
+        }
         let mut next = Vec::new();
         for rank in self.ranks.iter_mut().filter(|rank| rank.running && !rank.told_to_stop) {
-            match rank.exiting_since(now) {
-                Some(since)
-                    if now < stop.kill_at && stop.trouble_began.is_some_and(|began| since < began + CLOCK_SLACK) =>
-                {
-                    next.push(since + EXIT_WINDOW);
-                }
-                _ => {
-                    rank.told_to_stop = true;
-                    // A stopped process acts on no other signal.
-                    for (group, signal) in
-                        rank.pid.into_iter().flat_map(|pid| [(pid, stop.signal), (pid, Signal::SIGCONT)])
-                    {
-                        let _ = killpg(group, signal);
-                    }
+            let Some(pid) = rank.pid else { continue };
+            let may_be_the_cause =
+                |leaving: &Leaving| stop.trouble_began.is_some_and(|began| leaving.since < began + CLOCK_SLACK);
+            let spared_until =
+                rank.leaving.filter(may_be_the_cause).map(|its| its.last_seen.min(stop.began) + EXIT_WINDOW);
+            if let Some(until) = spared_until.filter(|&until| may_wait && now < until) {
+                next.push(until);
+            // A large process closes its connections long before it can be reaped, and its death is not our doing.
+            } else if stop.trouble_began.is_none() || !Process::inspect(pid).is_some_and(|process| process.is_dying) {
+                rank.told_to_stop = true;
+                rank.left_before_stop = rank.exiting_since(stop.began).filter(|&since| since < stop.began);
+                // A stopped process acts on no other signal.
+                for signal in [stop.signal, Signal::SIGCONT] {
+                    let _ = killpg(pid, signal);
                 }
             }
         }

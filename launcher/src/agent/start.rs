@@ -20,14 +20,14 @@ use crate::output::pump;
 use crate::process::signals::Interruption;
 use crate::rank::environment::Environment;
 use crate::rank::preload::Preloader;
-use crate::rank::{self, command};
+use crate::rank::{self, command, script};
 use crate::verdict;
 
 impl Member {
     /// Returns whether the ranks are still wanted. From the first failure on, they start normally.
     pub(super) async fn preload(&mut self, assignment: &Assignment) -> bool {
         let modules = std::mem::take(&mut self.agent.options.preload);
-        if !modules.is_empty() {
+        if !modules.is_empty() && self.check_script(&self.command(assignment, 0).0).is_ok() {
             let started = Preloader::start(&self.command(assignment, 0).0, &modules, &self.equipment.bundle);
             self.preloader = started.map_err(|error| self.give_up_preloading(&error)).ok();
         }
@@ -52,6 +52,10 @@ impl Member {
             }
         }
         true
+    }
+
+    fn check_script(&self, command: &Command) -> Result<(), (i32, String)> {
+        script::check(command, &self.agent.options, &self.agent.vars)
     }
 
     fn give_up_preloading(&mut self, reason: &Error) {
@@ -103,6 +107,7 @@ impl Member {
             command.env(hooks::VARIABLE, lookout.instructions(index, &stderr));
 
             let cpus = self.equipment.node.slots[index as usize].cpus.clone();
+            let checked = self.check_script(&command);
             let fork = |preloader: &mut Preloader| {
                 preloader.fork(
                     &command,
@@ -114,11 +119,13 @@ impl Member {
             let forked = self
                 .preloader
                 .as_mut()
+                .filter(|_| checked.is_ok())
                 .map(fork)
                 .and_then(|outcome| outcome.map_err(|error| self.give_up_preloading(&error)).ok());
             let failure_to_start = describe_start_error(&command);
             command.stdin(stdin).stdout(stdout).stderr(stderr);
-            let started = forked.map_or_else(|| rank::spawn(command, cpus.as_ref()).map_err(failure_to_start), Ok);
+            let spawn = || rank::spawn(command, cpus.as_ref()).map_err(failure_to_start);
+            let started = checked.and_then(|()| forked.map_or_else(spawn, Ok));
             ranks.add(started.as_ref().copied().map_err(|(code, _)| *code));
             lookout.started(index as usize, started.as_ref().ok().copied());
             let start_error = started.err().map(|(_, message)| message);

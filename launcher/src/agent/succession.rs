@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rsrun_proto::job::{Offer, Past, Report, Search};
+use rsrun_server::running_time::{self, since};
 use rsrun_server::{Greeted, coordinate};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -21,18 +22,18 @@ impl Membership {
     /// `likeliest` is where the job was, or has moved. Returns whether it was found in time.
     pub async fn rejoin(&mut self, likeliest: Option<SocketAddr>, last_contact: Instant) -> bool {
         self.calls_to_seniors = JoinSet::new();
-        let search = Search::new(self.offer.identity, &self.charter, &self.rules, likeliest, last_contact.elapsed());
+        let search = Search::new(self.offer.identity, &self.charter, &self.rules, likeliest, since(last_contact));
         let others = search.seniors.iter().map(|address| (address.ip().to_string(), address.port()));
         let seniors: Vec<Place> = self.endpoint.iter().cloned().chain(others).collect();
         let mut calls = JoinSet::new();
         for senior in &seniors {
             calls.spawn(call_until_admitted(senior.clone(), self.credentials.clone(), PAUSE));
         }
-        let answer = timeout(search.patience, calls.join_next()).await;
-        let past = Some(Past { charter: self.charter.clone(), silence: last_contact.elapsed() });
+        let answer = running_time::timeout(search.patience, calls.join_next()).await;
+        let past = Some(Past { charter: self.charter.clone(), silence: since(last_contact) });
         let offer = Offer { past, ..self.offer.clone() };
         match answer {
-            Ok(Some(Ok(greeted))) => {
+            Some(Some(Ok(greeted))) => {
                 let port = greeted.connection.peer_address.port();
                 self.is_at_endpoint = self.endpoint.as_ref().is_some_and(|endpoint| endpoint.1 == port);
                 (self.coordinates, self.coordinator_name) = (false, greeted.peer.host);

@@ -14,12 +14,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::socket::UnixAddr;
 use rsrun_proto::job::{Call, Frame, Stage};
+use rsrun_server::running_time::{now, since};
 use rsrun_sys::descriptors::{self, Received};
 use rsrun_sys::random;
 use rsrun_sys::ring::Ring;
 use rsrun_sys::shared_memory::SharedMemory;
 use serde::Deserialize;
 
+use super::errors::{Exception, LibraryFailure};
 use super::pace::Pacer;
 use super::stack_dump::StackDump;
 use crate::recorder::{Inbox, Source, gloo};
@@ -29,6 +31,8 @@ pub const VARIABLE: &str = "RSRUN_AGENT";
 const MAX_MESSAGE_BYTES: usize = 256 << 10;
 /// A hook that has not answered for this long cannot get the GIL, or does not run.
 const SILENCE: Duration = Duration::from_millis(1500);
+/// How much older than the answer that shows it an exception is taken to be, at most.
+const LONGEST_GUESS: Duration = Duration::from_millis(500);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -41,6 +45,8 @@ pub struct State {
     pub is_waiting: bool,
     pub call: Option<Call>,
     pub collectives: Option<u64>,
+    /// The main thread is in a `finally`, `__exit__` or `except` because of this.
+    pub handling: Option<Exception>,
 }
 
 #[derive(Deserialize)]
@@ -51,9 +57,13 @@ enum News {
     ServedBy(String),
     /// Likewise. It comes with the memory.
     Ring,
+    /// Likewise.
+    Failed(LibraryFailure),
     GlooCalls(gloo::Calls),
     Exiting {
-        raised: Option<String>,
+        raised: Option<Exception>,
+        /// What ends it is what the last answer showed it handling.
+        was_seen: bool,
         state: State,
     },
 }
@@ -65,6 +75,13 @@ struct Message {
     news: serde_json::Value,
 }
 
+/// Signs that a rank is on its way out.
+#[derive(Clone, Copy)]
+pub struct Leaving {
+    pub since: Instant,
+    pub last_seen: Instant,
+}
+
 /// One Python process.
 pub struct Hook {
     pub pid: i32,
@@ -73,8 +90,13 @@ pub struct Hook {
     pub state: State,
     pub still_since: Instant,
     asked: Option<Instant>,
+    answered: Instant,
     pub is_exiting: bool,
-    pub raised: Option<String>,
+    pub raised: Option<Exception>,
+    /// As of the last answer.
+    pub handling: Option<Exception>,
+    /// When it began to exit, or raised what it is handling.
+    leaving_since: Option<Instant>,
     pub is_gone: bool,
 }
 
@@ -84,14 +106,38 @@ impl Hook {
     }
 
     pub fn is_silent(&self) -> bool {
-        self.owes_answer() && self.asked.is_some_and(|asked| asked.elapsed() >= SILENCE)
+        self.owes_answer() && self.asked.is_some_and(|asked| since(asked) >= SILENCE)
     }
 
     fn take(&mut self, state: State) {
         if state.moved {
-            self.still_since = Instant::now();
+            self.still_since = now();
         }
         self.state = state;
+    }
+
+    fn take_answer(&mut self, state: Option<State>) {
+        // A rank that waits answers at once, so this one has not been running.
+        if let Some(asked) = self.asked.take().filter(|&asked| since(asked) >= SILENCE) {
+            self.still_since = now().min(self.still_since + since(asked));
+        }
+        // After an exception, the place where that was raised says more.
+        if self.raised.is_some() {
+            return;
+        }
+        // The last answer must not stand for a lost one: its wait may be over, and would grow into a hang.
+        let Some(mut state) = state else {
+            return self.take(State { stage: self.state.stage, moved: true, ..State::default() });
+        };
+        let unseen = since(std::mem::replace(&mut self.answered, now()));
+        if !self.is_exiting {
+            self.handling = state.handling.take();
+            // It was raised between the last answer and this one.
+            let guess = now() - LONGEST_GUESS.min(unseen / 2);
+            let own = self.handling.as_ref().filter(|error| !error.kind().blames_peer());
+            self.leaving_since = own.map(|error| self.leaving_since.filter(|_| error.was_seen).unwrap_or(guess));
+        }
+        self.take(state);
     }
 }
 
@@ -104,6 +150,11 @@ pub struct Hooks {
     /// Which library serves each rank's NCCL calls, once it has made a communicator.
     pub libraries: Vec<Option<String>>,
     pub pacers: Vec<Pacer>,
+    pub leaving: Vec<Option<Leaving>>,
+    /// The first of each rank, and when it came.
+    pub library_failures: Vec<Option<(LibraryFailure, Instant)>>,
+    /// Set when a rank has an uncaught exception.
+    pub has_raised: bool,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
     buffer: Vec<u8>,
@@ -122,6 +173,9 @@ impl Hooks {
             by_rank,
             libraries: vec![None; ranks],
             pacers: vec![Pacer::default(); ranks],
+            leaving: vec![None; ranks],
+            library_failures: vec![None; ranks],
+            has_raised: false,
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
         })
@@ -146,30 +200,33 @@ impl Hooks {
         for hook in self.by_rank.iter_mut().flatten().filter(|hook| !hook.is_gone) {
             // Questions that a stopped process does not read would fill our socket's buffer.
             let outcome = match hook.asked {
-                None => self.socket.send_to_addr(b"?", &hook.address).map(|_| hook.asked = Some(Instant::now())),
+                None => self.socket.send_to_addr(b"?", &hook.address).map(|_| hook.asked = Some(now())),
                 Some(_) => UnixDatagram::unbound().and_then(|probe| probe.connect_addr(&hook.address)),
             };
             hook.is_gone = outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
         }
     }
 
-    /// Reads what has arrived, and returns the ranks that have begun to exit.
-    pub fn receive(&mut self) -> Vec<usize> {
-        let mut exiting = Vec::new();
+    /// Reads what has arrived.
+    pub fn receive(&mut self) {
         while let Ok(Received { bytes, sender, attachment }) = descriptors::receive(&self.socket, &mut self.buffer) {
-            let message = serde_json::from_slice(&self.buffer[..bytes]).ok();
-            exiting.extend(message.and_then(|message| self.note(message, sender, attachment)));
+            if let Ok(message) = serde_json::from_slice(&self.buffer[..bytes]) {
+                self.note(message, sender, attachment);
+            }
         }
-        exiting
     }
 
-    fn note(&mut self, message: Message, sender: Option<UnixAddr>, attachment: Option<OwnedFd>) -> Option<usize> {
+    fn note(&mut self, message: Message, sender: Option<UnixAddr>, attachment: Option<OwnedFd>) -> Option<()> {
         let index: usize = message.key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
         // A hook is not asked again until it has answered, so even an answer that cannot be read must count.
         let source = match serde_json::from_value(message.news).unwrap_or(News::Answer(None)) {
             _ if index >= self.by_rank.len() => return None,
             News::ServedBy(library) => {
                 self.libraries[index] = Some(library);
+                return None;
+            }
+            News::Failed(failure) => {
+                self.library_failures[index].get_or_insert((failure, now()));
                 return None;
             }
             News::Ring => {
@@ -183,11 +240,10 @@ impl Hooks {
                 return self.note_from_hook(index, message.pid, address, news);
             }
         };
-        let _ = self.recorder.as_ref()?.send(Some((index, source)));
-        None
+        self.recorder.as_ref()?.send(Some((index, source))).ok()
     }
 
-    fn note_from_hook(&mut self, index: usize, pid: i32, address: SocketAddr, news: News) -> Option<usize> {
+    fn note_from_hook(&mut self, index: usize, pid: i32, address: SocketAddr, news: News) -> Option<()> {
         let hooks = &mut self.by_rank[index];
         let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
         if !hooks.iter().any(is_sender) {
@@ -198,32 +254,31 @@ impl Hooks {
                 address: address.clone(),
                 dump: None,
                 state: State { stage: Stage::Started, ..State::default() },
-                still_since: Instant::now(),
+                still_since: now(),
                 asked: None,
+                answered: now(),
                 is_exiting: false,
                 raised: None,
+                handling: None,
+                leaving_since: None,
                 is_gone: false,
             });
         }
         let hook = hooks.iter_mut().find(|hook| is_sender(hook))?;
         match news {
             News::Hello(dump) => hook.dump = Some(dump),
-            News::Answer(state) => {
-                hook.asked = None;
-                // After an exception, the place where that was raised says more.
-                if hook.raised.is_none() {
-                    // The last answer must not stand for a lost one: its wait may be over, and would grow into a hang.
-                    hook.take(state.unwrap_or(State { stage: hook.state.stage, moved: true, ..State::default() }));
-                }
-            }
-            News::Exiting { raised, state } if !hook.is_exiting => {
+            News::Answer(state) => hook.take_answer(state),
+            News::Exiting { raised, was_seen, state } if !hook.is_exiting => {
                 hook.take(state);
+                hook.leaving_since = hook.leaving_since.filter(|_| was_seen).or(Some(now()));
+                self.has_raised |= raised.is_some();
                 (hook.is_exiting, hook.raised) = (true, raised);
-                return self.of(index).filter(|speaker| speaker.pid == pid).map(|_| index);
             }
             _ => {}
         }
-        None
+        let speaker = self.of(index).filter(|speaker| speaker.pid == pid)?;
+        self.leaving[index] = speaker.leaving_since.map(|since| Leaving { since, last_seen: now() });
+        Some(())
     }
 }
 

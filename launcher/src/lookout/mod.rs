@@ -1,6 +1,7 @@
 //! Keeps an eye on one attempt's ranks. It only observes: what a wait means is for the coordinator to say.
 
 mod activity;
+pub mod errors;
 pub mod fault_dump;
 pub mod hooks;
 mod out_of_memory;
@@ -17,15 +18,16 @@ use anyhow::Result;
 use nix::unistd::Pid;
 use rsrun_proto::job::{Condition, Exit, Frame, RankSighting, Sighting, Stage};
 use rsrun_server::SharedStore;
+use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::agent::last_words;
 use crate::recorder::Inbox;
 use activity::Families;
-use hooks::{Hook, Hooks};
+use errors::{Exception, LibraryFailure};
+use hooks::{Hook, Hooks, Leaving};
 use out_of_memory::KillCounter;
 use shim::ShimWatch;
 
@@ -45,8 +47,6 @@ pub struct Lookout {
 struct Shared {
     hooks: Hooks,
     ranks: Vec<Rank>,
-    /// Ranks whose exit notice has not been passed on.
-    exiting: Vec<usize>,
     kills: KillCounter,
     shim: ShimWatch,
     reported_wait: Option<Instant>,
@@ -64,8 +64,7 @@ impl Lookout {
         let hooks = Hooks::open(ranks, recorder)?;
         let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
         let (ranks, kills) = (vec![Rank::default(); ranks], KillCounter::open());
-        let shared =
-            Shared { hooks, ranks, exiting: Vec::new(), kills, shim: ShimWatch::default(), reported_wait: None };
+        let shared = Shared { hooks, ranks, kills, shim: ShimWatch::default(), reported_wait: None };
         Ok(Lookout { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
     }
 
@@ -92,14 +91,48 @@ impl Lookout {
         let _ = self.news.try_io(Interest::READABLE, || Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
     }
 
-    /// The ranks that have begun to exit since the last call.
-    pub fn take_exit_notices(&self) -> Vec<usize> {
-        std::mem::take(&mut self.lock().exiting)
+    /// Reads what the hooks have said.
+    pub fn catch_up(&self) {
+        drop(self.lock());
+    }
+
+    /// Asks the hooks out of turn.
+    pub fn poll(&self) {
+        self.lock().hooks.ask_all();
+    }
+
+    pub fn awaits_answers(&self) -> bool {
+        let shared = self.lock();
+        let mut hooks = (0..shared.ranks.len()).filter_map(|index| shared.hooks.of(index));
+        hooks.any(|hook| hook.owes_answer() && !hook.is_silent())
+    }
+
+    /// For each rank.
+    pub fn leaving(&self) -> Vec<Option<Leaving>> {
+        self.lock().hooks.leaving.clone()
+    }
+
+    /// Whether a rank has raised an uncaught exception since the last call.
+    pub fn take_has_raised(&self) -> bool {
+        std::mem::take(&mut self.lock().hooks.has_raised)
     }
 
     /// The rank's uncaught exception.
-    pub fn raised(&self, index: usize) -> Option<String> {
+    pub fn raised(&self, index: usize) -> Option<Exception> {
         self.lock().hooks.of(index)?.raised.clone()
+    }
+
+    /// The exception that the rank was last seen handling, and whether its interpreter has begun to end since.
+    pub fn handling(&self, index: usize) -> Option<(Exception, bool)> {
+        self.lock().hooks.of(index).and_then(|hook| Some((hook.handling.clone()?, hook.is_exiting)))
+    }
+
+    pub fn library_failure(&self, index: usize) -> Option<(LibraryFailure, Instant)> {
+        self.lock().hooks.library_failures[index].clone()
+    }
+
+    pub fn first_library_failure(&self) -> Option<(LibraryFailure, Instant)> {
+        self.lock().hooks.library_failures.iter().flatten().min_by_key(|(_, came)| *came).cloned()
     }
 
     pub fn ran_out_of_memory(&self, index: usize) -> bool {
@@ -116,16 +149,16 @@ impl Lookout {
             shared.hooks.pacers[index].sample(glimpse);
         }
         let in_hooks = (0..shared.ranks.len()).filter_map(|index| shared.waiting_hook(index));
-        let waits = in_hooks.map(|hook| hook.still_since.elapsed()).chain(self.store.longest_wait());
+        let waits = in_hooks.map(|hook| since(hook.still_since)).chain(self.store.longest_wait());
         let longest = waits.max().filter(|&longest| longest >= shortest);
         shared.hooks.ask_all();
-        let since = longest.map(|longest| Instant::now() - longest);
-        let is_news = match (shared.reported_wait, since) {
-            (Some(before), Some(since)) => (since - before).max(before - since) > SAME_WAIT,
-            (before, since) => before != since,
+        let began = longest.map(|longest| now() - longest);
+        let is_news = match (shared.reported_wait, began) {
+            (Some(before), Some(began)) => (began - before).max(before - began) > SAME_WAIT,
+            (before, began) => before != began,
         };
         is_news.then(|| {
-            shared.reported_wait = since;
+            shared.reported_wait = began;
             longest
         })
     }
@@ -139,16 +172,15 @@ impl Lookout {
 
     /// Takes at most a second.
     pub async fn look(&self) -> Sighting {
-        let start = Instant::now();
+        let start = now();
         self.lock().hooks.ask_all();
         let leaders: Vec<Option<Pid>> =
             self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
         let before = Families::sample(&leaders);
         sleep(CPU_SAMPLE).await;
         let families = Families::sample(&leaders);
-        let interval = start.elapsed();
-        let is_due = |index| self.lock().hooks.of(index).is_some_and(|hook| hook.owes_answer() && !hook.is_silent());
-        while (0..leaders.len()).any(is_due) && start.elapsed() < ANSWER_PATIENCE {
+        let interval = since(start);
+        while self.awaits_answers() && since(start) < ANSWER_PATIENCE {
             sleep(Duration::from_millis(20)).await;
         }
 
@@ -170,8 +202,8 @@ impl Lookout {
             {
                 dumps.spawn(async move { (index, dump.take(pid.as_raw()).await) });
             }
-            let raised = hook.and_then(|hook| hook.raised.clone());
-            let wait = |hook: &Hook| Some((hook.state.call.clone()?, hook.still_since.elapsed()));
+            let raised = hook.and_then(|hook| hook.raised.as_ref());
+            let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
             stacks.push(current.map(|hook| hook.state.stack.clone()).unwrap_or_default());
             ranks.push(RankSighting {
                 pid: hook_pid.or(leader).map(|pid| pid.as_raw() as u32),
@@ -183,8 +215,8 @@ impl Lookout {
                 wait: shared.waiting_hook(index).and_then(wait),
                 collectives: hook.and_then(|hook| hook.state.collectives),
                 stack: None,
-                blames_peer: raised.as_deref().is_some_and(last_words::blames_a_peer),
-                raised,
+                blames_peer: raised.is_some_and(|raised| raised.kind().blames_peer()),
+                raised: raised.map(|raised| raised.text.clone()),
                 library: shared.hooks.libraries[index].clone(),
                 sockets: table.of(&family, self.store_port),
                 paces: shared.hooks.pacers[index].paces(),
@@ -206,8 +238,7 @@ impl Lookout {
     /// Whoever looks must know all that the hooks have said by now.
     fn lock(&self) -> MutexGuard<'_, Shared> {
         let mut shared = self.shared.lock().unwrap();
-        let exiting = shared.hooks.receive();
-        shared.exiting.extend(exiting);
+        shared.hooks.receive();
         shared
     }
 }
@@ -218,8 +249,8 @@ impl Shared {
         let hook = self.hooks.of(index).filter(|hook| hook.state.call.is_some() && !hook.is_silent())?;
         let exit = &self.ranks[index].exit;
         let counts = match &hook.raised {
-            Some(raised) if exit.is_some() => last_words::blames_a_peer(raised) && *exit != Some(Exit::Code(0)),
-            Some(raised) => last_words::blames_a_peer(raised) && !hook.is_gone,
+            Some(raised) if exit.is_some() => raised.kind().blames_peer() && *exit != Some(Exit::Code(0)),
+            Some(raised) => raised.kind().blames_peer() && !hook.is_gone,
             None => exit.is_none() && !hook.is_gone && !hook.is_exiting,
         };
         counts.then_some(hook)

@@ -15,6 +15,10 @@ use rsrun_proto::job::Exit;
 /// How long SIGKILL may take. A process in uninterruptible I/O dies only when that ends.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
+const PF_EXITING: u64 = 0x4;
+const PF_DUMPCORE: u64 = 0x200;
+const PF_SIGNALED: u64 = 0x400;
+
 /// Locked for good by [`abandon`]. Whoever starts or reaps a rank takes it first, so that from then on no rank
 /// starts, and none is blamed for being killed.
 pub static ABANDONED: Mutex<()> = Mutex::new(());
@@ -29,6 +33,8 @@ pub struct Process {
     /// The letter that `ps` shows.
     pub state: char,
     pub cpu_ticks: u64,
+    /// The kernel is taking it down, or dumping its core.
+    pub is_dying: bool,
 }
 
 impl Process {
@@ -41,6 +47,8 @@ impl Process {
         Some(Process {
             state: fields.trim_start().chars().next()?,
             cpu_ticks: ticks(11)? + ticks(12)?,
+            // A main thread may exit and leave other threads running.
+            is_dying: ticks(6)? & (PF_DUMPCORE | PF_SIGNALED) != 0 || ticks(6)? & PF_EXITING != 0 && ticks(17)? == 1,
             pid,
             parent: field(1)?,
             group: field(2)?,

@@ -3,6 +3,7 @@
 pub mod command;
 pub mod environment;
 pub mod preload;
+pub mod script;
 pub mod slots;
 
 use std::io;

@@ -11,6 +11,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
 use rsrun_proto::job::Cause;
+use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::random;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::time::MissedTickBehavior;
@@ -18,7 +19,6 @@ use tokio::time::MissedTickBehavior;
 use super::connection::Connection;
 use super::frames::{Decoder, Line};
 use super::{Brief, Down, HEARTBEAT, Opening, Up, srun, ssh, stdin};
-use crate::agent::sleep_until;
 use crate::cli::Options;
 use crate::hostlist;
 use crate::output::screen::Screen;
@@ -55,7 +55,7 @@ pub async fn run(
     let reader = Reader {
         screen: screen.clone(),
         events,
-        last_heard: Arc::new(Mutex::new(Instant::now())),
+        last_heard: Arc::new(Mutex::new(now())),
         last_message: Arc::default(),
     };
     let mut head = Head {
@@ -115,7 +115,7 @@ pub async fn run(
 
     head.read_stdin();
     let (mut interrupted, mut heartbeat) = (None, tokio::time::interval(HEARTBEAT));
-    let mut latecomers_due = Some(Instant::now() + head.first_notice);
+    let mut latecomers_due = Some(now() + head.first_notice);
     let mut roll_calls = tokio::time::interval(ROLL_CALL_INTERVAL);
     roll_calls.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while head.open > 0 {
@@ -138,7 +138,7 @@ pub async fn run(
                 }
                 head.send(&Down::Signal(signal as i32));
                 let grace = if signal == Signal::SIGKILL { Duration::ZERO } else { options.shutdown_timeout() };
-                head.give_up_at = Some(Instant::now() + grace + STRAGGLER_PATIENCE);
+                head.give_up_at = Some(now() + grace + STRAGGLER_PATIENCE);
             }
             _ = roll_calls.tick(), if head.is_in_doubt() => head.call_the_roll(options.rdzv_conf.silence_limit),
             () = sleep_until(latecomers_due) => {
@@ -148,10 +148,10 @@ pub async fn run(
             () = sleep_until(head.stdin_overdue) => head.name_who_holds_up_stdin(),
             () = sleep_until(head.give_up_at) => {
                 // While output is still coming, or waits for the user's reader, leaving would lose it.
-                if head.reader.last_heard.try_lock().is_ok_and(|heard| heard.elapsed() >= STRAGGLER_PATIENCE) {
+                if head.reader.last_heard.try_lock().is_ok_and(|heard| since(*heard) >= STRAGGLER_PATIENCE) {
                     break;
                 }
-                head.give_up_at = Some(Instant::now() + STRAGGLER_PATIENCE / 4);
+                head.give_up_at = Some(now() + STRAGGLER_PATIENCE / 4);
             }
         }
     }
@@ -225,7 +225,7 @@ impl Head<'_> {
             }
             Event::From(_, Up::Listening(whereabouts)) => self.send(&Down::Coordinator(whereabouts)),
             Event::From(node, Up::StdinTaken) => {
-                self.stdin_overdue = Some(Instant::now() + self.first_notice);
+                self.stdin_overdue = Some(now() + self.first_notice);
                 self.settle_stdin(node);
             }
             Event::From(node, Up::Ended { ending, gave_up }) => {
@@ -295,7 +295,7 @@ impl Head<'_> {
         if ending.message.is_some() || ending.code == 0 {
             self.ending.get_or_insert(ending);
             if !gave_up {
-                self.give_up_at = Some(Instant::now() + STRAGGLER_PATIENCE);
+                self.give_up_at = Some(now() + STRAGGLER_PATIENCE);
             }
         }
     }
@@ -308,7 +308,7 @@ impl Head<'_> {
     fn call_the_roll(&mut self, silence_limit: Duration) {
         let patience = if self.ending.is_some() { STRAGGLER_PATIENCE } else { silence_limit };
         if ROLL_CALL_INTERVAL * self.unanswered_calls >= patience {
-            self.give_up_at = Some(Instant::now());
+            self.give_up_at = Some(now());
         }
         self.unanswered_calls += 1;
         self.send(&Down::RollCall);
@@ -359,7 +359,7 @@ impl Reader {
                     if shown.is_err() {
                         let _ = self.events.send(Event::ReaderLeft(source.stream));
                     }
-                    *last_heard = Instant::now();
+                    *last_heard = now();
                 }
                 Line::Message(_, Up::Closed(source)) => self.screen.close(source),
                 Line::Message(node, Up::Message(message)) => {

@@ -44,6 +44,7 @@ fn describe(failure: &Failure) -> Value {
         "signal": if let Exit::Signal(signal) = failure.exit { Some(signals::name(signal)) } else { None },
         "out_of_memory": failure.out_of_memory,
         "exception": failure.exception,
+        "library_message": failure.library_message,
         "last_words": failure.last_words,
         "logs": failure.log_directory,
     })

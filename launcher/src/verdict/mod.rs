@@ -5,20 +5,30 @@ pub mod file;
 
 use std::time::Duration;
 
-use rsrun_proto::job::{Absence, Assignment, Cause, Exit, Failure, Notice};
+use rsrun_proto::job::{Absence, Assignment, Cause, Exit, Failure, FailureKind, Notice};
 
 pub use self::ending::{Ending, exit_code};
 use crate::hostlist;
 use crate::process::signals;
 
-const MAX_OTHER_ERRORS: usize = 3;
+const MAX_LIBRARY_LINES: usize = 8;
 
 /// All that there is to say of the cause. `opening` comes before its headline.
 pub fn screen(opening: &str, cause: &Cause) -> String {
     let mut lines = vec![format!("{opening}{}", headline(cause))];
     match cause {
+        Cause::RankFailed { failure, others, .. } if failure.kind == FailureKind::CannotStart => {
+            lines.extend(others.iter().map(|other| format!("  {}", failed_otherwise(other))));
+            lines.extend(failure.last_words.iter().skip(1).map(|line| indented(line)));
+        }
         Cause::RankFailed { failure, others, wait, world_size } => {
             match wait {
+                None if let Some(message) = &failure.library_message => {
+                    let Failure { rank, host, ran_for, .. } = &**failure;
+                    lines.extend(message.lines().skip(1).take(MAX_LIBRARY_LINES).map(indented));
+                    lines.push(format!("  rank {rank} ({host}) reported this after {}.", duration(*ran_for)));
+                    lines.extend(failure.exception.iter().map(|exception| format!("  | {exception}")));
+                }
                 Some(wait) => {
                     if wait.blame.is_some() {
                         lines.push(format!("  {}", failed_first(failure)));
@@ -39,6 +49,9 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
                     lines.splice(..0, failure.withheld.iter().map(|traceback| traceback.trim_end().to_string()));
                     let words = failure.last_words.iter().filter(|_| failure.withheld.is_none());
                     lines.extend(words.map(|line| format!("  | {line}")));
+                    if failure.kind == FailureKind::Unfinished {
+                        lines.push("  It was still handling this exception, in finally, __exit__ or except.".into());
+                    }
                 }
             }
             lines.extend(fellows(failure, others, *world_size));
@@ -69,23 +82,24 @@ fn fellows(failure: &Failure, others: &[Failure], world_size: u32) -> Vec<String
     if same.len() > 1 {
         lines.push(format!("  {} ranks failed in this way: {}.", same.len(), hostlist::summarize_numbers(&same)));
     }
-    for other in others.iter().take(MAX_OTHER_ERRORS) {
-        let ranks = numbers(other);
-        let plural = if ranks.len() == 1 { "" } else { "s" };
-        lines.push(format!(
-            "  Then rank{plural} {} failed otherwise: {}",
-            hostlist::summarize_numbers(&ranks),
-            how(other)
-        ));
-    }
-    let named =
-        same.len() + others.iter().take(MAX_OTHER_ERRORS).map(|other| other.ranks.iter().count()).sum::<usize>();
+    lines.extend(others.iter().map(|other| format!("  {}", failed_otherwise(other))));
+    let named = same.len() + others.iter().map(|other| other.ranks.iter().count()).sum::<usize>();
     match (world_size as usize).saturating_sub(named) {
         0 => {}
         1 => lines.push("  The other rank has ended too.".into()),
         rest => lines.push(format!("  The other {rest} ranks have ended too.")),
     }
     lines
+}
+
+fn failed_otherwise(other: &Failure) -> String {
+    let ranks: Vec<u32> = other.ranks.iter().collect();
+    let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
+    match other.kind {
+        _ if other.library_message.is_some() => format!("Then {who} reported: {}", how(other)),
+        FailureKind::Unfinished => format!("Meanwhile {who} had raised {}", how(other)),
+        _ => format!("Then {who} failed otherwise: {}", how(other)),
+    }
 }
 
 fn is_hint(line: &str) -> bool {
@@ -109,6 +123,14 @@ pub fn notice(notice: &Notice) -> String {
         }
         Notice::WaitIsOver(waited) => format!("rsrun: that wait is over, after {}", duration(*waited)),
         Notice::NodeLost(host) => format!("rsrun: {host} is lost, so the other ranks are being stopped"),
+        Notice::AlsoFailed(failures) => {
+            let line = |failure: &Failure| {
+                let ranks = hostlist::summarize_numbers(&failure.ranks.iter().collect::<Vec<_>>());
+                let what = if failure.kind == FailureKind::Unfinished { "was handling" } else { "also failed:" };
+                format!("rsrun: rank {ranks} {what} {}", how(failure))
+            };
+            failures.iter().map(line).collect::<Vec<_>>().join("\n")
+        }
     }
 }
 
@@ -119,6 +141,8 @@ fn failed_first(failure: &Failure) -> String {
 
 fn how(failure: &Failure) -> String {
     match (&failure.exception, &failure.exit) {
+        _ if let Some(message) = &failure.library_message => message.lines().next().unwrap_or_default().into(),
+        _ if failure.kind == FailureKind::CannotStart => failure.last_words.first().cloned().unwrap_or_default(),
         _ if failure.out_of_memory => "killed by the kernel, which was out of memory".into(),
         (Some(exception), Exit::Code(_)) => exception.clone(),
         (Some(exception), Exit::Signal(signal)) => format!("{exception}, and then {}", signals::name(*signal)),
@@ -129,6 +153,10 @@ fn how(failure: &Failure) -> String {
 
 pub fn headline(cause: &Cause) -> String {
     match cause {
+        Cause::RankFailed { failure, .. } if failure.library_message.is_some() => how(failure),
+        Cause::RankFailed { failure, .. } if failure.kind == FailureKind::CannotStart => {
+            format!("on {}: {}", failure.host, how(failure))
+        }
         Cause::RankFailed { failure, wait, .. } => {
             wait.as_ref().and_then(|wait| wait.blame.clone()).unwrap_or_else(|| failed_first(failure))
         }

@@ -8,6 +8,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 
+use crate::running_time::{now, sleep_until};
 use crate::{Connection, Link, Secret, handshake};
 
 enum Event {
@@ -28,7 +29,7 @@ pub fn coordinate(
     let (own_orders, orders) = mpsc::unbounded_channel();
     let flushed = tokio::spawn(async move {
         let silence_limit = rules.silence_limit;
-        let mut coordinator = Coordinator::new(rules, own_offer, Instant::now());
+        let mut coordinator = Coordinator::new(rules, own_offer, now());
         let mut agents = HashMap::from([(HOST, own_orders)]);
         let (events, mut incoming) = mpsc::unbounded_channel();
         let (mut connections, mut newest) = (JoinSet::new(), HOST);
@@ -41,7 +42,7 @@ pub fn coordinate(
                     .get(&agent)
                     .inspect(|orders| _ = orders.send(Order::Clock(ClockReading { asked, started, time })));
             }
-            report => coordinator.report(agent, report, Instant::now()),
+            report => coordinator.report(agent, report, now()),
         };
         loop {
             for (agent, order) in coordinator.take_orders() {
@@ -60,10 +61,10 @@ pub fn coordinate(
                 },
                 Some(event) = incoming.recv() => match event {
                     Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
-                    Event::Stranger(conflict) => coordinator.stranger(conflict, Instant::now()),
+                    Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
                     Event::Disconnected(agent, loss) => {
                         agents.remove(&agent);
-                        coordinator.disconnected(agent, loss, Instant::now());
+                        coordinator.disconnected(agent, loss, now());
                     }
                 },
                 Some(stream) = arrivals.recv() => {
@@ -81,9 +82,7 @@ pub fn coordinate(
                     });
                 }
                 Some(_) = connections.join_next() => {}
-                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
-                    coordinator.advance(Instant::now());
-                }
+                () = sleep_until(deadline) => coordinator.advance(now()),
             }
         }
         drop((agents, arrivals));

@@ -10,6 +10,7 @@ mod gate;
 mod handshake;
 mod listener;
 pub mod probe;
+pub mod running_time;
 mod server;
 mod store;
 

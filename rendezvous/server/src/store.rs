@@ -14,6 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::gate::Entrance;
+use crate::running_time;
 
 #[derive(Clone, Default)]
 pub struct SharedStore(Arc<Mutex<State>>);
@@ -51,7 +52,8 @@ impl State {
     }
 
     fn group_waits(&self) -> impl Iterator<Item = (&Client, Option<Duration>)> {
-        let waited = |id, client: &Client| self.store.awaits_a_group(id).then(|| client.blocked_at.elapsed());
+        let waited =
+            |id, client: &Client| self.store.awaits_a_group(id).then(|| running_time::since(client.blocked_at));
         let clients = self.clients.iter().enumerate().filter_map(|(id, client)| Some((id, client.as_ref()?)));
         clients.map(move |(id, client)| (client, waited(id, client)))
     }
@@ -70,7 +72,7 @@ impl State {
                 self.clients[released].iter().for_each(|released| released.waker.wake_by_ref());
             }
             if self.store.is_blocked(*client) {
-                self.client(*client).blocked_at = Instant::now();
+                self.client(*client).blocked_at = running_time::now();
             }
         }
         Ok(())
@@ -101,7 +103,7 @@ impl SharedStore {
         {
             let clients = &mut self.0.lock().unwrap().clients;
             clients.resize_with(clients.len().max(client + 1), || None);
-            clients[client] = Some(Client { waker, address, blocked_at: Instant::now() });
+            clients[client] = Some(Client { waker, address, blocked_at: running_time::now() });
         }
         let mut conversation =
             Conversation { client, stream, decoder: Decoder::default(), replies: Replies::default() };

@@ -3,16 +3,20 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use super::failures::Evidence;
 use super::watch::{Finding, Watch};
 use super::{
-    AgentId, Assignment, Cause, Condition, Diagnosis, Exit, Failure, Failures, Notice, Order, RankSighting, Rules,
-    Seat, Sighting, Snapshot, Status,
+    AgentId, Assignment, Cause, Condition, Diagnosis, Exit, Failure, FailureKind, Failures, Notice, Order,
+    RankSighting, Rules, Seat, Sighting, Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
 /// An agent needs up to a second to look at its ranks.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
-const MAX_OTHER_FAILURES: usize = 8;
+/// A rank that is stuck in a call runs no signal handler, and nor do those that wait for it.
+const GRACE_WHEN_STUCK: Duration = Duration::from_millis(1500);
+/// So that an exception on all ranks costs one poll.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A question to all agents about their ranks.
 struct Inquiry {
@@ -40,6 +44,8 @@ pub(super) struct Attempt {
     /// When a rank began to fail for want of a peer. The others run on until they have been looked at.
     unexplained: Option<Instant>,
     explanation: Option<Diagnosis>,
+    polled: Option<Instant>,
+    is_stuck: bool,
     pub orders: Vec<(AgentId, Order)>,
     pub notices: Vec<Notice>,
 }
@@ -64,6 +70,8 @@ impl Attempt {
             askers: BTreeSet::new(),
             unexplained: None,
             explanation: None,
+            polled: None,
+            is_stuck: false,
             orders: Vec::new(),
             notices: Vec::new(),
         }
@@ -92,7 +100,9 @@ impl Attempt {
             Cause::Hung { diagnosis, .. } | Cause::RankFailed { wait: Some(diagnosis), .. } => {
                 diagnosis.culprit_host.clone()
             }
-            Cause::RankFailed { failure, .. } if !failure.blames_peer => {
+            Cause::RankFailed { failure, .. }
+                if !failure.kind.blames_peer() && failure.kind != FailureKind::Mismatch =>
+            {
                 let (_, seat) = self.seats.iter().rfind(|(_, seat)| seat.first_rank <= failure.rank)?;
                 let its_ranks = seat.first_rank..seat.first_rank + seat.ranks;
                 failure.ranks.iter().all(|rank| its_ranks.contains(&rank)).then(|| seat.host.clone())
@@ -131,9 +141,24 @@ impl Attempt {
         }
     }
 
-    pub fn failing(&mut self, ago: Duration, blames_peer: bool, now: Instant) {
+    pub fn raised(&mut self, now: Instant) {
+        if !self.stopping && self.polled.is_none_or(|polled| now - polled >= POLL_INTERVAL) {
+            self.polled = Some(now);
+            self.tell_the_unfinished(Order::Poll);
+        }
+    }
+
+    /// Ranks that were asked to save their work keep their grace, since their peers are meant to leave.
+    pub fn stuck(&mut self) {
+        let is_asked = matches!(self.cause, Some((Cause::Interrupted { .. } | Cause::NodeJoined { .. }, _)));
+        if !is_asked && !std::mem::replace(&mut self.is_stuck, true) {
+            self.tell_the_unfinished(Order::KillWithin(GRACE_WHEN_STUCK));
+        }
+    }
+
+    pub fn failing(&mut self, ago: Duration, kind: FailureKind, now: Instant) {
         let began = now.checked_sub(ago).unwrap_or(now);
-        if !blames_peer {
+        if !kind.blames_peer() {
             self.stop(SIGTERM, Some(ago));
         } else if !self.stopping && self.unexplained.is_none() {
             self.unexplained = Some(began);
@@ -146,7 +171,7 @@ impl Attempt {
             return;
         }
         if let Some(first) = failures.first() {
-            self.failing(first.ago, first.blames_peer, now);
+            self.failing(first.ago, first.kind, now);
         } else {
             self.waiting(agent, None, now);
         }
@@ -190,27 +215,26 @@ impl Attempt {
 
     /// Why the attempt has ended, unless it went well.
     pub fn outcome(&mut self, now: Instant) -> Option<Cause> {
-        let mut failures = std::mem::take(&mut self.failures).folded(now).into_iter();
-        let Some(failure) = failures.next() else { return self.cause.take().map(|(cause, _)| cause) };
-        if let Some((cause, began)) = self.cause.take()
-            && cause.uses_a_restart()
-            && (failure.blames_peer || now - began > failure.ago)
-        {
-            return Some(cause);
-        }
-        Some(Cause::RankFailed {
-            others: failures.filter(|other| !other.blames_peer).take(MAX_OTHER_FAILURES).collect(),
-            wait: self.explanation.take().or(self.watch.standing().cloned()).filter(|_| failure.blames_peer),
+        let evidence = Evidence {
+            failures: std::mem::take(&mut self.failures),
+            event: self.cause.take(),
+            wait: self.explanation.take().or(self.watch.standing().cloned()),
             world_size: self.seats.iter().map(|(_, seat)| seat.ranks).sum(),
-            failure: Box::new(failure),
-        })
+        };
+        let (cause, rest) = evidence.blame(now);
+        self.notices.extend((!rest.is_empty()).then_some(Notice::AlsoFailed(rest)));
+        cause
     }
 
     fn stop(&mut self, signal: i32, trouble_began: Option<Duration>) {
         self.unexplained = None;
         if !std::mem::replace(&mut self.stopping, true) {
-            self.orders.extend(self.unfinished.iter().map(|&agent| (agent, Order::Stop { signal, trouble_began })));
+            self.tell_the_unfinished(Order::Stop { signal, trouble_began });
         }
+    }
+
+    fn tell_the_unfinished(&mut self, order: Order) {
+        self.orders.extend(self.unfinished.iter().map(|&agent| (agent, order.clone())));
     }
 
     fn inquire(&mut self, now: Instant) {

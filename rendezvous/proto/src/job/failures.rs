@@ -1,9 +1,11 @@
-//! Folds equal failures, and tells the cause from its victims.
+//! Folds equal failures, and tells the cause from its victims. Blame is decided here and nowhere else.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::Failure;
+use super::{Cause, Diagnosis, Failure, FailureKind};
+
+const MAX_OTHER_FAILURES: usize = 8;
 
 struct Kind {
     first: Failure,
@@ -15,7 +17,61 @@ struct Kind {
 pub struct Failures(HashMap<String, Kind>);
 
 fn order(failure: &Failure, began: Instant) -> impl Ord + use<> {
-    (failure.was_stopped, failure.blames_peer, began, failure.rank)
+    // The library's own words name the peer.
+    (
+        failure.was_stopped,
+        doubt(failure.kind),
+        failure.kind.blames_peer() && failure.library_message.is_none(),
+        began,
+        failure.rank,
+    )
+}
+
+/// A failure is the cause only if there is none with less.
+fn doubt(kind: FailureKind) -> u8 {
+    match kind {
+        FailureKind::Own | FailureKind::CannotStart | FailureKind::Mismatch => 0,
+        FailureKind::Unfinished => 1,
+        FailureKind::LostPeer | FailureKind::AfterLostPeer => 2,
+    }
+}
+
+/// All that is known of how an attempt ended.
+pub(super) struct Evidence {
+    pub failures: Failures,
+    /// What else has stopped the ranks, and when.
+    pub event: Option<(Cause, Instant)>,
+    /// Whom ranks were waiting for.
+    pub wait: Option<Diagnosis>,
+    pub world_size: u32,
+}
+
+impl Evidence {
+    /// Returns the cause, unless the attempt went well, and the ranks' own errors that it does not hold.
+    pub fn blame(self, now: Instant) -> (Option<Cause>, Vec<Failure>) {
+        let mut failures = self.failures.folded(now);
+        let is_own_error = |failure: &Failure| failure.kind != FailureKind::LostPeer;
+        let outranks = |failure: &Failure, (event, began): &(Cause, Instant)| {
+            let is_certain = !failure.was_stopped && doubt(failure.kind) == 0;
+            is_certain && (!event.uses_a_restart() || failure.ago >= now - *began)
+        };
+        if !failures.first().is_some_and(|first| self.event.as_ref().is_none_or(|event| outranks(first, event))) {
+            failures.retain(is_own_error);
+            return (self.event.map(|(event, _)| event), failures);
+        }
+        let failure = failures.remove(0);
+        // One of the library's reports explains what became of the victims.
+        let mut is_explained = failure.library_message.is_some();
+        failures.retain(|other| {
+            is_own_error(other) || other.library_message.is_some() && !std::mem::replace(&mut is_explained, true)
+        });
+        let rest = failures.split_off(failures.len().min(MAX_OTHER_FAILURES));
+        let wait = self.wait.filter(|_| failure.kind.blames_peer() && failure.library_message.is_none());
+        (
+            Some(Cause::RankFailed { failure: Box::new(failure), others: failures, wait, world_size: self.world_size }),
+            rest,
+        )
+    }
 }
 
 impl Failures {
@@ -42,7 +98,7 @@ impl Failures {
 /// Errors that differ only in their numbers, such as a shard's or a port's, are the same error.
 fn signature(failure: &Failure) -> String {
     let without_numbers = |text: &String| text.replace(|letter: char| letter.is_ascii_digit(), "");
-    match &failure.exception {
+    match failure.library_message.as_ref().or(failure.exception.as_ref()) {
         Some(exception) => without_numbers(exception),
         None => format!("{:?} {}", failure.exit, failure.last_words.last().map(without_numbers).unwrap_or_default()),
     }

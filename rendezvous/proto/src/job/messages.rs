@@ -120,8 +120,12 @@ pub enum Report {
     /// A rank began to fail this long ago. Sent at once, so that the other nodes can stop.
     Failing {
         ago: Duration,
-        blames_peer: bool,
+        kind: FailureKind,
     },
+    /// The collective library has failed in a rank, which may never return from its call.
+    Stuck,
+    /// A rank has an uncaught exception, and will probably fail.
+    Raised,
     /// Answers [`Order::Start`], once the node has no process left. The likeliest cause is the first failure.
     Finished {
         failures: Vec<Failure>,
@@ -170,6 +174,10 @@ pub enum Order {
         signal: i32,
         trouble_began: Option<Duration>,
     },
+    /// Whatever grace the ranks have, they must be gone after this long.
+    KillWithin(Duration),
+    /// Ask the ranks now whether they are handling an exception, so that its age is known.
+    Poll,
     /// Say what the ranks are doing. The numbers are those of the attempt and of the question.
     Look((u32, u32)),
     /// Answers [`Report::Ask`].
@@ -206,6 +214,8 @@ pub enum Notice {
     },
     WaitIsOver(Duration),
     NodeLost(String),
+    /// Ranks' own errors for which the attempt's cause has no room.
+    AlsoFailed(Vec<Failure>),
 }
 
 /// One agent's place in one attempt.
@@ -254,6 +264,28 @@ pub enum Exit {
     Signal(i32),
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum FailureKind {
+    /// Its own exception, exit code or death.
+    Own,
+    /// Its program cannot be run.
+    CannotStart,
+    /// The collective library has seen ranks make different calls.
+    Mismatch,
+    /// It was stopped, or lost a peer, while it handled an exception of its own. It might have survived that.
+    Unfinished,
+    /// A peer has gone or is late.
+    LostPeer,
+    /// It raised an exception of its own while it handled the loss of a peer.
+    AfterLostPeer,
+}
+
+impl FailureKind {
+    pub fn blames_peer(self) -> bool {
+        matches!(self, FailureKind::LostPeer | FailureKind::AfterLostPeer)
+    }
+}
+
 /// A rank that ended badly.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
@@ -265,9 +297,10 @@ pub struct Failure {
     pub ran_for: Duration,
     /// How long before the report it began to end. An age, because nodes' clocks differ.
     pub ago: Duration,
-    /// Its last words blame a lost peer, so another failure is the likelier cause.
-    pub blames_peer: bool,
-    /// It had been told to stop, so it is not the cause either.
+    pub kind: FailureKind,
+    /// What the collective library has told the agent.
+    pub library_message: Option<String>,
+    /// It failed only after it had been told to stop, so it is not the cause.
     pub was_stopped: bool,
     /// The kernel has counted a kill for lack of memory at that time.
     pub out_of_memory: bool,

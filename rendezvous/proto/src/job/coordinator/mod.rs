@@ -13,8 +13,8 @@ use super::electorate::Electorate;
 use super::network::Survey;
 use super::roster::Roster;
 use super::{
-    Absence, AgentId, Assignment, Cause, Diagnosis, Identity, Loss, NodeRange, Notice, Offer, Order, Patience, Refusal,
-    Report, Snapshot, Status,
+    Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Identity, Loss, NodeRange, Notice, Offer, Order,
+    Patience, Refusal, Report, Snapshot, Status,
 };
 use revision::Revision;
 
@@ -181,8 +181,8 @@ impl Coordinator {
         if let Phase::Running(attempt) = &mut self.phase {
             attempt.advance(now);
             self.orders.append(&mut attempt.orders);
-            let notices = std::mem::take(&mut attempt.notices);
             let outcome = attempt.is_over().then(|| attempt.outcome(now));
+            let notices = std::mem::take(&mut attempt.notices);
             let at_fault = outcome.iter().flatten().find_map(|cause| attempt.host_at_fault(cause));
             at_fault.into_iter().for_each(|host| self.roster.strike(host));
             notices.into_iter().for_each(|notice| self.tell(notice));
@@ -202,7 +202,9 @@ impl Coordinator {
 
     fn report_on_ranks(&mut self, agent: AgentId, report: Report, now: Instant) {
         match (report, &mut self.phase) {
-            (Report::Failing { ago, blames_peer }, Phase::Running(attempt)) => attempt.failing(ago, blames_peer, now),
+            (Report::Failing { ago, kind }, Phase::Running(attempt)) => attempt.failing(ago, kind, now),
+            (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
+            (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
             (Report::Finished { failures }, Phase::Running(attempt)) => attempt.finished(agent, failures, now),
             (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
             (Report::Seen(number, sighting), Phase::Running(attempt)) => attempt.seen(agent, number, sighting),
@@ -221,7 +223,10 @@ impl Coordinator {
         if let Some(leaving) = self.leaving.remove(&HOST) {
             return self.end(Some(if cause.uses_a_restart() { cause } else { leaving }));
         }
-        if cause.uses_a_restart() && self.restarts >= self.rules.max_restarts {
+        // A program that has never started will not do so next time, unless a node that lacks it can be left out.
+        let is_hopeless = matches!(&cause, Cause::RankFailed { failure, .. } if failure.kind == FailureKind::CannotStart
+            && self.attempts == 1 && self.roster.len().saturating_sub(failure.ranks.iter().count() as u32) < self.rules.nodes.min);
+        if is_hopeless || cause.uses_a_restart() && self.restarts >= self.rules.max_restarts {
             return self.end(Some(cause));
         }
         for (agent, reason) in std::mem::take(&mut self.leaving) {

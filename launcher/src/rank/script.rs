@@ -1,0 +1,78 @@
+//! Notices that Python cannot run what the user has named, and says how to run it.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::path::Path;
+use std::process::Command;
+
+use crate::cli::Options;
+use crate::vars::Vars;
+
+const HEAD_BYTES: u64 = 4096;
+
+/// The exit code that a shell would give, and a message. `command` is a rank's.
+pub fn check(command: &Command, options: &Options, vars: &Vars) -> Result<(), (i32, String)> {
+    let is_script = options.run_path || !options.no_python && !options.module;
+    let options_of_python = command.get_args().len().saturating_sub(options.command.len());
+    let Some(script) = command.get_args().nth(options_of_python).map(Path::new) else {
+        return Ok(());
+    };
+    // A wrapper in Python's place may see other files, or take other programs.
+    let interpreter = Path::new(command.get_program());
+    let is_wrapped = !is_named_python(interpreter) || head(interpreter).is_ok_and(|text| text.starts_with("#!"));
+    let name = script.display().to_string();
+    if !is_script || is_wrapped || name.starts_with('-') {
+        return Ok(());
+    }
+    let no_python = format!("hint: to run a program that is not Python, give --no-python before {name}");
+    let no_interpreter = format!("hint: leave out {name}: rsrun starts Python itself, and PYTHON_EXEC says which");
+    let is_on_path =
+        || std::env::split_paths(vars.raw("PATH").unwrap_or_default()).any(|path| path.join(script).is_file());
+    match head(script) {
+        Ok(text) if is_other_program(script, &text) => {
+            let hint = if is_named_python(script) { no_interpreter } else { no_python };
+            Err((126, format!("cannot run {name}: it is not a Python script\n{hint}")))
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound && !is_in_archive(script) => {
+            let hint = match script.extension().is_some_and(|extension| extension == "py") || name.contains('/') {
+                false if is_named_python(script) => no_interpreter,
+                false if is_on_path() => no_python,
+                false => format!("hint: to run a module, give -m before {name}"),
+                true => {
+                    format!("hint: the working directory is {}", std::env::current_dir().unwrap_or_default().display())
+                }
+            };
+            Err((127, format!("cannot run {name}: there is no such file\n{hint}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Empty for a directory or a pipe, which must not be read here.
+fn head(path: &Path) -> std::io::Result<String> {
+    let mut bytes = Vec::new();
+    if path.metadata()?.is_file() {
+        File::open(path)?.take(HEAD_BYTES).read_to_end(&mut bytes)?;
+    }
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+fn is_named_python(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.strip_prefix("python").is_some_and(|version| version.chars().all(|letter| "0123456789.t".contains(letter)))
+}
+
+fn is_in_archive(script: &Path) -> bool {
+    script.ancestors().any(Path::is_file)
+}
+
+fn is_other_program(script: &Path, head: &str) -> bool {
+    let shebang = head.lines().next().and_then(|line| line.strip_prefix("#!"));
+    let is_shell = |word: &str| matches!(word.rsplit('/').next(), Some("sh" | "bash" | "dash" | "zsh" | "ksh"));
+    let extension = script.extension().unwrap_or_default();
+    let is_for_a_shell = shebang.map_or(extension == "sh", |line| line.split_whitespace().any(is_shell));
+    // Scripts that pip installs under a long path are both: their shell part is a Python string.
+    let is_both =
+        head.lines().any(|line| line.starts_with(['"', '\'']) && (line.contains("exec") || line.contains(':')));
+    head.starts_with("\x7fELF") || is_for_a_shell && extension != "py" && !is_both
+}
