@@ -11,7 +11,12 @@ from pathlib import Path
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
 # The driver compiles a whole module when it is loaded, so what few jobs need has one of its own.
-MODULES = {"collectives": ["small", "large", "step", "exchange"], "plan": ["plan"], "marks": ["marks"]}
+MODULES = {
+    "collectives": ["small", "large", "step", "exchange"],
+    "plan": ["plan"],
+    "marks": ["marks"],
+    "tune": ["tune"],
+}
 OPTIONS = [
     "--gpu-architecture=compute_70",
     "--std=c++17",

@@ -13,6 +13,7 @@ fn main() {
     let bundle_id = hash_sources(workspace, &["comm", "kernels", "Cargo.toml", "Cargo.lock"], "");
     let build_id = hash_sources(workspace, &["launcher", "rendezvous", "configs/profiles"], &bundle_id);
     println!("cargo::rustc-env=RSRUN_BUILD_ID={build_id}");
+    println!("cargo::rustc-env=RSRUN_LIBRARY_ID={bundle_id}");
 
     let target = env::var("TARGET").unwrap();
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());

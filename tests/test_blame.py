@@ -15,9 +15,9 @@ rank = int(os.environ["RANK"])
 def reach(name): open(name, "w").close()
 def await_(*names):
     while not all(map(os.path.exists, names)): time.sleep(0.005)
-def library_fails(cause, message):
+def library_fails(cause, message, **more):
     address, key = os.environ["RSRUN_AGENT"].split()[:2]
-    news = {"key": key, "pid": os.getpid(), "news": {"Failed": {"cause": cause, "message": message}}}
+    news = {"key": key, "pid": os.getpid(), "news": {"Failed": {"cause": cause, "message": message, **more}}}
     socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(json.dumps(news).encode(), "\\0" + address)
 def stick():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -155,6 +155,12 @@ stick()
     assert time.monotonic() - told < 10
     assert verdict.splitlines()[:2] == [f"error: {message}", "hint: a second line"] and len(verdict.splitlines()) <= 5
     assert {json.loads(path.read_text())["headline"] for path in tmp_path.glob("logs/*/verdict.json")} == {message}
+
+
+def test_a_failure_that_the_program_may_handle_counts_only_if_the_rank_dies(job):
+    failing = f'library_fails("Mismatch", "{MISMATCH}", may_be_handled=True); time.sleep(0.3)'
+    assert "error" not in rsrun(job(failing)).stderr
+    assert screen_of(rsrun(job(f"{failing}; os.abort()"), code=1).stderr).startswith(f"error: {MISMATCH}")
 
 
 def test_the_librarys_failure_uses_a_restart(job):

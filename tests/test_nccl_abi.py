@@ -1,6 +1,9 @@
 """NCCL's ABI on host memory, through the entry points that PyTorch calls. Ranks are threads."""
 
+import contextlib
 import json
+import os
+import resource
 import socket
 import struct
 import threading
@@ -175,6 +178,38 @@ def test_bad_arguments_are_errors_that_leave_the_communicator_usable(nccl):
             call()
     nccl.AllReduce(data, data, one, F32, SUM, comm, None)
     nccl.CommDestroy(comm)
+
+
+def test_a_bad_call_fails_its_whole_group(nccl):
+    (comm,), source, result, one = nccl.communicators(1), torch.ones(1), torch.zeros(1), c_size_t(1)
+    for bad, named in [((one, 99, 0), "data type 99"), ((one, F32, 1), "root 1")]:
+        nccl.GroupStart()
+        nccl.AllReduce(source, result, one, F32, SUM, comm, None)
+        for call in lambda bad=bad: nccl.Bcast(source, *bad, comm, None), nccl.GroupEnd:
+            with pytest.raises(RuntimeError, match=named):
+                call()
+        assert result.item() == 0
+    nccl.AllReduce(source, result, one, F32, SUM, comm, None)
+    assert result.item() == 1
+
+
+def test_calls_that_only_move_bytes_need_only_equal_sizes(nccl):
+    def work(rank, comm):
+        own, gathered = torch.full((4,), rank + 1.0), torch.zeros(8)
+        amount = (c_size_t(16), TYPES.index(torch.uint8)) if rank else (c_size_t(4), F32)
+        nccl.AllGather(own, gathered, *amount, comm, None)
+        nccl.Bcast(own, *amount, 1, comm, None)
+        return [*gathered.tolist(), *own.tolist()]
+
+    assert nccl.on_ranks(2, work) == [[1] * 4 + [2] * 8] * 2
+
+
+def test_a_low_soft_limit_on_descriptors_does_not_limit_communicators(nccl):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 20, hard))
+    with contextlib.ExitStack() as stack:
+        groups = [stack.enter_context(Ranks(nccl, nccl.communicators(4))) for _ in range(5)]
+        assert all(group.gathered([1, 2, 3, 4]) == [[1, 2, 3, 4]] * 4 for group in groups)
 
 
 def test_strangers_at_the_meeting_point_harm_nothing(nccl):

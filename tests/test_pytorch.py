@@ -52,9 +52,13 @@ sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
 def test_which_library_torchs_nccl_calls_reach(version, comm, ours):
     source = """
 assert not {"LD_PRELOAD", "LD_AUDIT"} & set(os.environ)
+# As DeepEP checks when it is imported.
+mapped = {line.split()[-1] for line in open("/proc/self/maps") if "libnccl" in line}
+assert len(mapped) == 1 and "/nvidia/nccl/" in mapped.pop() or os.environ["RSRUN_COMM"] == "bundled" and not mapped
 print(torch.cuda.nccl.unique_id().startswith(b'{"secret"'))
 """
-    assert python(version, source, f"--comm={comm}", env={"NCCL_SOCKET_IFNAME": "lo"}).stdout == f"{ours}\n"
+    env = {"NCCL_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    assert python(version, source, f"--comm={comm}", env=env).stdout == f"{ours}\n"
 
 
 def test_the_start_up_hook_changes_nothing_that_a_program_sees(tmp_path):

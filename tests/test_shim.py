@@ -10,8 +10,8 @@ from harness import PROGRAMS, RSRUN, finish, rsrun, run, shell, started, wait_un
 from trace_files import read_trace
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-# Two nodes with two ranks each, which `--comm auto` leaves to NVIDIA's library.
-LARGE_JOB = ["env", "GROUP_WORLD_SIZE=2", "WORLD_SIZE=4"]
+# With this, `--comm auto` leaves all to NVIDIA's library even without a GPU. The fake connects to nothing.
+FORWARDED = ["env", "NCCL_COMM_ID=127.0.0.1:1"]
 
 
 @pytest.fixture(scope="module")
@@ -33,34 +33,24 @@ def built(tmp_path_factory):
     return directory
 
 
-@pytest.mark.parametrize("flags", [[], ["--comm=bundled", "--", *LARGE_JOB]])
+@pytest.mark.parametrize("flags", [[], ["--comm=bundled", "--", *FORWARDED]])
 def test_a_native_program_gets_our_library(built, flags):
     result = rsrun("--no-python", *flags, built / "client", env=NO_GPU)
-    assert result.stdout == "1 ranks, sum 3, error 4: rsrun: there is no data type 99\n"
+    assert "all-reduce" not in result.stdout
+    assert result.stdout.splitlines()[-1] == "1 ranks, sum 3, error 4: rsrun: there is no data type 99"
 
 
-def test_auto_forwards_a_job_that_nvidias_library_must_serve_better(built):
-    forwarded = rsrun("--no-python", *LARGE_JOB, built / "client", env=NO_GPU).stdout
+def test_forwarded_calls_reach_nvidias_library_as_they_would_without_rsrun(built):
+    forwarded = rsrun("--no-python", *FORWARDED, built / "client", env=NO_GPU).stdout
     assert "all-reduce" in forwarded
     assert forwarded.replace("rsrun: NCCL 2.99.1: ", "") == run(built / "client").stdout
 
 
 def test_a_forwarded_call_is_traced_whole(built, tmp_path):
-    rsrun("--trace", tmp_path, "--no-python", *LARGE_JOB, built / "client", env=NO_GPU)
+    rsrun("--trace", tmp_path, "--no-python", *FORWARDED, built / "client", env=NO_GPU)
     (rank,) = read_trace(tmp_path)
     (call,) = rank.having(kind="ended")
     assert call[1:8] == (1, 3, "ended", "all_reduce", "forwarded", 4, 20) and call.communicator != 0
-
-
-def test_auto_keeps_a_job_that_was_tuned_and_reports_a_bad_table(built, tmp_path):
-    table, job = tmp_path / "tuning.json", ["--no-python", *LARGE_JOB, built / "client"]
-    table.write_text(json.dumps({"version": 1, "setups": [{"gpu": "X", "nodes": 2, "ranks": 4, "collectives": {}}]}))
-    assert rsrun(*job, env={**NO_GPU, "RSRUN_TUNING": table}).stdout.startswith("1 ranks")
-    table.write_text('{"version": 2}')
-    result = rsrun(*job, env={**NO_GPU, "RSRUN_TUNING": table})
-    assert "4 ranks" in result.stdout
-    assert f"ignoring the tuning table {table}: its format is version 2" in result.stderr
-    assert "its format is version 2" in rsrun("tune", env={"RSRUN_TUNING": table}, code=1).stderr
 
 
 def test_tune_names_what_it_lacks(tmp_path):
@@ -119,7 +109,7 @@ def test_the_agent_says_what_defeated_the_shim(built):
 
 
 def test_status_shows_the_library_that_a_native_rank_has_checked_in_with(built, tmp_path):
-    script = f"{' '.join(LARGE_JOB)} {built}/client; touch {tmp_path}/ran; exec sleep 100"
+    script = f"{' '.join(FORWARDED)} {built}/client; touch {tmp_path}/ran; exec sleep 100"
     with started(RSRUN, *shell(script), env=NO_GPU) as job:
         wait_until((tmp_path / "ran").exists, "the program has run")
         (rank,) = json.loads(rsrun("status", job.pid, "--json").stdout)["ranks"]

@@ -161,6 +161,14 @@ struct Barrier {
     return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); }, waiting);
   }
 
+  // After an abort, a peer that has begun may still be writing to this rank's buffers. It arrives soon, or is dead.
+  __device__ void wait_despite_abort() const {
+    constexpr long long MOST_CYCLES = 1ll << 31;
+    if (wait()) return;
+    const long long began = clock64();
+    while (acquire(flag(c.rank, lane())) < passed && clock64() - began < MOST_CYCLES) {}
+  }
+
   // Shows only that the peers' blocks are running, and so needs no release.
   __device__ void greet() {
     passed++;
@@ -253,7 +261,7 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
   // The buffers are the program's again once no peer reads or writes them.
   if (direct) {
     barrier.arrive();
-    barrier.wait();
+    barrier.wait_despite_abort();
   }
   if (threadIdx.x == 0) c.watch.state->barriers[blockIdx.x] = barrier.passed;
   if (times) stopwatch.write(c.watch.trace, c.reduces(), true);

@@ -47,7 +47,7 @@ struct Status {
 // In the rank's own device memory, and all zeros at first. Whatever changes from call to call is here and not in a
 // kernel's parameter, so that a captured graph can be replayed.
 struct State {
-  u32 dead;  // a wait was aborted, so no later kernel may tell a peer anything
+  u32 dead;  // after an abort, no later kernel may touch a buffer or tell a peer anything; the host sets it too
   u32 started, finished, gate;
   u32 calls[MAX_BLOCKS];
   u64 barriers[MAX_BLOCKS];

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 pub static COLLECTIVES_PTX: &str = concat!(include_str!("../ptx/collectives.ptx"), "\0");
 pub static PLAN_PTX: &str = concat!(include_str!("../ptx/plan.ptx"), "\0");
 pub static MARKS_PTX: &str = concat!(include_str!("../ptx/marks.ptx"), "\0");
+pub static TUNE_PTX: &str = concat!(include_str!("../ptx/tune.ptx"), "\0");
 
 pub const MAX_RANKS: usize = 32;
 pub const MAX_BLOCKS: usize = 64;

@@ -17,12 +17,13 @@ macro_rules! python_file {
 }
 
 static LIBRARY: &[u8] = include_bytes!(env!("RSRUN_LIBRARY"));
-/// Holds the library under NCCL's name. That is a copy, so that the CPU backend's is never taken for NCCL.
+/// Holds the library under NCCL's name. That is a copy, so that the CPU backend's is never taken for NCCL. The name is
+/// only a link, because programs such as DeepEP refuse to run if `/proc/self/maps` shows a second `libnccl`.
 pub const SHIM_DIRECTORY: &str = "_rsrun/nccl";
 
 static FILES: &[(&str, &[u8])] = &[
     ("_rsrun/librsrun.so", LIBRARY),
-    ("_rsrun/nccl/libnccl.so.2", LIBRARY),
+    ("_rsrun/nccl/librsrun.so", LIBRARY),
     python_file!("preloader.py"),
     python_file!("sitecustomize.py"),
     python_file!("_rsrun/__init__.py"),
@@ -100,5 +101,8 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
             refused.file.persist(&path)?;
         }
     }
+    let link = directory.join(SHIM_DIRECTORY).join("libnccl.so.2");
+    std::os::unix::fs::symlink("librsrun.so", &link)
+        .or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
     Ok(directory)
 }

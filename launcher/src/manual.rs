@@ -33,11 +33,17 @@ const RANKS_VARIABLES: &[(&str, &str)] = &[
     ("ROLE_NAME, ROLE_RANK, ROLE_WORLD_SIZE", "The rank's place among those of its `--role`"),
     ("MASTER_ADDR, MASTER_PORT", "The store"),
     ("TORCHELASTIC_*, TORCH_NCCL_ASYNC_ERROR_HANDLING, OMP_NUM_THREADS", "As under torchrun"),
-    ("GLOO_SOCKET_IFNAME, NCCL_SOCKET_IFNAME, TP_SOCKET_IFNAME", "The chosen network, unless you have set them"),
+    (
+        "GLOO_SOCKET_IFNAME, NCCL_SOCKET_IFNAME, TP_SOCKET_IFNAME",
+        "The chosen network, unless you have set them. On one node, NCCL chooses for itself",
+    ),
     ("PYTHONPATH, LD_LIBRARY_PATH", "Yours, after the directories of the start-up hook and the library"),
     ("RSRUN_ADDRESS", "The node's address on the chosen network, where the library listens"),
     ("RSRUN_AGENT", "How the start-up hook and the library reach the rank's agent"),
-    ("RSRUN_ALGO, RSRUN_COMM, RSRUN_TRACE", "`--algo`, `--comm` and `--trace`, for the library"),
+    (
+        "RSRUN_ALGO, RSRUN_COMM, RSRUN_SHARE_GPUS, RSRUN_TRACE",
+        "`--algo`, `--comm`, `--share-gpus` and `--trace`, for the library",
+    ),
     ("RSRUN_MASTER_ADDR, RSRUN_MASTER_PORT", "Where the store is, in case the program overwrites the originals"),
 ];
 

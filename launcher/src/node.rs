@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use rsrun_comm::nccl_settings;
 use rsrun_proto::job::network::{Attachment, Interface};
 use rsrun_sys::Sysfs;
 use rsrun_sys::interfaces::{self, Address};
@@ -12,7 +13,6 @@ use crate::network::{self, InterfaceChoice};
 use crate::profile::{self, Profile};
 use crate::rank::environment::Setting;
 use crate::rank::slots::{self, Slot};
-use crate::text_file;
 use crate::topology::Place;
 use crate::vars::Vars;
 
@@ -94,11 +94,9 @@ pub fn nccl_conf(vars: &Vars) -> Vec<Setting> {
         .text("NCCL_CONF_FILE")
         .map(PathBuf::from)
         .or(vars.text("HOME").map(|home| Path::new(home).join(".nccl.conf")));
-    let mut settings = Vec::new();
-    for path in own.into_iter().chain(["/etc/nccl.conf".into()]) {
-        let text = text_file::read_leniently(&path);
-        let pairs = text.lines().filter_map(|line| line.split_once('=')).filter(|(name, _)| name.starts_with("NCCL_"));
-        settings.extend(pairs.map(|(name, value)| Setting::new(name, value, &path.display().to_string())));
-    }
-    settings
+    let of_file = |path: PathBuf| {
+        let source = path.display().to_string();
+        nccl_settings::read_file(&path).into_iter().map(move |(name, value)| Setting::new(&name, value, &source))
+    };
+    own.into_iter().chain([nccl_settings::SYSTEM_FILE.into()]).flat_map(of_file).collect()
 }

@@ -1,4 +1,6 @@
+import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,17 @@ def pytest_runtest_makereport():
     if report.skipped:
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def mps():
+    """The variables with which processes run on the GPU at the same time. No test shares its server with another."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        env = {"CUDA_MPS_PIPE_DIRECTORY": directory, "CUDA_MPS_LOG_DIRECTORY": directory}
+        subprocess.run(["nvidia-cuda-mps-control", "-d"], env=os.environ | env, check=True)
+        # Without these, the blocks of NCCL's ranks do not fit on the GPU together.
+        yield env | {"NCCL_CGA_CLUSTER_SIZE": 0, "NCCL_MAX_CTAS": 16}
+        subprocess.run(["nvidia-cuda-mps-control"], input=b"quit -t 5\n", env=os.environ | env, check=True, timeout=60)
 
 
 @pytest.fixture(scope="session")

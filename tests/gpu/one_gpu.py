@@ -14,11 +14,17 @@ RECENT_NCCL = {"RSRUN_NCCL_LIBRARY": NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": 1}
 # What ranks with a GPU each do. On one GPU it is right too, but slow.
 SPINNING = {"RSRUN_GPU_WAIT": "kernel"}
 THREAD_PATHS = {"direct": {}, "staged": {"RSRUN_GPU_DIRECT": 0}, "stream_waits": {"RSRUN_GPU_WAIT": "stream"}}
-os.environ["PYTHON_EXEC"] = sys.executable
+os.environ.update(PYTHON_EXEC=sys.executable, NCCL_SOCKET_IFNAME="lo", RSRUN_TUNING="/nonexistent")
 
 
 def on_one_gpu(ranks, *program, **options):
     return rsrun("--share-gpus", "--nproc-per-node", ranks, *program, **options)
+
+
+def as_if_own_gpus(ranks, *program, env, **options):
+    """rsrun is not told that the ranks share a GPU."""
+    command = ["--no-python", "env", "LOCAL_RANK=0", sys.executable, *program]
+    return rsrun("--nproc-per-node", ranks, *command, env=RECENT_NCCL | env, **options)
 
 
 def as_threads(cases, *flags, env):

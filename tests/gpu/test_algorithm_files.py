@@ -55,5 +55,5 @@ def test_pytorch_alone_and_coalesced(env):
 
 
 def test_it_is_said_that_nvidias_library_uses_no_file():
-    result = on_one_gpu(3, "--algo", EXAMPLES, CASES, "small_and_large", env={**RECENT_NCCL, "RANKS_PER_NODE": 2})
+    result = on_one_gpu(3, "--algo", EXAMPLES, CASES, "small_and_large", env={**RECENT_NCCL, "NCCL_ALGO": "Ring"})
     assert result.stderr.count("calls that go to NVIDIA's library use no algorithm file") == 1

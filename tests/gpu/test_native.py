@@ -11,13 +11,15 @@ from one_gpu import NCCL, RECENT_NCCL, SPINNING, library_path
 BUILD = Path(os.environ["NCCL_TESTS"]).absolute()
 PROGRAMS = "all_reduce reduce reduce_scatter all_gather broadcast alltoall alltoallv gather scatter sendrecv hypercube"
 DETAILS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "/dev/stderr"}
+# Only NVIDIA's library honours NCCL_DEBUG_FILE.
+WITH_BOTH = {**RECENT_NCCL, "NCCL_DEBUG_FILE": ""}
 ONCE = "-n 1 -w 0 -c 1 -T 100".split()
 
 
 def check(program, ranks, flags, env, comm="bundled", under=(), first_on_path=(), launch=()):
     env = {"NCCL_TESTS_DEVICE": 0, **DETAILS, **library_path(*first_on_path, NCCL.parent), **env}
     command = ["mpiexec", "-n", ranks, *under, BUILD / f"{program}_perf", *ONCE, *flags.split()]
-    result = rsrun(f"--comm={comm}", *launch, "--no-python", *command, env=env)
+    result = rsrun(f"--comm={comm}", "--share-gpus", *launch, "--no-python", *command, env=env)
     rows = [line.split() for line in result.stdout.splitlines() if re.match(r" +\d+ +\d+ +[a-z]", line)]
     assert rows and all(row[-5] == "0" and row[-1] in ("0", "N/A") for row in rows), result.stdout
     assert "Out of bounds values : 0 OK" in result.stdout
@@ -80,10 +82,10 @@ def test_memcheck_of_an_algorithm_file_under_a_trace(tmp_path):
 
 
 def test_a_native_program_is_forwarded_when_the_links_fail(lossy_driver):
-    result = check("all_reduce", 2, "-b 1M -e 1M", RECENT_NCCL, "auto", first_on_path=[lossy_driver])
+    result = check("all_reduce", 2, "-b 1M -e 1M", WITH_BOTH, "auto", first_on_path=[lossy_driver])
     assert "NVIDIA's library serves a communicator" in result.stderr
 
 
 def test_windows_are_registered_with_nvidias_library():
-    result = check_ours("all_reduce", 2, "-b 1M -e 1M -R 2", RECENT_NCCL, "auto")
-    assert "Init COMPLETE" in result.stderr
+    result = check_ours("all_reduce", 2, "-b 1M -e 1M -R 2", WITH_BOTH, "auto")
+    assert "Init COMPLETE" in result.stdout and "a communicator has windows" in result.stderr

@@ -8,6 +8,7 @@ CASES = [
     "fp8_sums factors more_than_two_billion_elements messages several_streams_and_communicators",
     "graphs life_cycle",
     "abort mismatches",
+    "long_group streams_of_a_group abort_with_calls_queued",
 ]
 
 

@@ -13,8 +13,8 @@ PATHS = {
     "stream_waits": ("bundled", {}),
     "spinning": ("bundled", SPINNING),
     "relayed": ("bundled", {"RANKS_PER_NODE": 1}),
-    "forwarded": ("auto", {**RECENT_NCCL, "RANKS_PER_NODE": 2}),
-    "forwarded_from_the_start": ("auto", {**RECENT_NCCL, "NODES_OF_THE_JOB": 2}),
+    "forwarded": ("auto", {**RECENT_NCCL, "NCCL_ALGO": "Ring"}),
+    "forwarded_from_the_start": ("auto", RECENT_NCCL),
 }
 
 
@@ -55,7 +55,7 @@ def test_replayed_kernels_record_their_phases_on_the_hosts_clock(path, tmp_path)
 
 def straggling(path, *flags, until, ending="abort"):
     comm, env = PATHS[path]
-    launch = ["--share-gpus", "--nproc-per-node=3", f"--comm={comm}", *flags]
+    launch = [*["--share-gpus"] * (path != "forwarded_from_the_start"), "--nproc-per-node=3", f"--comm={comm}", *flags]
     return started(RSRUN, *launch, CASES, "straggler", until, ending, env=env)
 
 

@@ -114,6 +114,55 @@ def several_streams_and_communicators():
     assert holds(data[0], 2**10) and holds(data[1], 2**5)
 
 
+def long_group():
+    """It has more calls than the GPU's queue holds."""
+    data = torch.zeros(2, 2000, device=GPU) + torch.arange(2000, device=GPU)
+    with ranks_on_gpu(2) as group:
+        group.wait()
+        with nccl.group():
+            for rank, (comm, stream) in enumerate(zip(group.comms, group.streams, strict=True)):
+                for element in data[rank]:
+                    nccl.AllReduce(element, element, c_size_t(1), F32, SUM, comm, stream)
+        group.wait()
+    assert holds(data, 2 * torch.arange(2000, device=GPU))
+
+
+def streams_of_a_group():
+    """A group's calls begin after the work in all of its streams, and each stream goes on after all calls."""
+    first, second, seen = (torch.zeros(2, LARGE, device=GPU) for _ in range(3))
+    with ranks_on_gpu(2) as group:
+        others = Ranks(nccl, group.comms, GPU)
+        # A kernel's first launch waits for the whole GPU.
+        torch.cuda._sleep(1), seen[0].fill_(0), seen[0].copy_(first[0])
+        group.wait()
+        for rank in range(2):
+            with torch.cuda.stream(torch.cuda.ExternalStream(others.streams[rank].value)):
+                torch.cuda._sleep(100_000_000)
+                first[rank].fill_(1), second[rank].fill_(2)
+        with nccl.group():
+            group.start("AllReduce", in_place(first))
+            others.start("AllReduce", in_place(second))
+        for rank in range(2):
+            with torch.cuda.stream(torch.cuda.ExternalStream(group.streams[rank].value)):
+                seen[rank].copy_(second[rank])
+        group.wait()
+    assert holds(first, 2) and holds(seen, 4)
+
+
+def abort_with_calls_queued():
+    """The peer keeps up, so no kernel ever waits long enough to look for an abort."""
+    data = torch.zeros(2, 64 << 20, device=GPU)
+    for end in nccl.CommAbort, lambda comm: nccl.CommRevoke(comm, 0):
+        group = ranks_on_gpu(2)
+        group.wait()
+        for _ in range(10):
+            group.start("AllReduce", in_place(data))
+        end(group.comms[0])
+        assert torch.cuda.ExternalStream(group.streams[0].value).query()
+        nccl.CommAbort(group.comms[1])
+        group.wait()
+
+
 def graphs():
     small, large, passed = (torch.ones(2, count, device=GPU) for count in (SMALL, LARGE, LARGE))
     with ranks_on_gpu(2) as group:

@@ -9,13 +9,19 @@ use rsrun_sys::descriptors;
 use rsrun_sys::ring::{Ring, TRACE_VARIABLE};
 use serde_json::{Value, json};
 
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
 /// The agent empties them five times a second.
 const RING_SLOTS: usize = 1 << 16;
 
 pub fn tell_who_serves(library: &str) {
     tell(json!({ "ServedBy": library }), None);
+}
+
+/// Unless the program may still handle the failure, the agent ends the job, because the rank may be blocked for good.
+pub(crate) fn tell_of_failure(failure: &Error, may_be_handled: bool) {
+    let cause = if failure.kind == ErrorKind::Remote { "LostPeer" } else { "Mismatch" };
+    tell(json!({ "Failed": { "cause": cause, "message": failure.message, "may_be_handled": may_be_handled } }), None);
 }
 
 pub(crate) fn is_traced() -> bool {

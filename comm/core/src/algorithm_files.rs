@@ -194,7 +194,7 @@ pub(crate) fn load(rank: usize, ranks: usize) -> Result<Vec<Imported>> {
     if let [first, rest @ ..] = &skipped[..] {
         static WARNING: Once = Once::new();
         let others = if rest.is_empty() { "it".into() } else { format!("it and {} more", rest.len()) };
-        warn_once(&WARNING, rank, &format!("{first}; going on without {others}"));
+        log::warn_once(&WARNING, rank, &format!("{first}; going on without {others}"));
     }
     Ok(loaded)
 }
@@ -202,17 +202,10 @@ pub(crate) fn load(rank: usize, ranks: usize) -> Result<Vec<Imported>> {
 pub fn say_that_nvidias_library_ignores_them(rank: usize) {
     static WARNING: Once = Once::new();
     if named_paths().next().is_some() {
-        warn_once(
+        log::warn_once(
             &WARNING,
             rank,
             "calls that go to NVIDIA's library use no algorithm file\nhint: --comm bundled keeps all calls in rsrun's",
         );
-    }
-}
-
-/// Once for the whole job, where the process knows its place in one.
-fn warn_once(once: &Once, rank: usize, text: &str) {
-    if std::env::var("RANK").map_or(rank == 0, |in_job| in_job == "0") {
-        once.call_once(|| log::warn(text));
     }
 }

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use nix::poll::{PollFd, PollFlags};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,7 @@ use crate::wait::Patience;
 use crate::{ErrorKind, Result, in_background};
 
 /// A hash of the library's sources, given by the build that embeds it.
-const BUILD: &str = match option_env!("RSRUN_LIBRARY_ID") {
+pub const BUILD: &str = match option_env!("RSRUN_LIBRARY_ID") {
     Some(id) => id,
     None => "unbundled",
 };
@@ -100,6 +101,8 @@ impl UniqueId {
 }
 
 pub fn connect(id: &UniqueId, rank: usize, ranks: usize, files: Holding, patience: Patience) -> Result<Mesh> {
+    // A communicator takes several descriptors for each peer, and programs make dozens. NCCL raises the limit too.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     connect_from(Site::current()?, id, rank, ranks, files, patience)
 }
 
@@ -123,16 +126,7 @@ pub fn connect_from(
     let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
     let to_root =
         door::knock(Address::Network(root), secret, &introduction, None, &patience, whom)?.ok_or_else(lost)?;
-    let (mut reply, mut part) = (Vec::new(), [0; 16 << 10]);
-    loop {
-        match socket::receive(&to_root, &mut part) {
-            Ok(0) => patience.wait(&mut [PollFd::new(to_root.as_fd(), PollFlags::POLLIN)], || {
-                format!("all {ranks} ranks to join")
-            })?,
-            Ok(bytes) => reply.extend(&part[..bytes]),
-            Err(_) => break,
-        }
-    }
+    let reply = socket::receive_all(&to_root, &patience, || format!("all {ranks} ranks to join"))?;
     let directory = serde_json::from_slice::<Directory>(&reply).map_err(|_| lost())?;
     let directory = directory.map_err(|reason| ErrorKind::InvalidUsage.because(reason))?;
     Mesh::new(rank, directory, door, site.single_copy, patience)

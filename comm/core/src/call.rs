@@ -42,6 +42,14 @@ pub struct Call {
 }
 
 impl Call {
+    /// Ranks may name different types for a call that only moves bytes.
+    pub(crate) fn in_bytes_unless_reducing(&self) -> Call {
+        if self.collective.reduces() {
+            return *self;
+        }
+        Call { count: self.count * self.data_type.size(), data_type: DataType::U8, ..*self }
+    }
+
     pub(crate) fn schedule(&self, rank: usize, ranks: usize) -> Vec<Round> {
         rsrun_plan::schedule(self.collective, self.count, self.data_type.size(), rank, ranks)
     }
@@ -54,12 +62,11 @@ impl Call {
 /// All that the ranks must agree on.
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{:?} of {} {}", self.collective, self.count, self.data_type.name())?;
-        match self.collective {
-            Collective::AllReduce | Collective::Reduce { .. } | Collective::ReduceScatter => {
-                write!(f, " by {:?}", self.reduction.operator)
-            }
-            _ => Ok(()),
+        let Call { collective, count, data_type, reduction, .. } = self;
+        if collective.reduces() {
+            write!(f, "{collective:?} of {count} {} by {:?}", data_type.name(), reduction.operator)
+        } else {
+            write!(f, "{collective:?} of {} bytes", count * data_type.size())
         }
     }
 }

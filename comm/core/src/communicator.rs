@@ -14,11 +14,12 @@ use crate::call::LocalCopy;
 use crate::cuda::board::Board;
 use crate::cuda::executor::CudaExecutor;
 use crate::cuda::registry::Registry;
+use crate::cuda::stop::Stopper;
 use crate::error::check_rank;
 use crate::host::HostExecutor;
 use crate::mailbox::Mailbox;
 use crate::wait::Patience;
-use crate::{Call, Direction, Error, ErrorKind, Gpu, Message, Result};
+use crate::{Call, Direction, Error, ErrorKind, Gpu, Message, Result, Stream, Wishes};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
@@ -42,6 +43,7 @@ pub struct Communicator {
     patience: Patience,
     board: Option<Arc<Board>>,
     registry: Option<Arc<Registry>>,
+    stopper: Option<Stopper>,
     mailbox: Option<Mutex<Mailbox>>,
     device_bytes: usize,
     /// After a failed call the ranks are out of step, so every later one fails too.
@@ -52,7 +54,7 @@ impl Communicator {
     /// Returns once all ranks have called it with the same id.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, settings: Settings) -> Result<Communicator> {
         let mut communicator = Communicator::meet(Seat { id: *id, rank, ranks }, settings, Arc::default())?;
-        communicator.connect_gpus(None).map(|()| communicator)
+        communicator.connect_gpus(Wishes::default()).map(|()| communicator)
     }
 
     /// The first half of [`Communicator::join`], after which ranks can [`Communicator::share`] what they know. Setting
@@ -74,19 +76,20 @@ impl Communicator {
             patience,
             board: None,
             registry: None,
+            stopper: None,
             mailbox: None,
             device_bytes: 0,
             failure: OnceLock::new(),
         })
     }
 
-    /// The second half. If it fails it does so on all ranks, which can still share. `blocks` is how many thread
-    /// blocks a large call may use.
-    pub fn connect_gpus(&mut self, blocks: Option<usize>) -> Result<()> {
+    /// The second half. If it fails it does so on all ranks, which can still share.
+    pub fn connect_gpus(&mut self, wishes: Wishes) -> Result<()> {
         let Some(gpu) = self.settings.gpu else { return Ok(()) };
-        let cuda = CudaExecutor::connect(gpu, blocks, &mut self.lock().host, &self.patience)?;
+        let cuda = CudaExecutor::connect(gpu, wishes, &mut self.lock().host, &self.patience)?;
         (self.board, self.device_bytes) = (Some(cuda.fabric.board.clone()), cuda.fabric.device_bytes);
         self.registry = cuda.fabric.registry.clone();
+        self.stopper = Some(cuda.stopper());
         self.lock().cuda = Some(cuda);
         Ok(())
     }
@@ -167,11 +170,6 @@ impl Communicator {
         self.device_bytes
     }
 
-    /// Whether an algorithm file would serve this call on the GPU.
-    pub fn has_file_for(&self, call: &Call) -> bool {
-        self.lock().cuda.as_ref().is_some_and(|cuda| cuda.has_file_for(call))
-    }
-
     /// Lets peers in other processes work straight on the allocation that holds the buffer, where that is of use.
     pub fn register(&self, buffer: usize) {
         self.registry.iter().for_each(|registry| registry.register(buffer));
@@ -188,6 +186,7 @@ impl Communicator {
     /// valid until the call is done. They may overlap only as NCCL's in-place calls do.
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         self.check_call(call)?;
+        let call = &call.in_bytes_unless_reducing();
         // SAFETY: as the caller promises.
         self.execute(|executors| unsafe {
             match &mut executors.cuda {
@@ -197,28 +196,33 @@ impl Communicator {
         })
     }
 
-    /// Runs sends and receives together. Only those with the same peer and direction are ordered.
+    /// Runs sends and receives together. Only those with the same peer and direction are ordered. On a GPU they run in
+    /// the first one's stream; see [`Communicator::join_streams`].
     ///
     /// # Safety
     /// As for [`Communicator::run`], and a buffer that is received into may overlap no other.
     pub unsafe fn exchange(&self, messages: &[Message]) -> Result<()> {
-        for message in messages {
-            check_rank("peer", message.peer, self.ranks)?;
-            if message.buffer == 0 && message.bytes > 0 {
-                return Err(ErrorKind::InvalidArgument.because("the buffer is null"));
-            }
-        }
+        messages.iter().try_for_each(|message| self.check_message(message))?;
+        let Some(&Message { stream, .. }) = messages.first() else { return Ok(()) };
         let (local, remote): (Vec<Message>, Vec<Message>) =
             messages.iter().filter(|message| message.bytes > 0).partition(|message| message.peer == self.rank);
         let copies = pair_up(local)?;
-        let streams = messages.iter().map(|message| message.stream).collect();
         // SAFETY: as the caller promises.
         self.execute(|executors| unsafe {
             match &mut executors.cuda {
-                Some(cuda) => cuda.exchange(&remote, &copies, streams),
+                Some(cuda) => cuda.exchange(&remote, &copies, stream),
                 None => executors.host.exchange(&remote, &copies),
             }
         })
+    }
+
+    /// Before and after calls that are in several streams, this makes each stream wait for all, as NCCL's groups do.
+    ///
+    /// # Safety
+    /// The streams must be valid on the communicator's GPU.
+    pub unsafe fn join_streams(&self, streams: &[Stream]) -> Result<()> {
+        // SAFETY: as the caller promises.
+        self.execute(|executors| executors.cuda.as_mut().map_or(Ok(()), |cuda| unsafe { cuda.join(streams) }))
     }
 
     /// Whether anything has gone wrong, on the host or in a kernel. It is quick, and calls no CUDA.
@@ -243,6 +247,11 @@ impl Communicator {
         }
     }
 
+    /// After an abort or a revocation, waits until no kernel can touch the program's buffers any more.
+    pub fn await_stop(&self) {
+        self.stopper.iter().for_each(|stopper| _ = stopper.stop());
+    }
+
     /// Waits until the GPU has done all that was asked of it, or until it is clear that it never will.
     pub fn flush(&self) -> Result<()> {
         self.lock().cuda.as_ref().map_or(Ok(()), |cuda| cuda.finish(|| self.patience.check_not_aborted()))
@@ -251,7 +260,7 @@ impl Communicator {
     /// Frees the GPU memory of the communicators that have been dropped. Dropping one cannot do that itself:
     /// freeing waits for the whole GPU, which may be stuck in another communicator that is about to be aborted.
     pub fn release_dropped() {
-        crate::cuda::memory::release_retired();
+        crate::cuda::memory::release_retired_with_peers();
     }
 
     fn lock(&self) -> MutexGuard<'_, Executors> {
@@ -272,14 +281,22 @@ impl Communicator {
         work(&mut executors).inspect_err(|error| _ = self.failure.set(error.clone()))
     }
 
-    fn check_call(&self, call: &Call) -> Result<()> {
+    pub fn check_message(&self, message: &Message) -> Result<()> {
+        if message.buffer == 0 && message.bytes > 0 {
+            return Err(ErrorKind::InvalidArgument.because("the buffer is null"));
+        }
+        check_rank("peer", message.peer, self.ranks)
+    }
+
+    pub fn check_call(&self, call: &Call) -> Result<()> {
         call.collective.root().map_or(Ok(()), |root| check_rank("root", root, self.ranks))?;
-        let size = call.data_type.size();
-        if call.count > isize::MAX as usize / size / self.ranks {
+        if call.count > isize::MAX as usize / call.data_type.size() / self.ranks {
             return Err(
                 ErrorKind::InvalidArgument.because(format!("a count of {} is more than memory can hold", call.count))
             );
         }
+        let call = call.in_bytes_unless_reducing();
+        let size = call.data_type.size();
         if [call.input, call.output].iter().all(|&buffer| buffer != 0 && buffer.is_multiple_of(size)) {
             return Ok(());
         }

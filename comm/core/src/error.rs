@@ -47,3 +47,9 @@ pub(crate) fn check_rank(what: &str, rank: usize, ranks: usize) -> Result<()> {
     }
     Err(ErrorKind::InvalidArgument.because(format!("{what} {rank} is not one of {ranks} ranks")))
 }
+
+/// Short enough to be shared with the other ranks.
+pub fn abridged(text: &str) -> String {
+    const BYTES: usize = 300;
+    text[..text.floor_char_boundary(BYTES)].replace(char::is_control, " ")
+}

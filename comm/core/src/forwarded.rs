@@ -9,11 +9,11 @@ use crate::tracer::{Member, Tracer};
 use crate::{Gpu, Result, Stream};
 
 /// Without a trace, marks serve only the tally of waits. Then one call in this many gets them.
-const SAMPLING: u32 = 8;
+const SAMPLING: u32 = 16;
 
 /// One call, or a communicator's calls in one group.
 #[derive(Clone, Copy)]
-pub struct Passage {
+pub struct ForwardedCall {
     pub operation: Operation,
     pub bytes: usize,
     pub calls: u32,
@@ -45,7 +45,11 @@ impl Marker {
     ///
     /// # Safety
     /// The stream must be one of the marker's GPU.
-    pub unsafe fn open(&self, number: u32, Passage { operation, bytes, calls, stream }: Passage) -> Option<Opened> {
+    pub unsafe fn open(
+        &self,
+        number: u32,
+        ForwardedCall { operation, bytes, calls, stream }: ForwardedCall,
+    ) -> Option<Opened> {
         match *self {
             Marker::OnHost(ref tracer) => {
                 let began = tracer.call(number, operation, Venue::Forwarded, bytes);
@@ -54,7 +58,7 @@ impl Marker {
             }
             Marker::OnGpu(gpu, kernel, ref recording) => {
                 let (is_traced, is_collective) = (recording.is_traced(), operation != Operation::Messages);
-                // Not every eighth, which could be the same call in each step.
+                // Not at even intervals, which could be the same call in each step.
                 let is_sampled = is_collective && number.wrapping_mul(0x9e37_79b9) < u32::MAX / SAMPLING;
                 let weight = u32::from(is_collective) * if is_traced { 1 } else { SAMPLING };
                 let mark = abi::Mark { trace: recording.for_call(operation, bytes), calls: 0, weight };

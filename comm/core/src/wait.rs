@@ -46,6 +46,18 @@ impl Patience {
     }
 }
 
+/// For a change that nothing announces. Returns whether it came in time.
+pub fn poll_until(limit: Duration, mut has_come: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !has_come() {
+        if start.elapsed() > limit {
+            return false;
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
+    true
+}
+
 /// Decides how a rank spends the time between two looks at its peers: it spins, then yields, and then sleeps.
 #[derive(Default)]
 pub struct Backoff {

@@ -1,74 +1,154 @@
-//! `ncclGroupStart` and `ncclGroupEnd`. Groups belong to a thread and nest; nothing starts before the last end.
+//! Groups of calls. They belong to a thread and nest; nothing starts before the last end.
 
 use std::cell::RefCell;
-use std::ffi::c_int;
 use std::sync::Arc;
 
-use rsrun_comm::forwarded::Passage;
-use rsrun_comm::{Call, Collective, Communicator, ErrorKind, Message, Result};
+use rsrun_comm::forwarded::ForwardedCall;
+use rsrun_comm::{Call, Communicator, Error, ErrorKind, Message, Result, Stream};
 
-use crate::handles::Handle;
-use crate::outcome::{answer, required};
-use crate::vendor::{Vendor, recording};
+use crate::handle::Handle;
+use crate::vendor::{self, Vendor, call, recording};
 
-type Blocking = Box<dyn FnOnce() -> Result<()> + Send>;
+/// It is told how NVIDIA's part of the group has ended.
+type Blocking = Box<dyn FnOnce(Result<()>) -> Result<()> + Send>;
+type Forward = Box<dyn FnOnce() -> Result<()>>;
 
 pub enum Work {
     Collective(Arc<Communicator>, Call),
     Message(Arc<Communicator>, Message),
-    /// Making a communicator, which waits for ranks that may be later in the same group.
-    Creation(Blocking),
+    /// It may wait for ranks that are later in the same group, as the making of a communicator does.
+    Blocking(Blocking),
+}
+
+/// The collectives of a communicator that has both libraries. Only single calls have been timed, and NVIDIA's library
+/// fuses several, so ours gets one only if it stays alone in its group.
+enum Collectives {
+    One(Work, Forward),
+    Forwarded,
 }
 
 #[derive(Default)]
-struct Group {
+pub struct Group {
     depth: usize,
-    deferred: Vec<Work>,
-    /// NVIDIA's library, once it has a group open for the calls that were passed on.
-    vendor: Option<&'static Vendor>,
-    passages: Vec<(Handle, Passage)>,
+    pub work: Vec<Work>,
+    undecided: Vec<(Handle, Collectives)>,
+    /// NVIDIA's library, once it has a group open too.
+    pub vendor: Option<&'static Vendor>,
+    forwarded: Vec<(Handle, ForwardedCall)>,
     has_work_in_background: bool,
+    /// As in NCCL, one bad call fails the whole group.
+    error: Option<Error>,
 }
 
 thread_local! {
     static GROUP: RefCell<Group> = RefCell::default();
 }
 
-/// `ncclSimInfo_t`.
-#[repr(C)]
-pub struct Simulation {
-    header: [u64; 2],
-    microseconds: f32,
+/// Calls the function of that name in NVIDIA's library, as part of the thread's group if it is in one.
+macro_rules! forward {
+    ($($call:tt)*) => {
+        $crate::group::vendor().and_then(|vendor| $crate::vendor::call!(vendor, $($call)*))
+    };
 }
+pub(crate) use forward;
 
-// A rough model of one node, for `ncclGroupSimulateEnd`.
-const CALL_MICROSECONDS: f32 = 5.0;
-const BYTES_PER_MICROSECOND: f32 = 100e3;
-
-/// # Safety
-/// The work's buffers must be valid until it has run.
-pub unsafe fn submit(work: Vec<Work>) -> Result<()> {
-    if is_open() {
-        GROUP.with_borrow_mut(|group| group.deferred.extend(work));
-        return Ok(());
+/// NVIDIA's library, which has then joined the thread's group if there is one.
+pub fn vendor() -> Result<&'static Vendor> {
+    let vendor = vendor::required_by("a unique id that rsrun's library did not make")?;
+    if GROUP.with_borrow_mut(|group| group.depth > 0 && group.vendor.replace(vendor).is_none()) {
+        // SAFETY: it takes no arguments.
+        unsafe { call!(vendor, ncclGroupStart()) }?;
     }
-    // SAFETY: as the caller promises.
-    unsafe { run(work) }
+    Ok(vendor)
 }
 
-pub fn is_open() -> bool {
+pub fn enter() -> Result<()> {
+    GROUP.with_borrow_mut(|group| group.depth += 1);
+    // At once, because the program may also call NVIDIA's library directly.
+    vendor::if_loaded().map_or(Ok(()), |_| vendor().map(drop))
+}
+
+/// Returns the group if that was its last end.
+pub fn leave() -> Result<Option<Group>> {
+    GROUP.with_borrow_mut(|group| {
+        let outer = group.depth.checked_sub(1);
+        group.depth = outer.ok_or_else(|| ErrorKind::InvalidUsage.because("ncclGroupEnd without ncclGroupStart"))?;
+        Ok((group.depth == 0).then(|| std::mem::take(group)))
+    })
+}
+
+fn is_open() -> bool {
     GROUP.with_borrow(|group| group.depth > 0)
 }
 
-pub fn note_passage(comm: Handle, passage: Passage) {
-    GROUP.with_borrow_mut(|group| recording::merge(&mut group.passages, comm, passage));
+/// For the outcome of a call that moves data.
+pub fn note(outcome: Result<()>) -> Result<()> {
+    outcome.inspect_err(|error| {
+        if is_open() && error.kind != ErrorKind::InProgress {
+            GROUP.with_borrow_mut(|group| _ = group.error.get_or_insert_with(|| error.clone()));
+        }
+    })
 }
 
-/// Makes the next call to NVIDIA's library part of this thread's group, if there is one.
-pub fn extend_to(vendor: &'static Vendor) -> Result<()> {
-    let opens = GROUP.with_borrow_mut(|group| group.depth > 0 && group.vendor.replace(vendor).is_none());
-    // SAFETY: it takes no arguments.
-    if opens { unsafe { vendor.call(c"ncclGroupStart", &[]) } } else { Ok(()) }
+/// # Safety
+/// The work's buffers must be valid until it has run.
+pub unsafe fn submit(work: Work) -> Result<()> {
+    match work {
+        _ if is_open() => work.check().map(|()| GROUP.with_borrow_mut(|group| group.work.push(work))),
+        // SAFETY: as the caller promises.
+        Work::Collective(communicator, call) => unsafe { communicator.run(&call) },
+        // SAFETY: as the caller promises.
+        Work::Message(communicator, message) => unsafe { communicator.exchange(&[message]) },
+        Work::Blocking(work) => work(Ok(())),
+    }
+}
+
+/// Runs `work` now, or at the end of the thread's group.
+pub fn defer(work: impl FnOnce(Result<()>) -> Result<()> + Send + 'static) -> Result<()> {
+    // SAFETY: it has no buffers.
+    unsafe { submit(Work::Blocking(Box::new(work))) }
+}
+
+/// Submits a collective that is faster in our library, unless its group has others. `forward` then passes it on.
+///
+/// # Safety
+/// As for [`submit`].
+pub unsafe fn submit_if_alone(comm: Handle, work: Work, forward: impl FnOnce() -> Result<()> + 'static) -> Result<()> {
+    if !is_open() {
+        // SAFETY: as the caller promises.
+        return unsafe { submit(work) };
+    }
+    if GROUP.with_borrow(|group| group.undecided.iter().any(|(other, _)| *other == comm)) {
+        return forward_all(comm).and_then(|()| forward());
+    }
+    work.check()?;
+    GROUP.with_borrow_mut(|group| group.undecided.push((comm, Collectives::One(work, Box::new(forward)))));
+    Ok(())
+}
+
+/// From now on, all of the communicator's collectives in this group go to NVIDIA's library.
+pub fn forward_all(comm: Handle) -> Result<()> {
+    let held = GROUP.with_borrow_mut(|group| {
+        let index = group.undecided.iter().position(|(other, _)| *other == comm);
+        let held = index.map(|index| group.undecided.remove(index).1);
+        if group.depth > 0 {
+            group.undecided.push((comm, Collectives::Forwarded));
+        }
+        held
+    });
+    if let Some(Collectives::One(_, forward)) = held { forward() } else { Ok(()) }
+}
+
+/// Passes a call on, and records it. In a group nothing starts yet, so the record waits for the end.
+///
+/// # Safety
+/// As for [`recording::between_marks`].
+pub unsafe fn record(comm: Handle, call: ForwardedCall, forward: impl FnOnce() -> Result<()>) -> Result<()> {
+    if is_open() {
+        return forward().map(|()| GROUP.with_borrow_mut(|group| recording::merge(&mut group.forwarded, comm, call)));
+    }
+    // SAFETY: as the caller promises.
+    unsafe { recording::between_marks(&[(comm, call)], forward) }
 }
 
 /// What a call returns whose work goes on in the background. In a group, the group's end says so.
@@ -80,68 +160,47 @@ pub fn in_progress() -> Result<()> {
     if in_group { Ok(()) } else { Err(ErrorKind::InProgress.because("in progress")) }
 }
 
-/// Returns the group if that was its last end.
-fn leave() -> Result<Option<Group>> {
-    GROUP.with_borrow_mut(|group| {
-        let outer = group.depth.checked_sub(1);
-        group.depth = outer.ok_or_else(|| ErrorKind::InvalidUsage.because("ncclGroupEnd without ncclGroupStart"))?;
-        Ok((group.depth == 0).then(|| std::mem::take(group)))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn ncclGroupStart() -> c_int {
-    answer(|| {
-        GROUP.with_borrow_mut(|group| group.depth += 1);
-        Ok(())
-    })
-}
-
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclGroupEnd() -> c_int {
-    // SAFETY: as every submitter has promised.
-    answer(|| unsafe {
-        let Some(group) = leave()? else { return Ok(()) };
-        let end = || group.vendor.map_or(Ok(()), |vendor| vendor.call(c"ncclGroupEnd", &[]));
-        let passed_on = recording::between_marks(&group.passages, end);
-        run(group.deferred).and(passed_on)?;
-        if group.has_work_in_background { in_progress() } else { Ok(()) }
-    })
-}
-
-/// Ends a group without running its calls, and estimates how long they would take.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclGroupSimulateEnd(simulation: Option<&mut Simulation>) -> c_int {
-    answer(|| {
-        let (Some(group), simulation) = (leave()?, required(simulation, "simInfo")?) else { return Ok(()) };
-        simulation.microseconds = 0.0;
-        if let Some(vendor) = group.vendor {
-            // SAFETY: nccl.h asks the same of the caller.
-            unsafe { vendor.call(c"ncclGroupSimulateEnd", &[&raw mut *simulation as usize]) }?;
-        }
-        let times = group.deferred.iter().map(|work| CALL_MICROSECONDS + work.bytes_moved() / BYTES_PER_MICROSECOND);
-        simulation.microseconds += times.sum::<f32>();
-        Ok(())
-    })
-}
-
-crate::profiling_names::twins!(ncclGroupStart ncclGroupEnd ncclGroupSimulateEnd);
-
 impl Work {
-    /// Over the busiest rank's link, in one direction.
-    fn bytes_moved(&self) -> f32 {
+    fn check(&self) -> Result<()> {
         match self {
-            Work::Collective(communicator, call) => {
-                let (ranks, block) = (communicator.ranks() as f32, call.count as f32 * call.data_type.size() as f32);
-                match call.collective {
-                    Collective::AllReduce => 2.0 * block * (ranks - 1.0) / ranks,
-                    Collective::Reduce { .. } | Collective::Broadcast { .. } => block,
-                    _ => block * (ranks - 1.0),
-                }
-            }
-            Work::Message(_, message) => message.bytes as f32,
-            Work::Creation(_) => 0.0,
+            Work::Collective(communicator, call) => communicator.check_call(call),
+            Work::Message(communicator, message) => communicator.check_message(message),
+            Work::Blocking(_) => Ok(()),
         }
+    }
+}
+
+impl Group {
+    /// # Safety
+    /// The buffers of all its calls must be valid.
+    pub unsafe fn launch(self) -> Result<()> {
+        let alone = self.undecided.into_iter().filter_map(|(_, collectives)| match collectives {
+            Collectives::One(work, _) => Some(work),
+            Collectives::Forwarded => None,
+        });
+        let (mut batches, mut blocking) = (Vec::new(), Vec::new());
+        for work in self.work.into_iter().chain(alone) {
+            match work {
+                Work::Blocking(work) => blocking.push(work),
+                _ if self.error.is_some() => {}
+                Work::Collective(communicator, call) => Batch::of(&mut batches, communicator).calls.push(call),
+                Work::Message(communicator, message) => Batch::of(&mut batches, communicator).messages.push(message),
+            }
+        }
+        for batch in batches.extract_if(.., |batch| batch.communicator.settings().gpu.is_none()) {
+            // SAFETY: as the caller promises.
+            blocking.push(Box::new(move |_| unsafe { run(&[batch]) }));
+        }
+        // SAFETY: as the caller promises.
+        unsafe {
+            // Ours first, because NCCL too starts a group's collectives before its sends and receives.
+            let enqueued = run(&batches);
+            let end = || self.vendor.map_or(Ok(()), |vendor| call!(vendor, ncclGroupEnd()));
+            let forwarded = recording::between_marks(&self.forwarded, end);
+            let finished = in_threads(blocking, &forwarded);
+            self.error.map_or(enqueued, Err).and(finished).and(forwarded)?;
+        }
+        if self.has_work_in_background { in_progress() } else { Ok(()) }
     }
 }
 
@@ -162,35 +221,38 @@ impl Batch {
         &mut batches[index]
     }
 
-    unsafe fn run(self) -> Result<()> {
+    unsafe fn join_streams(&self) -> Result<()> {
+        let of_calls = self.calls.iter().map(|call| call.stream);
+        let mut streams: Vec<Stream> = of_calls.chain(self.messages.iter().map(|message| message.stream)).collect();
+        streams.sort_by_key(|stream| stream.0);
+        streams.dedup();
         // SAFETY: as the submitters have promised.
-        unsafe {
-            self.calls.iter().try_for_each(|call| self.communicator.run(call))?;
-            if self.messages.is_empty() { Ok(()) } else { self.communicator.exchange(&self.messages) }
-        }
+        if streams.len() > 1 { unsafe { self.communicator.join_streams(&streams) } } else { Ok(()) }
     }
 }
 
-unsafe fn run(work: Vec<Work>) -> Result<()> {
-    let (mut batches, mut blocking) = (Vec::new(), Vec::<Blocking>::new());
-    for item in work {
-        match item {
-            Work::Collective(communicator, call) => Batch::of(&mut batches, communicator).calls.push(call),
-            Work::Message(communicator, message) => Batch::of(&mut batches, communicator).messages.push(message),
-            Work::Creation(create) => blocking.push(create),
+/// The batches take turns. One thread may drive several ranks, and a launch blocks while the GPU's queue is full of
+/// calls that wait for another of them.
+unsafe fn run(batches: &[Batch]) -> Result<()> {
+    // SAFETY: as the submitters have promised.
+    unsafe {
+        batches.iter().try_for_each(|batch| batch.join_streams())?;
+        for turn in 0..batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0) {
+            for Batch { communicator, calls, .. } in batches {
+                calls.get(turn).map_or(Ok(()), |call| communicator.run(call))?;
+            }
         }
+        batches.iter().try_for_each(|batch| batch.communicator.exchange(&batch.messages))?;
+        batches.iter().try_for_each(|batch| batch.join_streams())
     }
-    for batch in batches {
-        let only_enqueues = batch.communicator.settings().gpu.is_some();
-        // SAFETY: as the submitters have promised.
-        let run = move || unsafe { batch.run() };
-        if only_enqueues { run()? } else { blocking.push(Box::new(run)) }
-    }
-    // Whatever blocks gets a thread, because the parts may be waiting for each other.
-    let Some(last) = blocking.pop() else { return Ok(()) };
+}
+
+/// The parts may be waiting for each other.
+fn in_threads(mut parts: Vec<Blocking>, forwarded: &Result<()>) -> Result<()> {
+    let Some(last) = parts.pop() else { return Ok(()) };
     std::thread::scope(|scope| {
-        let others: Vec<_> = blocking.into_iter().map(|part| scope.spawn(part)).collect();
-        others.into_iter().fold(last(), |outcome, other| {
+        let others: Vec<_> = parts.into_iter().map(|part| scope.spawn(|| part(forwarded.clone()))).collect();
+        others.into_iter().fold(last(forwarded.clone()), |outcome, other| {
             outcome.and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })
     })

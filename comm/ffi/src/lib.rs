@@ -1,23 +1,24 @@
-//! `librsrun.so`: NCCL's ABI, and a few calls of our own, over `rsrun-comm`. It checks and translates, and passes on
-//! to NVIDIA's library what that should serve.
+//! `librsrun.so`: NCCL's ABI, and a few calls of our own, over `rsrun-comm` and NVIDIA's library.
 //!
-//! The safety contract of each `nccl*` function is that of `nccl.h`.
+//! The safety contract of each `nccl*` function is that of `nccl.h`. Imports point down this list:
+//!
+//! - `nccl` and `host`: the two ABIs, which check and translate
+//! - `interpose`: taking NCCL's place in a process
+//! - `policy`: which library serves a communicator
+//! - `group`, `communicators` and `routes`: what is kept between calls
+//! - `vendor`: NVIDIA's library
+//! - `config`, `elf`, `handle` and `outcome`
 #![allow(non_snake_case, clippy::missing_safety_doc)]
 
-mod beginning;
-mod check_in;
-mod choice;
-mod collectives;
+mod communicators;
 mod config;
-mod creation;
 mod elf;
-mod front;
 mod group;
-mod handles;
+mod handle;
 mod host;
-mod life_cycle;
-mod memory;
+mod interpose;
+mod nccl;
 mod outcome;
-mod profiling_names;
+mod policy;
 mod routes;
 mod vendor;

@@ -1,17 +1,11 @@
 //! Result codes and error texts.
 
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 
 use rsrun_comm::{ErrorKind, Result};
 
-use crate::handles::Handle;
-use crate::vendor;
-
-/// The NCCL release whose ABI we have, 2.32.3. Where calls may be passed on, NVIDIA's library gives the version,
-/// because programs turn features on by it.
-const VERSION: c_int = 23203;
 const LAST_ERROR_BYTES: usize = 1024;
 
 /// One text for the process, as in NCCL. Its last byte stays zero, so a reader that races a writer stays inside.
@@ -47,34 +41,6 @@ pub fn natural(number: c_int, name: &str) -> Result<usize> {
     number.try_into().map_err(|_| ErrorKind::InvalidArgument.because(format!("{name} is {number}")))
 }
 
-#[unsafe(no_mangle)]
-pub extern "C" fn ncclGetVersion(version: Option<&mut c_int>) -> c_int {
-    answer(|| {
-        required(version, "version")
-            .map(|version| *version = vendor::library().map_or(VERSION, |vendor| vendor.version))
-    })
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
-    let text: &CStr = match result {
-        0 => c"no error",
-        1 => c"a CUDA call failed",
-        2 => c"a system call failed",
-        3 => c"internal error",
-        4 => c"invalid argument",
-        5 => c"invalid usage",
-        6 => c"a peer failed or did not answer",
-        7 => c"in progress",
-        8 => c"timed out",
-        _ => c"unknown result code",
-    };
-    text.as_ptr()
-}
-
-#[unsafe(no_mangle)]
-pub extern "C" fn ncclGetLastError(_comm: Handle) -> *const c_char {
+pub fn last_error() -> *const c_char {
     LAST_ERROR.lock().map_or(c"".as_ptr(), |last| last.as_ptr().cast())
 }
-
-crate::profiling_names::twins!(ncclGetVersion ncclGetErrorString ncclGetLastError);

@@ -8,14 +8,22 @@ use std::path::{Path, PathBuf};
 pub use memmap2::{Advice, MmapRaw};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
+const NO_DESCRIPTOR: &str = "memory that was opened by its path is not passed on";
+
+/// By which other processes open it.
+pub fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), descriptor.as_raw_fd()).into()
+}
+
 pub struct SharedMemory {
-    file: File,
+    /// Only for memory that is to be passed on.
+    file: Option<File>,
     map: MmapRaw,
 }
 
 impl AsFd for SharedMemory {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+        self.file().as_fd()
     }
 }
 
@@ -27,9 +35,9 @@ impl SharedMemory {
         SharedMemory::map(file)
     }
 
-    /// Maps what another process has created. `path` is its [`SharedMemory::path`].
+    /// Maps what another process has created, and keeps no descriptor. `path` is its [`SharedMemory::path`].
     pub fn open(path: &Path) -> io::Result<SharedMemory> {
-        SharedMemory::map(File::options().read(true).write(true).open(path)?)
+        Ok(SharedMemory { map: MmapRaw::map_raw(&File::options().read(true).write(true).open(path)?)?, file: None })
     }
 
     /// Maps what another process has passed over a socket.
@@ -39,16 +47,20 @@ impl SharedMemory {
 
     /// The mapping outlives the descriptor.
     pub fn into_parts(self) -> (MmapRaw, OwnedFd) {
-        (self.map, self.file.into())
+        (self.map, self.file.expect(NO_DESCRIPTOR).into())
     }
 
     fn map(file: File) -> io::Result<SharedMemory> {
-        Ok(SharedMemory { map: MmapRaw::map_raw(&file)?, file })
+        Ok(SharedMemory { map: MmapRaw::map_raw(&file)?, file: Some(file) })
+    }
+
+    fn file(&self) -> &File {
+        self.file.as_ref().expect(NO_DESCRIPTOR)
     }
 
     /// Valid while this value lives.
     pub fn path(&self) -> PathBuf {
-        format!("/proc/{}/fd/{}", std::process::id(), self.file.as_raw_fd()).into()
+        path_of(self.file())
     }
 
     /// Spares later accesses their page faults, where the kernel can.

@@ -30,7 +30,7 @@ pub struct Record {
 
 /// The kind of a rank's failure, as far as that is known before its output has been read.
 pub fn first_impression(lookout: &Lookout, index: usize) -> FailureKind {
-    let from_library = lookout.library_failure(index).map(|(failure, _)| failure.kind());
+    let from_library = lookout.library_failure(index, Some(now())).map(|(failure, _)| failure.kind());
     from_library.or(lookout.raised(index).map(|raised| raised.kind())).unwrap_or(FailureKind::Own)
 }
 
@@ -110,7 +110,7 @@ fn examine(index: usize, start_error: Option<String>, remains: &Remains, ranks: 
         return Finding { kind: FailureKind::CannotStart, words, began: died, library_message: None };
     }
     let own = examine_program(index, died, remains, ranks, lookout);
-    match lookout.library_failure(index) {
+    match lookout.library_failure(index, died) {
         // What the program does about the library's error is a consequence, but what it raised before is not.
         Some((failure, came)) if own.kind.blames_peer() || own.began.is_none_or(|began| began >= came) => {
             Finding { kind: failure.kind(), began: Some(came), library_message: Some(failure.message), ..own }

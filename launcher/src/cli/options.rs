@@ -235,7 +235,7 @@ pub enum SshClient {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Comm {
-    /// rsrun's, except where NVIDIA's must do better
+    /// NVIDIA's, except on a shared GPU and for the calls that rsrun's has won in rsrun tune
     Auto,
     /// rsrun's
     Bundled,

@@ -64,6 +64,9 @@ impl Exception {
 pub struct LibraryFailure {
     cause: LibraryCause,
     pub message: String,
+    /// The program may yet abort the communicator and go on.
+    #[serde(default)]
+    pub may_be_handled: bool,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]

@@ -226,7 +226,10 @@ impl Hooks {
                 return None;
             }
             News::Failed(failure) => {
-                self.library_failures[index].get_or_insert((failure, now()));
+                let known = &mut self.library_failures[index];
+                if known.as_ref().is_none_or(|(known, _)| known.may_be_handled) {
+                    *known = Some((failure, now()));
+                }
                 return None;
             }
             News::Ring => {

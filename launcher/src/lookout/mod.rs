@@ -127,12 +127,17 @@ impl Lookout {
         self.lock().hooks.of(index).and_then(|hook| Some((hook.handling.clone()?, hook.is_exiting)))
     }
 
-    pub fn library_failure(&self, index: usize) -> Option<(LibraryFailure, Instant)> {
-        self.lock().hooks.library_failures[index].clone()
+    /// One that the program may have handled counts only if the rank `died` soon after.
+    pub fn library_failure(&self, index: usize, died: Option<Instant>) -> Option<(LibraryFailure, Instant)> {
+        const SOON: Duration = Duration::from_secs(10);
+        let failure = self.lock().hooks.library_failures[index].clone();
+        failure.filter(|(failure, came)| !failure.may_be_handled || died.is_some_and(|died| died < *came + SOON))
     }
 
     pub fn first_library_failure(&self) -> Option<(LibraryFailure, Instant)> {
-        self.lock().hooks.library_failures.iter().flatten().min_by_key(|(_, came)| *came).cloned()
+        let state = self.lock();
+        let unhandled = state.hooks.library_failures.iter().flatten().filter(|(failure, _)| !failure.may_be_handled);
+        unhandled.min_by_key(|(_, came)| *came).cloned()
     }
 
     pub fn ran_out_of_memory(&self, index: usize) -> bool {

@@ -131,9 +131,13 @@ impl Environment<'_> {
         let mut defaults = vec![
             Setting::new("GLOO_SOCKET_IFNAME", interface, source),
             Setting::new("TP_SOCKET_IFNAME", interface, source),
-            Setting::new("NCCL_SOCKET_IFNAME", network::nccl_pattern(interface, &self.node.addresses), source),
             Setting::new("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1", "as under torchrun"),
         ];
+        // On one node NCCL chooses for itself, because its communicators may include processes on other hosts.
+        if self.assignment.network.is_some() || self.node.named_interface.is_some() {
+            let pattern = network::nccl_pattern(interface, &self.node.addresses);
+            defaults.push(Setting::new("NCCL_SOCKET_IFNAME", pattern, source));
+        }
         if self.assignment.node_ranks.len() > 1 {
             defaults.push(Setting::new("OMP_NUM_THREADS", "1", "as under torchrun, for several ranks on a node"));
         }
@@ -151,6 +155,7 @@ impl Environment<'_> {
             Setting::new("RSRUN_MASTER_PORT", self.assignment.store_port.to_string(), FROM_STORE),
         ];
         settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
+        settings.extend(self.options.share_gpus.then(|| Setting::new("RSRUN_SHARE_GPUS", "1", "--share-gpus")));
         settings.extend(crate::algo::setting(&self.options.algo));
         if self.options.comm != Comm::Vendor {
             settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));

@@ -1,11 +1,14 @@
 //! A communicator in either library. Both are called through NCCL's ABI, as a program would.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use rsrun_comm::{DataType, Group, Operator, UniqueId};
+use rsrun_comm::tuning::name_of;
+use rsrun_comm::{Collective, Communicator, DataType, Operator, Stream, UniqueId};
 
 use crate::bundle;
 use crate::rank::command::interpreter;
@@ -14,126 +17,197 @@ use crate::vars::Vars;
 /// It leaves out the working directory, which may be anyone's.
 const FIND_WHEEL: &str = "import sys; sys.path[:] = filter(None, sys.path); \
                           import nvidia.nccl as nccl; print(list(nccl.__path__)[0] + '/lib', end='')";
+const FUNCTIONS: [&str; 8] = [
+    "ncclAllReduce",
+    "ncclReduce",
+    "ncclBroadcast",
+    "ncclAllGather",
+    "ncclReduceScatter",
+    "ncclAlltoAll",
+    "ncclGather",
+    "ncclScatter",
+];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Subject {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
-    Broadcast,
+    Collective(Collective),
+    /// Each rank sends to the next.
+    Shift,
+    /// Each rank sends a block to every rank, in one group.
+    AllPairs,
 }
 
 impl Subject {
-    pub const ALL: [Subject; 5] =
-        [Self::AllReduce, Self::AllGather, Self::ReduceScatter, Self::AllToAll, Self::Broadcast];
+    pub fn all(root: usize) -> impl Iterator<Item = Subject> {
+        Collective::all(root).map(Subject::Collective).into_iter().chain([Subject::Shift, Subject::AllPairs])
+    }
 
-    /// In the table.
     pub fn name(self) -> &'static str {
-        ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"][self as usize]
+        match self {
+            Subject::Collective(collective) => name_of(collective),
+            Subject::Shift => "send_recv",
+            Subject::AllPairs => "send_recv_all",
+        }
     }
 
-    /// How many times its count the larger buffer holds.
-    pub fn blocks(self, ranks: usize) -> usize {
-        if matches!(self, Self::AllReduce | Self::Broadcast) { 1 } else { ranks }
+    pub fn reduces(self) -> bool {
+        matches!(self, Subject::Collective(collective) if collective.reduces())
     }
 
-    fn function(self) -> &'static CStr {
-        [c"ncclAllReduce", c"ncclAllGather", c"ncclReduceScatter", c"ncclAlltoAll", c"ncclBroadcast"][self as usize]
+    /// How many times its count the input and the output hold, on the rank that has most.
+    pub fn blocks(self, ranks: usize) -> [usize; 2] {
+        match self {
+            Subject::Collective(collective) => collective.blocks(collective.root().unwrap_or(0), ranks),
+            Subject::Shift => [1, 1],
+            Subject::AllPairs => [ranks, ranks],
+        }
+    }
+
+    /// The most bytes in a block, if no buffer may be larger than `largest`.
+    pub fn most_bytes(self, ranks: usize, largest: usize) -> usize {
+        let [inputs, outputs] = self.blocks(ranks);
+        largest / inputs.max(outputs)
     }
 }
 
 #[derive(Clone, Copy)]
-pub struct Buffers {
+pub struct Call {
+    pub subject: Subject,
+    pub count: usize,
+    pub data_type: DataType,
+    pub operator: Operator,
     pub input: u64,
     pub output: u64,
 }
 
-pub struct Contender {
-    name: &'static str,
-    library: *mut c_void,
-    comm: usize,
+impl fmt::Display for Call {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} of {} {}", self.subject.name(), self.count, self.data_type.name())?;
+        if self.subject.reduces() { write!(f, " by {:?}", self.operator) } else { Ok(()) }
+    }
 }
 
-impl Contender {
-    /// Ours and NVIDIA's, on the thread's GPU.
-    pub fn join_both(group: &mut Group, vars: &Vars) -> Result<[Contender; 2]> {
+/// It is never unloaded.
+#[derive(Clone, Copy)]
+pub struct Library {
+    name: &'static str,
+    file: &'static libloading::Library,
+}
+
+pub struct Contender {
+    library: Library,
+    comm: usize,
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+/// Calls a function that returns an `ncclResult_t`. The arguments must have the types that `nccl.h` declares.
+macro_rules! nccl {
+    ($library:expr, $name:expr $(, $argument:expr => $type:ty)*) => {
+        $library.function::<extern "C" fn($($type),*) -> c_int>($name)
+            .and_then(|function| $library.check(function($($argument),*)))
+    };
+}
+
+impl Library {
+    /// Ours and NVIDIA's.
+    pub fn load_both(vars: &Vars) -> Result<(Library, Library)> {
         let shim = bundle::extract(vars)?.join(bundle::SHIM_DIRECTORY).join("libnccl.so.2");
-        let ours = Contender::load("rsrun's library", &CString::new(shim.into_os_string().into_vec())?)?;
-        let theirs = Contender::load("NVIDIA's library", &ours.find_nvidias(vars)?)?;
-        Ok([ours.join(group)?, theirs.join(group)?])
+        let ours = Library::load("rsrun's library", &shim)?;
+        Ok((ours, Library::load("NVIDIA's library", ours.find_nvidias(vars)?)?))
     }
 
-    pub fn has(&self, subject: Subject) -> bool {
-        self.function::<usize>(subject.function()).is_ok()
+    pub fn version(self) -> Result<c_int> {
+        let mut version = 0;
+        nccl!(self, "ncclGetVersion", &mut version => &mut c_int).map(|()| version)
     }
 
-    /// Puts a call on `bytes` of floats into the default stream.
-    pub fn call(&self, subject: Subject, Buffers { input, output }: Buffers, bytes: usize) -> Result<()> {
-        type Plain = extern "C" fn(u64, u64, usize, c_int, usize, usize) -> c_int;
-        type WithOperatorOrRoot = extern "C" fn(u64, u64, usize, c_int, c_int, usize, usize) -> c_int;
-        let (name, count, f32) = (subject.function(), bytes / size_of::<f32>(), DataType::F32 as c_int);
-        let with = |extra| {
-            self.function::<WithOperatorOrRoot>(name).map(|call| call(input, output, count, f32, extra, self.comm, 0))
-        };
-        self.check(match subject {
-            Subject::AllGather | Subject::AllToAll => {
-                self.function::<Plain>(name)?(input, output, count, f32, self.comm, 0)
-            }
-            Subject::AllReduce | Subject::ReduceScatter => with(Operator::Sum as c_int)?,
-            Subject::Broadcast => with(0)?,
-        })
-    }
-
-    pub fn destroy(self) -> Result<()> {
-        self.check(self.function::<extern "C" fn(usize) -> c_int>(c"ncclCommDestroy")?(self.comm))
-    }
-
-    fn load(name: &'static str, path: &CStr) -> Result<Contender> {
-        // SAFETY: a rank of a real job would load the same, and `dlerror` has a text after a failure.
-        unsafe {
-            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-            ensure!(!library.is_null(), "cannot load {name}: {}", CStr::from_ptr(libc::dlerror()).to_string_lossy());
-            Ok(Contender { name, library, comm: 0 })
+    /// On the thread's GPU. All ranks call this together.
+    pub fn join(self, peers: &Communicator) -> Result<Contender> {
+        let (rank, ranks, mut id, mut comm) = (peers.rank(), peers.ranks(), UniqueId([0; _]), 0);
+        if rank == 0 {
+            nccl!(self, "ncclGetUniqueId", &mut id => &mut UniqueId)?;
         }
+        let id = peers.share(&id)?[0];
+        nccl!(self, "ncclCommInitRank", &mut comm => &mut usize, ranks as _ => c_int, id => UniqueId, rank as _ => c_int)?;
+        Ok(Contender { library: self, comm, rank, ranks })
+    }
+
+    fn load(name: &'static str, path: &Path) -> Result<Library> {
+        // SAFETY: a rank of a real job would load the same.
+        let file =
+            unsafe { libloading::Library::new(path.as_os_str()) }.with_context(|| format!("cannot load {name}"))?;
+        Ok(Library { name, file: Box::leak(file.into()) })
     }
 
     /// The one that the shim would forward to in a Python program.
-    fn find_nvidias(&self, vars: &Vars) -> Result<CString> {
+    fn find_nvidias(self, vars: &Vars) -> Result<&'static Path> {
         let python = Command::new(interpreter(vars)).args(["-c", FIND_WHEEL]).stderr(Stdio::null()).output();
         let wheel = CString::new(python.map(|output| output.stdout).unwrap_or_default())?;
-        let path = self.function::<extern "C" fn(*const c_char) -> *const c_char>(c"rsrunFindNccl")?(wheel.as_ptr());
+        let path = self.function::<extern "C" fn(*const c_char) -> *const c_char>("rsrunFindNccl")?(wheel.as_ptr());
         ensure!(!path.is_null(), "NVIDIA's library was not found\nhint: set RSRUN_NCCL_LIBRARY to its libnccl.so.2");
         // SAFETY: it is a C string that is never freed.
-        Ok(unsafe { CStr::from_ptr(path) }.into())
+        Ok(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()).as_ref())
     }
 
-    fn join(mut self, group: &mut Group) -> Result<Contender> {
-        let mut id = UniqueId([0; _]);
-        if group.rank() == 0 {
-            self.check(self.function::<extern "C" fn(&mut UniqueId) -> c_int>(c"ncclGetUniqueId")?(&mut id))?;
-        }
-        group.broadcast(&mut id.0, 0)?;
-        let init = self.function::<extern "C" fn(&mut usize, c_int, UniqueId, c_int) -> c_int>(c"ncclCommInitRank")?;
-        let code = init(&mut self.comm, group.ranks() as c_int, id, group.rank() as c_int);
-        self.check(code).map(|()| self)
-    }
-
-    fn check(&self, code: c_int) -> Result<()> {
+    fn check(self, code: c_int) -> Result<()> {
         if code == 0 {
             return Ok(());
         }
-        let text = self.function::<extern "C" fn(usize) -> *const c_char>(c"ncclGetLastError")?(0);
+        let text = self.function::<extern "C" fn(usize) -> *const c_char>("ncclGetLastError")?(0);
         // SAFETY: it is a C string.
-        bail!("{} failed with code {code}: {}", self.name, unsafe { CStr::from_ptr(text) }.to_string_lossy())
+        bail!("{} returned code {code}: {}", self.name, unsafe { CStr::from_ptr(text) }.to_string_lossy())
     }
 
-    fn function<F: Copy>(&self, name: &CStr) -> Result<F> {
-        // SAFETY: the library is never unloaded, and each caller in this file gives the type that nccl.h declares.
-        unsafe {
-            let address = libc::dlsym(self.library, name.as_ptr());
-            let function = (!address.is_null()).then(|| std::mem::transmute_copy(&address));
-            function.with_context(|| format!("{} has no {}", self.name, name.to_string_lossy()))
+    fn function<F: Copy>(self, name: &str) -> Result<F> {
+        // SAFETY: each caller in this file gives the type that nccl.h declares.
+        let function = unsafe { self.file.get::<F>(name) };
+        function.map(|function| *function).with_context(|| format!("{} has no {name}", self.name))
+    }
+}
+
+impl Contender {
+    /// Releases before 2.28 lack three collectives.
+    pub fn has(&self, subject: Subject) -> bool {
+        let Subject::Collective(collective) = subject else { return true };
+        self.library.function::<usize>(FUNCTIONS[collective.number()]).is_ok()
+    }
+
+    pub fn enqueue(&self, call: Call, Stream(stream): Stream) -> Result<()> {
+        let Call { count, input, output, .. } = call;
+        let Subject::Collective(collective) = call.subject else { return self.exchange(call, stream) };
+        let (name, data_type) = (FUNCTIONS[collective.number()], call.data_type as c_int);
+        macro_rules! with {
+            ($($extra:expr),*) => {
+                nccl!(self.library, name, input => u64, output => u64, count => usize, data_type => c_int
+                    $(, $extra as _ => c_int)*, self.comm => usize, stream => usize)
+            };
         }
+        match (collective.reduces(), collective.root()) {
+            (true, Some(root)) => with!(call.operator, root),
+            (true, None) => with!(call.operator),
+            (false, Some(root)) => with!(root),
+            (false, None) => with!(),
+        }
+    }
+
+    pub fn abort(self) -> Result<()> {
+        nccl!(self.library, "ncclCommAbort", self.comm => usize)
+    }
+
+    fn exchange(&self, Call { subject, count, data_type, input, output, .. }: Call, stream: usize) -> Result<()> {
+        let (rank, ranks) = (self.rank, self.ranks);
+        let post = |name, buffer: u64, peer: usize| {
+            let block = if subject == Subject::AllPairs { peer } else { 0 };
+            let buffer = buffer + (block * count * data_type.size()) as u64;
+            nccl!(self.library, name, buffer => u64, count => usize, data_type as _ => c_int, peer as _ => c_int,
+                self.comm => usize, stream => usize)
+        };
+        nccl!(self.library, "ncclGroupStart")?;
+        for distance in if subject == Subject::AllPairs { 0..ranks } else { 1..2 } {
+            post("ncclSend", input, (rank + distance) % ranks)?;
+            post("ncclRecv", output, (rank + ranks - distance) % ranks)?;
+        }
+        nccl!(self.library, "ncclGroupEnd")
     }
 }

@@ -1,15 +1,16 @@
 //! A rank's status, and the flags that it waits for. They are in host memory, which the ranks of a node map and
 //! which the host can read and write without CUDA. Ranks that wait only in kernels use a copy of the flags instead.
 
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Mutex, OnceLock};
 
 use rsrun_kernels::cuda::{Flag, LANES, LOST, MISMATCH, Status};
-use rsrun_sys::shared_memory::SharedMemory;
+use rsrun_sys::shared_memory::{self, SharedMemory};
 
 use super::parameters::describe;
-use crate::{Direction, Error, ErrorKind, Result};
+use crate::{Direction, Error, ErrorKind, Result, agent, log};
 
 /// A collective alternates between this many slots for each peer. The lanes of sends and receives come after them.
 pub const SLOTS: usize = 2;
@@ -46,7 +47,7 @@ pub fn offset_of_flag(kind: Kind, slot: usize) -> usize {
 pub struct Board {
     memory: SharedMemory,
     /// The descriptor by which peers open the board. They take the rank to be gone once it is closed.
-    presence: Mutex<Option<SharedMemory>>,
+    presence: Mutex<Option<OwnedFd>>,
     pub path: PathBuf,
     rank: usize,
     ranks: usize,
@@ -56,8 +57,8 @@ pub struct Board {
 impl Board {
     pub fn new(rank: usize, ranks: usize) -> Result<Board> {
         let memory = SharedMemory::create(offset_of_peer(ranks))?;
-        let presence = SharedMemory::open(&memory.path())?;
-        let (path, presence) = (presence.path(), Mutex::new(Some(presence)));
+        let presence = memory.as_fd().try_clone_to_owned()?;
+        let (path, presence) = (shared_memory::path_of(&presence), Mutex::new(Some(presence)));
         let board = Board { memory, presence, path, rank, ranks, failure: OnceLock::new() };
         for flag in (0..ranks).flat_map(|peer| &board.flags(peer)[Kind::Free as usize]) {
             flag.set.store(1, SeqCst);
@@ -83,10 +84,19 @@ impl Board {
         self.let_streams_through(peer);
     }
 
-    /// The first failure that a kernel has reported.
+    pub fn is_gone(&self, peer: usize) -> bool {
+        self.status().gone.load(SeqCst) >> peer & 1 == 1
+    }
+
+    /// The first failure that a kernel has reported. Whoever finds it first prints it.
     pub fn health(&self) -> Result<()> {
         let found = self.failure.get().cloned().or_else(|| self.find_failure());
-        found.map_or(Ok(()), |failure| Err(self.failure.get_or_init(|| failure).clone()))
+        let report = |failure: Error| {
+            log::warn(&failure.message);
+            agent::tell_of_failure(&failure, true);
+            failure
+        };
+        found.map_or(Ok(()), |failure| Err(self.failure.get_or_init(|| report(failure)).clone()))
     }
 
     pub fn flags(&self, peer: usize) -> &PeerFlags {

@@ -79,7 +79,7 @@ impl GpuClock {
                 if clock::now() - asked > SPIN_NANOSECONDS {
                     std::thread::sleep(Duration::from_millis(1));
                     // SAFETY: as above. A GPU that has failed will never answer.
-                    self.on_gpu(|| unsafe { self.stream.check() })?;
+                    self.on_gpu(|| unsafe { self.stream.is_idle() }.map(drop))?;
                 }
             }
             let best = Alignment::new(asked, header.clock_reading.load(Relaxed), clock::now()).or_earlier(self.best);

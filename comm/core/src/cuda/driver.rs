@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult};
 
+use super::nvml;
 use crate::{ErrorKind, Result, Stream};
 
 /// Older ones can only be forwarded to.
@@ -102,7 +103,7 @@ impl Gpu {
     }
 
     /// Unlike the device's number, this is the same in every process.
-    pub(crate) fn uuid(self) -> Result<[u8; 16]> {
+    pub fn uuid(self) -> Result<[u8; 16]> {
         let mut uuid = sys::CUuuid { bytes: [0; 16] };
         // SAFETY: the result has a place to go.
         unsafe { cuda!(cuDeviceGetUuid_v2(&mut uuid, self.ordinal)) }?;
@@ -111,6 +112,21 @@ impl Gpu {
 
     pub(crate) fn multiprocessors(self) -> Result<usize> {
         self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+    }
+
+    /// Whether processes on this GPU run at the same time.
+    pub(crate) fn is_under_mps(self) -> bool {
+        // `CU_DEVICE_ATTRIBUTE_MPS_ENABLED` is newer than the bindings. An older driver refuses it.
+        const MPS_ENABLED: i32 = 133;
+        let mut value = 0;
+        // SAFETY: the driver is loaded, and that is the function's type.
+        let ask = unsafe { sys::culib().get::<extern "C" fn(&mut i32, i32, i32) -> i32>("cuDeviceGetAttribute") };
+        ask.is_ok_and(|ask| ask(&mut value, MPS_ENABLED, self.ordinal) == 0) && value != 0
+    }
+
+    /// Its number in `nvidia-smi`.
+    pub fn nvml_index(self) -> Option<u32> {
+        nvml::Device::with_uuid("GPU", self.uuid().ok()?)?.index()
     }
 
     /// The major compute capability.
@@ -166,17 +182,26 @@ pub fn is_driver_hidden() -> bool {
         && unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut 0) == CUresult::CUDA_ERROR_STUB_LIBRARY }
 }
 
+/// It does not initialise CUDA, after which the program could not fork.
+pub fn may_have_gpu() -> bool {
+    let hides_all = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| ["", "-1", "NoDevFiles"].contains(&&*list));
+    // SAFETY: loading the driver is sound.
+    !hides_all && unsafe { sys::is_culib_present() } && version().is_ok() && !nvml::is_sure_of_no_gpu()
+}
+
+/// The answer of a query, for which unfinished work is no error.
+pub(crate) fn is_ready(function: &str, result: CUresult) -> Result<bool> {
+    if result == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check(function, result).map(|()| true) }
+}
+
 impl Stream {
-    /// Fails if its work has failed, but not if that is unfinished.
+    /// Fails if its work has failed.
     ///
     /// # Safety
     /// It must be a stream of the current context.
-    pub(crate) unsafe fn check(self) -> Result<()> {
+    pub(crate) unsafe fn is_idle(self) -> Result<bool> {
         // SAFETY: as the caller promises.
-        match unsafe { sys::cuStreamQuery(self.0 as sys::CUstream) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(()),
-            result => check("cuStreamQuery", result),
-        }
+        is_ready("cuStreamQuery", unsafe { sys::cuStreamQuery(self.0 as sys::CUstream) })
     }
 }
 

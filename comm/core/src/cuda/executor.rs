@@ -7,9 +7,10 @@ use rsrun_sys::record::Venue;
 use super::driver::{Gpu, PrivateStream, cuda};
 use super::fabric::Fabric;
 use super::imported::{self, Loaded};
-use super::layout::Waiting;
+use super::layout::{Waiting, Wishes};
 use super::module::Kernels;
 use super::order::StreamOrder;
+use super::stop::Stopper;
 use super::{agree_on_success, in_kernel, in_stream, messages, proof, trace};
 use crate::call::LocalCopy;
 use crate::host::HostExecutor;
@@ -28,19 +29,14 @@ pub struct CudaExecutor {
 
 impl CudaExecutor {
     /// Returns once the links have proved themselves. All ranks succeed, or all fail.
-    pub fn connect(
-        gpu: Gpu,
-        blocks: Option<usize>,
-        host: &mut HostExecutor,
-        patience: &Patience,
-    ) -> Result<CudaExecutor> {
+    pub fn connect(gpu: Gpu, wishes: Wishes, host: &mut HostExecutor, patience: &Patience) -> Result<CudaExecutor> {
         gpu.apart_from_captures(|| {
             let prepared =
-                Kernels::load(gpu).and_then(|kernels| Ok((kernels, StreamOrder::new()?, PrivateStream::new()?)));
+                Kernels::load(gpu).and_then(|kernels| Ok((kernels, StreamOrder::new(gpu)?, PrivateStream::new()?)));
             let (kernels, order, stream) = agree_on_success(host, prepared)?;
             let files: Vec<_> = host.take_files().into_iter().filter(imported::fits_a_gpu).collect();
             let mut fabric =
-                Fabric::connect(gpu, (blocks, !files.is_empty()), order.last_call(), &stream, host, patience)?;
+                Fabric::connect(gpu, (wishes, !files.is_empty()), &order.last_call, &stream, host, patience)?;
             let loaded = trace::open(gpu, host.board().tracer.member, Venue::Gpu).and_then(|recording| {
                 Ok((imported::load(files, &mut fabric, recording.is_traced(), &stream)?, recording))
             });
@@ -57,7 +53,7 @@ impl CudaExecutor {
     /// Waits until the GPU has finished every call, a kernel reports a failure, or `may_wait` fails.
     pub fn finish(&self, may_wait: impl Fn() -> Result<()>) -> Result<()> {
         self.fabric.gpu.apart_from_captures(|| {
-            while !self.order.is_done()? {
+            while !self.order.last_call.is_done()? {
                 self.fabric.board.health().and_then(|()| may_wait())?;
                 std::thread::sleep(POLL_INTERVAL);
             }
@@ -65,8 +61,17 @@ impl CudaExecutor {
         })
     }
 
-    pub fn has_file_for(&self, call: &Call) -> bool {
-        self.files.iter().any(|file| file.fits(call))
+    pub fn stopper(&self) -> Stopper {
+        Stopper { gpu: self.fabric.gpu, last_call: self.order.last_call.clone(), state: self.fabric.state() }
+    }
+
+    /// Puts what comes next in each stream after the calls so far, and later calls after what the streams hold now.
+    ///
+    /// # Safety
+    /// The streams must be valid on this GPU.
+    pub unsafe fn join(&mut self, streams: &[Stream]) -> Result<()> {
+        // SAFETY: as the caller promises.
+        self.fabric.gpu.with(|| streams.iter().try_for_each(|&stream| unsafe { self.order.in_turn(stream, || Ok(())) }))
     }
 
     /// # Safety
@@ -95,26 +100,16 @@ impl CudaExecutor {
 
     /// # Safety
     /// The buffers and streams must be valid on this GPU.
-    pub unsafe fn exchange(
-        &mut self,
-        messages: &[Message],
-        copies: &[LocalCopy],
-        mut streams: Vec<Stream>,
-    ) -> Result<()> {
-        streams.dedup();
-        let Some((&stream, others)) = streams.split_first() else { return Ok(()) };
+    pub unsafe fn exchange(&mut self, messages: &[Message], copies: &[LocalCopy], stream: Stream) -> Result<()> {
         let CudaExecutor { fabric, kernels, order, .. } = self;
         // SAFETY: as the caller promises.
         fabric.gpu.with(|| unsafe {
-            // An empty turn before and after ties the other streams to the one that does the work.
-            others.iter().try_for_each(|&other| order.in_turn(other, || Ok(())))?;
             order.in_turn(stream, || {
                 copies.iter().try_for_each(|copy| {
                     cuda!(cuMemcpyAsync(copy.into as u64, copy.from as u64, copy.bytes, stream.0 as _))
                 })?;
                 messages::run(fabric, kernels, messages, stream)
-            })?;
-            others.iter().try_for_each(|&other| order.in_turn(other, || Ok(())))
+            })
         })
     }
 }

@@ -12,7 +12,8 @@ use rsrun_sys::shared_memory::SharedMemory;
 
 use super::board::{self, Board, FIRST_PLAN_LANE, FLAGS_PER_KIND, Kind, SLOTS};
 use super::driver::{Gpu, PrivateStream, cuda};
-use super::layout::{Layout, Place, Reach, Waiting};
+use super::importers::Importer;
+use super::layout::{Layout, Place, Reach, Waiting, Wishes};
 use super::memory::{Mapping, release_retired};
 use super::order::LastCall;
 use super::registry::Registry;
@@ -22,7 +23,7 @@ use super::{agree, agree_on_success, in_kernel, watcher};
 use crate::host::HostExecutor;
 use crate::tracer::operation_of;
 use crate::wait::Patience;
-use crate::{Call, Direction, Result};
+use crate::{Call, Direction, ErrorKind, Result};
 
 /// What a rank's slots take together.
 const SLOT_BUDGET: usize = 64 << 20;
@@ -101,14 +102,16 @@ impl Fabric {
     /// The GPU's context must be current. All ranks succeed, or all fail.
     pub fn connect(
         gpu: Gpu,
-        (blocks, has_files): (Option<usize>, bool),
-        last_call: LastCall,
+        (wishes, has_files): (Wishes, bool),
+        last_call: &Arc<LastCall>,
         stream: &PrivateStream,
         host: &mut HostExecutor,
         patience: &Patience,
     ) -> Result<Fabric> {
         release_retired();
-        let places = agree(host, Place::here(gpu, blocks))?;
+        let places = agree(host, Place::here(gpu, wishes.blocks))?;
+        // The peers have now closed their mappings of retired inboxes.
+        release_retired();
         let (rank, layout) = (host.rank(), Layout::of(&places)?);
         let own = Board::new(rank, layout.ranks)
             .and_then(|board| Ok((Arc::new(board), Mapping::allocate(gpu, STATE_BYTES, STATE_BYTES, stream)?)));
@@ -130,6 +133,9 @@ impl Fabric {
         let neighbours: Vec<usize> = (0..layout.ranks).filter(|&peer| places[peer].node == places[rank].node).collect();
         let boards = fabric.map_boards(&neighbours, host)?;
         if !layout.peer_access || !fabric.map_device_inboxes(&neighbours, &places, stream, host)? {
+            if wishes.needs_peer_access {
+                return Err(ErrorKind::System.because("CUDA gives the GPUs no access to each other's memory"));
+            }
             fabric.layout = layout.without_peer_access();
             fabric.compartment = Compartment::of(&fabric.layout, has_files);
             fabric.map_host_inboxes(&neighbours, host)?;
@@ -142,7 +148,7 @@ impl Fabric {
             fabric.start_relay(&neighbours, host, patience)?;
         }
         if fabric.layout.reach == Reach::Registered {
-            fabric.registry = Some(Registry::open(gpu, last_call, host)?);
+            fabric.registry = Some(Registry::open(gpu, last_call.clone(), fabric.board.clone(), host)?);
         }
         agree_on_success(host, watcher::watch(&fabric.board, boards, fabric.registry.as_ref()))?;
         Ok(fabric)
@@ -150,6 +156,10 @@ impl Fabric {
 
     pub fn peers(&self) -> impl Iterator<Item = (usize, &Link)> {
         self.links.iter().enumerate().filter(|(peer, _)| *peer != self.rank)
+    }
+
+    pub fn state(&self) -> u64 {
+        self.watch.state
     }
 
     pub fn watch(&self, operation: Operation, bytes: usize) -> Watch {
@@ -206,11 +216,14 @@ impl Fabric {
     ) -> Result<bool> {
         let (gpu, bytes) = (self.gpu, self.inbox_bytes(neighbours));
         let own = Mapping::allocate(gpu, bytes, self.compartments_offset(), stream);
-        let offer = own.clone().map(|own| (own.address, own.export().unwrap_or_default()));
+        let offer = own.clone().map(|own| (own.address, own.export().ok()));
         let offers = agree(host, offer)?;
         let reach = |&peer: &usize| match &offers[peer] {
             (address, _) if places[peer].process == places[self.rank].process => Mapping::borrow(gpu, *address),
-            (_, handle) => Mapping::import(gpu, handle),
+            (_, Some((handle, importers))) => {
+                Mapping::import(gpu, handle, Some(Importer::enter(importers, self.rank)?))
+            }
+            (_, None) => Err(ErrorKind::Cuda.because("no IPC handle")),
         };
         let reached: Result<Vec<_>> = neighbours.iter().map(reach).collect();
         if host.share(&reached.is_ok())?.contains(&false) {

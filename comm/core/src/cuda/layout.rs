@@ -6,15 +6,17 @@ use rsrun_kernels::cuda::{MAX_BLOCKS, MAX_RANKS};
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
-use crate::{ErrorKind, Result};
+use crate::{ErrorKind, Result, nccl_settings};
 
 /// Each fills a multiprocessor, and moves about 60 GB/s on an H100.
 const USUAL_BLOCKS: usize = 32;
+/// CUDA's default.
+const USUAL_HARDWARE_QUEUES: usize = 8;
 
 /// `NCCL_HOSTID` splits a machine into several.
 pub fn machine_identity() -> Result<String> {
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
-    let claimed: String = std::env::var("NCCL_HOSTID").unwrap_or_default().chars().take(64).collect();
+    let claimed: String = nccl_settings::get("NCCL_HOSTID").unwrap_or_default().chars().take(64).collect();
     Ok(format!("{} {claimed}", boot.trim()))
 }
 
@@ -32,6 +34,15 @@ pub enum Waiting {
     InStream,
 }
 
+/// What the maker of a communicator asks for.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Wishes {
+    /// How many thread blocks a call may use.
+    pub blocks: Option<usize>,
+    /// It would rather fail than send through host memory within a node.
+    pub needs_peer_access: bool,
+}
+
 /// What a rank tells the others about itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Place {
@@ -44,6 +55,8 @@ pub struct Place {
     waiting: Option<Waiting>,
     peer_access: bool,
     direct: bool,
+    is_under_mps: bool,
+    has_few_queues: bool,
 }
 
 impl Place {
@@ -54,6 +67,8 @@ impl Place {
             _ => None,
         };
         let switch = |word: &str| word.parse::<u8>().ok().map(|number| number != 0);
+        let is_local_only = nccl_settings::get("NCCL_P2P_LEVEL").is_some_and(|level| ["LOC", "0"].contains(&&*level));
+        let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|count| count.parse::<usize>().ok());
         Ok(Place {
             node: node_identity()?,
             process: std::process::id(),
@@ -62,18 +77,25 @@ impl Place {
             multiprocessors: gpu.multiprocessors()?,
             blocks: setting("NCCL_MAX_CTAS", "a number", |word| word.parse().ok())?.or(blocks),
             waiting: setting("RSRUN_GPU_WAIT", "kernel or stream", waiting)?,
-            peer_access: !setting("NCCL_P2P_DISABLE", "0 or 1", switch)?.unwrap_or(false),
+            peer_access: !setting("NCCL_P2P_DISABLE", "0 or 1", switch)?.unwrap_or(false) && !is_local_only,
             direct: setting("RSRUN_GPU_DIRECT", "0 or 1", switch)?.unwrap_or(true),
+            is_under_mps: gpu.is_under_mps(),
+            has_few_queues: queues.is_some_and(|count| count < USUAL_HARDWARE_QUEUES),
         })
     }
 
     fn shares_context_with(&self, other: &Place) -> bool {
         (&self.node, self.process, self.context) == (&other.node, other.process, other.context)
     }
+
+    /// Whether the kernels of both run on one GPU at the same time.
+    fn runs_beside(&self, other: &Place) -> bool {
+        self.shares_context_with(other) || self.device == other.device && self.is_under_mps && other.is_under_mps
+    }
 }
 
 fn setting<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-    let value = std::env::var(name).ok().filter(|value| !value.is_empty());
+    let value = nccl_settings::get(name);
     let complaint = |value| ErrorKind::InvalidArgument.because(format!("{name} is {value:?}, not {expected}"));
     value.map(|value| parse(&value).ok_or_else(|| complaint(value))).transpose()
 }
@@ -95,9 +117,12 @@ pub struct Layout {
     /// Whether inboxes are in device memory. They are in the host's otherwise.
     pub peer_access: bool,
     pub waiting: Waiting,
+    has_queues_to_spare: bool,
     pub reach: Reach,
     /// For a large call.
     pub blocks: usize,
+    /// For a group of sends and receives, unless it has more channels.
+    pub message_blocks: usize,
     /// A rank's share of its GPU.
     pub multiprocessors: usize,
 }
@@ -111,8 +136,8 @@ impl Layout {
         let first = &places[0];
         let all = |fact: &dyn Fn(&Place) -> bool| places.iter().all(fact);
         let (spans_nodes, peer_access) = (!all(&|place| place.node == first.node), all(&|place| place.peer_access));
-        // A GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
-        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.shares_context_with(other)));
+        // Without MPS a GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
+        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.runs_beside(other)));
         let waiting = match places.iter().find_map(|place| place.waiting) {
             _ if spans_nodes || !peer_access => Waiting::InStream,
             Some(chosen) => chosen,
@@ -128,7 +153,7 @@ impl Layout {
         } else {
             Reach::Allocations
         };
-        let sharers = |one: &Place| places.iter().filter(|other| one.shares_context_with(other)).count();
+        let sharers = |one: &Place| places.iter().filter(|other| one.runs_beside(other)).count();
         let share = |one: &Place| one.multiprocessors / sharers(one);
         let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
         // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
@@ -136,9 +161,26 @@ impl Layout {
         // A rank that has its turn copies alone, so no peer's blocks help to fill the memory system.
         let copies_alone = take_turns && waiting == Waiting::InStream && peer_access && !spans_nodes;
         let usual = under_half.fold(if copies_alone { MAX_BLOCKS } else { USUAL_BLOCKS }, usize::min);
-        let blocks = places.iter().filter_map(|place| place.blocks).min().unwrap_or(usual);
-        let blocks = blocks.clamp(1, multiprocessors.min(MAX_BLOCKS));
-        Ok(Layout { ranks: places.len(), spans_nodes, peer_access, waiting, reach, blocks, multiprocessors })
+        let chosen = places.iter().filter_map(|place| place.blocks).min();
+        let [blocks, message_blocks] =
+            [usual, USUAL_BLOCKS].map(|usual| chosen.unwrap_or(usual).clamp(1, multiprocessors.min(MAX_BLOCKS)));
+        Ok(Layout {
+            ranks: places.len(),
+            spans_nodes,
+            peer_access,
+            waiting,
+            has_queues_to_spare: all(&|place| !place.has_few_queues),
+            reach,
+            blocks,
+            message_blocks,
+            multiprocessors,
+        })
+    }
+
+    /// A stream's wait holds up its hardware queue. Where streams share one, an early receive could so keep back the
+    /// send that it depends on.
+    pub fn messages_wait_in_stream(&self) -> bool {
+        self.waiting == Waiting::InStream && self.has_queues_to_spare
     }
 
     pub fn without_peer_access(self) -> Layout {
@@ -152,6 +194,10 @@ mod tests {
 
     /// Each rank is a node, a process and a device.
     fn layout(ranks: &[(&str, u32, u8)]) -> (Waiting, Reach, usize) {
+        layout_with(ranks, false)
+    }
+
+    fn layout_with(ranks: &[(&str, u32, u8)], is_under_mps: bool) -> (Waiting, Reach, usize) {
         let place = |&(node, process, device): &(&str, u32, u8)| Place {
             node: node.into(),
             process,
@@ -162,6 +208,8 @@ mod tests {
             waiting: None,
             peer_access: true,
             direct: true,
+            is_under_mps,
+            has_few_queues: false,
         };
         let layout = Layout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
         (layout.waiting, layout.reach, layout.blocks)
@@ -175,5 +223,7 @@ mod tests {
         assert_eq!(layout(&[("a", 1, 0); 8]), (Waiting::InKernel, Reach::All, 8));
         assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1), ("a", 3, 1)]), (Waiting::InStream, Reach::None, 64));
         assert_eq!(layout(&[("a", 1, 0), ("b", 1, 1)]), (Waiting::InStream, Reach::None, 32));
+        let sharing = [("a", 1, 0), ("a", 2, 0), ("a", 3, 0), ("a", 4, 0)];
+        assert_eq!(layout_with(&sharing, true), (Waiting::InKernel, Reach::Registered, 16));
     }
 }

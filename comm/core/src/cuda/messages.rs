@@ -8,7 +8,6 @@ use rsrun_sys::record::Operation;
 use super::board::{Kind, SLOTS};
 use super::fabric::Fabric;
 use super::in_stream::{await_delivery, await_flags};
-use super::layout::Waiting;
 use super::module::Kernels;
 use crate::{Direction, Message, Result, Stream};
 
@@ -23,11 +22,11 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, messages: &[Message], stre
     // SAFETY: the caller vouches for the buffers, and all other addresses are the fabric's.
     unsafe {
         // A stream can only wait for all of several flags, which could hold up one channel for another.
-        if fabric.layout.waiting == Waiting::InStream && is_one_channel {
+        if fabric.layout.messages_wait_in_stream() && is_one_channel {
             messages.iter().try_for_each(|message| run_by_windows(fabric, kernels, message, stream))?;
         } else {
-            for batch in by_turns(messages).chunks(MAX_MESSAGES) {
-                let (parameter, blocks) = describe(fabric, batch);
+            for launch in launches(messages) {
+                let (parameter, blocks) = describe(fabric, &launch);
                 kernels.exchange.launch(blocks, &parameter, stream)?;
             }
         }
@@ -74,22 +73,78 @@ fn describe(fabric: &Fabric, messages: &[Message]) -> (abi::Exchange, (usize, us
         parameter.channels[channel] = fabric.channel(peer, direction, SLOTS);
         *entry = abi::Message { buffer: buffer as u64, packed: (bytes << 8 | channel) as u64 };
     }
-    // All blocks must fit on the GPU at once. Four fit on a multiprocessor, so this leaves three quarters free.
-    let room = (fabric.layout.multiprocessors / channels.len()).max(1);
+    let room = (fabric.layout.message_blocks / channels.len()).max(1);
     let useful = messages.iter().map(|message| lanes(message.bytes).len()).max().unwrap_or(1).next_power_of_two();
     (parameter, (useful.min(1 << room.ilog2()), channels.len()))
 }
 
-/// Every channel's first message, then every second one, so that a group which needs several launches has no
-/// channel waiting behind another.
-fn by_turns(messages: &[Message]) -> Vec<Message> {
-    let mut counts = HashMap::new();
-    let mut numbered: Vec<(usize, Message)> = messages
-        .iter()
-        .map(|&message| {
-            (*counts.entry((message.peer, message.direction)).and_modify(|turn| *turn += 1).or_insert(0), message)
-        })
-        .collect();
-    numbered.sort_by_key(|(turn, _)| *turn);
-    numbered.into_iter().map(|(_, message)| message).collect()
+/// A turn is every channel's first message, or every second one, and so on. Both ends of a message have it in the same
+/// turn, but may cut their groups in different places. So launches hold whole turns, in order: the earliest turn that
+/// is unfinished anywhere is then running on all ranks that need it.
+fn launches(messages: &[Message]) -> Vec<Vec<Message>> {
+    const { assert!(2 * MAX_RANKS <= MAX_MESSAGES) };
+    let (mut turns, mut counts) = (Vec::<Vec<Message>>::new(), HashMap::<_, usize>::new());
+    for &message in messages {
+        let turn = counts.entry((message.peer, message.direction)).or_default();
+        turns.resize_with(turns.len().max(*turn + 1), Vec::new);
+        turns[*turn].push(message);
+        *turn += 1;
+    }
+    let mut launches = Vec::<Vec<Message>>::new();
+    for turn in turns {
+        match launches.last_mut().filter(|launch| launch.len() + turn.len() <= MAX_MESSAGES) {
+            Some(launch) => launch.extend(turn),
+            None => launches.push(turn),
+        }
+    }
+    launches
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const RANKS: usize = 8;
+
+    /// All sends come first, as an expert rebalancing posts them.
+    fn group_of(rank: usize, counts: &[[usize; RANKS]; RANKS]) -> Vec<Message> {
+        let all = |direction| {
+            (0..RANKS).filter(move |&peer| peer != rank).flat_map(move |peer| {
+                let count = if direction == Direction::Send { counts[rank][peer] } else { counts[peer][rank] };
+                vec![Message { direction, peer, buffer: 0, bytes: 1, stream: Stream(0) }; count]
+            })
+        };
+        all(Direction::Send).chain(all(Direction::Receive)).collect()
+    }
+
+    /// Passes one message whose two ends are both in a running launch.
+    fn advance(queues: &mut [VecDeque<Vec<Message>>], from: usize, to: usize) -> bool {
+        let find = |rank: usize, direction, peer| {
+            queues[rank].front()?.iter().position(|message| (message.direction, message.peer) == (direction, peer))
+        };
+        let (Some(send), Some(receive)) = (find(from, Direction::Send, to), find(to, Direction::Receive, from)) else {
+            return false;
+        };
+        for (rank, index) in [(from, send), (to, receive)] {
+            queues[rank][0].remove(index);
+            queues[rank].pop_front_if(|launch| launch.is_empty());
+        }
+        true
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 40, rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]
+
+        #[test]
+        fn no_group_deadlocks_even_without_buffering(counts in prop::array::uniform8(prop::array::uniform8(0..24usize))) {
+            let mut queues: Vec<_> = (0..RANKS).map(|rank| VecDeque::from(launches(&group_of(rank, &counts)))).collect();
+            prop_assert!(queues.iter().flatten().all(|launch| launch.len() <= MAX_MESSAGES));
+            while (0..RANKS * RANKS).filter(|pair| advance(&mut queues, pair / RANKS, pair % RANKS)).count() > 0 {}
+            prop_assert!(queues.iter().all(VecDeque::is_empty));
+        }
+    }
 }

@@ -6,18 +6,22 @@ pub mod driver;
 pub mod executor;
 mod fabric;
 mod imported;
+mod importers;
 mod in_kernel;
 mod in_stream;
 pub mod layout;
 pub mod memory;
 mod messages;
 pub mod module;
+pub mod nvml;
 mod order;
 mod parameters;
 mod proof;
 pub mod registry;
 mod relay;
 mod script;
+pub mod stop;
+pub mod topology;
 pub mod trace;
 mod watcher;
 
@@ -25,17 +29,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::host::HostExecutor;
-use crate::{ErrorKind, Result};
-
-/// So much of an error's text reaches the other ranks.
-const SHARED_COMPLAINT_CHARACTERS: usize = 200;
+use crate::{ErrorKind, Result, abridged};
 
 /// Gives every rank each rank's value, or else the same error. So a step that fails on one rank leaves none waiting,
 /// and all can turn to another library together.
 fn agree<T: Serialize + DeserializeOwned>(host: &mut HostExecutor, outcome: Result<T>) -> Result<Vec<T>> {
-    let outcome = outcome.map_err(|error| {
-        (error.kind == ErrorKind::Remote, error.message.chars().take(SHARED_COMPLAINT_CHARACTERS).collect::<String>())
-    });
+    let outcome = outcome.map_err(|error| (error.kind == ErrorKind::Remote, abridged(&error.message)));
     let outcomes = host.share(&outcome)?;
     let failures = outcomes.iter().enumerate().filter_map(|(rank, outcome)| Some((outcome.as_ref().err()?, rank)));
     // A rank that has lost a peer is seldom the cause.

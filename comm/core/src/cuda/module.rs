@@ -22,17 +22,28 @@ pub struct Kernel {
     threads: usize,
     /// See `await_earlier_kernels` in kernels/cuda.
     starts_early: bool,
+    /// From sm_90 on, this keeps the fences of the program's kernels from waiting for our writes to other GPUs.
+    has_remote_domain: bool,
 }
 
 impl Kernel {
     /// # Safety
     /// `parameter` must be of the kernel's type, with valid addresses in it.
     pub unsafe fn launch<P>(self, blocks: (usize, usize), parameter: &P, stream: Stream) -> Result<()> {
-        let mut early_start = sys::CUlaunchAttribute {
+        let early_start = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; _],
             value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
         };
+        let remote_domain = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN,
+            pad: [0; _],
+            value: sys::CUlaunchAttributeValue {
+                memSyncDomain: sys::CUlaunchMemSyncDomain::CU_LAUNCH_MEM_SYNC_DOMAIN_REMOTE,
+            },
+        };
+        // Only a GPU that has the domains starts a kernel early.
+        let mut attributes = [remote_domain, early_start];
         let config = sys::CUlaunchConfig {
             gridDimX: blocks.0 as u32,
             gridDimY: blocks.1 as u32,
@@ -42,8 +53,8 @@ impl Kernel {
             blockDimZ: 1,
             sharedMemBytes: 0,
             hStream: stream.0 as sys::CUstream,
-            attrs: &mut early_start,
-            numAttrs: self.starts_early.into(),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: u32::from(self.has_remote_domain) + u32::from(self.starts_early),
         };
         let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast()];
         // SAFETY: as the caller promises. The driver copies the parameter before it returns.
@@ -97,6 +108,7 @@ pub fn plan_kernel(gpu: Gpu) -> Result<Kernel> {
 struct Module {
     handle: usize,
     allows_early_start: bool,
+    has_domains: bool,
 }
 
 impl Module {
@@ -110,7 +122,8 @@ impl Module {
         if version < OLDEST_DRIVER {
             return Err(ErrorKind::Cuda.because("rsrun's kernels need driver 535 or later"));
         }
-        let allows_early_start = version >= EARLY_START_DRIVER && gpu.generation()? >= 9;
+        let has_domains = gpu.generation()? >= 9;
+        let allows_early_start = version >= EARLY_START_DRIVER && has_domains;
         let ptx = if allows_early_start {
             ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
         } else {
@@ -119,13 +132,13 @@ impl Module {
         let ptx = if agent::is_traced() { ptx.replace("0; // job_is_traced", "1;") } else { ptx };
         // SAFETY: the PTX ends with a NUL.
         unsafe { cuda!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
-        Ok(*loaded.entry(key).or_insert(Module { handle: handle as usize, allows_early_start }))
+        Ok(*loaded.entry(key).or_insert(Module { handle: handle as usize, allows_early_start, has_domains }))
     }
 
     fn find(self, name: &CStr, threads: usize) -> Result<Kernel> {
         let mut function = null_mut();
         // SAFETY: the module is loaded, and is never unloaded.
         unsafe { cuda!(cuModuleGetFunction(&mut function, self.handle as sys::CUmodule, name.as_ptr())) }?;
-        Ok(Kernel { function: function as usize, threads, starts_early: false })
+        Ok(Kernel { function: function as usize, threads, starts_early: false, has_remote_domain: self.has_domains })
     }
 }

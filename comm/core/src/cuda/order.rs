@@ -5,28 +5,51 @@
 //! graph, which a second event orders while they are captured.
 
 use std::ptr::{null, null_mut};
+use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUstream};
 
-use super::driver::{check, cuda};
+use super::driver::{Gpu, cuda, is_ready};
 use crate::{Result, Stream};
 
 pub struct StreamOrder {
-    last_call: usize,
+    pub last_call: Arc<LastCall>,
     last_captured_call: usize,
     /// The capture that `last_captured_call` belongs to.
     capture: Option<Capture>,
 }
 
-/// Lets another thread wait for the calls so far.
-#[derive(Clone, Copy)]
-pub struct LastCall(usize);
+/// Lets another thread wait for the calls so far. The GPU's context must be current for that.
+pub struct LastCall {
+    gpu: Gpu,
+    /// It is never destroyed: a graph may refer to it for longer than the communicator lives.
+    event: usize,
+}
+
+/// Those of all communicators, including dropped ones whose calls may still run.
+static LAST_CALLS: Mutex<Vec<Arc<LastCall>>> = Mutex::new(Vec::new());
 
 impl LastCall {
-    pub fn wait(self) -> Result<()> {
-        // SAFETY: the event is never destroyed.
-        unsafe { cuda!(cuEventSynchronize(self.0 as CUevent)) }
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is ours.
+        unsafe { cuda!(cuEventSynchronize(self.event as CUevent)) }
     }
+
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: the event is ours.
+        is_ready("cuEventQuery", unsafe { sys::cuEventQuery(self.event as CUevent) })
+    }
+}
+
+/// Whether no communicator of this process has a call that is unfinished.
+pub fn all_calls_are_done() -> bool {
+    let mut all_done = true;
+    LAST_CALLS.lock().unwrap().retain(|call| {
+        let is_running = call.gpu.is_alive() && matches!(call.gpu.apart_from_captures(|| call.is_done()), Ok(false));
+        all_done &= !is_running;
+        is_running || Arc::strong_count(call) > 1
+    });
+    all_done
 }
 
 struct Capture {
@@ -44,15 +67,16 @@ struct Frontier {
 }
 
 impl StreamOrder {
-    pub fn new() -> Result<StreamOrder> {
+    pub fn new(gpu: Gpu) -> Result<StreamOrder> {
         let create = || {
             let mut event = null_mut();
             // SAFETY: the result has a place to go.
             unsafe { cuda!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
                 .map(|()| event as usize)
         };
-        // They are never destroyed: a graph may refer to one for longer than the communicator lives.
-        Ok(StreamOrder { last_call: create()?, last_captured_call: create()?, capture: None })
+        let last_call = Arc::new(LastCall { gpu, event: create()? });
+        LAST_CALLS.lock().unwrap().push(last_call.clone());
+        Ok(StreamOrder { last_call, last_captured_call: create()?, capture: None })
     }
 
     /// Puts what `enqueue` adds to the stream after all earlier calls.
@@ -61,7 +85,7 @@ impl StreamOrder {
     /// The stream must belong to the current context.
     pub unsafe fn in_turn(&mut self, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         let (stream, last_call, last_captured_call) =
-            (stream.0 as CUstream, self.last_call as CUevent, self.last_captured_call as CUevent);
+            (stream.0 as CUstream, self.last_call.event as CUevent, self.last_captured_call as CUevent);
         // SAFETY: the events are ours, the caller vouches for the stream, and nodes live as long as their capture.
         unsafe {
             let Some(Frontier { id, graph, .. }) = frontier(stream)? else {
@@ -85,27 +109,17 @@ impl StreamOrder {
             enqueue()?;
             // The one node moves along, because a node between every two calls would take longer than a small call.
             let record = capture.record as CUgraphNode;
-            for node in capture.follows.drain(..) {
-                cuda!(cuGraphRemoveDependencies(graph, &(node as CUgraphNode), &record, 1))?;
-            }
-            for node in frontier(stream)?.into_iter().flat_map(|frontier| frontier.nodes) {
-                cuda!(cuGraphAddDependencies(graph, &(node as CUgraphNode), &record, 1))?;
-                capture.follows.push(node);
+            let ends = frontier(stream)?.map(|frontier| frontier.nodes).unwrap_or_default();
+            // CUDA removes no edge from a graph that allocates. There the earlier ones stay, which is only slower.
+            let remove = |node: usize| cuda!(cuGraphRemoveDependencies(graph, &(node as CUgraphNode), &record, 1));
+            capture.follows.retain(|node| ends.contains(node) || remove(*node).is_err());
+            for node in ends {
+                if !capture.follows.contains(&node) {
+                    cuda!(cuGraphAddDependencies(graph, &(node as CUgraphNode), &record, 1))?;
+                    capture.follows.push(node);
+                }
             }
             cuda!(cuEventRecord(last_captured_call, stream))
-        }
-    }
-
-    pub fn last_call(&self) -> LastCall {
-        LastCall(self.last_call)
-    }
-
-    /// Whether the GPU has finished every call.
-    pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is ours.
-        match unsafe { sys::cuEventQuery(self.last_call as CUevent) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("cuEventQuery", result).map(|()| true),
         }
     }
 }

@@ -113,7 +113,7 @@ impl Proof {
                 match trial {
                     Trial::SmallAllToAll | Trial::LargeAllToAll => executor.run(&call(Collective::AllToAll)),
                     Trial::LargeAllReduce => executor.run(&call(Collective::AllReduce)),
-                    Trial::Messages => executor.exchange(&messages.collect::<Vec<_>>(), &[], vec![stream]),
+                    Trial::Messages => executor.exchange(&messages.collect::<Vec<_>>(), &[], stream),
                 }
             }
         })

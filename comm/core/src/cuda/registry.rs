@@ -7,20 +7,25 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rsrun_kernels::cuda::MAX_RANKS;
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::agree_on_success;
+use super::board::Board;
 use super::driver::Gpu;
 use super::memory::{Allocation, IPC_HANDLE_BYTES, Mapping};
 use super::order::LastCall;
 use crate::host::HostExecutor;
+use crate::wait::poll_until;
 use crate::{Result, in_background, log};
 
 /// Further buffers can be registered, but go through the inboxes.
 const MAX_POSTS: usize = 128;
 const NO_TICKET: u64 = 0;
+/// Peers look for changes ten times a second.
+const WAIT_FOR_UNMAPPING: Duration = Duration::from_secs(2);
 
 #[repr(C)]
 struct Noticeboard {
@@ -38,6 +43,8 @@ struct Post {
 
 #[repr(C)]
 struct Answer {
+    /// From before the peer maps the allocation until it has closed it.
+    is_mapped: AtomicBool,
     /// Written after the address.
     ticket: AtomicU64,
     address: AtomicU64,
@@ -60,30 +67,40 @@ struct Import {
 
 pub struct Registry {
     gpu: Gpu,
-    last_call: LastCall,
+    last_call: Arc<LastCall>,
+    board: Arc<Board>,
     rank: usize,
     noticeboards: Vec<SharedMemory>,
     posted: Mutex<Vec<Posted>>,
     imports: Mutex<Vec<Import>>,
     changes_seen: AtomicU64,
     is_catching_up: AtomicBool,
+    /// A call hangs, or a peer does, so that it is of no use to wait again.
+    is_stuck: AtomicBool,
 }
 
 impl Registry {
     /// All ranks call this together, and must be on one node.
-    pub fn open(gpu: Gpu, last_call: LastCall, host: &mut HostExecutor) -> Result<Arc<Registry>> {
+    pub fn open(
+        gpu: Gpu,
+        last_call: Arc<LastCall>,
+        board: Arc<Board>,
+        host: &mut HostExecutor,
+    ) -> Result<Arc<Registry>> {
         let own = agree_on_success(host, SharedMemory::create(size_of::<Noticeboard>()).map_err(Into::into))?;
         let paths: Vec<PathBuf> = host.share(&own.path())?;
         let noticeboards = paths.iter().map(|path| Ok(SharedMemory::open(path)?)).collect();
         Ok(Arc::new(Registry {
             gpu,
             last_call,
+            board,
             noticeboards: agree_on_success(host, noticeboards)?,
             rank: host.rank(),
             posted: Mutex::default(),
             imports: Mutex::default(),
             changes_seen: AtomicU64::new(0),
             is_catching_up: AtomicBool::new(false),
+            is_stuck: AtomicBool::new(false),
         }))
     }
 
@@ -101,7 +118,8 @@ impl Registry {
         posted.push(Posted { allocation, index, registrations: vec![buffer], was_offered: false });
     }
 
-    /// It does not block. Peers keep their mappings until the calls so far are done.
+    /// The program may free the buffer next, so this waits until the calls so far are done and the peers have closed
+    /// their mappings. PyTorch also calls it on its way to an abort, so the wait has a limit.
     pub fn deregister(self: &Arc<Self>, buffer: usize) -> Result<()> {
         let mut posted = self.posted.lock().unwrap();
         let Some(at) = posted.iter().position(|known| known.registrations.contains(&buffer)) else { return Ok(()) };
@@ -111,13 +129,21 @@ impl Registry {
             return Ok(());
         }
         let (index, registry) = (posted.remove(at).index, self.clone());
+        let post = &self.noticeboard(self.rank).posts[index];
+        let ticket = post.ticket.load(SeqCst);
+        drop(posted);
         in_background("rsrun-withdraw", move || {
             if registry.gpu.apart_from_captures(|| registry.last_call.wait()).is_ok() {
                 let (_one_writer, own) = (registry.posted.lock().unwrap(), registry.noticeboard(registry.rank));
                 own.posts[index].ticket.store(NO_TICKET, SeqCst);
                 own.changes.fetch_add(1, SeqCst);
             }
-        })
+        })?;
+        let has_closed = |peer: usize| !post.answers[peer].is_mapped.load(SeqCst) || self.board.is_gone(peer);
+        let is_withdrawn = || post.ticket.load(SeqCst) != ticket && self.peers().all(has_closed);
+        let may_return = || self.is_stuck.load(SeqCst) || self.board.is_aborted() || is_withdrawn();
+        self.is_stuck.fetch_or(!poll_until(WAIT_FOR_UNMAPPING, may_return), SeqCst);
+        Ok(())
     }
 
     /// The buffer as each rank addresses it, once all can. The GPU's context must be current.
@@ -160,15 +186,18 @@ impl Registry {
         for import in imports.extract_if(.., |import| ticket_of(import.peer, import.index) != import.ticket) {
             // SAFETY: a post is withdrawn after its owner's calls, and those end after the peers' use of it.
             import.mapping.and_then(Arc::into_inner).map_or(Ok(()), |mapping| unsafe { mapping.release() })?;
+            self.noticeboard(import.peer).posts[import.index].answers[self.rank].is_mapped.store(false, SeqCst);
         }
         for (peer, index) in self.peers().flat_map(|peer| (0..MAX_POSTS).map(move |index| (peer, index))) {
             let (post, ticket) = (&self.noticeboard(peer).posts[index], ticket_of(peer, index));
             let handle = post.handle.each_ref().map(|byte| byte.load(SeqCst));
-            let is_known = imports.iter().any(|import| (import.peer, import.ticket) == (peer, ticket));
-            if ticket == NO_TICKET || is_known || ticket != ticket_of(peer, index) {
+            if ticket == NO_TICKET || imports.iter().any(|import| (import.peer, import.index) == (peer, index)) {
                 continue;
             }
-            let mapping = Mapping::import(self.gpu, &handle).ok();
+            // Either the owner sees this, or we see that it has withdrawn the post.
+            post.answers[self.rank].is_mapped.store(true, SeqCst);
+            let is_current = ticket == ticket_of(peer, index);
+            let mapping = is_current.then(|| Mapping::import(self.gpu, &handle, None).ok()).flatten();
             if let Some(mapping) = &mapping {
                 post.answers[self.rank].address.store(mapping.address, SeqCst);
                 post.answers[self.rank].ticket.store(ticket, SeqCst);

@@ -1,23 +1,26 @@
 //! One thread for the process, which notices that a peer on this node has gone or has registered a buffer. It also
-//! prints failures, because a program that is blocked in CUDA would otherwise hang without a word.
+//! reports failures, because a program that is blocked in CUDA would otherwise hang without a word.
 
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::board::Board;
 use super::registry::Registry;
-use crate::{Result, in_background, log};
+use crate::{Result, agent, in_background};
 
 const TICK: Duration = Duration::from_millis(100);
+/// A program that handles a failure aborts or revokes the communicator. PyTorch looks for one every second at least.
+const TIME_TO_HANDLE: Duration = Duration::from_millis(1300);
 
 struct Watched {
     board: Weak<Board>,
     registry: Weak<Registry>,
     /// Ranks, with the paths and inodes of their boards.
     peers: Vec<(usize, PathBuf, u64)>,
+    failed_at: Option<Instant>,
 }
 
 /// The thread runs while this is not empty.
@@ -26,7 +29,8 @@ static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
 pub fn watch(board: &Arc<Board>, peers: Vec<(usize, PathBuf)>, registry: Option<&Arc<Registry>>) -> Result<()> {
     let registry = registry.map_or_else(Weak::new, Arc::downgrade);
     let peers = peers.into_iter().map(|(peer, path)| path.metadata().map(|file| (peer, path, file.ino())));
-    let entry = Watched { board: Arc::downgrade(board), registry, peers: peers.collect::<std::io::Result<_>>()? };
+    let peers = peers.collect::<std::io::Result<_>>()?;
+    let entry = Watched { board: Arc::downgrade(board), registry, peers, failed_at: None };
     let mut watched = WATCHED.lock().unwrap();
     if watched.is_empty() {
         in_background("rsrun-watcher", run)?;
@@ -58,7 +62,10 @@ impl Watched {
         self.peers.extract_if(.., is_gone).for_each(|(peer, ..)| board.mark_gone(peer));
         self.registry.upgrade().inspect(Registry::look);
         let Err(failure) = board.health() else { return true };
-        log::warn(&failure.message);
+        if self.failed_at.get_or_insert_with(Instant::now).elapsed() < TIME_TO_HANDLE {
+            return true;
+        }
+        agent::tell_of_failure(&failure, false);
         false
     }
 }

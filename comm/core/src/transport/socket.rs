@@ -110,6 +110,18 @@ pub fn receive(stream: &PrivateFd, into: &mut [u8]) -> nix::Result<usize> {
     }
 }
 
+/// All that comes until the connection ends.
+pub fn receive_all(stream: &PrivateFd, patience: &Patience, awaited: impl Fn() -> String) -> Result<Vec<u8>> {
+    let (mut all, mut part) = (Vec::new(), [0; 16 << 10]);
+    loop {
+        match receive(stream, &mut part) {
+            Ok(0) => patience.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], &awaited)?,
+            Ok(bytes) => all.extend(&part[..bytes]),
+            Err(_) => return Ok(all),
+        }
+    }
+}
+
 fn settled(outcome: nix::Result<usize>) -> nix::Result<usize> {
     match outcome {
         Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),

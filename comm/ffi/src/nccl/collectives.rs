@@ -2,16 +2,19 @@
 
 use std::ffi::{c_int, c_void};
 
-use rsrun_comm::forwarded::Passage;
+use rsrun_comm::forwarded::ForwardedCall;
 use rsrun_comm::tracer::{Operation, operation_of};
-use rsrun_comm::{Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Reduction, Result, Stream};
+use rsrun_comm::{
+    Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Operator, Reduction, Result, Stream,
+};
 
+use crate::communicators::{self, Own, Server};
 use crate::config;
-use crate::group::{self, Work};
-use crate::handles::{self, Handle, Server};
+use crate::group::{self, Work, forward};
+use crate::handle::Handle;
+use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, natural, required};
-use crate::profiling_names::twins;
-use crate::vendor::{forward, recording};
+use crate::routes::Routes;
 
 /// A buffer, or a `cudaStream_t`.
 type Pointer = usize;
@@ -26,8 +29,8 @@ fn data_type(code: c_int) -> Result<DataType> {
         .ok_or_else(|| ErrorKind::InvalidArgument.because(format!("there is no data type {code}")))
 }
 
-fn passage(operation: Operation, count: usize, data_type: DataType, stream: Stream) -> Passage {
-    Passage { operation, bytes: count.saturating_mul(data_type.size()), calls: 1, stream }
+fn forwarded(operation: Operation, count: usize, data_type: DataType, stream: Stream) -> ForwardedCall {
+    ForwardedCall { operation, bytes: count.saturating_mul(data_type.size()), calls: 1, stream }
 }
 
 /// Defines collectives whose parameters are the two buffers, the count, the type, those given here, the
@@ -53,16 +56,18 @@ macro_rules! collectives {
                 Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
             };
             // SAFETY: nccl.h asks the same of the caller.
-            answer(|| unsafe {
-                collective(comm, (call(), $operator), config, |theirs| if config.is_null() {
-                    forward!($name(input, output, count, datatype, $($parameter,)* theirs.0, stream))
+            let forward = move |theirs: Handle, config: *const c_void| unsafe {
+                if config.is_null() {
+                    forward!($name(input, output, count, datatype, $($parameter,)* theirs, stream))
                 } else {
-                    forward!($configured(input, output, count, datatype, $($parameter,)* theirs.0, stream, config))
-                })
-            })
+                    forward!($configured(input, output, count, datatype, $($parameter,)* theirs, stream, config))
+                }
+            };
+            // SAFETY: nccl.h asks the same of the caller.
+            answer(|| group::note(unsafe { collective(comm, (call(), $operator), config, forward) }))
         }
 
-        twins!($name $configured);
+        aliases!($name $configured);
     )*};
 }
 
@@ -81,35 +86,43 @@ unsafe fn collective(
     comm: Handle,
     (call, operator): (Result<Call>, c_int),
     config: *const c_void,
-    forward: impl FnOnce(Handle) -> Result<()>,
+    forward: impl FnOnce(Handle, *const c_void) -> Result<()> + 'static,
 ) -> Result<()> {
-    let pass_on = |theirs, call: &Result<Call>| match call {
-        // NVIDIA's library may know more types than ours.
-        Err(_) => forward(theirs),
-        Ok(call) => {
-            let passage = passage(operation_of(call.collective), call.count, call.data_type, call.stream);
-            // SAFETY: nccl.h asks the same of the caller.
-            unsafe { recording::call(theirs, passage, || forward(theirs)) }
-        }
-    };
-    let own = match comm.server()? {
-        Server::Ours(own) => own,
-        Server::Vendor(theirs) => return pass_on(theirs, &call),
-    };
-    // The operator is looked up now, because PyTorch destroys it before the group ends.
-    let call = Call { reduction: handles::reduction(operator)?, ..call? };
-    let goes_to_twin = |_: &Handle| own.routes.prefers_vendor(&call) && !own.communicator.has_file_for(&call);
-    if let Some(twin) = own.existing_twin().filter(goes_to_twin) {
-        return pass_on(twin, &Ok(call));
-    }
     // SAFETY: nccl.h asks the same of the caller.
     unsafe {
-        // Before the launch, as NCCL does where CUDA cannot tell when one is complete.
+        let theirs = match comm.server()? {
+            // The operator is looked up now, because PyTorch destroys it before the group ends.
+            Server::Ours(own) => {
+                let call = Call { reduction: communicators::reduction(operator)?, ..call? };
+                return group::submit(work_for(&own, call, config)?);
+            }
+            Server::Vendor(theirs) => theirs,
+        };
+        // NVIDIA's library may know more types than ours.
+        let Ok(call) = call else { return forward(theirs, config) };
+        let forwarded = forwarded(operation_of(call.collective), call.count, call.data_type, call.stream);
+        let pass_on = move |config| group::record(theirs, forwarded, || forward(theirs, config));
+        let Some(own) = theirs.attached() else { return pass_on(config) };
+        // Any other operator was made by NVIDIA's library.
+        let operator = Operator::ALL.get(operator as usize);
+        let call = operator.map(|&operator| Call { reduction: Reduction { operator, factor: None }, ..call });
+        match call.filter(|call| own.routes().takes(call) && !config::has_hints(config)) {
+            Some(call) if *own.routes() == Routes::All => group::submit(work_for(&own, call, config)?),
+            Some(call) => group::submit_if_alone(theirs, work_for(&own, call, config)?, || pass_on(std::ptr::null())),
+            None => group::forward_all(theirs).and_then(|()| pass_on(config)),
+        }
+    }
+}
+
+/// The call's event is recorded before the launch, as NCCL does where CUDA cannot tell when one is complete.
+unsafe fn work_for(own: &Own, call: Call, config: *const c_void) -> Result<Work> {
+    // SAFETY: nccl.h asks the same of the caller.
+    unsafe {
         if let (Some(event), Some(gpu)) = (config::launch_event(config)?, own.communicator.settings().gpu) {
             gpu.record(event, call.stream)?;
         }
-        group::submit(vec![Work::Collective(own.communicator.clone(), call)])
     }
+    Ok(Work::Collective(own.communicator.clone(), call))
 }
 
 #[unsafe(no_mangle)]
@@ -131,24 +144,25 @@ macro_rules! messages {
         pub unsafe extern "C" fn $name(
             buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer,
         ) -> c_int {
-            answer(|| {
-                let own = match comm.server()? {
-                    Server::Ours(own) => own,
+            let submit = || {
+                let server = comm.server()?;
+                let Some(own) = server.ours().filter(|own| *own.routes() == Routes::All) else {
+                    let theirs = server.theirs().expect("ours takes all calls where it serves alone");
+                    let data_type = data_type(datatype).unwrap_or(DataType::U8);
+                    let forwarded = forwarded(Operation::Messages, count, data_type, Stream(stream));
                     // SAFETY: nccl.h asks the same of the caller.
-                    Server::Vendor(theirs) => unsafe {
-                        let data_type = data_type(datatype).unwrap_or(DataType::U8);
-                        let passage = passage(Operation::Messages, count, data_type, Stream(stream));
-                        let forward = || forward!($name(buffer, count, datatype, peer, theirs.0, stream));
-                        return recording::call(theirs, passage, forward);
-                    },
+                    return unsafe {
+                        group::record(theirs, forwarded, || forward!($name(buffer, count, datatype, peer, theirs, stream)))
+                    };
                 };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);
                 let too_many = || ErrorKind::InvalidArgument.because("the count is more than memory can hold");
                 let (bytes, peer) = (bytes.ok_or_else(too_many)?, natural(peer, "peer")?);
                 let message = Message { direction: $direction, peer, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
-                unsafe { group::submit(vec![Work::Message(own.communicator.clone(), message)]) }
-            })
+                unsafe { group::submit(Work::Message(own.communicator.clone(), message)) }
+            };
+            answer(|| group::note(submit()))
         }
     )*};
 }
@@ -169,7 +183,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     // SAFETY: nccl.h asks the same of the caller. The scalar is one element, and no type is longer than `bytes`.
     answer(|| unsafe {
         if let Server::Vendor(theirs) = comm.server()? {
-            return forward!(ncclRedOpCreatePreMulSum(op, scalar, datatype, residence, theirs.0));
+            return forward!(ncclRedOpCreatePreMulSum(op, scalar, datatype, residence, theirs));
         }
         let op = required(op.as_mut(), "op")?;
         required((!scalar.is_null()).then_some(()), "scalar")?;
@@ -180,7 +194,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
         } else {
             Factor::At(scalar as usize)
         };
-        *op = handles::create_operator(factor);
+        *op = communicators::create_operator(factor);
         Ok(())
     })
 }
@@ -189,9 +203,9 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 pub unsafe extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> c_int {
     answer(|| match comm.server() {
         // SAFETY: nccl.h asks the same of the caller.
-        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs.0)) },
-        _ => handles::destroy_operator(op),
+        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs)) },
+        _ => communicators::destroy_operator(op),
     })
 }
 
-twins!(ncclBcast ncclSend ncclRecv ncclRedOpCreatePreMulSum ncclRedOpDestroy);
+aliases!(ncclBcast ncclSend ncclRecv ncclRedOpCreatePreMulSum ncclRedOpDestroy);

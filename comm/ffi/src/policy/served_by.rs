@@ -8,9 +8,9 @@ use rsrun_comm::{agent, log};
 
 use crate::vendor::Vendor;
 
-/// Whether our library has served a communicator, and the first reason for which NVIDIA's has.
+/// Whether our library has served a communicator, and the reason for which NVIDIA's has.
 static SERVERS: Mutex<(bool, Option<String>)> = Mutex::new((false, None));
-/// That in words. There are at most three texts, and none is freed, so a reader needs no lock.
+/// That in words. There are few texts, and none is freed, so a reader needs no lock.
 static SERVED_BY: AtomicPtr<c_char> = AtomicPtr::new(c"".as_ptr().cast_mut());
 
 pub fn record_ours() {
@@ -19,6 +19,11 @@ pub fn record_ours() {
 
 pub fn record_vendor(vendor: &Vendor, reason: &str) {
     record(|(_, theirs)| _ = theirs.get_or_insert_with(|| format!("{}: {reason}", vendor.name())));
+}
+
+/// This reason replaces any other, so that it shows that a record is in use.
+pub fn record_both(vendor: &Vendor, reason: &str) {
+    record(|servers| *servers = (true, Some(format!("{}: {reason}", vendor.name()))));
 }
 
 fn record(change: impl FnOnce(&mut (bool, Option<String>))) {

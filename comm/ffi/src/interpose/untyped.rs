@@ -1,15 +1,15 @@
 //! Functions that only NVIDIA's library has: the device API, one-sided calls, and those that we have never heard of.
-//! Their arguments are passed on as words, with our communicators replaced by their twins in that library.
+//! Their arguments are passed on as words, because their types are not known.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::transmute;
 
-use rsrun_comm::Result;
+use rsrun_comm::{ErrorKind, Result};
 
-use super::c_name;
-use crate::creation;
-use crate::handles::Handle;
+use crate::handle::Handle;
 use crate::outcome::answer;
+use crate::vendor::c_name;
+use crate::{group, vendor};
 
 /// The two registers that a result comes back in. A few functions return a small structure.
 #[repr(C)]
@@ -20,14 +20,17 @@ unsafe fn pass_on(name: &CStr, mut words: [usize; 24], floats: [f64; 7], communi
     let mut returned = Returned(0, 0);
     let mut call = || -> Result<()> {
         let what = name.to_string_lossy();
-        let vendor = super::required_by(&what)?;
+        let vendor = vendor::required_by(&what)?;
         let function = vendor.function(name)?;
         for &index in communicators {
             if Handle(words[index]).is_live() {
-                words[index] = creation::in_vendors_library(Handle(words[index]), &what)?.0;
+                let refusal =
+                    || format!("{what} is not supported where rsrun's library serves alone, as on a shared GPU");
+                let theirs = Handle(words[index]).server()?.theirs();
+                words[index] = theirs.ok_or_else(|| ErrorKind::InvalidUsage.because(refusal()))?.0;
             }
         }
-        crate::group::extend_to(vendor)?;
+        group::vendor()?;
         // SAFETY: the function gets the registers and the stack words that its caller set up.
         returned = unsafe { call_with(function, words, floats) };
         Ok(())
@@ -47,7 +50,7 @@ macro_rules! with_every_argument {
             function($($word,)* $($float),*)
         }
 
-        /// What the front's stubs jump to, with the address of their name in the last floating-point register. Words
+        /// What the stub library's functions jump to, with the address of their name in the last floating-point register. Words
         /// beyond the real arguments are whatever the caller's frame holds, and are only read.
         pub unsafe extern "C" fn unknown($($word: usize,)* $($float: f64,)* name: f64) -> Returned {
             let first_words: [usize; 12] = std::array::from_fn(|index| index);
@@ -64,7 +67,7 @@ with_every_argument! {
     w0 w1 w2 w3 w4 w5 w6 w7 w8 w9 w10 w11 w12 w13 w14 w15 w16 w17 w18 w19 w20 w21 w22 w23; f0 f1 f2 f3 f4 f5 f6
 }
 
-/// Native programs have no front, so they need these defined here. Each line begins with where the communicator is.
+/// Native programs have no stub library, so they need these defined here. Each line begins with where the communicator is.
 macro_rules! passed_on {
     ($($communicator:expr => $($name:ident)*;)*) => {$($(
         #[unsafe(no_mangle)]
@@ -77,12 +80,12 @@ macro_rules! passed_on {
             // SAFETY: the contract is that of NVIDIA's function.
             unsafe { pass_on(c_name!($name), words, [0.0; 7], &$communicator) }
         }
-        crate::profiling_names::twins!($name);
+        super::profiling_names::aliases!($name);
     )*)*};
 }
 
 passed_on! {
-    [0] => ncclCommQueryProperties ncclDevCommCreate ncclDevCommDestroy ncclWinGetUserPtr
+    [0] => ncclDevCommCreate ncclDevCommDestroy ncclWinGetUserPtr
         ncclGinBarrierCreateRequirement ncclTeamCft ncclTeamCftMultimem ncclTeamLsa ncclTeamRail
         ncclTeamRankToLsa ncclTeamRankToWorld ncclTeamWorld;
     [2] => ncclWaitSignal;

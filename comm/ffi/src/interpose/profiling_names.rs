@@ -1,11 +1,11 @@
 //! NCCL gives each function a second name that begins with `p`, for profilers. JAX looks those up too.
 
-macro_rules! twins {
+macro_rules! aliases {
     ($($name:ident)*) => {$(
         const _: () = {
             #[unsafe(naked)]
             #[unsafe(export_name = concat!("p", stringify!($name)))]
-            extern "C" fn twin() {
+            extern "C" fn alias() {
                 #[cfg(target_arch = "x86_64")]
                 std::arch::naked_asm!("jmp {}", sym $name);
                 #[cfg(target_arch = "aarch64")]
@@ -14,4 +14,4 @@ macro_rules! twins {
         };
     )*};
 }
-pub(crate) use twins;
+pub(crate) use aliases;

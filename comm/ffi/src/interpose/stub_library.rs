@@ -1,8 +1,8 @@
 //! Takes NCCL's place in a process, without `LD_PRELOAD`.
 //!
 //! The loader gives the name `libnccl.so.2` to the first library that carries it. This makes such a library, the
-//! *front*, in memory: it depends on ours, and defines the NCCL functions that we have never heard of, so that a
-//! program which imports them still loads. Native programs have no front: they find a copy of ours under that
+//! *stub library*, in memory: it depends on ours, and defines the NCCL functions that we have never heard of, so that a
+//! program which imports them still loads. Native programs have none: they find a copy of ours under that
 //! name on `LD_LIBRARY_PATH`.
 
 use std::error::Error;
@@ -20,9 +20,10 @@ use object::write::elf::{FileHeader, ProgramHeader, Sym, Writer};
 use object::{Endianness, elf};
 use rsrun_comm::ErrorKind;
 
+use super::untyped;
 use crate::elf::Library;
 use crate::outcome::answer;
-use crate::vendor::{locate, passed_on};
+use crate::vendor::{self, locate};
 
 const STUB_BYTES: usize = 32;
 /// The largest page size of the machines that we run on.
@@ -59,26 +60,28 @@ fn serve(client: &Path, wheel: PathBuf) -> Result<(), Box<dyn Error>> {
     names.sort();
     names.dedup();
 
-    let mut file = File::from(memfd_create(locate::FILE_NAME, MFdFlags::MFD_CLOEXEC)?);
+    let mut file = File::from(memfd_create("rsrun-stubs", MFdFlags::MFD_CLOEXEC)?);
     // The stubs point at the names for as long as the process lives.
-    file.write_all(&front_library(core.as_os_str().as_bytes(), names.leak())?)?;
+    file.write_all(&stub_library(core.as_os_str().as_bytes(), names.leak())?)?;
     // The descriptor stays open: the loader would take another library that is opened by this path for this one.
     let path = CString::new(format!("/proc/self/fd/{}", file.into_raw_fd()))?;
-    // SAFETY: the front has no initialisers, the other calls load nothing, and `dlerror` has a text after a failure.
+    // SAFETY: the stub library has no initialisers, the other calls load nothing, and `dlerror` has a text after a failure.
     unsafe {
-        let front = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-        if front.is_null() {
+        let stubs = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+        if stubs.is_null() {
             return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into());
         }
         let first = libc::dlopen(c"libnccl.so.2".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
         if first.is_null() || libc::dlsym(first, c"rsrunServeNccl".as_ptr()).is_null() {
             return Err("another libnccl.so.2 was loaded first".into());
         }
-        // Ours or an earlier front has the name already, so the client can see these stubs only if all can.
-        if first != front && imports.iter().any(|name| libc::dlsym(first, name.as_ptr()).is_null()) {
+        // Ours or an earlier stub library has the name already, so the client can see these stubs only if all can.
+        if first != stubs && imports.iter().any(|name| libc::dlsym(first, name.as_ptr()).is_null()) {
             libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD | libc::RTLD_GLOBAL);
         }
     }
+    // The program would have it by now, and some look for it in `/proc/self/maps`.
+    let _ = vendor::library();
     Ok(())
 }
 
@@ -92,10 +95,10 @@ fn file_of(address: *const c_void) -> Option<PathBuf> {
     }
 }
 
-/// Machine code that jumps to [`passed_on::unknown`] with the name. It is made for this process, so it needs no
+/// Machine code that jumps to [`untyped::unknown`] with the name. It is made for this process, so it needs no
 /// relocation.
 fn stub(name: &'static CStr) -> Vec<u8> {
-    let [name, target] = [name.as_ptr() as usize, passed_on::unknown as *const () as usize].map(usize::to_le_bytes);
+    let [name, target] = [name.as_ptr() as usize, untyped::unknown as *const () as usize].map(usize::to_le_bytes);
     let mut code = if cfg!(target_arch = "x86_64") {
         // movabs r11, name; movq xmm7, r11; movabs r11, target; jmp r11
         [&[0x49, 0xBB][..], &name, &[0x66, 0x49, 0x0F, 0x6E, 0xFB, 0x49, 0xBB], &target, &[0x41, 0xFF, 0xE3]].concat()
@@ -108,7 +111,7 @@ fn stub(name: &'static CStr) -> Vec<u8> {
     code
 }
 
-fn front_library(core: &[u8], stubbed: &'static [CString]) -> Result<Vec<u8>, object::write::Error> {
+fn stub_library(core: &[u8], stubbed: &'static [CString]) -> Result<Vec<u8>, object::write::Error> {
     let mut image = Vec::new();
     let mut writer = Writer::new(Endianness::Little, true, &mut image);
     let (soname, needed) = (writer.add_dynamic_string(b"libnccl.so.2"), writer.add_dynamic_string(core));

@@ -4,10 +4,13 @@ use std::ffi::c_int;
 
 use rsrun_comm::{ErrorKind, Gpu, Result};
 
-use crate::creation;
-use crate::handles::{Handle, Server};
+use crate::communicators::Server;
+use crate::group::forward;
+use crate::handle::Handle;
+use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, required};
-use crate::vendor::{self, Vendor, forward};
+use crate::policy::served_by;
+use crate::vendor::{self, Vendor, call};
 
 fn current_gpu() -> Result<Gpu> {
     Gpu::current()?.ok_or_else(|| ErrorKind::Cuda.because("this machine has no CUDA device"))
@@ -24,7 +27,7 @@ pub unsafe extern "C" fn ncclMemAlloc(pointer: Option<&mut u64>, bytes: usize) -
         let pointer = required(pointer, "ptr")?;
         match allocator() {
             // SAFETY: the address has a place to go.
-            Some(vendor) => unsafe { vendor.call(c"ncclMemAlloc", &[&raw mut *pointer as usize, bytes]) },
+            Some(vendor) => unsafe { call!(vendor, ncclMemAlloc(&raw mut *pointer, bytes)) },
             None => current_gpu()?.allocate(bytes.max(1)).map(|address| *pointer = address),
         }
     })
@@ -36,7 +39,7 @@ pub unsafe extern "C" fn ncclMemFree(pointer: usize) -> c_int {
     answer(|| unsafe {
         match allocator() {
             _ if pointer == 0 => Ok(()),
-            Some(vendor) => vendor.call(c"ncclMemFree", &[pointer]),
+            Some(vendor) => call!(vendor, ncclMemFree(pointer)),
             None => current_gpu()?.free(pointer as u64),
         }
     })
@@ -52,7 +55,7 @@ pub unsafe extern "C" fn ncclCommRegister(
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         match comm.server()? {
-            Server::Vendor(theirs) => forward!(ncclCommRegister(theirs.0, buffer, bytes, registration)),
+            Server::Vendor(theirs) => forward!(ncclCommRegister(theirs, buffer, bytes, registration)),
             Server::Ours(own) => {
                 *required(registration.as_mut(), "handle")? = buffer;
                 own.communicator.register(buffer);
@@ -67,13 +70,13 @@ pub unsafe extern "C" fn ncclCommRegister(
 pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -> c_int {
     answer(|| match comm.server() {
         // SAFETY: nccl.h asks the same of the caller.
-        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs.0, registration)) },
+        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs, registration)) },
         Ok(Server::Ours(own)) => own.communicator.deregister(registration),
         Err(_) => Ok(()),
     })
 }
 
-/// Without NVIDIA's library the window is null, which is how NCCL says that there is no symmetric memory.
+/// Where our library serves alone the window is null, which is how NCCL says that there is no symmetric memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommWindowRegister(
     comm: Handle,
@@ -84,25 +87,24 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        if vendor::library().is_err() {
-            return comm.server().and(required(window.as_mut(), "win")).map(|window| *window = 0);
+        let Server::Vendor(theirs) = comm.server()? else {
+            return required(window.as_mut(), "win").map(|window| *window = 0);
+        };
+        if let Some(own) = theirs.attached() {
+            own.note_window();
+            served_by::record_vendor(vendor::library()?, "a communicator has windows");
         }
-        let theirs = creation::in_vendors_library(comm, "ncclCommWindowRegister")?;
-        forward!(ncclCommWindowRegister(theirs.0, buffer, bytes, window, flags))
+        forward!(ncclCommWindowRegister(theirs, buffer, bytes, window, flags))
     })
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommWindowDeregister(comm: Handle, window: usize) -> c_int {
-    let theirs = match comm.server() {
-        Ok(Server::Vendor(theirs)) => Some(theirs),
-        Ok(Server::Ours(own)) => own.existing_twin(),
-        Err(_) => None,
-    };
+    let theirs = comm.server().ok().and_then(|server| server.theirs());
     // SAFETY: nccl.h asks the same of the caller.
-    answer(|| theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommWindowDeregister(theirs.0, window)) }))
+    answer(|| theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommWindowDeregister(theirs, window)) }))
 }
 
-crate::profiling_names::twins!(
+aliases!(
     ncclMemAlloc ncclMemFree ncclCommRegister ncclCommDeregister ncclCommWindowRegister ncclCommWindowDeregister
 );

@@ -1,0 +1,212 @@
+//! Where a communicator's GPUs are, and what joins each pair. Finding that out touches no peer's memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::Path;
+
+use rsrun_kernels::cuda::MAX_RANKS;
+use serde::{Deserialize, Serialize};
+
+use super::driver::Gpu;
+use super::layout::{machine_identity, node_identity};
+use super::nvml::{self, Capability};
+use crate::{Communicator, Result, nccl_settings};
+
+#[derive(Serialize, Deserialize)]
+struct Location {
+    machine: String,
+    /// Containers with process numbers of their own count apart.
+    node: String,
+    process: u32,
+    uuid: [u8; 16],
+    has_rdma: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Link {
+    SameGpu,
+    /// With the number of NVLinks that are up, on the GPU that has fewer.
+    NvSwitch(usize),
+    NvLink(usize),
+    Tcp,
+    Rdma,
+    NoAtomics,
+    Pcie,
+    PcieAcrossSockets,
+    NoPeerAccess,
+    Mig,
+    SeparateContainers,
+    Unknown,
+}
+
+/// Every rank has the same.
+pub struct Placement(Vec<Location>);
+
+/// The link of each pair of ranks. Every rank has the same.
+pub struct Topology(Vec<([usize; 2], Link)>);
+
+impl Placement {
+    /// All ranks call this together.
+    pub fn gather(communicator: &Communicator, gpu: Gpu) -> Result<Placement> {
+        let here = Location {
+            machine: machine_identity()?,
+            node: node_identity()?,
+            process: std::process::id(),
+            uuid: gpu.uuid()?,
+            has_rdma: !nccl_settings::is_on("NCCL_IB_DISABLE") && has_active_port(Path::new("/sys/class/infiniband")),
+        };
+        communicator.share(&here).map(Placement)
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.0.iter().map(|rank| &rank.node).collect::<BTreeSet<_>>().len()
+    }
+
+    pub fn has_shared_gpu(&self) -> bool {
+        self.find_pair(Location::shares_gpu_with).is_some()
+    }
+
+    pub fn has_shared_process(&self) -> bool {
+        self.find_pair(Location::shares_process_with).is_some()
+    }
+
+    /// Two ranks that are separate processes on one GPU.
+    pub fn processes_on_one_gpu(&self) -> Option<[usize; 2]> {
+        self.find_pair(|one, other| one.shares_gpu_with(other) && !one.shares_process_with(other))
+    }
+
+    /// All ranks call this together. Each reads its links to the ranks before it.
+    pub fn read_links(&self, communicator: &Communicator) -> Result<Topology> {
+        assert!(self.0.len() <= MAX_RANKS, "a longer row could not be shared");
+        let (earlier, own) = (&self.0[..communicator.rank()], &self.0[communicator.rank()]);
+        let rows = communicator.share(&earlier.iter().map(|other| own.link_to(other)).collect::<Vec<_>>())?;
+        Ok(Topology(self.pairs().zip(rows.into_iter().flatten()).collect()))
+    }
+
+    fn pairs(&self) -> impl Iterator<Item = [usize; 2]> {
+        (0..self.0.len()).flat_map(|later| (0..later).map(move |earlier| [earlier, later]))
+    }
+
+    fn find_pair(&self, fits: impl Fn(&Location, &Location) -> bool) -> Option<[usize; 2]> {
+        self.pairs().find(|&[one, other]| fits(&self.0[one], &self.0[other]))
+    }
+}
+
+impl Location {
+    fn shares_gpu_with(&self, other: &Location) -> bool {
+        (&self.machine, self.uuid) == (&other.machine, other.uuid)
+    }
+
+    fn shares_process_with(&self, other: &Location) -> bool {
+        (&self.node, self.process) == (&other.node, other.process)
+    }
+
+    fn link_to(&self, other: &Location) -> Link {
+        if self.machine != other.machine {
+            if self.has_rdma && other.has_rdma { Link::Rdma } else { Link::Tcp }
+        } else if self.node != other.node {
+            Link::SeparateContainers
+        } else if self.uuid == other.uuid {
+            Link::SameGpu
+        } else {
+            link_between([self.uuid, other.uuid])
+        }
+    }
+}
+
+fn link_between(uuids: [[u8; 16]; 2]) -> Link {
+    if uuids.iter().any(|&uuid| nvml::Device::with_uuid("MIG", uuid).is_some()) {
+        return Link::Mig;
+    }
+    let [Some(one), Some(other)] = uuids.map(|uuid| nvml::Device::with_uuid("GPU", uuid)) else { return Link::Unknown };
+    let both_can = |capability| one.can(capability, other) && other.can(capability, one);
+    if !both_can(Capability::Read) || !both_can(Capability::Write) {
+        Link::NoPeerAccess
+    } else if !both_can(Capability::NvLink) {
+        if one.is_across_sockets_from(other) { Link::PcieAcrossSockets } else { Link::Pcie }
+    } else if !both_can(Capability::Atomics) {
+        Link::NoAtomics
+    } else {
+        match one.nvlinks().min(other.nvlinks()) {
+            (count, true) => Link::NvSwitch(count),
+            (count, false) => Link::NvLink(count),
+        }
+    }
+}
+
+/// InfiniBand, RoCE and EFA adapters are all listed there.
+fn has_active_port(devices: &Path) -> bool {
+    let entries = |directory: &Path| directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut ports = entries(devices).flat_map(|device| entries(&device.join("ports")));
+    ports.any(|port| std::fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE")))
+}
+
+impl Topology {
+    /// Why our kernels must not be tried here. They send between all pairs at once, which PCIe carries badly, and
+    /// CUDA promises the atomicity that their flags need only on links with native atomics.
+    pub fn objection(&self) -> Option<String> {
+        let worst = self.0.iter().rev().max_by_key(|(_, link)| *link);
+        let ([one, other], link) = worst.filter(|(_, link)| *link > Link::Rdma)?;
+        Some(format!("the GPUs of ranks {one} and {other} have {link}"))
+    }
+}
+
+/// The same for like machines, in whatever order the ranks have their GPUs.
+impl fmt::Display for Topology {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut counts = BTreeMap::<Link, usize>::new();
+        self.0.iter().for_each(|(_, link)| *counts.entry(*link).or_default() += 1);
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let parts = counts.into_iter().map(|(link, count)| format!("{count} pair{} with {link}", plural(count)));
+        f.write_str(&parts.collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// Completes "the GPUs have".
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Link::SameGpu => write!(f, "one GPU"),
+            Link::NvSwitch(count) => write!(f, "{count} NVLinks to a switch"),
+            Link::NvLink(count) => write!(f, "{count} NVLinks and no switch"),
+            Link::Tcp => write!(f, "a network without RDMA"),
+            Link::Rdma => write!(f, "a network with RDMA"),
+            Link::NoAtomics => write!(f, "NVLink without native atomics"),
+            Link::Pcie => write!(f, "only PCIe"),
+            Link::PcieAcrossSockets => write!(f, "only PCIe, across CPU sockets"),
+            Link::NoPeerAccess => write!(f, "no peer access"),
+            Link::Mig => write!(f, "no peer access, because of MIG"),
+            Link::SeparateContainers => write!(f, "no peer access, because they are in separate containers"),
+            Link::Unknown => write!(f, "a link that NVML does not describe"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_adapter_counts_only_with_an_active_port() {
+        let devices = tempfile::tempdir().unwrap();
+        let port = devices.path().join("mlx5_0/ports/1");
+        std::fs::create_dir_all(&port).unwrap();
+        for (state, expected) in [("1: DOWN\n", false), ("4: ACTIVE\n", true)] {
+            std::fs::write(port.join("state"), state).unwrap();
+            assert_eq!(has_active_port(devices.path()), expected);
+        }
+    }
+
+    #[test]
+    fn containers_on_one_machine_have_no_peer_access() {
+        let rank = |machine: &str, node: &str| Location {
+            machine: machine.into(),
+            node: node.into(),
+            process: 1,
+            uuid: [0; 16],
+            has_rdma: true,
+        };
+        assert_eq!(rank("a", "a 1").link_to(&rank("a", "a 2")), Link::SeparateContainers);
+        assert_eq!(rank("a", "a 1").link_to(&rank("b", "b 1")), Link::Rdma);
+    }
+}
