@@ -1,7 +1,7 @@
-"""rsrun with --preload torch beside torchrun: the seconds until 8 ranks are through init_process_group, and from a
-rank's exception until they are through it again.
+"""rsrun with --preload torch beside torchrun: the seconds until 8 ranks are through init_process_group, from a
+rank's exception until they are through it again, and for the whole of a job that does one all-reduce.
 
-Usage: .venv/bin/python benches/start_up.py. The two take turns, and each figure is a median.
+Usage: .venv/bin/python benches/start_up.py [RSRUN]. The two take turns, and each figure is a median.
 """
 
 import os
@@ -31,21 +31,34 @@ def rank() -> None:
         raise OSError("on purpose")
 
 
-def measure(launcher: str) -> tuple[float, float]:
+def short_job() -> None:
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    dist.all_reduce(total := torch.ones(1))
+    assert total.item() == RANKS
+    dist.destroy_process_group()
+
+
+def measure(launcher: str) -> tuple[float, float, float]:
+    program = sys.argv[1] if launcher == "rsrun" and sys.argv[1:] else Path(sys.executable).with_name(launcher)
     flags = ["--standalone", f"--nproc-per-node={RANKS}", "--max-restarts=1", *LAUNCHERS[launcher]]
     begun = time.time()
-    job = subprocess.run([Path(sys.executable).with_name(launcher), *flags, __file__], capture_output=True, check=True)
+    job = subprocess.run([program, *flags, __file__], capture_output=True, check=True)
     events = sorted((float(when), event) for event, when in map(str.split, job.stdout.decode().splitlines()))
     last = {event: when for when, event in events}
-    return last["joined0"] - begun, last["joined1"] - last["failed"]
+    second = time.time()
+    subprocess.run([program, *flags, __file__, "short"], capture_output=True, check=True)
+    return last["joined0"] - begun, last["joined1"] - last["failed"], time.time() - second
 
 
 def main() -> None:
     rounds = [[measure(launcher) for launcher in LAUNCHERS] for _ in range(ROUNDS)]
-    for index, title in enumerate(["first start", "after a failure"]):
+    for index, title in enumerate(["first start", "after a failure", "a whole short job"]):
         ours, theirs = (statistics.median(pair[side][index] for pair in rounds) for side in (0, 1))
-        print(f"{title:16} rsrun {ours:5.2f} s, torchrun {theirs:5.2f} s, ratio {theirs / ours:.1f}")
+        print(f"{title:18} rsrun {ours:5.2f} s, torchrun {theirs:5.2f} s, ratio {theirs / ours:.1f}")
 
 
 if __name__ == "__main__":
-    rank() if "RANK" in os.environ else main()
+    main() if "RANK" not in os.environ else short_job() if sys.argv[1:] else rank()

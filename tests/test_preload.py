@@ -1,11 +1,12 @@
 """A rank that was forked by --preload is like one that was started."""
 
+import gzip
 import json
 import os
 import re
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, finish, lines, rsrun, screen_of, shell, started
+from harness import PROGRAMS, PYTHONS, RSRUN, finish, lines, rsrun, run, screen_of, shell, started
 
 SELF_PORTRAIT = """
 import atexit, json, os, signal, subprocess, sys
@@ -79,6 +80,111 @@ def test_an_import_that_cannot_be_shared(job, library, reason):
     result, _ = job(program, "--preload=library", "program.py", library=library)
     assert lines(result.stdout) == ["0", "1"]
     assert re.search(f"the ranks start normally: .*{reason}", result.stderr)
+
+
+# Each gives `draw`. The number is how many different values two ranks get without --preload.
+RANDOM_LIBRARIES = {
+    "import numpy; draw = numpy.random.default_rng().random": 2,
+    "import numpy, time; draw = {'rng': numpy.random.default_rng(time.time_ns())}['rng'].random": 2,
+    "import numpy; numpy.random.seed(0); draw = numpy.random.rand": 1,
+    "import random; random.seed(0); draw = random.random": 1,
+    "import random; draw = random.Random().random": 2,
+    "import random; drawn = random.random(); draw = lambda: drawn": 2,
+    "import uuid; name = uuid.uuid4(); draw = lambda: name": 2,
+    "import os; pid = os.getpid(); draw = lambda: pid": 2,
+    "import torch; torch.manual_seed(0); draw = lambda: torch.rand(1).item()": 1,
+    "text = open('library.py', 'rb', buffering=0); draw = lambda: text.read(4)": 1,
+}
+
+
+@pytest.mark.parametrize(("library", "different"), RANDOM_LIBRARIES.items(), ids=range(len(RANDOM_LIBRARIES)))
+def test_ranks_get_what_their_own_import_would_have_given(job, library, different):
+    result, _ = job("import library; print(library.draw())", "--preload=library", "program.py", library=library)
+    assert (len(lines(result.stdout)), len(set(lines(result.stdout)))) == (2, different)
+    assert "the ranks start normally: importing library has" in result.stderr
+
+
+@pytest.mark.parametrize(("generator", "forks"), [("random.Random()", True), ("numpy.random.default_rng()", False)])
+def test_an_installed_librarys_generator_is_not_shared(job, tmp_path, generator, forks):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/installed.py").write_text(f"import numpy, random; rng = {generator}")
+    program, env = "import installed; print(installed.rng.random())", {"PYTHONPATH": tmp_path / "site-packages"}
+    result, _ = job(program, "--preload=installed", "program.py", env=env)
+    assert (len(set(lines(result.stdout))), "normally" not in result.stderr) == (2, forks)
+
+
+@pytest.mark.parametrize(
+    ("program", "forks"),
+    [
+        ("import os\nos.environ['MODE'] = 'new'\nimport library", False),
+        ("import settings, library", False),
+        (
+            "import os\ndef load(): global library; import library\nos.environ.update(MODE='new'); load()",
+            False,
+        ),
+        ("import os, library\nos.environ['MODE'] = 'new'\nimport json", True),
+    ],
+    ids=range(4),
+)
+@pytest.mark.parametrize("form", [["program.py"], ["-m", "program"], ["--run-path", "program.py"]], ids=range(3))
+def test_what_the_program_sets_before_an_import_reaches_it(job, tmp_path, program, forks, form):
+    (tmp_path / "settings.py").write_text("from os import environ; environ.setdefault('MODE', 'new')")
+    library = "import os; from random import choice; mode = os.getenv('MODE', 'old')"
+    result, imports = job(f"{program}\nprint(library.mode)", "--preload=library", *form, library=library)
+    assert (result.stdout, imports) == (("old\n" * 2, 1) if forks else ("new\n" * 2, 2))
+
+
+def test_an_import_that_reads_arguments_which_differ(job):
+    library = "import argparse; words = argparse.ArgumentParser().parse_known_args()[1]"
+    program = "import library; print(*library.words)"
+    assert lines(job(program, "--preload=library", "program.py", "${local_rank}", library=library)[0].stdout) == [
+        "0",
+        "1",
+    ]
+    result, imports = job(program, "--preload=library", "program.py", "same", library=library)
+    assert (result.stdout, imports) == ("same\n" * 2, 1)
+
+
+LOOSE_ENDS = """
+import atexit, ctypes, gzip, os, sys, threading, time, torch, torch.distributed as dist, library
+rank = os.environ["RANK"]
+dist.init_process_group("gloo")
+dist.barrier()
+class Last:
+    def __init__(self): self.itself, self.file = self, open(f"last{rank}", "w")
+    def __del__(self): self.file.write("finalised")
+# Only torch holds these.
+torch.kept = Last(), open(f"plain{rank}", "w"), gzip.open(f"packed{rank}", "wt")
+for file in torch.kept[1:]:
+    file.write("flushed")
+threading.Timer(0.1, print, ["thread"]).start()
+atexit.register(print, "handler")
+libc = ctypes.CDLL(None)
+libc.fopen.restype = ctypes.c_void_p
+libc.fputs(b"from C", ctypes.c_void_p(libc.fopen(f"native{rank}".encode(), b"w")))
+# Only a whole teardown gets as far as this.
+libc.strdup.restype = ctypes.c_void_p
+libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"teardown")), None)
+if rank == "1":
+    ctypes.CDLL(os.path.abspath("own.so"))
+"""
+
+
+def test_a_rank_ends_without_a_teardown_unless_it_has_native_code_of_its_own_and_loses_nothing(job, tmp_path):
+    run("cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "own.so")
+    flags = ["--preload=torch,torch._dynamo,library", "--label"]
+    result, imports = job(LOOSE_ENDS, *flags, "program.py")
+    said = [line.partition(":")[2] for line in lines(result.stdout)]
+    assert said == ["0] handler", "0] thread", "1] handler", "1] teardown", "1] thread"]
+    assert (imports, len(result.stderr.splitlines())) == (1, 1), result.stderr
+    written = [(tmp_path / f"{name}0").read_text() for name in ("last", "plain", "native")]
+    assert written == ["finalised", "flushed", "from C"]
+    assert gzip.decompress((tmp_path / "packed0").read_bytes()) == b"flushed"
+
+
+@pytest.mark.parametrize(("ending", "code"), [("sys.exit(7)", 7), ("sys.exit('why')", 1), ("1 / 0", 1)])
+def test_a_quick_exit_keeps_the_code(job, ending, code):
+    job(f"import sys; {ending}", "--preload=numpy", "program.py", code=code)
 
 
 def test_what_an_import_has_made_is_finalised_at_exit(job):

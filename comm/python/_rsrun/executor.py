@@ -12,6 +12,7 @@ from _rsrun.whereabouts import lost_peer
 
 ALL_REDUCE, REDUCE, BROADCAST, ALL_GATHER, REDUCE_SCATTER, GATHER, SCATTER = range(7)
 ANY_RANK = -1
+fails_at_exit = False
 
 UniqueId = ctypes.c_char * 128
 # ctypes releases the interpreter lock while a call blocks.
@@ -51,6 +52,8 @@ def unique_id() -> bytes:
 
 def fail_at_exit() -> None:
     """Turns an exit code of 0 into 1. Python's exit handlers cannot. C's can, and run after Python's files are shut."""
+    global fails_at_exit
+    fails_at_exit = True
     ctypes.CDLL(None).on_exit(_library.rsrunHostExitUnsuccessfully, None)
 
 

@@ -7,11 +7,9 @@ id, or with the reason why ranks must start normally.
 from __future__ import annotations
 
 import array
-import atexit
 import contextlib
 import ctypes
 import gc
-import importlib
 import json
 import os
 import signal
@@ -19,9 +17,11 @@ import socket
 import sys
 import time
 import warnings
-from typing import Any, Iterator
+from typing import Any
 
-from _rsrun import program, startup
+from _rsrun import preamble, program, startup
+from _rsrun.import_effects import Effects
+from _rsrun.quick_exit import Exit
 
 PR_SET_PDEATHSIG = 1
 CUDA_ERROR_NOT_INITIALIZED = 3
@@ -31,25 +31,22 @@ HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 
 def main() -> None:
-    agent, modules, arguments = socket.socket(fileno=0), sys.argv[1].split(","), sys.argv[2:]
+    agent, modules, arguments = socket.socket(fileno=0), sys.argv[1].replace(",", " ").split(), sys.argv[2:]
     variables = dict(os.environb)
     obstacle = program.prepare(arguments)
+    effects, ending = Effects(), Exit()
     # Imports make little garbage, and collections take an eighth of their time.
     gc.disable()
-    readers: dict[bytes, str] = {}
-    for module in [] if obstacle else map(str.strip, modules):
-        with noting_variables() as read:
-            importlib.import_module(module)
-        readers = {**dict.fromkeys(read, module), **readers}
-    # Otherwise each rank's first collection would copy the memory that it shares with the others.
-    gc.freeze()
+    obstacle = obstacle or preamble.obstacle(arguments, modules)
+    for module in [] if obstacle else modules:
+        ending.freeze_before(module)
+        effects.import_module(module)
+    ending.freeze_before(None)
     gc.enable()
-    # What is frozen is never finalised, and libraries report it as leaked.
-    atexit.register(gc.unfreeze)
-    obstacle = obstacle or obstacle_to_forking()
+    obstacle = obstacle or obstacle_to_forking() or effects.obstacle
     # Slurm may send these to every process of the job.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, USER_SIGNALS)
-    agent.sendall(f"{obstacle or os.getpid()}\n".encode())
+    agent.sendall(os.fsencode(f"{obstacle or os.getpid()}\n"))
 
     # One child forks an attempt's ranks and then ends, which makes them the supervisor's children.
     while child := fork():
@@ -60,9 +57,14 @@ def main() -> None:
         request, streams = receive(agent)
         its_variables = {bytes(name): bytes(value) for name, value in request["variables"]}
         changed = {name for name in variables.keys() | its_variables if variables.get(name) != its_variables.get(name)}
-        if name := min(changed & readers.keys(), default=None):
-            reader = readers[name].encode()
-            agent.sendall(b"importing %s has read %s, which is not the same for every rank\n" % (reader, name))
+        its_arguments = [os.fsdecode(bytes(argument)) for argument in request["arguments"]]
+        reads = [(effects.readers[name], os.fsdecode(name)) for name in sorted(changed & effects.readers.keys())]
+        if effects.reader_of_arguments and its_arguments != arguments:
+            reads.append((effects.reader_of_arguments, "sys.argv"))
+        if reads:
+            agent.sendall(
+                os.fsencode("importing {} has read {}, which is not the same for every rank\n".format(*reads[0]))
+            )
         elif not fork():
             break
         elif request["is_last"]:
@@ -87,39 +89,14 @@ def main() -> None:
     if request["cpus"]:
         os.sched_setaffinity(0, request["cpus"])
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    reseed()
+    effects.reseed()
     startup.attend_if_a_rank()
     try:
-        program.run([os.fsdecode(bytes(argument)) for argument in request["arguments"]])
-    except Exception:
-        if os.environ.get("TORCHELASTIC_RESTART_COUNT") != os.environ.get("TORCHELASTIC_MAX_RESTARTS"):
-            skip_native_destructors()
+        program.run(its_arguments)
+    except BaseException as error:
+        ending.note(error)
         raise
-
-
-@contextlib.contextmanager
-def noting_variables() -> Iterator[set[bytes]]:
-    """Collects the names that Python code asks for. One that came from listing them all is only being copied."""
-    read: set[bytes] = set()
-    plain: Any = type(os.environ)
-
-    class Listed(str):
-        pass
-
-    class Noting(plain):  # type: ignore[misc]
-        def __getitem__(self, name: str) -> str:
-            if not isinstance(name, Listed):
-                read.add(os.fsencode(name))
-            return str(plain.__getitem__(self, name))
-
-        def __iter__(self) -> Iterator[str]:
-            return map(Listed, plain.__iter__(self))
-
-    os.environ.__class__ = Noting
-    try:
-        yield read
-    finally:
-        os.environ.__class__ = plain
+    ending.note(None)
 
 
 def obstacle_to_forking() -> str | None:
@@ -152,22 +129,3 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
-
-
-def skip_native_destructors() -> None:
-    """The whole job waits for a failed rank, and torch's take most of that time. Python still ends as usual."""
-    # So does a collection of all that was imported. But without it, Triton prints a page about leaks.
-    if "triton" not in sys.modules:
-        atexit.unregister(gc.unfreeze)
-    libc = ctypes.CDLL(None)
-    # The later one runs first.
-    libc.on_exit(libc._exit, None)
-    libc["__cxa_atexit"](libc.fflush, None, None)
-
-
-def reseed() -> None:
-    """Python's own generator does this by itself."""
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
