@@ -10,26 +10,35 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
-# The driver compiles a whole module when it is loaded, so what few jobs need has one of its own.
+COLLECTIVES = ["small", "large", "step", "exchange"]
+# Each file's headers, and whether its kernels can record. The driver compiles a whole module when it is
+# loaded, so what few jobs need has one of its own.
 MODULES = {
-    "collectives": ["small", "large", "step", "exchange"],
-    "plan": ["plan"],
-    "marks": ["marks"],
-    "tune": ["tune"],
+    "sm_70/collectives": (COLLECTIVES, False),
+    "sm_70/collectives-traced": (COLLECTIVES, True),
+    "sm_90/collectives": (COLLECTIVES, False),
+    "sm_90/collectives-traced": (COLLECTIVES, True),
+    "sm_70/plan": (["plan"], False),
+    "sm_70/plan-traced": (["plan"], True),
+    "sm_70/marks": (["marks"], True),
+    "sm_70/tune": (["tune"], False),
 }
 OPTIONS = [
-    "--gpu-architecture=compute_70",
     "--std=c++17",
     "--device-as-default-execution-space",
     # A fused multiply-add would give one rank other bits than its peers, which get the product rounded.
     "--fmad=false",
     f"-I{HERE / 'cuda'}",
+    f"-I{HERE / 'include'}",
     f"-I{NVIDIA / 'cuda_runtime/include'}",
     f"-I{NVIDIA / 'cuda_nvcc/include'}",
 ]
 
 
-def compile_ptx(headers: list[str]) -> bytes:
+def compile_ptx(module: str) -> bytes:
+    headers, is_traced = MODULES[module]
+    architecture = Path(module).parent.name.replace("sm_", "compute_")
+    flags = [*OPTIONS, f"--gpu-architecture={architecture}", f"-DTRACED={int(is_traced)}"]
     source = "".join(f'#include "{name}.cuh"\n' for name in headers).encode()
     nvrtc = ctypes.CDLL(str(NVIDIA / "cuda_nvrtc/lib/libnvrtc.so.12"))
     program = ctypes.c_void_p()
@@ -42,16 +51,16 @@ def compile_ptx(headers: list[str]) -> bytes:
         getattr(nvrtc, f"nvrtcGet{what}")(program, text)
         return text.value
 
-    options = (ctypes.c_char_p * len(OPTIONS))(*(option.encode() for option in OPTIONS))
+    options = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
     if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
         sys.exit(fetch("ProgramLog").decode())
     return fetch("PTX")
 
 
 if __name__ == "__main__":
-    for module, headers in MODULES.items():
+    for module in MODULES:
         target = HERE / f"ptx/{module}.ptx"
         if sys.argv[1:] != ["--check"]:
-            target.write_bytes(compile_ptx(headers))
-        elif target.read_bytes() != compile_ptx(headers):
+            target.write_bytes(compile_ptx(module))
+        elif target.read_bytes() != compile_ptx(module):
             sys.exit(f"{target} does not match its sources; run {sys.argv[0]}")

@@ -7,15 +7,6 @@
 
 #include "primitives.cuh"
 
-enum Operator : u32 { SUM, PRODUCT, MAX, MIN, AVERAGE };
-
-struct Arithmetic {
-  u32 type;
-  Operator op;
-  const void* factor_address;  // if null, the factor is in `factor`
-  u64 factor;
-};
-
 // CUDA's conversion is a long routine before sm_89. This keeps one copy of it in the PTX.
 template <__nv_fp8_interpretation_t FORMAT>
 __device__ __noinline__ u8 encode_fp8(float value) {

@@ -7,38 +7,9 @@
 
 #include "arithmetic.cuh"
 
-// How a large call is spread over the ranks.
-enum Pattern : u32 {
-  PAIRS,    // each sender gives each receiver a block
-  GATHERS,  // every rank gives all the same block
-  SHARES,   // each rank makes its share of the result, and gives that to the receivers
-};
-
-struct Collective {
-  Watch watch;
-  Arithmetic arithmetic;
-  u64 signature;
-  const u8* input;
-  u8* output;
-  u64 bytes;          // of one block
-  u64 input_stride;   // between the blocks for different receivers, or 0 if they get the same
-  u64 output_stride;  // between the blocks from different senders, or 0 if they make one
-  u32 senders, receivers;  // a bit for each rank
-  u32 rank, ranks;
-  Pattern pattern;
-  u32 scales;  // whether the input is multiplied by the factor
-  u32 packets_per_slot;
-  u32 staging_offset;
-  u32 chunk_bytes, chunks;  // that a block takes through the inboxes
-  u64 share_bytes;
-  // Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
-  u8* inboxes[MAX_RANKS];
-
-  __device__ bool sends(u32 who) const { return senders >> who & 1; }
-  __device__ bool receives(u32 who) const { return receivers >> who & 1; }
-  __device__ bool reduces() const { return output_stride == 0 && senders & (senders - 1); }
-};
-static_assert(sizeof(Collective) == 448, "src/cuda.rs asserts the same size");
+__device__ inline bool is_sender(const Collective& c, u32 who) { return c.senders >> who & 1; }
+__device__ inline bool is_receiver(const Collective& c, u32 who) { return c.receivers >> who & 1; }
+__device__ inline bool reduces(const Collective& c) { return c.output_stride == 0 && c.senders & (c.senders - 1); }
 
 // The first read of each line of a kernel's parameter misses the cache. This takes the misses while the kernel before
 // still runs: for the fields, the first inboxes and one `further` word. The pause keeps the compiler from dropping them.
@@ -47,8 +18,6 @@ __device__ inline void warm(const Collective& c, u32 further = 0) {
   for (u32 word = 0; word < 64; word += 8) further ^= reinterpret_cast<const u32*>(&c)[word];
   if (further == 0x9e3779b9) __nanosleep(0);
 }
-
-constexpr u32 PACKETS_OFFSET = MAX_BLOCKS * MAX_RANKS * sizeof(u64);
 
 // Eight bytes of data. Each half shares a word with the call's number, and an aligned 64-bit access is atomic at
 // system scope. So whoever reads the number has the data too, and no fence is needed.
@@ -59,8 +28,10 @@ struct alignas(16) Packet {
   __device__ u64 data() const { return high << 32 | u32(low); }
 };
 
-// The header's packets come first in a slot, and take a whole cache line.
-enum Header { SIGNATURE, INPUT, OUTPUT, HEADER_PACKETS = 8 };
+static_assert(sizeof(Packet) == PACKET_BYTES);
+
+// The packets of a header.
+enum Header { SIGNATURE, INPUT, OUTPUT };
 
 __device__ inline void put(Packet* packet, u64 data, u32 call) {
   const u64 number = u64(call) << 32;
@@ -87,7 +58,7 @@ constexpr u32 WIPE_PERIOD = 1 << 30;
 // Gives the call its number, and returns false after an abort. Each block keeps a count of its own, so that none
 // changes a word which another has yet to read.
 __device__ inline bool enter(const Collective& c, u32& call) {
-  State& state = *c.watch.state;
+  State& state = *c.control.state;
   const u32 earlier = state.calls[blockIdx.x];
   if (__syncthreads_or(state.dead)) return false;
   if (threadIdx.x == 0) state.calls[blockIdx.x] = earlier + 1;
@@ -110,7 +81,7 @@ __device__ inline bool enter(const Collective& c, u32& call) {
 template <int PACKETS>
 __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Packet (&header)[PACKETS], Period* waiting) {
   const Packet* slot = packet_slot(c, c.rank, peer, call);
-  const bool arrived = await(c.watch, [&] {
+  const bool arrived = await(c.control, [&] {
     bool whole = true;
 #pragma unroll
     for (int i = 0; i < PACKETS; i++) header[i] = get(slot + i);
@@ -119,7 +90,7 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
     return whole || (header[SIGNATURE].is_of(call) && header[SIGNATURE].data() != c.signature) ? 0 : 1u << peer;
   }, waiting);
   const u64 theirs = header[SIGNATURE].data();
-  return arrived && (theirs == c.signature || disagree(c.watch, peer, c.signature, theirs));
+  return arrived && (theirs == c.signature || disagree(c.control, peer, c.signature, theirs));
 }
 
 // For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work,
@@ -127,7 +98,7 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
 __device__ inline void note_bytes(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
   const u32 peer = threadIdx.x % WARP;
   const auto between = [&](u32 from, u32 to, u64 part_of_from, u64 part_of_to) {
-    return c.sends(from) * (share || c.receives(to)) * part_of_to + (share && c.receives(to)) * part_of_from;
+    return is_sender(c, from) * (share || is_receiver(c, to)) * part_of_to + (share && is_receiver(c, to)) * part_of_from;
   };
   stopwatch.sent[peer] = between(c.rank, peer, own, theirs);
   stopwatch.received[peer] = between(peer, c.rank, theirs, own);

@@ -7,26 +7,6 @@
 #include "flag.cuh"
 #include "work.cuh"
 
-constexpr int EXCHANGE_THREADS = 256;
-constexpr int MAX_MESSAGES = 112;
-constexpr int LANES = 16;
-constexpr u64 MESSAGE_SIGNATURE = 15ull << 60;
-
-// Its pieces take the channel's lanes in turn.
-struct Message {
-  u8* buffer;
-  u64 channel : 8, bytes : 56;
-};
-
-struct Exchange {
-  Watch watch;
-  u64 message_count;
-  u64 first_byte, last_byte;  // the part of each message that this launch is for
-  Channel channels[2 * MAX_RANKS];
-  Message messages[MAX_MESSAGES];
-};
-static_assert(sizeof(Exchange) == 3936, "src/cuda.rs asserts the same size");
-
 // Each message is recorded as a call of its own.
 struct MessageTimer {
   u32 call;
@@ -50,20 +30,21 @@ struct MessageTimer {
 // is always the next one of some block on each side.
 extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4)
     rsrun_exchange(const __grid_constant__ Exchange exchange) {
-  if (__syncthreads_or(exchange.watch.state->dead)) return;
+  if (__syncthreads_or(exchange.control.state->dead)) return;
   const Channel& channel = exchange.channels[blockIdx.y];
   __shared__ MessageTimer timer;
-  const bool is_timer = exchange.watch.trace.is_on() && blockIdx.x == 0 && threadIdx.x == 0;
+  const bool is_timer = is_on(exchange.control.trace) && blockIdx.x == 0 && threadIdx.x == 0;
   for (u64 index = 0; index < exchange.message_count; index++) {
     const Message message = exchange.messages[index];
-    if (message.channel != blockIdx.y) continue;
-    const u64 signature = MESSAGE_SIGNATURE | message.bytes, end = min(u64(message.bytes), exchange.last_byte);
-    if (is_timer) timer.begin(exchange.watch.trace, end - exchange.first_byte);
+    if (message.packed % (1 << CHANNEL_BITS) != blockIdx.y) continue;
+    const u64 length = message.packed >> CHANNEL_BITS;
+    const u64 signature = MESSAGE_SIGNATURE | length, end = min(length, exchange.last_byte);
+    if (is_timer) timer.begin(exchange.control.trace, end - exchange.first_byte);
     for (u64 start = exchange.first_byte + blockIdx.x * LANE_BYTES; start < end; start += gridDim.x * LANE_BYTES) {
-      const u32 lane = start / LANE_BYTES % LANES, bytes = min(LANE_BYTES, end - start);
+      const u32 lane = start / LANE_BYTES % LANES, bytes = min(u64(LANE_BYTES), end - start);
       const u64 expected = channel.sends ? NO_SIGNATURE : signature;
       Period* waiting = is_timer ? &timer.waiting : nullptr;
-      const bool fine = threadIdx.x || await_flag(exchange.watch, channel.peer, channel.awaited + lane, expected, waiting);
+      const bool fine = threadIdx.x || await_flag(exchange.control, channel.peer, channel.awaited + lane, expected, waiting);
       if (!__syncthreads_and(fine)) return;
       u8 *slot = channel.lanes + lane * LANE_BYTES, *piece = message.buffer + start;
       const u8* from = channel.sends ? piece : slot;
@@ -76,6 +57,6 @@ extern "C" __global__ void __launch_bounds__(EXCHANGE_THREADS, 4)
         hand_over(channel.awaited + lane, channel.signalled + lane, signature, channel.sends ? bytes : 0);
       }
     }
-    if (is_timer) timer.end(exchange.watch.trace, channel);
+    if (is_timer) timer.end(exchange.control.trace, channel);
   }
 }

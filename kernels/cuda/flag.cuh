@@ -7,33 +7,11 @@
 
 #include "primitives.cuh"
 
-// A stream waits for all 64 bits of `set` or `delivered`. The host sets their upper halves to let it through for good.
-struct alignas(64) Flag {
-  u32 set, set_upper;
-  u32 delivered, delivered_upper;  // on a free flag: what filled the slot has reached the other node
-  u64 signature;                   // of the call that filled the slot
-  u64 bytes;                       // in the slot
-};
-
-constexpr u64 LANE_BYTES = 128 << 10;
-
-// One direction to one peer. Each of its lanes has a slot in the receiver's inbox, and a flag on each side.
-struct Channel {
-  u8* lanes;
-  Flag* awaited;
-  Flag* signalled;
-  u32 peer;
-  u32 sends;
-};
-
-// What a free flag carries.
-constexpr u64 NO_SIGNATURE = 0;
-
-__device__ inline bool await_flag(const Watch& watch, int peer, const Flag* flag, u64 signature, Period* waiting = nullptr) {
-  if (!await(watch, [&] { return acquire(&flag->set) ? 0 : 1u << peer; }, waiting)) return false;
+__device__ inline bool await_flag(const Control& control, int peer, const Flag* flag, u64 signature, Period* waiting = nullptr) {
+  if (!await(control, [&] { return acquire(&flag->set) ? 0 : 1u << peer; }, waiting)) return false;
   if (signature == NO_SIGNATURE) return true;
   const u64 theirs = acquire(&flag->signature);
-  return theirs == signature || disagree(watch, peer, signature, theirs);
+  return theirs == signature || disagree(control, peer, signature, theirs);
 }
 
 // Clears the awaited flag, and only then sets the peer's, which invites the next value.

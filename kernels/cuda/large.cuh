@@ -8,18 +8,6 @@
 #include "collective.cuh"
 #include "work.cuh"
 
-constexpr u64 UNREACHABLE = ~0ull;
-
-// This rank's buffers as each rank addresses them. Either every input is UNREACHABLE, or none.
-struct Offer {
-  u64 input, output;
-};
-
-struct Large {
-  Collective collective;
-  Offer offers[MAX_RANKS];
-};
-
 struct Part {
   u64 start, bytes;
 };
@@ -35,9 +23,8 @@ __device__ inline Part part_of(const Collective& c, u32 owner) {
 __device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* target, int scaled_source) {
   const u32 sources = __ballot_sync(WHOLE_WARP, source != nullptr);
   const u32 targets = __ballot_sync(WHOLE_WARP, target != nullptr);
-  const u32 below = (1u << lane()) - 1;
-  if (source) fold.sources[__popc(sources & below)] = source;
-  if (target) fold.targets[__popc(targets & below)] = target;
+  if (source) fold.sources[index_among(sources)] = source;
+  if (target) fold.targets[index_among(targets)] = target;
   if (lane() > 0) return;
   fold.bytes = sources && targets ? bytes : 0;
   fold.source_count = __popc(sources);
@@ -48,9 +35,8 @@ __device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* ta
 // Each thread has two copies, either of which may be empty. The first ones are scaled if the call scales.
 __device__ inline void plan_copies(const Collective& c, Work& work, Transfer first, Transfer second, u64 longest) {
   const u32 firsts = __ballot_sync(WHOLE_WARP, first.bytes > 0), seconds = __ballot_sync(WHOLE_WARP, second.bytes > 0);
-  const u32 below = (1u << lane()) - 1;
-  if (first.bytes) work.copies[__popc(firsts & below)] = first;
-  if (second.bytes) work.copies[__popc(firsts) + __popc(seconds & below)] = second;
+  if (first.bytes) work.copies[index_among(firsts)] = first;
+  if (second.bytes) work.copies[__popc(firsts) + index_among(seconds)] = second;
   if (lane() > 0) return;
   work.copy_count = __popc(firsts) + __popc(seconds);
   work.scaled_copies = c.scales ? __popc(firsts) : 0;
@@ -65,18 +51,18 @@ __device__ inline void plan_direct(const Collective& c, Work& work, const u8* in
   u8* target = nullptr;
   Transfer copy = {};
   if (c.pattern == SHARES) {
-    if (c.sends(who)) source = input + own.start;
-    if (c.receives(who)) target = output + own.start;
+    if (is_sender(c, who)) source = input + own.start;
+    if (is_receiver(c, who)) target = output + own.start;
   } else if (c.pattern == GATHERS) {
     if (who == me) source = input;
-    if (c.receives(who)) target = output + me * c.output_stride;
-  } else if (c.reduces()) {
-    if (c.sends(who)) source = input + me * c.input_stride;
+    if (is_receiver(c, who)) target = output + me * c.output_stride;
+  } else if (reduces(c)) {
+    if (is_sender(c, who)) source = input + me * c.input_stride;
     if (who == me) target = output;
   } else if (c.input_stride == 0) {
     // The senders push to the one receiver, so that all ranks share the work.
-    if (c.receives(who)) copy = {output + me * c.output_stride, c.input, c.bytes};
-  } else if (c.sends(who)) {
+    if (is_receiver(c, who)) copy = {output + me * c.output_stride, c.input, c.bytes};
+  } else if (is_sender(c, who)) {
     copy = {c.output + who * c.output_stride, input + me * c.input_stride, c.bytes};
   }
   plan_fold(work.fold, own.bytes, source, target, -1);
@@ -100,7 +86,7 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
   };
 
   Transfer push = {}, collect = {};
-  if (is_peer && c.pattern != GATHERS && c.sends(me) && (c.pattern == SHARES || c.receives(who))) {
+  if (is_peer && c.pattern != GATHERS && is_sender(c, me) && (c.pattern == SHARES || is_receiver(c, who))) {
     const Part chunk = chunk_of(who, step);
     push = {slot(who, me, step), c.input + who * c.input_stride + chunk.start, chunk.bytes};
   }
@@ -109,15 +95,15 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
   const u8* pushed = who == me ? c.input + me * c.input_stride + own.start : slot(me, who, step - 1);
   const u8* source = nullptr;
   u8* target = nullptr;
-  if (c.pattern == PAIRS && !c.reduces() && !c.scales) {
-    if (c.sends(who) && c.receives(me)) collect = {c.output + who * c.output_stride + own.start, pushed, own.bytes};
+  if (c.pattern == PAIRS && !reduces(c) && !c.scales) {
+    if (is_sender(c, who) && is_receiver(c, me)) collect = {c.output + who * c.output_stride + own.start, pushed, own.bytes};
   } else {
-    if (c.pattern == GATHERS ? who == me : c.sends(who)) source = pushed;
-    if (who == 0 && c.receives(me)) target = c.output + me * c.output_stride + own.start;
+    if (c.pattern == GATHERS ? who == me : is_sender(c, who)) source = pushed;
+    if (who == 0 && is_receiver(c, me)) target = c.output + me * c.output_stride + own.start;
     if (who == 1 && c.pattern != PAIRS) target = slot(me, me, step - 1);
   }
 
-  if (is_peer && c.pattern != PAIRS && c.receives(me)) {
+  if (is_peer && c.pattern != PAIRS && is_receiver(c, me)) {
     const Part chunk = chunk_of(who, step - 2);
     collect = {c.output + who * c.output_stride + chunk.start, slot(who, who, step - 2), chunk.bytes};
   }
@@ -128,7 +114,7 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
 // While the first warp waits for the peers, the others bring the start of a chunk's input into the cache.
 __device__ inline void prefetch_input(const Collective& c, bool direct, int chunk) {
   constexpr u32 LINE_BYTES = 128, BYTES = 128 << 10;
-  if (!c.sends(c.rank)) return;
+  if (!is_sender(c, c.rank)) return;
   const u32 owners = c.pattern == GATHERS ? 1 : c.ranks;
   const u32 bytes = min(BYTES / owners / LINE_BYTES * LINE_BYTES, c.chunk_bytes);
   const u64 start = direct ? blockIdx.x * bytes : (u64(chunk) * gridDim.x + blockIdx.x) * c.chunk_bytes;
@@ -158,7 +144,7 @@ struct Barrier {
   }
 
   __device__ bool wait() const {
-    return !is_peer() || await(c.watch, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); }, waiting);
+    return !is_peer() || await(c.control, [&] { return acquire(flag(c.rank, lane())) >= passed ? 0 : 1u << lane(); }, waiting);
   }
 
   // After an abort, a peer that has begun may still be writing to this rank's buffers. It arrives soon, or is dead.
@@ -216,8 +202,8 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
   await_earlier_kernels();
   const bool plans = threadIdx.x < WARP;
   // Block 0 has a fence before its header, which would wait for a record to cross the bus.
-  const bool is_timed = c.watch.trace.is_on() && blockIdx.x == (gridDim.x > 1), times = is_timed && plans;
-  Barrier barrier = {c, c.watch.state->barriers[blockIdx.x], times ? &stopwatch.waiting[lane()] : nullptr};
+  const bool is_timed = is_on(c.control.trace) && blockIdx.x == (gridDim.x > 1), times = is_timed && plans;
+  Barrier barrier = {c, c.control.state->barriers[blockIdx.x], times ? &stopwatch.waiting[lane()] : nullptr};
   u32 call;
   if (!enter(c, call)) return;
   if (times) stopwatch.reset();
@@ -225,12 +211,12 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
   const u64 arrived = now();
   if (is_timed && threadIdx.x / WARP == 1) {
     note_bytes(c, stopwatch, part_of(c, c.rank).bytes, part_of(c, lane()).bytes, c.pattern == SHARES);
-    if (lane() == 0) stopwatch.open(c.watch.trace, arrived);
+    if (lane() == 0) stopwatch.open(c.control.trace, arrived);
   }
   if (!plans) prefetch_input(c, large.offers[0].input != UNREACHABLE, 0);
   const bool agreed = !plans || exchange_headers(c, call, offer, barrier.waiting);
   if (!__syncthreads_and(agreed)) return withdraw_header(c, call);
-  if (blockIdx.x == 0 && threadIdx.x == 0) tally(c.watch.trace, now() - arrived);
+  if (blockIdx.x == 0 && threadIdx.x == 0) tally(c.control.trace, now() - arrived);
   const bool direct = __syncthreads_and(offer.input != UNREACHABLE);
   const int first = c.pattern == GATHERS, last = direct ? first : c.chunks + (c.pattern != PAIRS);
   for (int step = first; step <= last; step++) {
@@ -263,6 +249,6 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
     barrier.arrive();
     barrier.wait_despite_abort();
   }
-  if (threadIdx.x == 0) c.watch.state->barriers[blockIdx.x] = barrier.passed;
-  if (times) stopwatch.write(c.watch.trace, c.reduces(), true);
+  if (threadIdx.x == 0) c.control.state->barriers[blockIdx.x] = barrier.passed;
+  if (times) stopwatch.write(c.control.trace, reduces(c), true);
 }

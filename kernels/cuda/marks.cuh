@@ -3,13 +3,6 @@
 
 #include "trace.cuh"
 
-struct Mark {
-  Trace trace;
-  u32 calls;   // how many it closes, or 0 if it opens one
-  u32 weight;  // for so many calls it counts in the tally
-};
-static_assert(sizeof(Mark) == 64, "src/cuda.rs asserts the same size");
-
 // `calls` have run together, and are recorded as the first of them.
 __device__ inline void close_call(const Trace& trace, u32 calls) {
   const u32 call = call_number(trace);
@@ -20,7 +13,7 @@ __device__ inline void close_call(const Trace& trace, u32 calls) {
 extern "C" __global__ void rsrun_mark(const __grid_constant__ Mark mark) {
   if (mark.calls == 0) return open_call(mark.trace);
   if (mark.weight) tally(mark.trace, now() - mark.trace.journal->call_began, mark.weight);
-  if (mark.trace.is_on()) close_call(mark.trace, mark.calls);
+  if (is_on(mark.trace)) close_call(mark.trace, mark.calls);
 }
 
 extern "C" __global__ void rsrun_clock(u64* reading) { __stwt(reading, now()); }

@@ -7,47 +7,6 @@
 #include "flag.cuh"
 #include "work.cuh"
 
-enum Place : u8 { IN_INPUT, IN_OUTPUT, IN_SCRATCH, TO_PEER, FROM_PEER };
-
-struct alignas(8) Operand {
-  u32 index;  // of the chunk, or among the round's messages with the peer
-  Place place;
-  u8 peer;
-  bool is_wide;  // it is a partial result, which has the type to compute in
-};
-
-struct Move {
-  Operand into;
-  u32 first_source, source_count;
-};
-
-// A round's sends, or its folds.
-struct Half {
-  u32 first_move, move_count;
-  u32 sends, reduces;
-  u32 messages[MAX_RANKS];
-};
-
-struct Plan {
-  Watch watch;
-  Arithmetic arithmetic;
-  u64 signature;
-  u8 *input, *output, *scratch;
-  const Half* halves;
-  const Move* moves;
-  const Operand* sources;
-  u64 chunk;  // in elements, as is the slice
-  u32 slice;
-  u32 size, wide_size;  // of an element
-  u32 half_count, ranks;
-  u32 partial_chunks;
-  u32 staged_chunks;  // if not 0, the input is read from a copy in scratch memory, after the partial results
-  u32 scales;
-  Channel from[MAX_RANKS], to[MAX_RANKS];
-};
-static_assert(sizeof(Plan) == 2240 && sizeof(Half) == 144, "src/cuda.rs asserts the same sizes");
-
-constexpr u64 SCRATCH_BYTES = 1 << 20;  // for each block
 constexpr u32 TILE_ELEMENTS = 1024;
 constexpr int AT_ONCE = 8;
 
@@ -69,11 +28,11 @@ struct Stretch {
   __device__ u8* address(Operand operand) const {
     u8* slots = plan.scratch + blockIdx.x * SCRATCH_BYTES;
     u32 index = operand.index;
-    if (operand.place == IN_OUTPUT) return in_buffer(plan.output, index);
-    if (operand.place == IN_INPUT && !plan.staged_chunks) return in_buffer(plan.input, index);
-    if (operand.place == IN_INPUT) index += plan.partial_chunks;
-    if (operand.place == TO_PEER) slots = plan.to[operand.peer].lanes + blockIdx.x * LANE_BYTES;
-    if (operand.place == FROM_PEER) slots = plan.from[operand.peer].lanes + blockIdx.x * LANE_BYTES;
+    if (operand.storage == IN_OUTPUT) return in_buffer(plan.output, index);
+    if (operand.storage == IN_INPUT && !plan.staged_chunks) return in_buffer(plan.input, index);
+    if (operand.storage == IN_INPUT) index += plan.partial_chunks;
+    if (operand.storage == TO_PEER) slots = plan.to[operand.peer].lanes + blockIdx.x * LANE_BYTES;
+    if (operand.storage == FROM_PEER) slots = plan.from[operand.peer].lanes + blockIdx.x * LANE_BYTES;
     return slots + index * plan.slice * plan.wide_size + start * size_of(operand);
   }
 
@@ -132,7 +91,7 @@ struct Stretch {
   __device__ void fold(const Move& move) const {
     const u64 buffers = reinterpret_cast<u64>(plan.input) | reinterpret_cast<u64>(plan.output);
     const bool is_aligned = buffers % 16 == 0 && (plan.chunk | plan.slice) % 4 == 0;
-    with_type(plan.arithmetic.type, [&](auto type) {
+    with_type(plan.arithmetic.data_type, [&](auto type) {
       using Type = decltype(type);
       if constexpr (is_common<Type>) {
         if (is_aligned) return fold<Type, 4>(move);
@@ -157,7 +116,7 @@ __device__ inline void stage_input(const Plan& plan, u64 slice_start) {
   for_each_stretch(plan, slice_start, plan.staged_chunks, [&](u32 chunk, const Stretch& stretch) {
     u8 *from = stretch.in_buffer(plan.input, chunk), *into = stretch.address({chunk, IN_INPUT});
     if (!plan.scales) return stretch.copy(from, into, plan.size);
-    with_type(plan.arithmetic.type, [&](auto type) { stretch.scale<decltype(type)>(from, into); });
+    with_type(plan.arithmetic.data_type, [&](auto type) { stretch.scale<decltype(type)>(from, into); });
   });
 }
 
@@ -168,7 +127,7 @@ __device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_st
   Flag *awaited = channel.awaited + blockIdx.x, *signalled = channel.signalled + blockIdx.x;
   Period* waiting = stopwatch ? &stopwatch->waiting[peer] : nullptr;
   const u64 expected = half.sends ? NO_SIGNATURE : plan.signature;
-  if (!__syncthreads_and(!messages || await_flag(plan.watch, peer, awaited, expected, waiting))) return false;
+  if (!__syncthreads_and(!messages || await_flag(plan.control, peer, awaited, expected, waiting))) return false;
   const u64 began = stopwatch ? now() : 0;
   for_each_stretch(plan, slice_start, half.move_count, [&](u32 index, const Stretch& stretch) {
     const Move move = plan.moves[half.first_move + index];
@@ -184,9 +143,9 @@ __device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_st
 // The call has been opened, and the ranks have compared it.
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_plan(const __grid_constant__ Plan plan) {
   __shared__ Stopwatch shared_stopwatch;
-  if (__syncthreads_or(plan.watch.state->dead)) return;
-  const Trace& trace = plan.watch.trace;
-  Stopwatch* stopwatch = trace.is_on() && blockIdx.x == 0 && threadIdx.x < WARP ? &shared_stopwatch : nullptr;
+  if (__syncthreads_or(plan.control.state->dead)) return;
+  const Trace& trace = plan.control.trace;
+  Stopwatch* stopwatch = is_on(trace) && blockIdx.x == 0 && threadIdx.x < WARP ? &shared_stopwatch : nullptr;
   if (stopwatch) stopwatch->resume(trace);
   bool reduces = false;
   for (u64 start = blockIdx.x * plan.slice; start < plan.chunk; start += gridDim.x * plan.slice) {

@@ -4,7 +4,6 @@
 
 #include "collective.cuh"
 
-constexpr int SMALL_THREADS = 256;
 // So many loads are in flight at once.
 constexpr int BATCH = 8;
 
@@ -31,13 +30,13 @@ __device__ inline void store_word(u8* into, u64 word, u32 bytes) {
 }
 
 __device__ __noinline__ u64 scale_word(const Arithmetic& arithmetic, u64 word) {
-  with_type(arithmetic.type, [&](auto type) { Total<decltype(type), u64, 1>::scale(arithmetic, &word); });
+  with_type(arithmetic.data_type, [&](auto type) { Total<decltype(type), u64, 1>::scale(arithmetic, &word); });
   return word;
 }
 
 __device__ inline u64 fold_words(const Arithmetic& arithmetic, const u64* words, u32 count) {
   u64 result;
-  with_type(arithmetic.type, [&](auto type) {
+  with_type(arithmetic.data_type, [&](auto type) {
     Total<decltype(type), u64, 1> total = {};
 #pragma unroll 1
     for (u32 index = 0; index < count; index++) total.absorb(arithmetic.op, index == 0, words + index);
@@ -52,7 +51,7 @@ __device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u
   const Packet* first = packet_slot(c, c.rank, 0, call) + HEADER_PACKETS + index;
   for (u32 base = 0; base < c.ranks; base += BATCH) {
     u32 missing = (c.senders & ~(1u << c.rank)) >> base & ((1 << BATCH) - 1);
-    const bool arrived = await(c.watch, [&] {
+    const bool arrived = await(c.control, [&] {
       Packet seen[BATCH] = {};
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
@@ -101,17 +100,17 @@ __device__ inline void compare_headers(const Collective& c, u32 call) {
   Packet header[1];
   if (is_peer) await_header(c, peer, call, header, nullptr);
   __syncwarp();
-  if (peer == 0) tally(c.watch.trace, now() - began);
+  if (peer == 0) tally(c.control.trace, now() - began);
 }
 
 extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const __grid_constant__ Collective c) {
   u64 words[MAX_RANKS];
   const u32 count = (c.bytes + 7) / 8;
   u32 index = (blockIdx.x - 1) * SMALL_THREADS + threadIdx.x;
-  const bool sends = blockIdx.x > 0 && c.sends(c.rank);
+  const bool sends = blockIdx.x > 0 && is_sender(c, c.rank);
   // The first word of each pass stands for all.
   __shared__ Stopwatch shared_stopwatch;
-  const bool times = c.watch.trace.is_on() && blockIdx.x == 1 && threadIdx.x < WARP;
+  const bool times = is_on(c.control.trace) && blockIdx.x == 1 && threadIdx.x < WARP;
   if (times) {
     shared_stopwatch.reset();
     note_bytes(c, shared_stopwatch, c.bytes, c.bytes, false);
@@ -141,12 +140,12 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
       }
     }
     if (stopwatch) stopwatch->sending.add(began, now());
-    if (stopwatch && index == start) stopwatch->open(c.watch.trace, began);
-    if (!c.receives(c.rank)) continue;
+    if (stopwatch && index == start) stopwatch->open(c.control.trace, began);
+    if (!is_receiver(c, c.rank)) continue;
     if (!receive_words(c, call, index, words, stopwatch)) return;
     if (stopwatch) began = now();
     const u32 bytes = min(8ull, c.bytes - 8 * index);
-    if (c.reduces()) {
+    if (reduces(c)) {
       store_word(c.output + 8 * index, fold_words(c.arithmetic, words, c.ranks), bytes);
     } else {
       for (u32 senders = c.senders; senders; senders &= senders - 1) {
@@ -156,5 +155,5 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
     }
     if (stopwatch) stopwatch->receiving.add(began, now());
   }
-  if (times) shared_stopwatch.write(c.watch.trace, c.reduces(), true);
+  if (times) shared_stopwatch.write(c.control.trace, reduces(c), true);
 }

@@ -7,28 +7,13 @@
 #include "flag.cuh"
 #include "work.cuh"
 
-struct Step {
-  Watch watch;
-  Arithmetic arithmetic;
-  u64 expected;   // the signature on each awaited flag
-  u64 announced;  // the signature for each signalled flag
-  u32 opens, closes;  // the call
-  struct {
-    Flag* awaited;  // null at the rank itself, and past the last
-    Flag* signalled;
-    u64 sent, received;  // in bytes
-  } peers[MAX_RANKS];
-  Work work;
-};
-static_assert(sizeof(Step) == 3224, "src/cuda.rs asserts the same size");
-
 enum Gate : u32 { UNDECIDED, OPEN, SHUT };
 
 // The stream's wait shows as the time between two steps of a call.
 __device__ inline void note_beginning(const Step& step) {
-  const Trace& trace = step.watch.trace;
+  const Trace& trace = step.control.trace;
   if (!trace.ring) return;
-  if (step.opens && trace.is_on()) open_call(trace);
+  if (step.opens && is_on(trace)) open_call(trace);
   const u64 time = trace.journal->step_began = now();
   if (!step.opens) tally(trace, time - trace.journal->step_ended);
 }
@@ -36,8 +21,8 @@ __device__ inline void note_beginning(const Step& step) {
 // For the first warp. A stream waits for all peers at once, so each gets the whole wait.
 __device__ inline void note_end(const Step& step) {
   __shared__ Stopwatch stopwatch;
-  const Trace& trace = step.watch.trace;
-  if (trace.is_on()) {
+  const Trace& trace = step.control.trace;
+  if (is_on(trace)) {
     const u64 began = __ldcg(&trace.journal->step_began);
     stopwatch.resume(trace);
     if (threadIdx.x == 0) stopwatch.sending = stopwatch.receiving = since(began);
@@ -52,12 +37,12 @@ __device__ inline void note_end(const Step& step) {
 // Only the first block to start reads the flags in host memory, and tells the others through device memory. Once the
 // gate is SHUT it stays so, for later kernels too.
 __device__ inline bool begin(const Step& step) {
-  State& state = *step.watch.state;
+  State& state = *step.control.state;
   bool fine = true;
   if (__syncthreads_or(threadIdx.x == 0 && atomicAdd(&state.started, 1) == 0)) {
     fine = !state.dead;
     if (fine && threadIdx.x < MAX_RANKS && step.peers[threadIdx.x].awaited) {
-      fine = await_flag(step.watch, threadIdx.x, step.peers[threadIdx.x].awaited, step.expected);
+      fine = await_flag(step.control, threadIdx.x, step.peers[threadIdx.x].awaited, step.expected);
     }
     fine = __syncthreads_and(fine);
     if (threadIdx.x == 0 && fine) note_beginning(step);
@@ -72,7 +57,7 @@ __device__ inline bool begin(const Step& step) {
 
 // The last block to finish tells the peers.
 __device__ inline void end(const Step& step) {
-  State& state = *step.watch.state;
+  State& state = *step.control.state;
   bool last = false;
   __syncthreads();
   if (threadIdx.x == 0) {

@@ -3,43 +3,8 @@
 
 #include "types.cuh"
 
-enum Kind : u32 { BEGAN, ENDED, SEND, RECEIVE, REDUCE, WAIT };
-constexpr u32 MESSAGES = 9;  // of the operations, the one that is no collective
-
-// In host memory. The slots follow it.
-struct alignas(64) RingHeader {
-  u64 waited, waits;
-};
-
-// For the whole context. They are in device memory, because not every bus has atomics.
-struct Counters {
-  u64 waited, waits;
-  u32 taken;
-};
-
-// For one communicator, in device memory, so that a replayed graph counts on.
-struct Journal {
-  u32 calls, messages;
-  u64 call_began, step_began, step_ended;
-};
-
-struct Trace {
-  RingHeader* ring;  // null if not even waits are tallied
-  Counters* counters;
-  Journal* journal;
-  u64 communicator;
-  u64 bytes;  // of the call
-  u32 slots;  // 0 unless the call is traced
-  u32 member, ranks;
-  u16 operation, venue;
-
-  // In a traced job the loader turns the 0 into a 1. In any other, the driver's compiler drops all that records.
-  __device__ bool is_on() const {
-    u32 job_is_traced;
-    asm("mov.u32 %0, 0; // job_is_traced" : "=r"(job_is_traced));
-    return job_is_traced && slots;
-  }
-};
+// compile.py builds each module with and without recording.
+__device__ inline bool is_on(const Trace& trace) { return TRACED && trace.slots; }
 
 __device__ inline u64 now() {
   u64 nanoseconds;
@@ -102,10 +67,17 @@ __device__ inline u32 call_number(const Trace& trace) {
   return __ldcg(trace.operation == MESSAGES ? &trace.journal->messages : &trace.journal->calls) + 1;
 }
 
+// Returns the call's number.
+__device__ inline u32 record_beginning(const Trace& trace, u64 time) {
+  const u32 call = call_number(trace);
+  record(trace, BEGAN, call, trace.ranks, trace.bytes, {time, time, 0});
+  return call;
+}
+
 // For one thread.
 __device__ inline void open_call(const Trace& trace) {
   const u64 time = trace.journal->call_began = now();
-  if (trace.is_on()) record(trace, BEGAN, call_number(trace), trace.ranks, trace.bytes, {time, time, 0});
+  if (is_on(trace)) record_beginning(trace, time);
 }
 
 // Sums up a collective's phases, in the shared memory of one block. That block's first warp has a thread for each rank.
@@ -132,7 +104,7 @@ struct Stopwatch {
   // For any one thread of the block, at a time when it would only wait.
   __device__ void open(const Trace& trace, u64 time) {
     began = time;
-    record(trace, BEGAN, call = call_number(trace), trace.ranks, trace.bytes, {time, time, 0});
+    call = record_beginning(trace, time);
   }
 
   // The stream waits for this, so the warp takes its slots at once and sends them over the bus in one piece.
@@ -146,7 +118,7 @@ struct Stopwatch {
       const bool is_own = peer == trace.member;
       // The rank has no phases with itself, so one of those threads has the end of the call.
       const bool has_record = is_own ? closes && kind == SEND : peer < trace.ranks && (kind == WAIT ? period.end : bytes);
-      const u32 writers = __ballot_sync(WHOLE_WARP, has_record), place = __popc(writers & ((1u << threadIdx.x) - 1));
+      const u32 writers = __ballot_sync(WHOLE_WARP, has_record), place = index_among(writers);
       const u32 first = __shfl_sync(WHOLE_WARP, threadIdx.x ? 0 : atomicAdd(&trace.counters->taken, __popc(writers)), 0);
       if (has_record) {
         entries[place] = entry(trace, first + place, is_own ? ENDED : kind, call, is_own ? trace.ranks : peer,

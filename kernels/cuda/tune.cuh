@@ -14,20 +14,18 @@ __device__ inline void for_each_index(u64 count, Body body) {
   for (u64 index = blockIdx.x * blockDim.x + threadIdx.x; index < count; index += gridDim.x * blockDim.x) body(index);
 }
 
-enum Encoding : u32 { INTEGER_8, INTEGER_32, INTEGER_64, HALF, BRAIN_FLOAT, FLOAT, DOUBLE };
-
 // Whole numbers from `least` to `least + mask`.
 extern "C" __global__ void rsrun_fill(void* into, u64 count, Encoding encoding, u32 least, u32 mask, u64 seed, u32 rank) {
   for_each_index(count, [&](u64 index) {
     const u32 value = least + (random_word(seed, rank, index) & mask);
     switch (encoding) {
-      case INTEGER_8: static_cast<u8*>(into)[index] = value; break;
-      case INTEGER_32: static_cast<u32*>(into)[index] = value; break;
-      case INTEGER_64: static_cast<u64*>(into)[index] = value; break;
-      case HALF: asm("cvt.rn.f16.u32 %0, %1;" : "=h"(static_cast<u16*>(into)[index]) : "r"(value)); break;
-      case BRAIN_FLOAT: static_cast<u16*>(into)[index] = __float_as_uint(value) >> 16; break;
-      case FLOAT: static_cast<float*>(into)[index] = value; break;
-      case DOUBLE: static_cast<double*>(into)[index] = value; break;
+      case INTEGER8: static_cast<u8*>(into)[index] = value; break;
+      case INTEGER32: static_cast<u32*>(into)[index] = value; break;
+      case INTEGER64: static_cast<u64*>(into)[index] = value; break;
+      case FLOAT16: asm("cvt.rn.f16.u32 %0, %1;" : "=h"(static_cast<u16*>(into)[index]) : "r"(value)); break;
+      case BRAIN_FLOAT16: static_cast<u16*>(into)[index] = __float_as_uint(value) >> 16; break;
+      case FLOAT32: static_cast<float*>(into)[index] = value; break;
+      case FLOAT64: static_cast<double*>(into)[index] = value; break;
     }
   });
 }

@@ -1,12 +1,12 @@
 #pragma once
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
+#include "layouts.cuh"
 
 constexpr int WARP = 32;
 constexpr u32 WHOLE_WARP = ~0u;
-// One warp has a thread for each rank.
-constexpr int MAX_RANKS = WARP;
-constexpr int MAX_BLOCKS = 64;
+static_assert(MAX_RANKS == WARP);
+
+__device__ inline u32 lane() { return threadIdx.x % WARP; }
+
+// How many of the threads in a ballot come before this one.
+__device__ inline u32 index_among(u32 ballot) { return __popc(ballot & ((1u << lane()) - 1)); }

@@ -4,32 +4,8 @@
 
 #include "arithmetic.cuh"
 
-constexpr int WORK_THREADS = 512;
 constexpr u32 COPY_TILE = 8 * WARP * sizeof(uint4);
 constexpr u32 FOLD_TILE = COPY_TILE / 2;
-
-struct Transfer {
-  u8* into;
-  const u8* from;
-  u64 bytes;
-};
-
-// Combines the sources in their order, and stores the result in every target.
-struct Fold {
-  u64 bytes;
-  u16 source_count, target_count;
-  int scaled_source;  // which source to multiply by the factor, or -1
-  const u8* sources[MAX_RANKS];
-  u8* targets[MAX_RANKS];
-};
-
-struct Work {
-  Fold fold;
-  u32 copy_count;
-  u32 scaled_copies;  // so many of the first copies multiply by the factor
-  u64 longest_copy;
-  Transfer copies[2 * MAX_RANKS];
-};
 
 // Data is used once, so it passes the first-level cache by. A thread whose unit is past the end loads the last one.
 template <typename Unit, int UNITS>
@@ -47,8 +23,6 @@ __device__ inline void store(const Unit (&units)[UNITS], u8* into, u32 first, u3
     if (first + i * WARP < count) __stcg(reinterpret_cast<Unit*>(into) + first + i * WARP, units[i]);
   }
 }
-
-__device__ inline u32 lane() { return threadIdx.x % WARP; }
 
 // The same stretch of a few buffers.
 struct Tile {
@@ -135,7 +109,7 @@ template <> struct Bits<16> { using Unit = uint4; };
 
 __device__ inline void fold_tile(const Arithmetic& arithmetic, Tile tile, int scaled_source) {
   const bool aligned = tile.is_aligned(16);
-  with_type(arithmetic.type, [&](auto type) {
+  with_type(arithmetic.data_type, [&](auto type) {
     using Type = decltype(type);
     constexpr int SIZE = sizeof(typename Type::T);
     // More single bytes at once would multiply the code that the driver has to compile.

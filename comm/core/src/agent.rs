@@ -13,6 +13,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// The agent empties them five times a second.
 const RING_SLOTS: usize = 1 << 16;
+const _: () = assert!(RING_SLOTS.is_power_of_two(), "kernels find a slot by a mask");
 
 pub fn tell_who_serves(library: &str) {
     tell(json!({ "ServedBy": library }), None);

@@ -86,32 +86,32 @@ impl Imported {
 
 /// What the ranks compare when they meet. It is made from what the files mean, not from their bytes or paths.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Holding {
+pub(crate) enum FileSet {
     Nothing,
     Files(u64),
     Failed,
 }
 
-impl Holding {
-    pub fn of(loaded: &Result<Vec<Imported>>) -> Holding {
+impl FileSet {
+    pub fn of(loaded: &Result<Vec<Imported>>) -> FileSet {
         match loaded.as_deref() {
-            Err(_) => Holding::Failed,
-            Ok([]) => Holding::Nothing,
+            Err(_) => FileSet::Failed,
+            Ok([]) => FileSet::Nothing,
             Ok(files) => {
                 let mut hasher = DefaultHasher::new();
                 files.iter().for_each(|file| hasher.write_u64(file.digest));
-                Holding::Files(hasher.finish())
+                FileSet::Files(hasher.finish())
             }
         }
     }
 
-    pub fn difference((a, of_a): (usize, Holding), (b, of_b): (usize, Holding)) -> Option<String> {
+    pub fn difference((a, of_a): (usize, FileSet), (b, of_b): (usize, FileSet)) -> Option<String> {
         let difference = match [(a, of_a), (b, of_b)] {
             _ if of_a == of_b => return None,
-            [(rank, Holding::Failed), _] | [_, (rank, Holding::Failed)] => {
+            [(rank, FileSet::Failed), _] | [_, (rank, FileSet::Failed)] => {
                 return Some(format!("rank {rank} cannot load its algorithm files"));
             }
-            [(none, Holding::Nothing), (some, _)] | [(some, _), (none, Holding::Nothing)] => {
+            [(none, FileSet::Nothing), (some, _)] | [(some, _), (none, FileSet::Nothing)] => {
                 format!("rank {some} has algorithm files for this communicator, but rank {none} has none")
             }
             _ => format!("ranks {a} and {b} have different algorithm files"),

@@ -11,12 +11,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 
-use crate::algorithm_files::Holding;
+use crate::algorithm_files::FileSet;
 use crate::tracer::fingerprint;
-use crate::transport::door::{self, Door, Guest};
+use crate::transport::listener::{self, Incoming, Listener, padded};
 use crate::transport::socket::{self, Address};
 use crate::transport::{Contact, Mesh};
-use crate::wait::Patience;
+use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, in_background};
 
 /// A hash of the library's sources, given by the build that embeds it.
@@ -47,14 +47,14 @@ impl TryFrom<Vec<u8>> for UniqueId {
 
 /// A rank's place in a communicator that is yet to be made.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct RankInfo {
     pub id: UniqueId,
     pub rank: usize,
     pub ranks: usize,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Invitation {
+struct RootAddress {
     secret: u128,
     root: SocketAddr,
 }
@@ -65,7 +65,7 @@ struct Introduction {
     rank: usize,
     ranks: usize,
     contact: Contact,
-    files: Holding,
+    files: FileSet,
 }
 
 /// The root's reply.
@@ -95,15 +95,15 @@ impl UniqueId {
     pub fn new() -> Result<UniqueId> {
         let (listener, root) = socket::listen_on_network(&own_host())?;
         let secret = random::secret()?;
-        in_background("rsrun-root", move || _ = serve_root(Door::new(vec![listener], secret)))?;
-        Ok(UniqueId(padded(&Invitation { secret, root })))
+        in_background("rsrun-root", move || _ = serve_root(Listener::new(vec![listener], secret)))?;
+        Ok(UniqueId(padded(&RootAddress { secret, root })))
     }
 }
 
-pub fn connect(id: &UniqueId, rank: usize, ranks: usize, files: Holding, patience: Patience) -> Result<Mesh> {
+pub fn connect(id: &UniqueId, rank: usize, ranks: usize, files: FileSet, limits: WaitLimits) -> Result<Mesh> {
     // A communicator takes several descriptors for each peer, and programs make dozens. NCCL raises the limit too.
     let _ = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    connect_from(Site::current()?, id, rank, ranks, files, patience)
+    connect_from(Site::current()?, id, rank, ranks, files, limits)
 }
 
 pub fn connect_from(
@@ -111,25 +111,25 @@ pub fn connect_from(
     id: &UniqueId,
     rank: usize,
     ranks: usize,
-    files: Holding,
-    patience: Patience,
+    files: FileSet,
+    limits: WaitLimits,
 ) -> Result<Mesh> {
-    let Invitation { secret, root } = serde_json::from_slice(&id.0).map_err(|_| {
+    let RootAddress { secret, root } = serde_json::from_slice(&id.0).map_err(|_| {
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
     let (on_network, address) = socket::listen_on_network(&own_host())?;
     let contact = Contact { address, node: site.node, local_name: random::word()? };
-    let door = Door::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
+    let listener = Listener::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
     let (introduction, whom) =
         (Introduction { build: BUILD.into(), rank, ranks, contact, files }, "the rank that made the unique id");
     let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
     let to_root =
-        door::knock(Address::Network(root), secret, &introduction, None, &patience, whom)?.ok_or_else(lost)?;
-    let reply = socket::receive_all(&to_root, &patience, || format!("all {ranks} ranks to join"))?;
+        listener::connect(Address::Network(root), secret, &introduction, None, &limits, whom)?.ok_or_else(lost)?;
+    let reply = socket::receive_all(&to_root, &limits, || format!("all {ranks} ranks to join"))?;
     let directory = serde_json::from_slice::<Directory>(&reply).map_err(|_| lost())?;
     let directory = directory.map_err(|reason| ErrorKind::InvalidUsage.because(reason))?;
-    Mesh::new(rank, directory, door, site.single_copy, patience)
+    Mesh::new(rank, directory, listener, site.single_copy, limits)
 }
 
 /// The address that the launcher chose for this node, which in a one-node job is loopback.
@@ -137,36 +137,29 @@ pub fn own_host() -> String {
     std::env::var("RSRUN_ADDRESS").unwrap_or("127.0.0.1".into())
 }
 
-/// JSON followed by blanks.
-pub fn padded<const N: usize>(value: &impl Serialize) -> [u8; N] {
-    let mut bytes = [b' '; N];
-    serde_json::to_writer(&mut bytes[..], value).expect("the value has a bounded size");
-    bytes
-}
-
-fn serve_root(mut door: Door) -> Result<()> {
-    let (mut guests, patience) = (Vec::<Guest<Introduction>>::new(), Patience::default());
-    let expected = |guest: Option<&Guest<Introduction>>| guest.map_or(1, |guest| guest.says.ranks);
+fn serve_root(mut listener: Listener) -> Result<()> {
+    let (mut callers, limits) = (Vec::<Incoming<Introduction>>::new(), WaitLimits::default());
+    let expected = |caller: Option<&Incoming<Introduction>>| caller.map_or(1, |caller| caller.payload.ranks);
     // Everyone is heard before any is refused, so that everyone learns why.
-    while guests.len() < expected(guests.first()) && expected(guests.last()) == expected(guests.first()) {
-        match door.admit(expected(guests.first()))? {
-            Some(guest) => guests.push(guest),
-            None => patience.wait(&mut door.descriptors().collect::<Vec<_>>(), String::new)?,
+    while callers.len() < expected(callers.first()) && expected(callers.last()) == expected(callers.first()) {
+        match listener.admit(expected(callers.first()))? {
+            Some(caller) => callers.push(caller),
+            None => limits.wait(&mut listener.descriptors().collect::<Vec<_>>(), String::new)?,
         }
     }
-    guests.sort_by_key(|guest| guest.says.rank);
-    let conflict = guests.windows(2).find_map(|pair| disagreement(&pair[0].says, &pair[1].says));
+    callers.sort_by_key(|caller| caller.payload.rank);
+    let conflict = callers.windows(2).find_map(|pair| disagreement(&pair[0].payload, &pair[1].payload));
     let directory: Directory =
-        conflict.map_or_else(|| Ok(guests.iter().map(|guest| guest.says.contact).collect()), Err);
+        conflict.map_or_else(|| Ok(callers.iter().map(|caller| caller.payload.contact).collect()), Err);
     let reply = serde_json::to_vec(&directory)?;
     // This thread is usually in rank 0's process, which may exit as soon as it is refused.
-    for Guest { socket, .. } in guests.into_iter().rev() {
+    for Incoming { socket, .. } in callers.into_iter().rev() {
         let mut rest = &reply[..];
         while let Ok(bytes) = socket::send(&socket, [rest, &[]])
             && bytes < rest.len()
         {
             rest = &rest[bytes..];
-            patience.wait(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], String::new)?;
+            limits.wait(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLOUT)], String::new)?;
         }
     }
     Ok(())
@@ -180,6 +173,6 @@ fn disagreement(a: &Introduction, b: &Introduction) -> Option<String> {
     } else if a.rank == b.rank {
         Some(format!("two callers claim to be rank {}", a.rank))
     } else {
-        Holding::difference((a.rank, a.files), (b.rank, b.files))
+        FileSet::difference((a.rank, a.files), (b.rank, b.files))
     }
 }

@@ -93,3 +93,18 @@ pub(crate) struct LocalCopy {
     pub into: usize,
     pub bytes: usize,
 }
+
+/// A send or a receive on host memory, with a tag.
+#[derive(Debug, Clone, Copy)]
+pub struct P2pOp {
+    /// The caller's name for it.
+    pub op_id: u64,
+    pub direction: Direction,
+    /// A receive without one takes a message from any rank.
+    pub peer: Option<usize>,
+    pub tag: u64,
+    pub buffer: usize,
+    pub bytes: usize,
+    /// Both sides must give the same, or none.
+    pub data_type: Option<DataType>,
+}

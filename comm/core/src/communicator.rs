@@ -9,17 +9,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::algorithm_files;
-use crate::bootstrap::{Seat, UniqueId};
+use crate::bootstrap::{RankInfo, UniqueId};
 use crate::call::LocalCopy;
-use crate::cuda::board::Board;
+use crate::cuda::connect::connect;
 use crate::cuda::executor::CudaExecutor;
+use crate::cuda::flags::FlagTable;
 use crate::cuda::registry::Registry;
 use crate::cuda::stop::Stopper;
 use crate::error::check_rank;
 use crate::host::HostExecutor;
-use crate::mailbox::Mailbox;
-use crate::wait::Patience;
-use crate::{Call, Direction, Error, ErrorKind, Gpu, Message, Result, Stream, Wishes};
+use crate::side_channel::SideChannel;
+use crate::wait::WaitLimits;
+use crate::{Call, Direction, Error, ErrorKind, Gpu, GpuOptions, Message, Result, Stream};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
@@ -40,11 +41,11 @@ pub struct Communicator {
     settings: Settings,
     executors: Mutex<Executors>,
     // The rest is reached without that lock, which a blocked call holds.
-    patience: Patience,
-    board: Option<Arc<Board>>,
+    limits: WaitLimits,
+    flag_table: Option<Arc<FlagTable>>,
     registry: Option<Arc<Registry>>,
     stopper: Option<Stopper>,
-    mailbox: Option<Mutex<Mailbox>>,
+    side_channel: Option<Mutex<SideChannel>>,
     device_bytes: usize,
     /// After a failed call the ranks are out of step, so every later one fails too.
     failure: OnceLock<Error>,
@@ -53,17 +54,21 @@ pub struct Communicator {
 impl Communicator {
     /// Returns once all ranks have called it with the same id.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, settings: Settings) -> Result<Communicator> {
-        let mut communicator = Communicator::meet(Seat { id: *id, rank, ranks }, settings, Arc::default())?;
-        communicator.connect_gpus(Wishes::default()).map(|()| communicator)
+        let mut communicator = Communicator::meet(RankInfo { id: *id, rank, ranks }, settings, Arc::default())?;
+        communicator.connect_gpus(GpuOptions::default()).map(|()| communicator)
     }
 
     /// The first half of [`Communicator::join`], after which ranks can [`Communicator::share`] what they know. Setting
     /// `aborted` ends this wait too.
-    pub fn meet(Seat { id, rank, ranks }: Seat, settings: Settings, aborted: Arc<AtomicBool>) -> Result<Communicator> {
+    pub fn meet(
+        RankInfo { id, rank, ranks }: RankInfo,
+        settings: Settings,
+        aborted: Arc<AtomicBool>,
+    ) -> Result<Communicator> {
         check_rank("rank", rank, ranks)?;
-        let patience = Patience { timeout: settings.timeout, aborted };
+        let limits = WaitLimits { timeout: settings.timeout, aborted };
         let files = algorithm_files::load(rank, ranks);
-        let mut host = HostExecutor::connect(&id, rank, ranks, files, patience.clone())?;
+        let mut host = HostExecutor::connect(&id, rank, ranks, files, limits.clone())?;
         let on_gpu = host.share(&settings.gpu.is_some())?;
         if let Some(other) = on_gpu.iter().position(|&theirs| theirs != on_gpu[rank]) {
             return Err(ErrorKind::InvalidUsage.because(format!("of ranks {rank} and {other}, only one has a GPU")));
@@ -73,31 +78,32 @@ impl Communicator {
             ranks,
             settings,
             executors: Mutex::new(Executors { host, cuda: None }),
-            patience,
-            board: None,
+            limits,
+            flag_table: None,
             registry: None,
             stopper: None,
-            mailbox: None,
+            side_channel: None,
             device_bytes: 0,
             failure: OnceLock::new(),
         })
     }
 
     /// The second half. If it fails it does so on all ranks, which can still share.
-    pub fn connect_gpus(&mut self, wishes: Wishes) -> Result<()> {
+    pub fn connect_gpus(&mut self, options: GpuOptions) -> Result<()> {
         let Some(gpu) = self.settings.gpu else { return Ok(()) };
-        let cuda = CudaExecutor::connect(gpu, wishes, &mut self.lock().host, &self.patience)?;
-        (self.board, self.device_bytes) = (Some(cuda.fabric.board.clone()), cuda.fabric.device_bytes);
-        self.registry = cuda.fabric.registry.clone();
+        let cuda = connect(gpu, options, &mut self.lock().host, &self.limits)?;
+        (self.flag_table, self.device_bytes) =
+            (Some(cuda.peer_memory.flag_table.clone()), cuda.peer_memory.device_bytes);
+        self.registry = cuda.peer_memory.registry.clone();
         self.stopper = Some(cuda.stopper());
         self.lock().cuda = Some(cuda);
         Ok(())
     }
 
     /// Makes [`Communicator::pass_id`] possible. All ranks call it together.
-    pub fn open_mailbox(&mut self) -> Result<()> {
-        let mailbox = Mailbox::open(&mut self.lock().host)?;
-        self.mailbox = Some(Mutex::new(mailbox));
+    pub fn open_side_channel(&mut self) -> Result<()> {
+        let side_channel = SideChannel::open(&mut self.lock().host)?;
+        self.side_channel = Some(Mutex::new(side_channel));
         Ok(())
     }
 
@@ -116,42 +122,42 @@ impl Communicator {
         make: impl FnOnce() -> Result<UniqueId>,
     ) -> Result<UniqueId> {
         let refusal = || ErrorKind::InvalidUsage.because(format!("this communicator cannot {purpose}"));
-        let mut mailbox = self.mailbox.as_ref().ok_or_else(refusal)?.lock().unwrap();
-        let patience = Patience { aborted, timeout };
+        let mut side_channel = self.side_channel.as_ref().ok_or_else(refusal)?.lock().unwrap();
+        let limits = WaitLimits { aborted, timeout };
         if members[0] != self.rank {
-            let (id, _) = mailbox.collect(members[0], purpose, &patience)?;
+            let (id, _) = side_channel.receive(members[0], purpose, &limits)?;
             return id.ok_or_else(|| ErrorKind::Remote.because(format!("rank {} has sent no unique id", members[0])));
         }
         let id = make()?;
-        members[1..].iter().try_for_each(|&member| mailbox.post(member, purpose, Some(id), &patience).map(drop))?;
+        members[1..].iter().try_for_each(|&member| side_channel.send(member, purpose, Some(id), &limits).map(drop))?;
         Ok(id)
     }
 
-    /// Ranks of one colour get seats together, ordered by key. All ranks must call it, even those with no colour.
-    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<Seat>> {
+    /// Ranks of one colour get ranks in one new communicator, ordered by key. All ranks must call it, even those with no colour.
+    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<RankInfo>> {
         self.on_host(|host| host.split(colour.map(i64::from), key.into()))
     }
 
-    /// Seats for all ranks but the excluded ones, which do not call it and may be dead.
-    pub fn shrink(&self, excluded: &[usize], aborted: Arc<AtomicBool>) -> Result<Seat> {
+    /// New ranks for all ranks but the excluded ones, which do not call it and may be dead.
+    pub fn shrink(&self, excluded: &[usize], aborted: Arc<AtomicBool>) -> Result<RankInfo> {
         excluded.iter().try_for_each(|&rank| check_rank("excluded rank", rank, self.ranks))?;
         let members: Vec<usize> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let rank = members.iter().position(|&member| member == self.rank).ok_or_else(|| {
             ErrorKind::InvalidArgument.because(format!("rank {} is excluded, so it must not shrink", self.rank))
         })?;
         let id = self.pass_id(&members, "shrink", (aborted, self.settings.timeout), UniqueId::new)?;
-        Ok(Seat { id, rank, ranks: members.len() })
+        Ok(RankInfo { id, rank, ranks: members.len() })
     }
 
-    /// The same seats among more ranks. One rank brings the id that the new ranks have.
-    pub fn grow(&self, id: Option<UniqueId>, ranks: usize) -> Result<Seat> {
+    /// The same ranks in a larger communicator. One rank brings the id that the new ranks have.
+    pub fn grow(&self, id: Option<UniqueId>, ranks: usize) -> Result<RankInfo> {
         if ranks <= self.ranks {
             return Err(ErrorKind::InvalidArgument.because(format!("{} ranks cannot grow to {ranks}", self.ranks)));
         }
         let id = self.share(&id)?.into_iter().flatten().next();
         let id =
             id.ok_or_else(|| ErrorKind::InvalidArgument.because("no rank has brought a unique id to grow with"))?;
-        Ok(Seat { id, rank: self.rank, ranks })
+        Ok(RankInfo { id, rank: self.rank, ranks })
     }
 
     pub fn rank(&self) -> usize {
@@ -228,21 +234,21 @@ impl Communicator {
     /// Whether anything has gone wrong, on the host or in a kernel. It is quick, and calls no CUDA.
     pub fn health(&self) -> Result<()> {
         self.failure.get().cloned().map_or(Ok(()), Err)?;
-        self.patience.check_not_aborted()?;
-        self.board.as_ref().map_or(Ok(()), |board| board.health())
+        self.limits.check_not_aborted()?;
+        self.flag_table.as_ref().map_or(Ok(()), |flag_table| flag_table.health())
     }
 
     /// Ends every wait, from any thread. It needs no peer and calls no CUDA, so it is safe while the program exits.
     pub fn abort(&self) {
-        self.patience.aborted.store(true, Ordering::Relaxed);
-        self.board.iter().for_each(|board| board.abort());
+        self.limits.aborted.store(true, Ordering::Relaxed);
+        self.flag_table.iter().for_each(|flag_table| flag_table.abort());
     }
 
     /// Ends every call and refuses more, like an abort, but ranks with GPUs can still split.
     pub fn revoke(&self) {
         let _ = self.failure.set(ErrorKind::InvalidUsage.because("the communicator was revoked"));
-        match &self.board {
-            Some(board) => board.abort(),
+        match &self.flag_table {
+            Some(flag_table) => flag_table.abort(),
             None => self.abort(),
         }
     }
@@ -254,7 +260,7 @@ impl Communicator {
 
     /// Waits until the GPU has done all that was asked of it, or until it is clear that it never will.
     pub fn flush(&self) -> Result<()> {
-        self.lock().cuda.as_ref().map_or(Ok(()), |cuda| cuda.finish(|| self.patience.check_not_aborted()))
+        self.lock().cuda.as_ref().map_or(Ok(()), |cuda| cuda.finish(|| self.limits.check_not_aborted()))
     }
 
     /// Frees the GPU memory of the communicators that have been dropped. Dropping one cannot do that itself:

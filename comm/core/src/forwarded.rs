@@ -3,7 +3,7 @@
 use rsrun_kernels::cuda as abi;
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
-use crate::cuda::module::{Kernel, Marks};
+use crate::cuda::module::{Kernel, MarkKernels};
 use crate::cuda::trace::{self, Recording};
 use crate::tracer::{Member, Tracer};
 use crate::{Gpu, Result, Stream};
@@ -37,7 +37,7 @@ impl Marker {
     pub fn new(gpu: Option<Gpu>, member: Member) -> Result<Marker> {
         let Some(gpu) = gpu else { return Tracer::new(member).map(Marker::OnHost) };
         gpu.apart_from_captures(|| {
-            Ok(Marker::OnGpu(gpu, Marks::load(gpu)?.mark, trace::open(gpu, member, Venue::Forwarded)?))
+            Ok(Marker::OnGpu(gpu, MarkKernels::load(gpu)?.mark, trace::open(gpu, member, Venue::Forwarded)?))
         })
     }
 

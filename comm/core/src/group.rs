@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::host::{HostExecutor, Parcel};
+use crate::P2pOp;
+use crate::host::HostExecutor;
 use crate::{Call, Collective, Direction, Element, ErrorKind, Factor, Operator, Reduction, Result, Stream, UniqueId};
 
 /// Ranks that run collectives on slices in host memory.
@@ -40,9 +41,9 @@ impl Group {
 
     /// Ranks of one colour form a new group, ordered by key. All ranks must call it, even those with no colour.
     pub fn split(&mut self, colour: Option<u32>, key: i64) -> Result<Option<Group>> {
-        let (seat, timeout) =
-            (self.executor.split(colour.map(i64::from), key)?, self.executor.board().patience.timeout);
-        seat.map(|seat| Group::join(&seat.id, seat.rank, seat.ranks, timeout)).transpose()
+        let (rank_info, timeout) =
+            (self.executor.split(colour.map(i64::from), key)?, self.executor.connections().limits.timeout);
+        rank_info.map(|rank_info| Group::join(&rank_info.id, rank_info.rank, rank_info.ranks, timeout)).transpose()
     }
 
     /// Leaves the group, as dropping it does. It is an error if a rank that has left before made another number of
@@ -163,8 +164,8 @@ impl Group {
 
     /// Runs any number of sends and receives at once, each with its peer. Those with one peer are matched in order.
     pub fn exchange<T: Element>(&mut self, sends: &[(&[T], usize)], receives: &mut [(&mut [T], usize)]) -> Result<()> {
-        let sends = sends.iter().map(|&(data, peer)| parcel(Direction::Send, peer, data));
-        let receives = receives.iter_mut().map(|(data, peer)| parcel(Direction::Receive, *peer, &raw mut **data));
+        let sends = sends.iter().map(|&(data, peer)| op(Direction::Send, peer, data));
+        let receives = receives.iter_mut().map(|(data, peer)| op(Direction::Receive, *peer, &raw mut **data));
         // SAFETY: the slices stay borrowed, and those that are written exclusively.
         unsafe { self.executor.transfer(sends.chain(receives).collect()) }
     }
@@ -216,7 +217,7 @@ fn call<T: Element>(collective: Collective, input: *const T, output: *mut T, cou
     }
 }
 
-fn parcel<T: Element>(direction: Direction, peer: usize, data: *const [T]) -> Parcel {
+fn op<T: Element>(direction: Direction, peer: usize, data: *const [T]) -> P2pOp {
     let (buffer, bytes) = (data.cast::<T>() as usize, data.len() * size_of::<T>());
-    Parcel { ticket: 0, direction, peer: Some(peer), tag: 0, buffer, bytes, data_type: Some(T::TYPE) }
+    P2pOp { op_id: 0, direction, peer: Some(peer), tag: 0, buffer, bytes, data_type: Some(T::TYPE) }
 }

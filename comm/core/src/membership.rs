@@ -15,9 +15,9 @@ use rsrun_sys::random;
 
 use crate::bootstrap::{BUILD, own_host};
 use crate::tracer::fingerprint;
-use crate::transport::door::{self, Door, Guest};
+use crate::transport::listener::{self, Incoming, Listener};
 use crate::transport::socket::{self, Address};
-use crate::wait::Patience;
+use crate::wait::WaitLimits;
 use crate::{Result, UniqueId};
 
 /// Larger communicators never depend on our connections.
@@ -58,9 +58,9 @@ impl Invitation {
     }
 
     /// `None` if the server cannot be reached, or has given up.
-    pub fn accept(self, ranks: usize) -> Option<Request> {
-        let patience = Patience { timeout: Some(CONNECT_TIMEOUT), ..Patience::default() };
-        door::knock(Address::Network(self.server), self.secret, &ranks, None, &patience, "").ok()?.map(Request)
+    pub fn accept(self, ranks: usize) -> Option<Announcement> {
+        let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..WaitLimits::default() };
+        listener::connect(Address::Network(self.server), self.secret, &ranks, None, &limits, "").ok()?.map(Announcement)
     }
 
     /// Makes the server give up.
@@ -74,9 +74,9 @@ fn job_name() -> [u8; 8] {
 }
 
 /// A rank's connection to the server.
-pub struct Request(PrivateFd);
+pub struct Announcement(PrivateFd);
 
-impl Request {
+impl Announcement {
     /// Tells the server that every rank which will ever come has come.
     pub fn hang_up(&self) {
         let _ = shutdown(self.0.as_raw_fd(), Shutdown::Write);
@@ -84,15 +84,15 @@ impl Request {
 
     /// `None` if the server has given up.
     pub fn answer(self, aborted: std::sync::Arc<std::sync::atomic::AtomicBool>) -> Result<Option<UniqueId>> {
-        let reply = socket::receive_all(&self.0, &Patience { aborted, timeout: None }, String::new)?;
+        let reply = socket::receive_all(&self.0, &WaitLimits { aborted, timeout: None }, String::new)?;
         Ok(reply.try_into().ok())
     }
 }
 
-pub struct Server {
-    door: Door,
+pub struct MembershipServer {
+    listener: Listener,
     /// Each says how many ranks there are.
-    members: Vec<Guest<usize>>,
+    members: Vec<Incoming<usize>>,
 }
 
 #[derive(PartialEq)]
@@ -102,21 +102,21 @@ pub enum Outcome {
     Interrupted,
 }
 
-impl Server {
-    pub fn open(ask_first: bool) -> Result<(Server, Invitation)> {
+impl MembershipServer {
+    pub fn open(ask_first: bool) -> Result<(MembershipServer, Invitation)> {
         let ((listener, server), secret) = (socket::listen_on_network(&own_host())?, random::secret()?);
-        let door = Door::new(vec![listener], secret);
-        Ok((Server { door, members: Vec::new() }, Invitation { server, secret, ask_first }))
+        let listener = Listener::new(vec![listener], secret);
+        Ok((MembershipServer { listener, members: Vec::new() }, Invitation { server, secret, ask_first }))
     }
 
     /// Returns early if `interrupt` becomes readable. Dropping the server gives up.
     pub fn serve(&mut self, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
         let mut ending = None;
         loop {
-            while let Some(member) = self.door.admit(MOST_RANKS)? {
+            while let Some(member) = self.listener.admit(MOST_RANKS)? {
                 self.members.push(member);
             }
-            if !self.members.is_empty() && self.members.iter().all(|member| member.says == self.members.len()) {
+            if !self.members.is_empty() && self.members.iter().all(|member| member.payload == self.members.len()) {
                 let id = UniqueId::new()?;
                 // A new socket has room for it. A rank that has died is for the others to find missing.
                 self.members.drain(..).for_each(|member| _ = socket::send(&member.socket, [&id.0, &[]]));
@@ -128,7 +128,7 @@ impl Server {
             let watched = self.members.iter().map(|member| member.socket.as_fd()).chain(interrupt);
             let mut descriptors: Vec<_> = watched.map(|socket| PollFd::new(socket, PollFlags::POLLIN)).collect();
             let watched = descriptors.len();
-            descriptors.extend(self.door.descriptors());
+            descriptors.extend(self.listener.descriptors());
             let _ = poll(&mut descriptors, PollTimeout::NONE);
             let ready = descriptors[..watched].iter().position(|descriptor| descriptor.any() == Some(true));
             ending = ready.map(|index| if index < self.members.len() { Outcome::GaveUp } else { Outcome::Interrupted });
@@ -141,7 +141,7 @@ mod tests {
     use super::*;
 
     fn answers(ranks: usize, members: usize) -> Vec<Option<[u8; 128]>> {
-        let (mut server, invitation) = Server::open(false).unwrap();
+        let (mut server, invitation) = MembershipServer::open(false).unwrap();
         let id = invitation.write_into(UniqueId([0; _])).unwrap();
         let requests: Vec<_> =
             (0..members).map(|_| Invitation::read_from(&id).unwrap().accept(ranks).unwrap()).collect();
@@ -160,7 +160,7 @@ mod tests {
 
     #[test]
     fn an_id_without_room_or_without_an_invitation_is_left_alone() {
-        assert!(Server::open(true).unwrap().1.write_into(UniqueId([7; _])).is_none());
+        assert!(MembershipServer::open(true).unwrap().1.write_into(UniqueId([7; _])).is_none());
         assert_eq!(Invitation::read_from(&UniqueId([0; _])), None);
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::cuda::nvml;
-use crate::{Collective, Communicator, DataType, Gpu, Placement, Result, Topology, nccl_settings};
+use crate::{Collective, Communicator, DataType, Gpu, GpuLocations, Result, Topology, nccl_settings};
 
 /// Version 1 has no conditions, failures or times beside compute. It is read as it is.
 const VERSION: u32 = 2;
@@ -110,14 +110,14 @@ impl Setup {
     pub fn describe(
         communicator: &Communicator,
         gpu: Gpu,
-        (placement, topology): (&Placement, &Topology),
+        (locations, topology): (&GpuLocations, &Topology),
         software: Software,
     ) -> Result<Setup> {
         let variables = VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", nccl_settings::get(name)?)));
         let others = [
             software.blocks.map(|blocks| format!("maxCTAs={blocks}")),
             gpu.is_under_mps().then(|| "MPS".into()),
-            placement.has_shared_process().then(|| "several ranks in a process".into()),
+            locations.has_shared_process().then(|| "several ranks in a process".into()),
         ];
         let settings = variables.chain(others.into_iter().flatten()).collect::<Vec<_>>().join(", ");
         let settings = if settings.is_empty() { "no settings".into() } else { crate::abridged(&settings) };
@@ -129,7 +129,7 @@ impl Setup {
         });
         Ok(Setup {
             gpu,
-            nodes: placement.nodes(),
+            nodes: locations.nodes(),
             ranks: communicator.ranks(),
             conditions: Some(Conditions { topology: topology.to_string(), driver, nccl, kernels, settings }),
             failure: None,

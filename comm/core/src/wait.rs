@@ -19,12 +19,12 @@ const LOST_SLICE: Duration = Duration::from_micros(700);
 const WAITS_WITHOUT_YIELD: u32 = 32;
 
 #[derive(Clone, Default)]
-pub struct Patience {
+pub struct WaitLimits {
     pub aborted: Arc<AtomicBool>,
     pub timeout: Option<Duration>,
 }
 
-impl Patience {
+impl WaitLimits {
     pub fn check_not_aborted(&self) -> Result<()> {
         if self.aborted.load(Ordering::Relaxed) {
             Err(ErrorKind::InvalidUsage.because("the communicator was aborted"))

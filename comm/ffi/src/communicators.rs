@@ -22,21 +22,21 @@ static ZEROS: [AtomicU64; HANDLES] = [const { AtomicU64::new(0) }; HANDLES];
 
 /// The library whose handle a communicator has.
 #[derive(Clone)]
-pub enum Server {
+pub enum Implementation {
     Ours(Arc<Own>),
     Vendor(Handle),
 }
 
-impl Server {
+impl Implementation {
     pub fn ours(&self) -> Option<Arc<Own>> {
         match self {
-            Server::Ours(own) => Some(own.clone()),
-            Server::Vendor(theirs) => theirs.attached(),
+            Implementation::Ours(own) => Some(own.clone()),
+            Implementation::Vendor(theirs) => theirs.attached(),
         }
     }
 
     pub fn theirs(&self) -> Option<Handle> {
-        if let Server::Vendor(theirs) = *self { Some(theirs) } else { None }
+        if let Implementation::Vendor(theirs) = *self { Some(theirs) } else { None }
     }
 }
 
@@ -70,30 +70,31 @@ impl Own {
 }
 
 /// A communicator from the moment at which it is asked for.
-pub struct Entry {
+pub struct HandleEntry {
     origin: Origin,
     pub aborted: Arc<AtomicBool>,
-    pub made: OnceLock<Result<Server>>,
+    pub made: OnceLock<Result<Implementation>>,
     /// Calls wait for a communicator that a thread of ours is making, but not for one that waits for a group's end.
     pub is_made_in_background: bool,
 }
 
-struct Table {
-    entries: BTreeMap<Handle, Arc<Entry>>,
+struct HandleTable {
+    entries: BTreeMap<Handle, Arc<HandleEntry>>,
     handles_made: usize,
     /// The operators made by `ncclRedOpCreatePreMulSum`, which are numbered after the built-in ones.
     factors: Vec<Option<Factor>>,
 }
 
-static TABLE: Mutex<Table> = Mutex::new(Table { entries: BTreeMap::new(), handles_made: 0, factors: Vec::new() });
+static TABLE: Mutex<HandleTable> =
+    Mutex::new(HandleTable { entries: BTreeMap::new(), handles_made: 0, factors: Vec::new() });
 
 /// With the process that made each.
 static ATTACHED: RwLock<BTreeMap<Handle, (Origin, Arc<Own>)>> = RwLock::new(BTreeMap::new());
 
 impl Handle {
-    pub fn reserve(is_made_in_background: bool) -> (Handle, Arc<Entry>) {
+    pub fn reserve(is_made_in_background: bool) -> (Handle, Arc<HandleEntry>) {
         let (origin, made) = (Origin::here(), OnceLock::new());
-        let entry = Arc::new(Entry { origin, aborted: Arc::default(), made, is_made_in_background });
+        let entry = Arc::new(HandleEntry { origin, aborted: Arc::default(), made, is_made_in_background });
         let mut table = TABLE.lock().unwrap();
         let handle = loop {
             table.handles_made += 1;
@@ -134,7 +135,7 @@ impl Handle {
         self.find().is_some_and(|entry| !entry.origin.is_here())
     }
 
-    fn entry(self) -> Result<Arc<Entry>> {
+    fn entry(self) -> Result<Arc<HandleEntry>> {
         match self.find() {
             Some(entry) if entry.origin.is_here() => Ok(entry),
             Some(_) => Err(ErrorKind::InvalidUsage.because("the communicator was made before this process was forked")),
@@ -142,9 +143,9 @@ impl Handle {
         }
     }
 
-    pub fn server(self) -> Result<Server> {
+    pub fn implementation(self) -> Result<Implementation> {
         if self.is_vendors() {
-            return Ok(Server::Vendor(self));
+            return Ok(Implementation::Vendor(self));
         }
         let entry = self.entry()?;
         let made = if entry.is_made_in_background { Some(entry.made.wait()) } else { entry.made.get() };
@@ -152,14 +153,14 @@ impl Handle {
     }
 
     /// `None` while the communicator is being made.
-    pub fn server_if_made(self) -> Result<Option<Result<Server>>> {
-        Ok(if self.is_vendors() { Some(Ok(Server::Vendor(self))) } else { self.entry()?.made.get().cloned() })
+    pub fn implementation_if_made(self) -> Result<Option<Result<Implementation>>> {
+        Ok(if self.is_vendors() { Some(Ok(Implementation::Vendor(self))) } else { self.entry()?.made.get().cloned() })
     }
 
     /// Returns what has been made already.
-    pub fn abort_creation(self) -> Result<Option<Result<Server>>> {
+    pub fn abort_creation(self) -> Result<Option<Result<Implementation>>> {
         self.find().inspect(|entry| entry.aborted.store(true, Ordering::SeqCst));
-        self.server_if_made()
+        self.implementation_if_made()
     }
 
     pub fn forget(self) {
@@ -167,7 +168,7 @@ impl Handle {
         drop(removed);
     }
 
-    fn find(self) -> Option<Arc<Entry>> {
+    fn find(self) -> Option<Arc<HandleEntry>> {
         TABLE.lock().unwrap().entries.get(&self).cloned()
     }
 }

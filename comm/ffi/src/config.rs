@@ -144,7 +144,9 @@ pub unsafe fn write_properties(properties: *mut c_void, numbers: [c_int; 4]) -> 
 
 unsafe fn contents<'a>(config: *const c_void) -> Result<Option<&'a [u8]>> {
     // SAFETY: every release's structures begin with these two fields.
-    let Some(&Header { size, magic }) = (unsafe { config.cast::<Header>().as_ref() }) else { return Ok(None) };
+    let Some(&StructHeader { size, magic }) = (unsafe { config.cast::<StructHeader>().as_ref() }) else {
+        return Ok(None);
+    };
     if magic != MAGIC || !(HEADER_BYTES..MOST_BYTES).contains(&size) {
         return Err(ErrorKind::InvalidArgument.because("the configuration was not set up with NCCL's initializer"));
     }
@@ -153,7 +155,7 @@ unsafe fn contents<'a>(config: *const c_void) -> Result<Option<&'a [u8]>> {
 }
 
 #[repr(C)]
-struct Header {
+struct StructHeader {
     size: usize,
     magic: u32,
 }

@@ -10,15 +10,15 @@ use memmap2::Mmap;
 use object::read::elf::{Dyn, ElfFile64};
 use object::{Endianness, Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 
-pub struct Library {
+pub struct ElfLibrary {
     path: PathBuf,
     contents: Mmap,
 }
 
-impl Library {
-    pub fn open(path: &Path) -> io::Result<Library> {
+impl ElfLibrary {
+    pub fn open(path: &Path) -> io::Result<ElfLibrary> {
         // SAFETY: an installed library is not rewritten while a program runs.
-        let library = Library { path: path.into(), contents: unsafe { Mmap::map(&File::open(path)?) }? };
+        let library = ElfLibrary { path: path.into(), contents: unsafe { Mmap::map(&File::open(path)?) }? };
         ElfFile64::<Endianness>::parse(&library.contents[..]).map_err(io::Error::other)?;
         Ok(library)
     }

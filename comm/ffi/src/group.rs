@@ -13,7 +13,7 @@ use crate::vendor::{self, Vendor, call, recording};
 type Blocking = Box<dyn FnOnce(Result<()>) -> Result<()> + Send>;
 type Forward = Box<dyn FnOnce() -> Result<()>>;
 
-pub enum Work {
+pub enum GroupItem {
     Collective(Arc<Communicator>, Call),
     Message(Arc<Communicator>, Message),
     /// It may wait for ranks that are later in the same group, as the making of a communicator does.
@@ -22,16 +22,16 @@ pub enum Work {
 
 /// The collectives of a communicator that has both libraries. Only single calls have been timed, and NVIDIA's library
 /// fuses several, so ours gets one only if it stays alone in its group.
-enum Collectives {
-    One(Work, Forward),
+enum Routing {
+    One(GroupItem, Forward),
     Forwarded,
 }
 
 #[derive(Default)]
-pub struct Group {
+pub struct CallGroup {
     depth: usize,
-    pub work: Vec<Work>,
-    undecided: Vec<(Handle, Collectives)>,
+    pub work: Vec<GroupItem>,
+    undecided: Vec<(Handle, Routing)>,
     /// NVIDIA's library, once it has a group open too.
     pub vendor: Option<&'static Vendor>,
     forwarded: Vec<(Handle, ForwardedCall)>,
@@ -41,7 +41,7 @@ pub struct Group {
 }
 
 thread_local! {
-    static GROUP: RefCell<Group> = RefCell::default();
+    static GROUP: RefCell<CallGroup> = RefCell::default();
 }
 
 /// Calls the function of that name in NVIDIA's library, as part of the thread's group if it is in one.
@@ -69,7 +69,7 @@ pub fn enter() -> Result<()> {
 }
 
 /// Returns the group if that was its last end.
-pub fn leave() -> Result<Option<Group>> {
+pub fn leave() -> Result<Option<CallGroup>> {
     GROUP.with_borrow_mut(|group| {
         let outer = group.depth.checked_sub(1);
         group.depth = outer.ok_or_else(|| ErrorKind::InvalidUsage.because("ncclGroupEnd without ncclGroupStart"))?;
@@ -92,28 +92,32 @@ pub fn note(outcome: Result<()>) -> Result<()> {
 
 /// # Safety
 /// The work's buffers must be valid until it has run.
-pub unsafe fn submit(work: Work) -> Result<()> {
+pub unsafe fn submit(work: GroupItem) -> Result<()> {
     match work {
         _ if is_open() => work.check().map(|()| GROUP.with_borrow_mut(|group| group.work.push(work))),
         // SAFETY: as the caller promises.
-        Work::Collective(communicator, call) => unsafe { communicator.run(&call) },
+        GroupItem::Collective(communicator, call) => unsafe { communicator.run(&call) },
         // SAFETY: as the caller promises.
-        Work::Message(communicator, message) => unsafe { communicator.exchange(&[message]) },
-        Work::Blocking(work) => work(Ok(())),
+        GroupItem::Message(communicator, message) => unsafe { communicator.exchange(&[message]) },
+        GroupItem::Blocking(work) => work(Ok(())),
     }
 }
 
 /// Runs `work` now, or at the end of the thread's group.
 pub fn defer(work: impl FnOnce(Result<()>) -> Result<()> + Send + 'static) -> Result<()> {
     // SAFETY: it has no buffers.
-    unsafe { submit(Work::Blocking(Box::new(work))) }
+    unsafe { submit(GroupItem::Blocking(Box::new(work))) }
 }
 
 /// Submits a collective that is faster in our library, unless its group has others. `forward` then passes it on.
 ///
 /// # Safety
 /// As for [`submit`].
-pub unsafe fn submit_if_alone(comm: Handle, work: Work, forward: impl FnOnce() -> Result<()> + 'static) -> Result<()> {
+pub unsafe fn submit_if_alone(
+    comm: Handle,
+    work: GroupItem,
+    forward: impl FnOnce() -> Result<()> + 'static,
+) -> Result<()> {
     if !is_open() {
         // SAFETY: as the caller promises.
         return unsafe { submit(work) };
@@ -122,7 +126,7 @@ pub unsafe fn submit_if_alone(comm: Handle, work: Work, forward: impl FnOnce() -
         return forward_all(comm).and_then(|()| forward());
     }
     work.check()?;
-    GROUP.with_borrow_mut(|group| group.undecided.push((comm, Collectives::One(work, Box::new(forward)))));
+    GROUP.with_borrow_mut(|group| group.undecided.push((comm, Routing::One(work, Box::new(forward)))));
     Ok(())
 }
 
@@ -132,11 +136,11 @@ pub fn forward_all(comm: Handle) -> Result<()> {
         let index = group.undecided.iter().position(|(other, _)| *other == comm);
         let held = index.map(|index| group.undecided.remove(index).1);
         if group.depth > 0 {
-            group.undecided.push((comm, Collectives::Forwarded));
+            group.undecided.push((comm, Routing::Forwarded));
         }
         held
     });
-    if let Some(Collectives::One(_, forward)) = held { forward() } else { Ok(()) }
+    if let Some(Routing::One(_, forward)) = held { forward() } else { Ok(()) }
 }
 
 /// Passes a call on, and records it. In a group nothing starts yet, so the record waits for the end.
@@ -160,31 +164,33 @@ pub fn in_progress() -> Result<()> {
     if in_group { Ok(()) } else { Err(ErrorKind::InProgress.because("in progress")) }
 }
 
-impl Work {
+impl GroupItem {
     fn check(&self) -> Result<()> {
         match self {
-            Work::Collective(communicator, call) => communicator.check_call(call),
-            Work::Message(communicator, message) => communicator.check_message(message),
-            Work::Blocking(_) => Ok(()),
+            GroupItem::Collective(communicator, call) => communicator.check_call(call),
+            GroupItem::Message(communicator, message) => communicator.check_message(message),
+            GroupItem::Blocking(_) => Ok(()),
         }
     }
 }
 
-impl Group {
+impl CallGroup {
     /// # Safety
     /// The buffers of all its calls must be valid.
     pub unsafe fn launch(self) -> Result<()> {
         let alone = self.undecided.into_iter().filter_map(|(_, collectives)| match collectives {
-            Collectives::One(work, _) => Some(work),
-            Collectives::Forwarded => None,
+            Routing::One(work, _) => Some(work),
+            Routing::Forwarded => None,
         });
         let (mut batches, mut blocking) = (Vec::new(), Vec::new());
         for work in self.work.into_iter().chain(alone) {
             match work {
-                Work::Blocking(work) => blocking.push(work),
+                GroupItem::Blocking(work) => blocking.push(work),
                 _ if self.error.is_some() => {}
-                Work::Collective(communicator, call) => Batch::of(&mut batches, communicator).calls.push(call),
-                Work::Message(communicator, message) => Batch::of(&mut batches, communicator).messages.push(message),
+                GroupItem::Collective(communicator, call) => Batch::of(&mut batches, communicator).calls.push(call),
+                GroupItem::Message(communicator, message) => {
+                    Batch::of(&mut batches, communicator).messages.push(message)
+                }
             }
         }
         for batch in batches.extract_if(.., |batch| batch.communicator.settings().gpu.is_none()) {

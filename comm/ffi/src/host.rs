@@ -9,8 +9,8 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use rsrun_comm::{
-    Call, Collective, DataType, Direction, ErrorKind, Factor, HostExecutor, Operator, Parcel, Reduction, Result,
-    Stream, UniqueId,
+    Call, Collective, DataType, Direction, ErrorKind, Factor, HostExecutor, Operator, P2pOp, Reduction, Result, Stream,
+    UniqueId,
 };
 
 use crate::outcome::guarded;
@@ -131,7 +131,7 @@ pub extern "C" fn rsrunHostBarrier(executor: &HostExecutor) -> Complaint {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rsrunHostPost(
     executor: &HostExecutor,
-    ticket: u64,
+    op_id: u64,
     is_send: bool,
     peer: isize,
     tag: u64,
@@ -144,16 +144,16 @@ pub unsafe extern "C" fn rsrunHostPost(
             (if is_send { Direction::Send } else { Direction::Receive }, DataType::ALL[data_type]);
         let (peer, bytes) = (peer.try_into().ok(), count * data_type.size());
         // SAFETY: as the caller promises.
-        unsafe { executor.post(Parcel { ticket, direction, peer, tag, buffer, bytes, data_type: Some(data_type) }) }
+        unsafe { executor.post(P2pOp { op_id, direction, peer, tag, buffer, bytes, data_type: Some(data_type) }) }
     })
 }
 
-/// Writes the ticket and the peer, unless the executor is closed. An error with a ticket is that parcel's alone.
+/// Writes the operation's id and the peer, unless the executor is closed. An error with an id is that operation's alone.
 #[unsafe(no_mangle)]
-pub extern "C" fn rsrunHostDeliver(executor: &HostExecutor, [ticket, peer]: &mut [u64; 2]) -> Complaint {
+pub extern "C" fn rsrunHostDeliver(executor: &HostExecutor, [op_id, peer]: &mut [u64; 2]) -> Complaint {
     answer(|| {
         let Some(delivery) = executor.deliver()? else { return Ok(()) };
-        *ticket = delivery.ticket;
+        *op_id = delivery.op_id;
         delivery.peer.map(|rank| *peer = rank as u64)
     })
 }

@@ -133,7 +133,7 @@ struct Trees<'a> {
 }
 
 /// This rank's place in one tree. Steps are counted from the owner down, and the last is within the nodes.
-struct Place {
+struct TreePosition {
     /// With its step.
     parent: Option<(usize, usize)>,
     /// By step.
@@ -145,14 +145,14 @@ impl Trees<'_> {
         self.shape.steps(self.layout.nodes())
     }
 
-    fn place(&self, owner: usize) -> Place {
+    fn place(&self, owner: usize) -> TreePosition {
         let (layout, nodes) = (self.layout, self.layout.nodes());
         let (home, node) = (layout.node_of(owner), layout.node_of(self.rank));
         let relay = |distance: usize| layout.relay((home + distance) % nodes, owner);
         let distance = (node + nodes - home) % nodes;
         let mut children = BTreeMap::<usize, Vec<usize>>::new();
         if self.rank != relay(distance) {
-            return Place { parent: Some((relay(distance), self.last_step())), children };
+            return TreePosition { parent: Some((relay(distance), self.last_step())), children };
         }
         let remote = self.shape.children(distance, nodes).map(|child| (relay(child), self.shape.parent(child).1));
         let local = layout.members(node).iter().filter(|&&member| member != self.rank);
@@ -160,7 +160,7 @@ impl Trees<'_> {
             children.entry(step).or_default().push(child);
         }
         let parent = (distance > 0).then(|| self.shape.parent(distance)).map(|(parent, step)| (relay(parent), step));
-        Place { parent, children }
+        TreePosition { parent, children }
     }
 
     /// `origin` says where an owner has its chunk.

@@ -18,7 +18,7 @@ const LONGEST_GAP: u64 = 1024;
 
 type Slot = [AtomicU64; RECORD_WORDS + 1];
 
-/// `kernels/cuda/trace.cuh` knows its size and its first two words.
+/// Kernels write its first two words.
 #[repr(C, align(64))]
 pub struct Header {
     /// For how many nanoseconds collectives have waited for peers, and how often. Brief waits are left out.

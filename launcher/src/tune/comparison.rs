@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use rsrun_comm::tuning::TIMED_TYPES;
 use rsrun_comm::{Collective, DataType, Operator};
 
-use super::contender::{Call, Contender, Subject};
-use super::gpu::{TestGpu, Values, random};
-use super::supervisor::Report;
+use super::gpu::{FillValues, TestGpu, random};
+use super::nccl::{NcclComm, TestCall, TestedOp};
+use super::supervisor::WorkerReport;
 
 const GUARD_BYTES: usize = 256;
 
@@ -28,19 +28,19 @@ impl Manner {
 
 /// Returns how many calls it has compared. Each threshold of either library is a power of two, so the sizes are at
 /// those and one element to either side.
-pub fn run(gpu: &TestGpu, contenders @ [_, theirs]: [&Contender; 2]) -> Result<u64> {
+pub fn run(gpu: &TestGpu, comms @ [_, theirs]: [&NcclComm; 2]) -> Result<u64> {
     let mut seed = 0;
-    for (index, subject) in Subject::all(0).enumerate().filter(|&(_, subject)| theirs.has(subject)) {
-        for power in 3..=subject.most_bytes(theirs.ranks, gpu.largest).ilog2() {
-            Report::Step(format!("to compare {} of 2^{power} bytes", subject.name())).send()?;
+    for (index, op) in TestedOp::all(0).enumerate().filter(|&(_, op)| theirs.has(op)) {
+        for power in 3..=op.most_bytes(theirs.ranks, gpu.largest).ilog2() {
+            WorkerReport::Step(format!("to compare {} of 2^{power} bytes", op.name())).send()?;
             for (manner, excess) in Manner::ALL.into_iter().flat_map(|manner| [-1, 0, 1].map(|excess| (manner, excess)))
             {
                 seed += 1;
-                let subject = Subject::all(random(seed, "root") % theirs.ranks).nth(index).expect("it has any root");
-                let (data_type, operator) = arithmetic(subject, theirs.ranks, seed);
+                let op = TestedOp::all(random(seed, "root") % theirs.ranks).nth(index).expect("it has any root");
+                let (data_type, operator) = arithmetic(op, theirs.ranks, seed);
                 let count = ((1usize << power) / data_type.size()).saturating_add_signed(excess).max(1);
-                let call = Call { subject, count, data_type, operator, input: 0, output: 0 };
-                compare(gpu, contenders, call, manner, seed)?;
+                let call = TestCall { op, count, data_type, operator, input: 0, output: 0 };
+                compare(gpu, comms, call, manner, seed)?;
             }
         }
     }
@@ -48,8 +48,8 @@ pub fn run(gpu: &TestGpu, contenders @ [_, theirs]: [&Contender; 2]) -> Result<u
 }
 
 /// Half of the reductions are of the kinds that a record can give to our kernels.
-fn arithmetic(subject: Subject, ranks: usize, seed: u64) -> (DataType, Operator) {
-    if !subject.reduces() {
+fn arithmetic(op: TestedOp, ranks: usize, seed: u64) -> (DataType, Operator) {
+    if !op.reduces() {
         return (DataType::U8, Operator::Sum);
     }
     // NCCL has fp8 only on some GPUs.
@@ -65,23 +65,23 @@ fn arithmetic(subject: Subject, ranks: usize, seed: u64) -> (DataType, Operator)
 }
 
 /// They are small enough for a result to be exact in any order of the ranks.
-fn values(call: Call, rank: usize, seed: u64) -> Values {
+fn values(call: TestCall, rank: usize, seed: u64) -> FillValues {
     let (least, mask) = match (call.operator, call.data_type.size()) {
-        _ if !call.subject.reduces() => (0, u32::MAX),
+        _ if !call.op.reduces() => (0, u32::MAX),
         (Operator::Product, _) => (1, 1),
         (_, 1) => (0, 3),
         (_, 2) => (0, 7),
         _ => (0, 0xFFFF),
     };
-    Values { least, mask, seed, rank }
+    FillValues { least, mask, seed, rank }
 }
 
 /// The offsets of the input and the output in an arena, and how much of that is used.
-fn layout(call: Call, manner: Manner, (rank, ranks): (usize, usize)) -> [usize; 3] {
-    let (size, [inputs, outputs]) = (call.data_type.size(), call.subject.blocks(ranks));
+fn layout(call: TestCall, manner: Manner, (rank, ranks): (usize, usize)) -> [usize; 3] {
+    let (size, [inputs, outputs]) = (call.data_type.size(), call.op.blocks(ranks));
     let block = call.count * size;
     // NCCL has neither all-to-all nor messages in place.
-    let works_in_place = matches!(call.subject, Subject::Collective(collective) if collective != Collective::AllToAll);
+    let works_in_place = matches!(call.op, TestedOp::Collective(collective) if collective != Collective::AllToAll);
     if manner == Manner::InPlace && works_in_place {
         let start = |blocks, others| GUARD_BYTES + if blocks < others { rank * block } else { 0 };
         return [start(inputs, outputs), start(outputs, inputs), 2 * GUARD_BYTES + inputs.max(outputs) * block];
@@ -92,19 +92,19 @@ fn layout(call: Call, manner: Manner, (rank, ranks): (usize, usize)) -> [usize; 
     [input, output, output + outputs * block + GUARD_BYTES]
 }
 
-fn compare(gpu: &TestGpu, [ours, theirs]: [&Contender; 2], call: Call, manner: Manner, seed: u64) -> Result<()> {
+fn compare(gpu: &TestGpu, [ours, theirs]: [&NcclComm; 2], call: TestCall, manner: Manner, seed: u64) -> Result<()> {
     let (stream, rank) = (gpu.streams[0], ours.rank);
     let [input, output, used] = layout(call, manner, (rank, ours.ranks));
-    let calls = gpu.arenas.map(|arena| Call { input: arena + input as u64, output: arena + output as u64, ..call });
+    let calls = gpu.arenas.map(|arena| TestCall { input: arena + input as u64, output: arena + output as u64, ..call });
     let graph =
         (manner == Manner::InGraph).then(|| gpu.capture(stream, || ours.enqueue(calls[0], stream))).transpose()?;
     // A graph runs twice, because a replay must not depend on what was so when it was captured.
     for replay in 0..=u64::from(graph.is_some()) {
         let seed = 2 * seed + replay;
         for (arena, call) in gpu.arenas.into_iter().zip(calls) {
-            let background = Values { least: 0, mask: u32::MAX, seed: !seed, rank };
+            let background = FillValues { least: 0, mask: u32::MAX, seed: !seed, rank };
             gpu.fill(arena, used.div_ceil(size_of::<u64>()) * 2, DataType::U32, background, stream)?;
-            let count = call.count * call.subject.blocks(ours.ranks)[0];
+            let count = call.count * call.op.blocks(ours.ranks)[0];
             gpu.fill(call.input, count, call.data_type, values(call, rank, seed), stream)?;
         }
         graph.as_ref().map_or_else(|| ours.enqueue(calls[0], stream), |graph| graph.launch(stream))?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result as cuda, sys};
 use rsrun_comm::{DataType, Gpu, Stream};
-use rsrun_kernels::cuda::TUNE_PTX;
+use rsrun_kernels::cuda::{Encoding, TUNE_PTX};
 
 const THREADS: u32 = 256;
 const MOST_BLOCKS: usize = 1024;
@@ -28,10 +28,10 @@ pub struct TestGpu {
     compute_stream: Stream,
     matrices: u64,
     is_wrong: u64,
-    kernels: Kernels,
+    kernels: TestKernels,
 }
 
-struct Kernels {
+struct TestKernels {
     fill: sys::CUfunction,
     compare: sys::CUfunction,
     check: sys::CUfunction,
@@ -41,7 +41,7 @@ struct Kernels {
 
 /// Whole numbers from `least` to `least + mask`, which depend on the seed and the rank.
 #[derive(Clone, Copy)]
-pub struct Values {
+pub struct FillValues {
     pub least: u32,
     pub mask: u32,
     pub seed: u64,
@@ -84,7 +84,7 @@ impl TestGpu {
             cuda::ctx::set_current(cuda::primary_ctx::retain(ordinal)?)?;
             let module = cuda::module::load_data(TUNE_PTX.as_ptr().cast())?;
             let find = |name: &CStr| cuda::module::get_function(module, name.into());
-            Kernels {
+            TestKernels {
                 fill: find(c"rsrun_fill")?,
                 compare: find(c"rsrun_compare")?,
                 check: find(c"rsrun_check")?,
@@ -105,17 +105,17 @@ impl TestGpu {
         test_gpu.wait().map(|()| test_gpu)
     }
 
-    pub fn fill(&self, into: u64, count: usize, data_type: DataType, values: Values, stream: Stream) -> Result<()> {
-        let encoding: u32 = match (data_type, data_type.size()) {
-            (DataType::F16, _) => 3,
-            (DataType::Bf16, _) => 4,
-            (DataType::F32, _) => 5,
-            (DataType::F64, _) => 6,
-            (_, 4) => 1,
-            (_, 8) => 2,
-            _ => 0,
+    pub fn fill(&self, into: u64, count: usize, data_type: DataType, values: FillValues, stream: Stream) -> Result<()> {
+        let encoding = match (data_type, data_type.size()) {
+            (DataType::F16, _) => Encoding::Float16,
+            (DataType::Bf16, _) => Encoding::BrainFloat16,
+            (DataType::F32, _) => Encoding::Float32,
+            (DataType::F64, _) => Encoding::Float64,
+            (_, 4) => Encoding::Integer32,
+            (_, 8) => Encoding::Integer64,
+            _ => Encoding::Integer8,
         };
-        let Values { least, mask, seed, rank } = values;
+        let FillValues { least, mask, seed, rank } = values;
         launch!(self.kernels.fill, grid(count), stream, into, count, encoding, least, mask, seed, rank as u32)
     }
 

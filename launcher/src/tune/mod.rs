@@ -4,8 +4,8 @@
 //! Each rank only supervises a worker process, so that a crash or a hang on the GPU is recorded like any other failure.
 
 mod comparison;
-mod contender;
 mod gpu;
+mod nccl;
 mod stress;
 mod supervisor;
 mod timing;

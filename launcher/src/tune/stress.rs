@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rsrun_comm::{Collective, Communicator, DataType, Operator};
 
-use super::contender::{Call, Contender, Subject};
-use super::gpu::{Expected, TestGpu, Values, random};
-use super::supervisor::Report;
+use super::gpu::{Expected, FillValues, TestGpu, random};
+use super::nccl::{NcclComm, TestCall, TestedOp};
+use super::supervisor::WorkerReport;
 
 const CALLS_BETWEEN_CHECKS: u32 = 1000;
 const CALLS_FOR_A_PRODUCT: u32 = 32;
@@ -21,9 +21,9 @@ const LARGE_BYTES: usize = 32 << 20;
 const CALLS_BEFORE_THE_ABORT: u64 = 50;
 
 /// Each communicator gets a stream and an arena of its own.
-pub fn run(gpu: &TestGpu, contenders: [&Contender; 2], calls: u32) -> Result<()> {
+pub fn run(gpu: &TestGpu, comms: [&NcclComm; 2], calls: u32) -> Result<()> {
     for first in (0..calls).step_by(CALLS_BETWEEN_CHECKS as usize) {
-        Report::Step("under load".into()).send()?;
+        WorkerReport::Step("under load".into()).send()?;
         let end = calls.min(first + CALLS_BETWEEN_CHECKS);
         for number in first..end {
             if number % CALLS_FOR_A_PRODUCT == 0 {
@@ -31,7 +31,7 @@ pub fn run(gpu: &TestGpu, contenders: [&Contender; 2], calls: u32) -> Result<()>
             }
             let (seed, side) = (u64::from(number), usize::from(random(number.into(), "side").is_multiple_of(4)));
             let is_large = random(seed, "is large").is_multiple_of(CALLS_FOR_A_LARGE_ONE);
-            checked_call(gpu, contenders[side], side, if is_large { LARGE_BYTES } else { SMALL_BYTES }, seed)?;
+            checked_call(gpu, comms[side], side, if is_large { LARGE_BYTES } else { SMALL_BYTES }, seed)?;
         }
         ensure!(gpu.is_right()?, "one of calls {first} to {} gave a wrong result", end - 1);
     }
@@ -39,8 +39,8 @@ pub fn run(gpu: &TestGpu, contenders: [&Contender; 2], calls: u32) -> Result<()>
 }
 
 /// The last rank never makes the last call, and the ranks abort one after another.
-pub fn abort_under_load(gpu: &TestGpu, doomed: Contender, other: &Contender, peers: &Communicator) -> Result<()> {
-    Report::Step("to abort under load".into()).send()?;
+pub fn abort_under_load(gpu: &TestGpu, doomed: NcclComm, other: &NcclComm, peers: &Communicator) -> Result<()> {
+    WorkerReport::Step("to abort under load".into()).send()?;
     let (rank, ranks) = (doomed.rank, doomed.ranks);
     for seed in 0..CALLS_BEFORE_THE_ABORT - u64::from(rank + 1 == ranks) {
         gpu.multiply()?;
@@ -55,34 +55,34 @@ pub fn abort_under_load(gpu: &TestGpu, doomed: Contender, other: &Contender, pee
     Ok(())
 }
 
-fn checked_call(gpu: &TestGpu, contender: &Contender, side: usize, most_bytes: usize, seed: u64) -> Result<()> {
-    let (stream, rank) = (gpu.streams[side], contender.rank);
-    let (call, expected) = random_call(gpu, contender, side, most_bytes, seed);
-    let inputs = call.count * call.subject.blocks(contender.ranks)[0];
-    gpu.fill(call.input, inputs, call.data_type, Values { least: 0, mask: u32::MAX, seed, rank }, stream)?;
+fn checked_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, seed: u64) -> Result<()> {
+    let (stream, rank) = (gpu.streams[side], comm.rank);
+    let (call, expected) = random_call(gpu, comm, side, most_bytes, seed);
+    let inputs = call.count * call.op.blocks(comm.ranks)[0];
+    gpu.fill(call.input, inputs, call.data_type, FillValues { least: 0, mask: u32::MAX, seed, rank }, stream)?;
     let chance = random(seed << 8 | rank as u64, "delay");
     if chance.is_multiple_of(CALLS_FOR_A_DELAY) {
         gpu.delay((chance / CALLS_FOR_A_DELAY % LONGEST_DELAY_NANOSECONDS) as u32, stream)?;
     }
-    contender.enqueue(call, stream)?;
+    comm.enqueue(call, stream)?;
     gpu.check(call.output, call.count, expected, seed, stream)
 }
 
-fn random_call(gpu: &TestGpu, contender: &Contender, side: usize, most_bytes: usize, seed: u64) -> (Call, Expected) {
-    let (rank, ranks, root) = (contender.rank, contender.ranks, random(seed, "root") % contender.ranks);
+fn random_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, seed: u64) -> (TestCall, Expected) {
+    let (rank, ranks, root) = (comm.rank, comm.ranks, random(seed, "root") % comm.ranks);
     let most_words = most_bytes.min(gpu.largest) / size_of::<u32>() / ranks;
     // Half of them are shorter by a power of two up to 2^7.
     let count = 1 + ((random(seed, "count") % most_words) >> (random(seed, "scale") % 16).saturating_sub(8));
-    let (of, offset) = (Subject::Collective, rank * count);
-    let (subject, blocks, offset, first, summed) = match random(seed, "subject") % 8 {
+    let (of, offset) = (TestedOp::Collective, rank * count);
+    let (op, blocks, offset, first, summed) = match random(seed, "subject") % 8 {
         0 => (of(Collective::AllGather), ranks, 0, 0, 1),
         1 => (of(Collective::ReduceScatter), 1, offset, 0, ranks),
         2 => (of(Collective::AllToAll), ranks, offset, 0, 1),
         3 => (of(Collective::Broadcast { root }), 1, 0, root, 1),
-        4 => (Subject::Shift, 1, 0, (rank + ranks - 1) % ranks, 1),
+        4 => (TestedOp::Shift, 1, 0, (rank + ranks - 1) % ranks, 1),
         _ => (of(Collective::AllReduce), 1, 0, 0, ranks),
     };
     let (input, output) = (gpu.arenas[side], gpu.arenas[side] + gpu.largest as u64);
-    let call = Call { subject, count, data_type: DataType::U32, operator: Operator::Sum, input, output };
+    let call = TestCall { op, count, data_type: DataType::U32, operator: Operator::Sum, input, output };
     (call, Expected { blocks, offset, first, summed })
 }

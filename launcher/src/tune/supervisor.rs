@@ -16,7 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A line of a worker's output. Any other line is for the user.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum WorkerReport {
     /// What it begins to do.
     Step(String),
     /// As far as it is known.
@@ -24,7 +24,7 @@ pub enum Report {
     Failed(String),
 }
 
-impl Report {
+impl WorkerReport {
     pub fn send(self) -> Result<()> {
         Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(&self)?)?)
     }
@@ -95,9 +95,9 @@ impl Worker {
 
     fn take(&mut self, line: &str) -> Result<Option<String>> {
         match serde_json::from_str(line) {
-            Ok(Report::Step(step)) => self.step = step,
-            Ok(Report::Record(record)) => self.record = Some(*record),
-            Ok(Report::Failed(failure)) => return Ok(Some(failure)),
+            Ok(WorkerReport::Step(step)) => self.step = step,
+            Ok(WorkerReport::Record(record)) => self.record = Some(*record),
+            Ok(WorkerReport::Failed(failure)) => return Ok(Some(failure)),
             Err(_) => writeln!(std::io::stdout(), "{line}")?,
         }
         Ok(None)

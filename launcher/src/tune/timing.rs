@@ -7,9 +7,9 @@ use anyhow::Result;
 use rsrun_comm::tuning::{TIMED_TYPES, Times, Timing};
 use rsrun_comm::{Communicator, Operator};
 
-use super::contender::{Call, Contender, Subject};
 use super::gpu::TestGpu;
-use super::supervisor::Report;
+use super::nccl::{NcclComm, TestCall, TestedOp};
+use super::supervisor::WorkerReport;
 
 const SAMPLES: usize = 3;
 const SAMPLE_MICROSECONDS: f64 = 3e3;
@@ -18,30 +18,30 @@ const MOST_CALLS: u32 = 200;
 
 struct Timer<'a> {
     gpu: &'a TestGpu,
-    contenders: [&'a Contender; 2],
+    comms: [&'a NcclComm; 2],
     peers: &'a Communicator,
 }
 
 pub fn run(
     gpu: &TestGpu,
-    contenders @ [_, theirs]: [&Contender; 2],
+    comms @ [_, theirs]: [&NcclComm; 2],
     peers: &Communicator,
     say: impl Fn(String) -> std::io::Result<()>,
 ) -> Result<BTreeMap<String, Vec<Timing>>> {
-    let (timer, mut all) = (Timer { gpu, contenders, peers }, BTreeMap::<String, Vec<Timing>>::new());
+    let (timer, mut all) = (Timer { gpu, comms, peers }, BTreeMap::<String, Vec<Timing>>::new());
     let product_microseconds = timer.sample(10, 10, || Ok(()))?;
     say(format!("{:26}{:>20}{:>20}", "", "alone, us", "beside compute, us"))?;
     say(format!("{:<15}{:>11}{:>10}{:>10}{2:>10}{3:>10}  auto uses", "call", "bytes", "rsrun", "NCCL"))?;
-    for subject in Subject::all(0).filter(|&subject| theirs.has(subject) && subject != Subject::AllPairs) {
+    for op in TestedOp::all(0).filter(|&op| theirs.has(op) && op != TestedOp::AllPairs) {
         let sizes = [4].into_iter().chain(std::iter::successors(Some(1024), |bytes| Some(4 * bytes)));
-        for bytes in sizes.take_while(|&bytes| bytes <= subject.most_bytes(theirs.ranks, gpu.largest)) {
-            Report::Step(format!("to time {} of {bytes} bytes", subject.name())).send()?;
-            let (alone, beside) = timer.worst_of_the_types(subject, bytes, product_microseconds)?;
+        for bytes in sizes.take_while(|&bytes| bytes <= op.most_bytes(theirs.ranks, gpu.largest)) {
+            WorkerReport::Step(format!("to time {} of {bytes} bytes", op.name())).send()?;
+            let (alone, beside) = timer.worst_of_the_types(op, bytes, product_microseconds)?;
             let timing = Timing { bytes: bytes as u64, alone, beside_compute: Some(beside) };
-            let winner = if timing.is_won() && subject != Subject::Shift { "rsrun" } else { "NCCL" };
+            let winner = if timing.is_won() && op != TestedOp::Shift { "rsrun" } else { "NCCL" };
             let cells = [alone, beside].map(|times| format!("{:>10.1}{:>10.1}", times.rsrun_us, times.nccl_us));
-            say(format!("{:<15}{bytes:>11}{}  {winner}", subject.name(), cells.concat()))?;
-            all.entry(subject.name().into()).or_default().push(timing);
+            say(format!("{:<15}{bytes:>11}{}  {winner}", op.name(), cells.concat()))?;
+            all.entry(op.name().into()).or_default().push(timing);
         }
     }
     Ok(all)
@@ -49,13 +49,13 @@ pub fn run(
 
 impl Timer<'_> {
     /// Alone and beside compute, each for the type with which ours does worst.
-    fn worst_of_the_types(&self, subject: Subject, bytes: usize, product_microseconds: f64) -> Result<(Times, Times)> {
-        let types = if subject.reduces() { &TIMED_TYPES[..] } else { &TIMED_TYPES[..1] };
+    fn worst_of_the_types(&self, op: TestedOp, bytes: usize, product_microseconds: f64) -> Result<(Times, Times)> {
+        let types = if op.reduces() { &TIMED_TYPES[..] } else { &TIMED_TYPES[..1] };
         let (input, output) = (self.gpu.arenas[0], self.gpu.arenas[0] + self.gpu.largest as u64);
         let (mut alone, mut beside) = (Vec::new(), Vec::new());
         for &data_type in types {
             let call =
-                Call { subject, count: bytes / data_type.size(), data_type, operator: Operator::Sum, input, output };
+                TestCall { op, count: bytes / data_type.size(), data_type, operator: Operator::Sum, input, output };
             // NCCL connects on its first call of a kind.
             self.race(call, 1, 0, 1)?;
             let estimate = self.race(call, FEWEST_CALLS, 0, 1)?.nccl_us;
@@ -71,11 +71,11 @@ impl Timer<'_> {
     }
 
     /// The libraries alternate, and each gets its median.
-    fn race(&self, call: Call, calls: u32, products: u32, samples: usize) -> Result<Times> {
+    fn race(&self, call: TestCall, calls: u32, products: u32, samples: usize) -> Result<Times> {
         let mut times = [Vec::new(), Vec::new()];
         for _ in 0..samples {
-            for (contender, times) in self.contenders.iter().zip(&mut times) {
-                times.push(self.sample(calls, products, || contender.enqueue(call, self.gpu.streams[0]))?);
+            for (comm, times) in self.comms.iter().zip(&mut times) {
+                times.push(self.sample(calls, products, || comm.enqueue(call, self.gpu.streams[0]))?);
             }
         }
         let [rsrun_us, nccl_us] = times.map(|mut times| *times.select_nth_unstable_by(samples / 2, f64::total_cmp).1);

@@ -4,11 +4,11 @@ use std::io::Write;
 
 use anyhow::Result;
 use rsrun_comm::tuning::{Setup, Software};
-use rsrun_comm::{Communicator, JobStore, Placement, Settings, UniqueId};
+use rsrun_comm::{Communicator, GpuLocations, JobStore, Settings, UniqueId};
 
-use super::contender::Library;
 use super::gpu::TestGpu;
-use super::supervisor::Report;
+use super::nccl::NcclLibrary;
+use super::supervisor::WorkerReport;
 use super::{TIMEOUT, TuneOptions, comparison, stress, timing};
 use crate::vars::Vars;
 
@@ -23,7 +23,7 @@ pub fn run(options: &TuneOptions, vars: &Vars, store: &JobStore, (rank, ranks): 
     // It outlives a failure, and so does this process, because the peers would otherwise fail too and hide the cause.
     let peers = meet()?;
     if let Err(error) = prove(options, vars, &peers) {
-        Report::Failed(format!("{error:#}")).send()?;
+        WorkerReport::Failed(format!("{error:#}")).send()?;
         std::thread::sleep(TIMEOUT);
         return Ok(1);
     }
@@ -33,22 +33,22 @@ pub fn run(options: &TuneOptions, vars: &Vars, store: &JobStore, (rank, ranks): 
 fn prove(options: &TuneOptions, vars: &Vars, peers: &Communicator) -> Result<()> {
     let say = |line: String| if peers.rank() == 0 { writeln!(std::io::stdout(), "{line}") } else { Ok(()) };
     let gpu = TestGpu::open(vars.number("LOCAL_RANK")?.unwrap_or(0), usize::from(options.max_mib) << 20)?;
-    let (our_library, their_library) = Library::load_both(vars)?;
+    let (our_library, their_library) = NcclLibrary::load_both(vars)?;
 
-    let placement = Placement::gather(peers, gpu.gpu)?;
-    let topology = placement.read_links(peers)?;
+    let locations = GpuLocations::gather(peers, gpu.gpu)?;
+    let topology = locations.read_links(peers)?;
     let software = Software { nccl: their_library.version()?, kernels: env!("RSRUN_LIBRARY_ID"), blocks: None };
-    let mut record = Setup::describe(peers, gpu.gpu, (&placement, &topology), software)?;
+    let mut record = Setup::describe(peers, gpu.gpu, (&locations, &topology), software)?;
     say(format!("Links: {topology}."))?;
     record.failure = topology.objection();
     if record.failure.is_some() {
-        return Report::Record(record.into()).send();
+        return WorkerReport::Record(record.into()).send();
     }
-    Report::Step("to start NVIDIA's library".into()).send()?;
+    WorkerReport::Step("to start NVIDIA's library".into()).send()?;
     let theirs = their_library.join(peers)?;
 
-    Report::Record(record.clone().into()).send()?;
-    Report::Step("to connect the GPUs".into()).send()?;
+    WorkerReport::Record(record.clone().into()).send()?;
+    WorkerReport::Step("to connect the GPUs".into()).send()?;
     let ours = our_library.join(peers)?;
     let cases = comparison::run(&gpu, [&ours, &theirs])?;
     peers.share(&())?;
@@ -58,6 +58,6 @@ fn prove(options: &TuneOptions, vars: &Vars, peers: &Communicator) -> Result<()>
     peers.share(&())?;
     say(format!("{} calls under load were right, and an abort left no kernel running.", options.calls))?;
     record.collectives = timing::run(&gpu, [&ours, &theirs], peers, say)?;
-    Report::Record(record.into()).send()?;
+    WorkerReport::Record(record.into()).send()?;
     Ok(peers.share(&()).map(drop)?)
 }

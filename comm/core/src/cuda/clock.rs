@@ -9,7 +9,7 @@ use rsrun_sys::clock::{self, Alignment};
 use rsrun_sys::ring::{Header, Ring};
 
 use super::driver::Gpu;
-use super::module::{Kernel, Marks};
+use super::module::{Kernel, MarkKernels};
 use crate::{ErrorKind, Result, Stream, in_background};
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -51,7 +51,7 @@ struct GpuClock {
 
 /// The GPU's context must be current. The ring's mapping and the stream must last as long as it does.
 pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<Arc<RunningClock>> {
-    let (kernel, control) = (Marks::load(gpu)?.clock, Arc::<Control>::default());
+    let (kernel, control) = (MarkKernels::load(gpu)?.clock, Arc::<Control>::default());
     let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, control: control.clone(), best: None };
     clock.align()?;
     in_background("rsrun-gpu-clock", move || {

@@ -1,54 +1,29 @@
 //! A collective as one kernel that spins for its peers.
 
-use rsrun_kernels::cuda::{
-    self as abi, HEADER_PACKETS, MAX_RANKS, PACKET_BYTES, PACKETS_OFFSET, Pattern, SMALL_THREADS, UNREACHABLE,
-};
+use rsrun_kernels::cuda::{self as abi, MAX_RANKS, Pattern, SMALL_THREADS, UNREACHABLE};
 
-use super::fabric::Fabric;
-use super::layout::{Layout, Reach};
+use super::inbox::{SHARE_ALIGNMENT, STEP_BYTES, packets_per_slot, small_limit, staging_offset};
+use super::layout::Reach;
 use super::memory::is_open_to_peers;
 use super::module::Kernels;
 use super::parameters::{arithmetic, signature};
+use super::peer_memory::PeerMemory;
 use crate::{Call, Collective, Result};
 
-/// Shares and chunks start at multiples of this, so that they are as well aligned as the buffer.
-pub const SHARE_ALIGNMENT: usize = 512;
-/// A call is small while the blocks that a rank gets from all ranks are no larger than this.
-const SMALL_BYTES: usize = 512 << 10;
-/// The chunks that one block of threads gets from all ranks between two barriers, each of which takes 2 µs.
-const STEP_BYTES: usize = 512 << 10;
 /// Less than this is not worth another block of threads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
 const ONE_SHOT_BYTES: usize = 4 << 20;
 const MAX_SMALL_BLOCKS: usize = 32;
 
-/// The longest block of a small call.
-pub fn small_limit(ranks: usize) -> usize {
-    SMALL_BYTES / ranks.next_power_of_two()
-}
-
-/// What these kernels need at the start of each inbox, zeroed.
-pub fn inbox_bytes(layout: &Layout) -> usize {
-    staging_offset(layout.ranks) + layout.blocks * 2 * STEP_BYTES
-}
-
-fn packets_per_slot(ranks: usize) -> usize {
-    HEADER_PACKETS + small_limit(ranks) / 8
-}
-
-fn staging_offset(ranks: usize) -> usize {
-    (PACKETS_OFFSET + 2 * ranks * packets_per_slot(ranks) * PACKET_BYTES).next_multiple_of(SHARE_ALIGNMENT)
-}
-
 /// # Safety
-/// The call's buffers and stream must be valid on the fabric's GPU.
-pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()> {
-    let (layout, mut collective) = (&fabric.layout, describe(fabric, call));
+/// The call's buffers and stream must be valid on the communicator's GPU.
+pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call) -> Result<()> {
+    let (layout, mut collective) = (&peer_memory.layout, describe(peer_memory, call));
     let (ranks, bytes) = (layout.ranks, collective.bytes as usize);
     if bytes <= small_limit(ranks) {
         // Four of these blocks fit on a multiprocessor. One more checks the headers.
         let blocks = 1 + bytes.div_ceil(8 * SMALL_THREADS).min(MAX_SMALL_BLOCKS).min(2 * layout.multiprocessors);
-        // SAFETY: the caller vouches for the buffers, and all other addresses are the fabric's.
+        // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
         return unsafe { kernels.small.launch((blocks, 1), &collective, call.stream) };
     }
     // Two ranks send as much in one shot as in two, and pass one barrier less. They must then use the inboxes.
@@ -65,7 +40,7 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()>
     collective.chunks = chunks as u32;
     collective.chunk_bytes = part.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32;
     collective.share_bytes = part.next_multiple_of(SHARE_ALIGNMENT) as u64;
-    let offers = offers(fabric, call)
+    let offers = offers(peer_memory, call)
         .filter(|_| !is_one_shot)
         .unwrap_or([abi::Offer { input: UNREACHABLE, output: UNREACHABLE }; _]);
     // SAFETY: as above.
@@ -75,21 +50,21 @@ pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()>
 /// Only exchanges the call's headers.
 ///
 /// # Safety
-/// The stream must be valid on the fabric's GPU.
-pub unsafe fn compare(fabric: &Fabric, kernels: &Kernels, call: &Call) -> Result<()> {
-    let headers = abi::Collective { watch: fabric.untraced_watch(), bytes: 0, ..describe(fabric, call) };
+/// The stream must be valid on the communicator's GPU.
+pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call) -> Result<()> {
+    let headers = abi::Collective { control: peer_memory.untraced_control(), bytes: 0, ..describe(peer_memory, call) };
     // SAFETY: as the caller promises. The first block touches no buffer.
     unsafe { kernels.small.launch((1, 1), &headers, call.stream) }
 }
 
-fn offers(fabric: &Fabric, call: &Call) -> Option<[abi::Offer; MAX_RANKS]> {
+fn offers(peer_memory: &PeerMemory, call: &Call) -> Option<[abi::Offer; MAX_RANKS]> {
     // Peers do not know this rank's factor, and in an all-to-all in place they would read what it overwrites.
     if call.reduction.factor.is_some() || call.collective == Collective::AllToAll && call.input == call.output {
         return None;
     }
-    let addresses = |buffer: usize| match fabric.layout.reach {
+    let addresses = |buffer: usize| match peer_memory.layout.reach {
         Reach::None => None,
-        Reach::Registered if buffer != 0 => fabric.registry.as_ref()?.addresses(buffer),
+        Reach::Registered if buffer != 0 => peer_memory.registry.as_ref()?.addresses(buffer),
         Reach::Allocations if buffer != 0 && !is_open_to_peers(buffer) => None,
         _ => Some([buffer as u64; MAX_RANKS]),
     };
@@ -97,8 +72,8 @@ fn offers(fabric: &Fabric, call: &Call) -> Option<[abi::Offer; MAX_RANKS]> {
     Some(std::array::from_fn(|rank| abi::Offer { input: inputs[rank], output: outputs[rank] }))
 }
 
-fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
-    let (ranks, bytes) = (fabric.layout.ranks, (call.count * call.data_type.size()) as u64);
+fn describe(peer_memory: &PeerMemory, call: &Call) -> abi::Collective {
+    let (ranks, bytes) = (peer_memory.layout.ranks, (call.count * call.data_type.size()) as u64);
     let all = u32::MAX >> (MAX_RANKS - ranks);
     let (pattern, senders, receivers, input_stride, output_stride) = match call.collective {
         Collective::AllReduce => (Pattern::Shares, all, all, 0, 0),
@@ -111,7 +86,7 @@ fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
         Collective::Scatter { root } => (Pattern::Pairs, 1 << root, all, bytes, 0),
     };
     abi::Collective {
-        watch: fabric.watch_for(call),
+        control: peer_memory.control_for(call),
         arithmetic: arithmetic(call),
         signature: signature(call),
         input: call.input as u64,
@@ -121,7 +96,7 @@ fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
         output_stride,
         senders,
         receivers,
-        rank: fabric.rank as u32,
+        rank: peer_memory.rank as u32,
         ranks: ranks as u32,
         pattern,
         scales: call.reduction.factor.is_some().into(),
@@ -130,6 +105,6 @@ fn describe(fabric: &Fabric, call: &Call) -> abi::Collective {
         chunk_bytes: 0,
         chunks: 0,
         share_bytes: 0,
-        inboxes: std::array::from_fn(|rank| fabric.inboxes.get(rank).copied().unwrap_or(0)),
+        inboxes: std::array::from_fn(|rank| peer_memory.inboxes.get(rank).copied().unwrap_or(0)),
     }
 }

@@ -6,11 +6,11 @@ use cudarc::driver::sys;
 use rsrun_kernels::cuda::{self as abi, MAX_RANKS, NO_SIGNATURE};
 use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 
-use super::board::{Kind, SLOTS};
 use super::driver::cuda;
-use super::fabric::Fabric;
+use super::flags::{FlagKind, SLOTS};
 use super::module::Kernels;
 use super::parameters::{arithmetic, signature};
+use super::peer_memory::PeerMemory;
 use crate::{Call, Collective, Result, Stream};
 
 /// Less than this is not worth another block of threads.
@@ -22,76 +22,79 @@ const BYTES_PER_BLOCK: u64 = 32 << 10;
 /// `slices_run` chooses the slots. A captured call keeps its choice, which is safe because each slot has its own flags.
 ///
 /// # Safety
-/// The call's buffers and stream must be valid on the fabric's GPU.
-pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
-    let slice_elements = fabric.compartment.slot_bytes / call.data_type.size();
+/// The call's buffers and stream must be valid on the communicator's GPU.
+pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
+    let slice_elements = peer_memory.peer_region.slot_bytes / call.data_type.size();
     let mut steps = Vec::new();
-    for round in schedule(fabric, call) {
+    for round in schedule(peer_memory, call) {
         let (slices, first) = (round.slices(slice_elements).collect::<Vec<_>>(), *slices_run);
         let slot = |index: usize| (first + index) % SLOTS;
         // All slots are filled before the first is awaited, so that a rank does as much as it can in its turn.
         for index in 0..slices.len() + SLOTS - 1 {
-            steps.extend(slices.get(index).map(|slice| sends(fabric, call, slice, slot(index))));
+            steps.extend(slices.get(index).map(|slice| sends(peer_memory, call, slice, slot(index))));
             steps.extend(
-                index.checked_sub(SLOTS - 1).map(|earlier| folds(fabric, call, &slices[earlier], slot(earlier))),
+                index.checked_sub(SLOTS - 1).map(|earlier| folds(peer_memory, call, &slices[earlier], slot(earlier))),
             );
         }
         *slices_run += slices.len();
     }
     // SAFETY: a schedule stays within the call's buffers, and a slice within a slot.
-    unsafe { launch_all(fabric, kernels, steps, fabric.watch_for(call), call.stream) }
+    unsafe { launch_all(peer_memory, kernels, steps, peer_memory.control_for(call), call.stream) }
 }
 
 /// Only exchanges the call's signature.
 ///
 /// # Safety
-/// The stream must be valid on the fabric's GPU.
-pub unsafe fn compare(fabric: &Fabric, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
-    let steps = [sends, folds].map(|half| half(fabric, call, &Round::default(), *slices_run % SLOTS));
+/// The stream must be valid on the communicator's GPU.
+pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
+    let steps = [sends, folds].map(|half| half(peer_memory, call, &Round::default(), *slices_run % SLOTS));
     *slices_run += 1;
     // SAFETY: as the caller promises. The steps touch no buffer.
-    unsafe { launch_all(fabric, kernels, steps.into(), fabric.untraced_watch(), call.stream) }
+    unsafe { launch_all(peer_memory, kernels, steps.into(), peer_memory.untraced_control(), call.stream) }
 }
 
 unsafe fn launch_all(
-    fabric: &Fabric,
+    peer_memory: &PeerMemory,
     kernels: &Kernels,
     steps: Vec<abi::Step>,
-    watch: abi::Watch,
+    control: abi::Control,
     stream: Stream,
 ) -> Result<()> {
     let last = steps.len().saturating_sub(1);
     for (index, step) in steps.into_iter().enumerate() {
-        let step = abi::Step { watch, opens: (index == 0).into(), closes: (index == last).into(), ..step };
+        let step = abi::Step { control, opens: (index == 0).into(), closes: (index == last).into(), ..step };
         // SAFETY: as the caller promises.
-        unsafe { launch(fabric, kernels, step, stream) }?;
+        unsafe { launch(peer_memory, kernels, step, stream) }?;
     }
-    let relayed = fabric.peers().filter(|(_, link)| link.is_relayed);
-    let flags = relayed.flat_map(|(_, link)| (0..SLOTS).map(|slot| link.awaited(Kind::Free, slot)));
-    // SAFETY: the flags are the fabric's.
+    let relayed = peer_memory.peers().filter(|(_, link)| link.is_relayed);
+    let flags = relayed.flat_map(|(_, link)| (0..SLOTS).map(|slot| link.awaited(FlagKind::Free, slot)));
+    // SAFETY: the flags are the communicator's.
     unsafe { await_delivery(flags, stream) }
 }
 
 /// Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
-fn schedule(fabric: &Fabric, call: &Call) -> Vec<Round> {
-    let (layout, bytes) = (&fabric.layout, call.count * call.data_type.size());
-    let is_cheap = layout.peer_access && !layout.spans_nodes && bytes <= fabric.compartment.slot_bytes;
+fn schedule(peer_memory: &PeerMemory, call: &Call) -> Vec<Round> {
+    let (layout, bytes) = (&peer_memory.layout, call.count * call.data_type.size());
+    let is_cheap = layout.peer_access && !layout.spans_nodes && bytes <= peer_memory.peer_region.slot_bytes;
     if call.collective != Collective::AllReduce || !is_cheap {
-        return call.schedule(fabric.rank, layout.ranks);
+        return call.schedule(peer_memory.rank, layout.ranks);
     }
     let [from, into] = [Buffer::Input, Buffer::Output].map(|buffer| Span { buffer, start: 0, count: call.count });
-    let source = |rank| if rank == fabric.rank { Source::Local(from) } else { Source::Peer(rank) };
+    let source = |rank| if rank == peer_memory.rank { Source::Local(from) } else { Source::Peer(rank) };
     vec![Round {
-        sends: fabric.peers().map(|(peer, _)| Send { from, peer }).collect(),
+        sends: peer_memory.peers().map(|(peer, _)| Send { from, peer }).collect(),
         folds: vec![Fold { into, sources: (0..layout.ranks).map(source).collect() }],
         reduces: true,
     }]
 }
 
-fn sends(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step {
-    let mut step = abi::Step { announced: signature(call), ..empty_step(fabric, call, Kind::Free, Kind::Filled, slot) };
+fn sends(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> abi::Step {
+    let mut step = abi::Step {
+        announced: signature(call),
+        ..empty_step(peer_memory, call, FlagKind::Free, FlagKind::Filled, slot)
+    };
     for send in &round.sends {
-        let into = fabric.links[send.peer].outgoing + fabric.compartment.offset(slot) as u64;
+        let into = peer_memory.links[send.peer].outgoing + peer_memory.peer_region.offset(slot) as u64;
         step.peers[send.peer].sent = bytes_of(call, send.from);
         add_copy(&mut step.work, into, call.address(send.from) as u64, bytes_of(call, send.from));
     }
@@ -101,11 +104,14 @@ fn sends(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step 
     step
 }
 
-fn folds(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step {
-    let mut step = abi::Step { expected: signature(call), ..empty_step(fabric, call, Kind::Filled, Kind::Free, slot) };
+fn folds(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> abi::Step {
+    let mut step = abi::Step {
+        expected: signature(call),
+        ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot)
+    };
     let address = |source: &Source| match *source {
         Source::Local(span) => call.address(span) as u64,
-        Source::Peer(peer) => fabric.links[peer].incoming + fabric.compartment.offset(slot) as u64,
+        Source::Peer(peer) => peer_memory.links[peer].incoming + peer_memory.peer_region.offset(slot) as u64,
     };
     round.receives().for_each(|(peer, count)| step.peers[peer].received = (count * call.data_type.size()) as u64);
     for fold in &round.folds {
@@ -128,10 +134,10 @@ fn folds(fabric: &Fabric, call: &Call, round: &Round, slot: usize) -> abi::Step 
     step
 }
 
-fn empty_step(fabric: &Fabric, call: &Call, awaited: Kind, signalled: Kind, slot: usize) -> abi::Step {
-    let mut peers = [abi::Peer::default(); MAX_RANKS];
-    for (peer, link) in fabric.peers() {
-        peers[peer] = abi::Peer {
+fn empty_step(peer_memory: &PeerMemory, call: &Call, awaited: FlagKind, signalled: FlagKind, slot: usize) -> abi::Step {
+    let mut peers = [abi::StepPeer::default(); MAX_RANKS];
+    for (peer, link) in peer_memory.peers() {
+        peers[peer] = abi::StepPeer {
             awaited: link.awaited(awaited, slot),
             signalled: link.signalled(signalled, slot),
             sent: 0,
@@ -141,8 +147,8 @@ fn empty_step(fabric: &Fabric, call: &Call, awaited: Kind, signalled: Kind, slot
     let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
     let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
     let (expected, announced) = (NO_SIGNATURE, NO_SIGNATURE);
-    let (watch, arithmetic) = (abi::Watch::default(), arithmetic(call));
-    abi::Step { watch, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
+    let (control, arithmetic) = (abi::Control::default(), arithmetic(call));
+    abi::Step { control, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
 }
 
 fn bytes_of(call: &Call, span: Span) -> u64 {
@@ -157,13 +163,13 @@ fn add_copy(work: &mut abi::Work, into: u64, from: u64, bytes: u64) {
     }
 }
 
-unsafe fn launch(fabric: &Fabric, kernels: &Kernels, step: abi::Step, stream: Stream) -> Result<()> {
+unsafe fn launch(peer_memory: &PeerMemory, kernels: &Kernels, step: abi::Step, stream: Stream) -> Result<()> {
     let work = &step.work;
     let read = work.fold.bytes * u64::from(work.fold.source_count) + work.longest_copy * u64::from(work.copy_count);
-    let blocks = (read.div_ceil(BYTES_PER_BLOCK) as usize).clamp(1, fabric.layout.blocks);
+    let blocks = (read.div_ceil(BYTES_PER_BLOCK) as usize).clamp(1, peer_memory.layout.blocks);
     // SAFETY: as the caller promises.
     unsafe {
-        await_flags(fabric.peers().map(|(peer, _)| step.peers[peer].awaited), stream)?;
+        await_flags(peer_memory.peers().map(|(peer, _)| step.peers[peer].awaited), stream)?;
         kernels.step.launch((blocks, 1), &step, stream)
     }
 }

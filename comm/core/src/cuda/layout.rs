@@ -36,7 +36,7 @@ pub enum Waiting {
 
 /// What the maker of a communicator asks for.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Wishes {
+pub struct GpuOptions {
     /// How many thread blocks a call may use.
     pub blocks: Option<usize>,
     /// It would rather fail than send through host memory within a node.
@@ -45,7 +45,7 @@ pub struct Wishes {
 
 /// What a rank tells the others about itself.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Place {
+pub struct RankDevice {
     pub node: String,
     pub process: u32,
     context: usize,
@@ -59,8 +59,8 @@ pub struct Place {
     has_few_queues: bool,
 }
 
-impl Place {
-    pub fn here(gpu: Gpu, blocks: Option<usize>) -> Result<Place> {
+impl RankDevice {
+    pub fn here(gpu: Gpu, blocks: Option<usize>) -> Result<RankDevice> {
         let waiting = |word: &str| match word {
             "kernel" => Some(Waiting::InKernel),
             "stream" => Some(Waiting::InStream),
@@ -69,7 +69,7 @@ impl Place {
         let switch = |word: &str| word.parse::<u8>().ok().map(|number| number != 0);
         let is_local_only = nccl_settings::get("NCCL_P2P_LEVEL").is_some_and(|level| ["LOC", "0"].contains(&&*level));
         let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|count| count.parse::<usize>().ok());
-        Ok(Place {
+        Ok(RankDevice {
             node: node_identity()?,
             process: std::process::id(),
             context: gpu.context,
@@ -84,12 +84,12 @@ impl Place {
         })
     }
 
-    fn shares_context_with(&self, other: &Place) -> bool {
+    fn shares_context_with(&self, other: &RankDevice) -> bool {
         (&self.node, self.process, self.context) == (&other.node, other.process, other.context)
     }
 
     /// Whether the kernels of both run on one GPU at the same time.
-    fn runs_beside(&self, other: &Place) -> bool {
+    fn runs_beside(&self, other: &RankDevice) -> bool {
         self.shares_context_with(other) || self.device == other.device && self.is_under_mps && other.is_under_mps
     }
 }
@@ -111,7 +111,7 @@ pub enum Reach {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Layout {
+pub struct GpuLayout {
     pub ranks: usize,
     pub spans_nodes: bool,
     /// Whether inboxes are in device memory. They are in the host's otherwise.
@@ -127,14 +127,14 @@ pub struct Layout {
     pub multiprocessors: usize,
 }
 
-impl Layout {
-    pub fn of(places: &[Place]) -> Result<Layout> {
+impl GpuLayout {
+    pub fn of(places: &[RankDevice]) -> Result<GpuLayout> {
         if places.len() > MAX_RANKS {
             let complaint = format!("rsrun's GPU collectives serve at most {MAX_RANKS} ranks, not {}", places.len());
             return Err(ErrorKind::InvalidUsage.because(complaint));
         }
         let first = &places[0];
-        let all = |fact: &dyn Fn(&Place) -> bool| places.iter().all(fact);
+        let all = |fact: &dyn Fn(&RankDevice) -> bool| places.iter().all(fact);
         let (spans_nodes, peer_access) = (!all(&|place| place.node == first.node), all(&|place| place.peer_access));
         // Without MPS a GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
         let take_turns = !all(&|one| all(&|other| one.device != other.device || one.runs_beside(other)));
@@ -153,8 +153,8 @@ impl Layout {
         } else {
             Reach::Allocations
         };
-        let sharers = |one: &Place| places.iter().filter(|other| one.runs_beside(other)).count();
-        let share = |one: &Place| one.multiprocessors / sharers(one);
+        let sharers = |one: &RankDevice| places.iter().filter(|other| one.runs_beside(other)).count();
+        let share = |one: &RankDevice| one.multiprocessors / sharers(one);
         let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
         // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
         let under_half = places.iter().map(|one| one.multiprocessors.saturating_sub(1) / 2 / sharers(one));
@@ -164,7 +164,7 @@ impl Layout {
         let chosen = places.iter().filter_map(|place| place.blocks).min();
         let [blocks, message_blocks] =
             [usual, USUAL_BLOCKS].map(|usual| chosen.unwrap_or(usual).clamp(1, multiprocessors.min(MAX_BLOCKS)));
-        Ok(Layout {
+        Ok(GpuLayout {
             ranks: places.len(),
             spans_nodes,
             peer_access,
@@ -183,8 +183,8 @@ impl Layout {
         self.waiting == Waiting::InStream && self.has_queues_to_spare
     }
 
-    pub fn without_peer_access(self) -> Layout {
-        Layout { peer_access: false, waiting: Waiting::InStream, reach: Reach::None, ..self }
+    pub fn without_peer_access(self) -> GpuLayout {
+        GpuLayout { peer_access: false, waiting: Waiting::InStream, reach: Reach::None, ..self }
     }
 }
 
@@ -198,7 +198,7 @@ mod tests {
     }
 
     fn layout_with(ranks: &[(&str, u32, u8)], is_under_mps: bool) -> (Waiting, Reach, usize) {
-        let place = |&(node, process, device): &(&str, u32, u8)| Place {
+        let place = |&(node, process, device): &(&str, u32, u8)| RankDevice {
             node: node.into(),
             process,
             context: device.into(),
@@ -211,7 +211,7 @@ mod tests {
             is_under_mps,
             has_few_queues: false,
         };
-        let layout = Layout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
+        let layout = GpuLayout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
         (layout.waiting, layout.reach, layout.blocks)
     }
 

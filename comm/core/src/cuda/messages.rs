@@ -2,45 +2,45 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use rsrun_kernels::cuda::{self as abi, LANE_BYTES, LANES, MAX_MESSAGES, MAX_RANKS};
+use rsrun_kernels::cuda::{self as abi, CHANNEL_BITS, LANE_BYTES, LANES, MAX_MESSAGES, MAX_RANKS};
 use rsrun_sys::record::Operation;
 
-use super::board::{Kind, SLOTS};
-use super::fabric::Fabric;
+use super::flags::{FlagKind, SLOTS};
 use super::in_stream::{await_delivery, await_flags};
 use super::module::Kernels;
+use super::peer_memory::PeerMemory;
 use crate::{Direction, Message, Result, Stream};
 
 /// What the lanes hold together.
 const WINDOW_BYTES: usize = LANES * LANE_BYTES;
 
 /// # Safety
-/// The buffers and the stream must be valid on the fabric's GPU.
-pub unsafe fn run(fabric: &Fabric, kernels: &Kernels, messages: &[Message], stream: Stream) -> Result<()> {
+/// The buffers and the stream must be valid on the communicator's GPU.
+pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, messages: &[Message], stream: Stream) -> Result<()> {
     let channel = |message: &Message| (message.peer, message.direction);
     let is_one_channel = messages.windows(2).all(|pair| channel(&pair[0]) == channel(&pair[1]));
-    // SAFETY: the caller vouches for the buffers, and all other addresses are the fabric's.
+    // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
     unsafe {
         // A stream can only wait for all of several flags, which could hold up one channel for another.
-        if fabric.layout.messages_wait_in_stream() && is_one_channel {
-            messages.iter().try_for_each(|message| run_by_windows(fabric, kernels, message, stream))?;
+        if peer_memory.layout.messages_wait_in_stream() && is_one_channel {
+            messages.iter().try_for_each(|message| run_by_windows(peer_memory, kernels, message, stream))?;
         } else {
             for launch in launches(messages) {
-                let (parameter, blocks) = describe(fabric, &launch);
+                let (parameter, blocks) = describe(peer_memory, &launch);
                 kernels.exchange.launch(blocks, &parameter, stream)?;
             }
         }
         let relayed =
-            messages.iter().filter(|sent| sent.direction == Direction::Send && fabric.links[sent.peer].is_relayed);
-        let flags =
-            relayed.flat_map(|sent| lanes(sent.bytes).map(|lane| fabric.links[sent.peer].awaited(Kind::Free, lane)));
+            messages.iter().filter(|sent| sent.direction == Direction::Send && peer_memory.links[sent.peer].is_relayed);
+        let flags = relayed
+            .flat_map(|sent| lanes(sent.bytes).map(|lane| peer_memory.links[sent.peer].awaited(FlagKind::Free, lane)));
         await_delivery(flags.collect::<BTreeSet<_>>().into_iter(), stream)
     }
 }
 
-unsafe fn run_by_windows(fabric: &Fabric, kernels: &Kernels, message: &Message, stream: Stream) -> Result<()> {
-    let (mut parameter, blocks) = describe(fabric, &[*message]);
-    let (link, (awaited, _)) = (&fabric.links[message.peer], Kind::of(message.direction));
+unsafe fn run_by_windows(peer_memory: &PeerMemory, kernels: &Kernels, message: &Message, stream: Stream) -> Result<()> {
+    let (mut parameter, blocks) = describe(peer_memory, &[*message]);
+    let (link, (awaited, _)) = (&peer_memory.links[message.peer], FlagKind::of(message.direction));
     (0..message.bytes).step_by(WINDOW_BYTES).try_for_each(|start| {
         (parameter.first_byte, parameter.last_byte) = (start as u64, (start + WINDOW_BYTES) as u64);
         // SAFETY: as the caller promises.
@@ -57,9 +57,9 @@ fn lanes(bytes: usize) -> std::ops::Range<usize> {
 }
 
 /// Returns the kernel's parameter and its grid.
-fn describe(fabric: &Fabric, messages: &[Message]) -> (abi::Exchange, (usize, usize)) {
+fn describe(peer_memory: &PeerMemory, messages: &[Message]) -> (abi::Exchange, (usize, usize)) {
     let mut parameter = abi::Exchange {
-        watch: fabric.watch(Operation::Messages, 0),
+        control: peer_memory.control(Operation::Messages, 0),
         message_count: messages.len() as u64,
         first_byte: 0,
         last_byte: u64::MAX,
@@ -70,10 +70,10 @@ fn describe(fabric: &Fabric, messages: &[Message]) -> (abi::Exchange, (usize, us
     for (entry, &Message { direction, peer, buffer, bytes, .. }) in parameter.messages.iter_mut().zip(messages) {
         let next = channels.len();
         let channel = *channels.entry((peer, direction)).or_insert(next);
-        parameter.channels[channel] = fabric.channel(peer, direction, SLOTS);
-        *entry = abi::Message { buffer: buffer as u64, packed: (bytes << 8 | channel) as u64 };
+        parameter.channels[channel] = peer_memory.channel(peer, direction, SLOTS);
+        *entry = abi::Message { buffer: buffer as u64, packed: (bytes << CHANNEL_BITS | channel) as u64 };
     }
-    let room = (fabric.layout.message_blocks / channels.len()).max(1);
+    let room = (peer_memory.layout.message_blocks / channels.len()).max(1);
     let useful = messages.iter().map(|message| lanes(message.bytes).len()).max().unwrap_or(1).next_power_of_two();
     (parameter, (useful.min(1 << room.ilog2()), channels.len()))
 }

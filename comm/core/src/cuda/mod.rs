@@ -1,14 +1,15 @@
 //! Collectives on device memory. kernels/cuda explains the protocols.
 
-pub mod board;
 mod clock;
+pub mod connect;
 pub mod driver;
 pub mod executor;
-mod fabric;
+pub mod flags;
 mod imported;
 mod importers;
 mod in_kernel;
 mod in_stream;
+mod inbox;
 pub mod layout;
 pub mod memory;
 mod messages;
@@ -16,10 +17,11 @@ pub mod module;
 pub mod nvml;
 mod order;
 mod parameters;
-mod proof;
+mod peer_memory;
+mod plan_tables;
 pub mod registry;
 mod relay;
-mod script;
+mod self_test;
 pub mod stop;
 pub mod topology;
 pub mod trace;

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys;
-use rsrun_kernels::cuda::{COLLECTIVES_PTX, EXCHANGE_THREADS, MARKS_PTX, PLAN_PTX, SMALL_THREADS, WORK_THREADS};
+use rsrun_kernels::cuda::{EXCHANGE_THREADS, MARKS_PTX, SMALL_THREADS, WORK_THREADS, collectives_ptx, plan_ptx};
 
 use super::driver::{self, Gpu, cuda};
 use crate::{ErrorKind, Result, Stream, agent};
@@ -76,7 +76,7 @@ pub struct Kernels {
 // for a peer.
 impl Kernels {
     pub fn load(gpu: Gpu) -> Result<Kernels> {
-        let module = Module::load(gpu, COLLECTIVES_PTX)?;
+        let module = Module::load(gpu, collectives_ptx(gpu.generation()?, agent::is_traced()))?;
         let early = |kernel| Kernel { starts_early: module.allows_early_start, ..kernel };
         Ok(Kernels {
             small: early(module.find(c"rsrun_small", SMALL_THREADS)?),
@@ -88,20 +88,20 @@ impl Kernels {
 }
 
 #[derive(Clone, Copy)]
-pub struct Marks {
+pub struct MarkKernels {
     pub mark: Kernel,
     pub clock: Kernel,
 }
 
-impl Marks {
-    pub fn load(gpu: Gpu) -> Result<Marks> {
+impl MarkKernels {
+    pub fn load(gpu: Gpu) -> Result<MarkKernels> {
         let module = Module::load(gpu, MARKS_PTX)?;
-        Ok(Marks { mark: module.find(c"rsrun_mark", 1)?, clock: module.find(c"rsrun_clock", 1)? })
+        Ok(MarkKernels { mark: module.find(c"rsrun_mark", 1)?, clock: module.find(c"rsrun_clock", 1)? })
     }
 }
 
 pub fn plan_kernel(gpu: Gpu) -> Result<Kernel> {
-    Module::load(gpu, PLAN_PTX)?.find(c"rsrun_plan", WORK_THREADS)
+    Module::load(gpu, plan_ptx(agent::is_traced()))?.find(c"rsrun_plan", WORK_THREADS)
 }
 
 #[derive(Clone, Copy)]
@@ -124,12 +124,6 @@ impl Module {
         }
         let has_domains = gpu.generation()? >= 9;
         let allows_early_start = version >= EARLY_START_DRIVER && has_domains;
-        let ptx = if allows_early_start {
-            ptx.replace(".target sm_70", ".target sm_90").replace("// sm_90: ", "")
-        } else {
-            ptx.into()
-        };
-        let ptx = if agent::is_traced() { ptx.replace("0; // job_is_traced", "1;") } else { ptx };
         // SAFETY: the PTX ends with a NUL.
         unsafe { cuda!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
         Ok(*loaded.entry(key).or_insert(Module { handle: handle as usize, allows_early_start, has_domains }))

@@ -12,7 +12,7 @@ pub fn arithmetic(call: &Call) -> Arithmetic {
         Some(Factor::At(address)) => (0, address as u64),
         None => (0, 0),
     };
-    Arithmetic { data_type: call.data_type as u32, operator: call.reduction.operator as u32, factor_address, factor }
+    Arithmetic { data_type: call.data_type as u32, op: call.reduction.operator as u32, factor_address, factor }
 }
 
 /// All that the ranks must agree on, in one word that is never zero. From the top it has 4 bits for the collective,

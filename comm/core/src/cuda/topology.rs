@@ -23,7 +23,7 @@ struct Location {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Link {
+enum Interconnect {
     SameGpu,
     /// With the number of NVLinks that are up, on the GPU that has fewer.
     NvSwitch(usize),
@@ -40,14 +40,14 @@ enum Link {
 }
 
 /// Every rank has the same.
-pub struct Placement(Vec<Location>);
+pub struct GpuLocations(Vec<Location>);
 
 /// The link of each pair of ranks. Every rank has the same.
-pub struct Topology(Vec<([usize; 2], Link)>);
+pub struct Topology(Vec<([usize; 2], Interconnect)>);
 
-impl Placement {
+impl GpuLocations {
     /// All ranks call this together.
-    pub fn gather(communicator: &Communicator, gpu: Gpu) -> Result<Placement> {
+    pub fn gather(communicator: &Communicator, gpu: Gpu) -> Result<GpuLocations> {
         let here = Location {
             machine: machine_identity()?,
             node: node_identity()?,
@@ -55,7 +55,7 @@ impl Placement {
             uuid: gpu.uuid()?,
             has_rdma: !nccl_settings::is_on("NCCL_IB_DISABLE") && has_active_port(Path::new("/sys/class/infiniband")),
         };
-        communicator.share(&here).map(Placement)
+        communicator.share(&here).map(GpuLocations)
     }
 
     pub fn nodes(&self) -> usize {
@@ -101,35 +101,37 @@ impl Location {
         (&self.node, self.process) == (&other.node, other.process)
     }
 
-    fn link_to(&self, other: &Location) -> Link {
+    fn link_to(&self, other: &Location) -> Interconnect {
         if self.machine != other.machine {
-            if self.has_rdma && other.has_rdma { Link::Rdma } else { Link::Tcp }
+            if self.has_rdma && other.has_rdma { Interconnect::Rdma } else { Interconnect::Tcp }
         } else if self.node != other.node {
-            Link::SeparateContainers
+            Interconnect::SeparateContainers
         } else if self.uuid == other.uuid {
-            Link::SameGpu
+            Interconnect::SameGpu
         } else {
             link_between([self.uuid, other.uuid])
         }
     }
 }
 
-fn link_between(uuids: [[u8; 16]; 2]) -> Link {
+fn link_between(uuids: [[u8; 16]; 2]) -> Interconnect {
     if uuids.iter().any(|&uuid| nvml::Device::with_uuid("MIG", uuid).is_some()) {
-        return Link::Mig;
+        return Interconnect::Mig;
     }
-    let [Some(one), Some(other)] = uuids.map(|uuid| nvml::Device::with_uuid("GPU", uuid)) else { return Link::Unknown };
+    let [Some(one), Some(other)] = uuids.map(|uuid| nvml::Device::with_uuid("GPU", uuid)) else {
+        return Interconnect::Unknown;
+    };
     let both_can = |capability| one.can(capability, other) && other.can(capability, one);
     if !both_can(Capability::Read) || !both_can(Capability::Write) {
-        Link::NoPeerAccess
+        Interconnect::NoPeerAccess
     } else if !both_can(Capability::NvLink) {
-        if one.is_across_sockets_from(other) { Link::PcieAcrossSockets } else { Link::Pcie }
+        if one.is_across_sockets_from(other) { Interconnect::PcieAcrossSockets } else { Interconnect::Pcie }
     } else if !both_can(Capability::Atomics) {
-        Link::NoAtomics
+        Interconnect::NoAtomics
     } else {
         match one.nvlinks().min(other.nvlinks()) {
-            (count, true) => Link::NvSwitch(count),
-            (count, false) => Link::NvLink(count),
+            (count, true) => Interconnect::NvSwitch(count),
+            (count, false) => Interconnect::NvLink(count),
         }
     }
 }
@@ -146,7 +148,7 @@ impl Topology {
     /// CUDA promises the atomicity that their flags need only on links with native atomics.
     pub fn objection(&self) -> Option<String> {
         let worst = self.0.iter().rev().max_by_key(|(_, link)| *link);
-        let ([one, other], link) = worst.filter(|(_, link)| *link > Link::Rdma)?;
+        let ([one, other], link) = worst.filter(|(_, link)| *link > Interconnect::Rdma)?;
         Some(format!("the GPUs of ranks {one} and {other} have {link}"))
     }
 }
@@ -154,7 +156,7 @@ impl Topology {
 /// The same for like machines, in whatever order the ranks have their GPUs.
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut counts = BTreeMap::<Link, usize>::new();
+        let mut counts = BTreeMap::<Interconnect, usize>::new();
         self.0.iter().for_each(|(_, link)| *counts.entry(*link).or_default() += 1);
         let plural = |count| if count == 1 { "" } else { "s" };
         let parts = counts.into_iter().map(|(link, count)| format!("{count} pair{} with {link}", plural(count)));
@@ -163,21 +165,21 @@ impl fmt::Display for Topology {
 }
 
 /// Completes "the GPUs have".
-impl fmt::Display for Link {
+impl fmt::Display for Interconnect {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Link::SameGpu => write!(f, "one GPU"),
-            Link::NvSwitch(count) => write!(f, "{count} NVLinks to a switch"),
-            Link::NvLink(count) => write!(f, "{count} NVLinks and no switch"),
-            Link::Tcp => write!(f, "a network without RDMA"),
-            Link::Rdma => write!(f, "a network with RDMA"),
-            Link::NoAtomics => write!(f, "NVLink without native atomics"),
-            Link::Pcie => write!(f, "only PCIe"),
-            Link::PcieAcrossSockets => write!(f, "only PCIe, across CPU sockets"),
-            Link::NoPeerAccess => write!(f, "no peer access"),
-            Link::Mig => write!(f, "no peer access, because of MIG"),
-            Link::SeparateContainers => write!(f, "no peer access, because they are in separate containers"),
-            Link::Unknown => write!(f, "a link that NVML does not describe"),
+            Interconnect::SameGpu => write!(f, "one GPU"),
+            Interconnect::NvSwitch(count) => write!(f, "{count} NVLinks to a switch"),
+            Interconnect::NvLink(count) => write!(f, "{count} NVLinks and no switch"),
+            Interconnect::Tcp => write!(f, "a network without RDMA"),
+            Interconnect::Rdma => write!(f, "a network with RDMA"),
+            Interconnect::NoAtomics => write!(f, "NVLink without native atomics"),
+            Interconnect::Pcie => write!(f, "only PCIe"),
+            Interconnect::PcieAcrossSockets => write!(f, "only PCIe, across CPU sockets"),
+            Interconnect::NoPeerAccess => write!(f, "no peer access"),
+            Interconnect::Mig => write!(f, "no peer access, because of MIG"),
+            Interconnect::SeparateContainers => write!(f, "no peer access, because they are in separate containers"),
+            Interconnect::Unknown => write!(f, "a link that NVML does not describe"),
         }
     }
 }
@@ -206,7 +208,7 @@ mod tests {
             uuid: [0; 16],
             has_rdma: true,
         };
-        assert_eq!(rank("a", "a 1").link_to(&rank("a", "a 2")), Link::SeparateContainers);
-        assert_eq!(rank("a", "a 1").link_to(&rank("b", "b 1")), Link::Rdma);
+        assert_eq!(rank("a", "a 1").link_to(&rank("a", "a 2")), Interconnect::SeparateContainers);
+        assert_eq!(rank("a", "a 1").link_to(&rank("b", "b 1")), Interconnect::Rdma);
     }
 }

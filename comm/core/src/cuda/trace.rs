@@ -3,7 +3,7 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use rsrun_kernels::cuda::{self as abi, JOURNAL_BYTES};
+use rsrun_kernels::cuda::{self as abi, Counters, Journal};
 use rsrun_sys::record::{Operation, Venue};
 use rsrun_sys::ring::Ring;
 
@@ -14,9 +14,11 @@ use crate::tracer::Member;
 use crate::{Result, agent};
 
 const PAGE_BYTES: usize = 64 << 10;
+const JOURNAL_BYTES: usize = size_of::<Journal>();
+const _: () = assert!(size_of::<Counters>() <= JOURNAL_BYTES && PAGE_BYTES.is_multiple_of(JOURNAL_BYTES));
 
 /// Nothing of it is ever freed, because a graph may refer to it for longer than its communicator lives.
-struct Context {
+struct TraceContext {
     ring: Ring,
     ring_on_gpu: Arc<Mapping>,
     /// The first begins with the counters, and the rest is journals.
@@ -27,12 +29,13 @@ struct Context {
     clock: Weak<RunningClock>,
 }
 
-impl Context {
-    fn open(gpu: Gpu) -> Result<Context> {
+impl TraceContext {
+    fn open(gpu: Gpu) -> Result<TraceContext> {
         let ring = agent::share_ring()?;
         let ring_on_gpu = Mapping::of_host(gpu, ring.memory.clone())?;
         let (clock_stream, clock) = (None, Weak::new());
-        let mut context = Context { ring, ring_on_gpu, pages: Vec::new(), used_bytes: PAGE_BYTES, clock_stream, clock };
+        let mut context =
+            TraceContext { ring, ring_on_gpu, pages: Vec::new(), used_bytes: PAGE_BYTES, clock_stream, clock };
         context.take_zeros(gpu).map(|_counters| context)
     }
 
@@ -74,11 +77,11 @@ impl Recording {
 
 /// The GPU's context must be current.
 pub fn open(gpu: Gpu, member: Member, venue: Venue) -> Result<Recording> {
-    static CONTEXTS: LazyLock<Mutex<HashMap<Gpu, Context>>> = LazyLock::new(Mutex::default);
+    static CONTEXTS: LazyLock<Mutex<HashMap<Gpu, TraceContext>>> = LazyLock::new(Mutex::default);
     let mut contexts = CONTEXTS.lock().unwrap();
     let context = match contexts.entry(gpu) {
         Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(place) => place.insert(Context::open(gpu)?),
+        Entry::Vacant(place) => place.insert(TraceContext::open(gpu)?),
     };
     let trace = abi::Trace {
         journal: context.take_zeros(gpu)?,

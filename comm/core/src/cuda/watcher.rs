@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use super::board::Board;
+use super::flags::FlagTable;
 use super::registry::Registry;
 use crate::{Result, agent, in_background};
 
@@ -16,9 +16,9 @@ const TICK: Duration = Duration::from_millis(100);
 const TIME_TO_HANDLE: Duration = Duration::from_millis(1300);
 
 struct Watched {
-    board: Weak<Board>,
+    flag_table: Weak<FlagTable>,
     registry: Weak<Registry>,
-    /// Ranks, with the paths and inodes of their boards.
+    /// Ranks, with the paths and inodes of their flag tables.
     peers: Vec<(usize, PathBuf, u64)>,
     failed_at: Option<Instant>,
 }
@@ -26,11 +26,15 @@ struct Watched {
 /// The thread runs while this is not empty.
 static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
 
-pub fn watch(board: &Arc<Board>, peers: Vec<(usize, PathBuf)>, registry: Option<&Arc<Registry>>) -> Result<()> {
+pub fn watch(
+    flag_table: &Arc<FlagTable>,
+    peers: Vec<(usize, PathBuf)>,
+    registry: Option<&Arc<Registry>>,
+) -> Result<()> {
     let registry = registry.map_or_else(Weak::new, Arc::downgrade);
     let peers = peers.into_iter().map(|(peer, path)| path.metadata().map(|file| (peer, path, file.ino())));
     let peers = peers.collect::<std::io::Result<_>>()?;
-    let entry = Watched { board: Arc::downgrade(board), registry, peers, failed_at: None };
+    let entry = Watched { flag_table: Arc::downgrade(flag_table), registry, peers, failed_at: None };
     let mut watched = WATCHED.lock().unwrap();
     if watched.is_empty() {
         in_background("rsrun-watcher", run)?;
@@ -53,15 +57,17 @@ fn run() {
 impl Watched {
     /// Returns whether to look again.
     fn look(&mut self) -> bool {
-        let Some(board) = self.board.upgrade().filter(|board| !board.is_aborted()) else { return false };
+        let Some(flag_table) = self.flag_table.upgrade().filter(|flag_table| !flag_table.is_aborted()) else {
+            return false;
+        };
         // Unlike a socket, this is not kept alive by the peer's forked workers.
         let is_gone = |(_, path, inode): &mut (usize, PathBuf, u64)| match path.metadata() {
             Ok(file) => file.ino() != *inode,
             Err(error) => error.kind() == ErrorKind::NotFound,
         };
-        self.peers.extract_if(.., is_gone).for_each(|(peer, ..)| board.mark_gone(peer));
+        self.peers.extract_if(.., is_gone).for_each(|(peer, ..)| flag_table.mark_gone(peer));
         self.registry.upgrade().inspect(Registry::look);
-        let Err(failure) = board.health() else { return true };
+        let Err(failure) = flag_table.health() else { return true };
         if self.failed_at.get_or_insert_with(Instant::now).elapsed() < TIME_TO_HANDLE {
             return true;
         }

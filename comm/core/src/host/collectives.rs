@@ -13,10 +13,10 @@ use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 use rsrun_sys::record::Kind;
 
 use super::label::Label;
-use super::recipes::{Choice, Recipe, Recipes};
+use super::plan_cache::{CachedPlan, PlanCache, PlanChoice};
 use super::stopwatch::Stopwatch;
 use crate::algorithm_files::Imported;
-use crate::transport::{Fault, Lane, Link, Purpose, Switchboard};
+use crate::transport::{Connections, Fault, Link, LinkSet, Purpose};
 use crate::{Call, Direction, Factor};
 
 type Step<T> = Result<T, Fault>;
@@ -25,12 +25,12 @@ type Step<T> = Result<T, Fault>;
 pub type Bounds = [Vec<usize>; 2];
 
 pub struct Collectives {
-    pub recipes: Recipes,
+    pub plan_cache: PlanCache,
     engine: Engine,
 }
 
 struct Engine {
-    lane: Lane,
+    link_set: LinkSet,
     stopwatch: Stopwatch,
     timeout: Option<Duration>,
     calls: u64,
@@ -49,7 +49,7 @@ struct Task<'a> {
     call: &'a Call,
     label: Label,
     bounds: Option<&'a Bounds>,
-    recipe: &'a Recipe,
+    cached: &'a CachedPlan,
     chunk: usize,
     slice: usize,
     offset: usize,
@@ -77,7 +77,7 @@ impl Task<'_> {
     fn extent(&self, Span { buffer, start: index, .. }: Span) -> (usize, usize) {
         match self.bounds.map(|bounds| &bounds[usize::from(buffer == Buffer::Output)]) {
             Some(bounds) => (bounds[index], bounds[index + 1] - bounds[index]),
-            None if self.recipe.plan.cuts * self.chunk == self.call.count => (index * self.chunk, self.chunk),
+            None if self.cached.plan.cuts * self.chunk == self.call.count => (index * self.chunk, self.chunk),
             None => (index * self.chunk, self.call.count.saturating_sub(index * self.chunk).min(self.chunk)),
         }
     }
@@ -93,12 +93,12 @@ impl Task<'_> {
 }
 
 impl Collectives {
-    pub fn new(board: Arc<Switchboard>, files: Vec<Imported>) -> Collectives {
+    pub fn new(connections: Arc<Connections>, files: Vec<Imported>) -> Collectives {
         let engine = Engine {
-            heard: vec![0; board.layout.ranks()],
-            timeout: board.patience.timeout,
-            stopwatch: Stopwatch::new(board.tracer.clone()),
-            lane: Lane::new(board, Purpose::Collectives),
+            heard: vec![0; connections.layout.ranks()],
+            timeout: connections.limits.timeout,
+            stopwatch: Stopwatch::new(connections.tracer.clone()),
+            link_set: LinkSet::new(connections, Purpose::Collectives),
             calls: 0,
             partials: Vec::new(),
             scaled_inputs: Vec::new(),
@@ -106,7 +106,7 @@ impl Collectives {
             open_folds: Vec::new(),
             operands: Vec::new(),
         };
-        Collectives { recipes: Recipes::new(files), engine }
+        Collectives { plan_cache: PlanCache::new(files), engine }
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
@@ -133,24 +133,24 @@ impl Collectives {
     /// As for [`Collectives::run`].
     pub unsafe fn run_untraced(&mut self, call: &Call, mut label: Label, bounds: Option<&Bounds>) -> crate::Result<()> {
         let engine = &mut self.engine;
-        engine.lane.check()?;
+        engine.link_set.check()?;
         engine.calls += 1;
         label.sequence = engine.calls;
-        let board = &engine.lane.board;
+        let connections = &engine.link_set.connections;
         let question = (call.collective, call.count, call.data_type, bounds.is_none());
-        let Choice { recipe, chunk, slice } = self.recipes.choose(question, board);
+        let PlanChoice { cached, chunk, slice } = self.plan_cache.choose(question, connections);
         let (chunk, slice) = (*chunk, *slice.min(chunk));
-        let mut task = Task { call, label, bounds, recipe, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
-        if recipe.partial_chunks > 0 {
-            let bytes = recipe.partial_chunks * slice * host::partial_size(call.data_type);
+        let mut task = Task { call, label, bounds, cached, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
+        if cached.partial_chunks > 0 {
+            let bytes = cached.partial_chunks * slice * host::partial_size(call.data_type);
             task.partials = room(&mut engine.partials, bytes);
         }
         if call.collective.reduces() {
-            let chunks = recipe.input_chunks;
+            let chunks = cached.input_chunks;
             task.scaled_inputs =
                 call.reduction.factor.map(|_| room(&mut engine.scaled_inputs, chunks * slice * call.data_type.size()));
         }
-        engine.perform(&mut task).map_err(|fault| engine.lane.fail(fault, &label))
+        engine.perform(&mut task).map_err(|fault| engine.link_set.fail(fault, &label))
     }
 }
 
@@ -165,27 +165,27 @@ fn room(buffer: &mut Vec<u8>, bytes: usize) -> usize {
 // The methods below rely on the promise made to `Collectives::run`, and on a plan staying within its buffers.
 impl Engine {
     fn perform(&mut self, task: &mut Task) -> Step<()> {
-        let recipe = task.recipe;
+        let cached = task.cached;
         // A peer may be waiting for us to dial, whatever it thinks the call is.
-        recipe.peers.iter().try_for_each(|&peer| self.lane.open(peer, Direction::Send))?;
-        if let Some(next) = recipe.greeted {
+        cached.peers.iter().try_for_each(|&peer| self.link_set.open(peer, Direction::Send))?;
+        if let Some(next) = cached.greeted {
             let (greeting, mut is_sent) = (task.label.encode(true), false);
             self.repeat(task, |engine| {
                 let send = |link: &mut dyn Link| Ok(link.send(greeting, &[], false)?.then_some(()));
-                is_sent = is_sent || engine.lane.attempt(next, Direction::Send, send)?.is_some();
+                is_sent = is_sent || engine.link_set.attempt(next, Direction::Send, send)?.is_some();
                 Ok(is_sent)
             })?;
         }
         loop {
             scale_inputs(task);
             task.scaled_inputs.inspect(|_| self.stopwatch.skip_lap());
-            recipe.plan.rounds.iter().try_for_each(|round| self.run_round(task, round))?;
+            cached.plan.rounds.iter().try_for_each(|round| self.run_round(task, round))?;
             task.offset += task.slice;
             if task.offset >= task.chunk {
                 break;
             }
         }
-        let (rank, ranks) = (self.lane.board.rank, self.heard.len());
+        let (rank, ranks) = (self.link_set.connections.rank, self.heard.len());
         let previous = rank.checked_sub(1).unwrap_or(ranks - 1);
         if previous != rank && self.heard[previous] != self.calls {
             self.repeat(task, |engine| engine.hear(task, previous))?;
@@ -195,19 +195,19 @@ impl Engine {
 
     /// Makes passes until one returns true and all is flushed.
     fn repeat(&mut self, task: &Task, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
-        self.lane.note_progress();
+        self.link_set.note_progress();
         loop {
-            self.lane.begin_pass();
-            if pass(self)? & self.lane.flush()? {
+            self.link_set.begin_pass();
+            if pass(self)? & self.link_set.flush()? {
                 return Ok(());
             }
-            let is_stalled = self.lane.pause(self.timeout);
-            self.stopwatch.note(Kind::Wait, self.lane.awaited_peers(), 0);
+            let is_stalled = self.link_set.pause(self.timeout);
+            self.stopwatch.note(Kind::Wait, self.link_set.awaited_peers(), 0);
             if is_stalled? {
                 // The cause of a stall may be a peer whose turn has not come: it may be dead, or in another call.
-                self.lane.begin_pass();
-                for &peer in &task.recipe.sources {
-                    self.lane.refresh(peer);
+                self.link_set.begin_pass();
+                for &peer in &task.cached.sources {
+                    self.link_set.refresh(peer);
                     self.hear(task, peer)?;
                 }
             }
@@ -223,7 +223,7 @@ impl Engine {
                     |engine| &mut engine.open_sends,
                     |engine, index| engine.send(task, round, round.sends[index]),
                 )?;
-                engine.lane.flush()?;
+                engine.link_set.flush()?;
             }
             engine.work_off(
                 |engine| &mut engine.open_folds,
@@ -264,7 +264,7 @@ impl Engine {
         let is_busy = round.sends.len() > 1 || round.receives().next().is_some();
         let may_lend = is_busy && !task.call.collective.reduces();
         let send = |link: &mut dyn Link| Ok(link.send(label, payload, may_lend)?.then_some(()));
-        let is_sent = self.lane.attempt(peer, Direction::Send, send)?.is_some();
+        let is_sent = self.link_set.attempt(peer, Direction::Send, send)?.is_some();
         self.stopwatch.note(Kind::Send, [peer], if is_sent { payload.len() } else { 0 });
         Ok(is_sent)
     }
@@ -288,7 +288,7 @@ impl Engine {
         }
         // SAFETY: the piece is within its buffer, and nothing else in this round uses it.
         let into = unsafe { slice::from_raw_parts_mut(into as *mut u8, bytes) };
-        let received = self.lane.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?;
+        let received = self.link_set.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?;
         Ok(received.inspect(|()| self.stopwatch.payload_is_copied(peer, bytes)).is_some())
     }
 
@@ -303,7 +303,7 @@ impl Engine {
                 Source::Local(span) => self.operands.extend(task.piece(span).map(|(operand, _)| operand)),
                 Source::Peer(peer) => {
                     let Some(bytes) = self.payload_bytes(task, peer, sizes)? else { continue };
-                    let address = self.lane.attempt(peer, Direction::Receive, |link| link.view())?;
+                    let address = self.link_set.attempt(peer, Direction::Receive, |link| link.view())?;
                     address.inspect(|_| self.stopwatch.payload_is_whole(peer, bytes));
                     self.operands.extend(address.map(|address| Operand { address, is_partial: bytes > sizes[0] }));
                 }
@@ -311,15 +311,15 @@ impl Engine {
         }
         let peers =
             fold.sources.iter().filter_map(|source| if let Source::Peer(peer) = source { Some(*peer) } else { None });
-        if self.operands.len() < fold.sources.len() || task.recipe.overwrites && !self.open_sends.is_empty() {
-            peers.for_each(|peer| self.lane.hold(peer, Direction::Receive));
+        if self.operands.len() < fold.sources.len() || task.cached.overwrites && !self.open_sends.is_empty() {
+            peers.for_each(|peer| self.link_set.hold(peer, Direction::Receive));
             return Ok(false);
         }
         let (operator, ranks) = (task.call.reduction.operator, self.heard.len());
         // SAFETY: the local pieces are within their buffers, and the lengths of the peers' have been checked.
         unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, ranks }) };
         self.stopwatch.payloads_are_reduced(peers.clone(), sizes[0]);
-        peers.for_each(|peer| self.lane.release(peer));
+        peers.for_each(|peer| self.link_set.release(peer));
         Ok(true)
     }
 
@@ -344,16 +344,16 @@ impl Engine {
     }
 
     fn check_next_frame(&mut self, task: &Task, peer: usize) -> Step<Frame> {
-        let Some(header) = self.lane.attempt(peer, Direction::Receive, |link| link.header())? else {
+        let Some(header) = self.link_set.attempt(peer, Direction::Receive, |link| link.header())? else {
             return Ok(Frame::Absent);
         };
         let (ours, (theirs, is_greeting)) = (task.label_with(peer, Buffer::Output), Label::decode(header.label));
         if theirs != ours {
-            return Err(ours.difference(self.lane.board.rank, peer, theirs).into());
+            return Err(ours.difference(self.link_set.connections.rank, peer, theirs).into());
         }
         self.heard[peer] = self.calls;
         if is_greeting {
-            self.lane.release(peer);
+            self.link_set.release(peer);
         }
         Ok(if is_greeting { Frame::Greeting } else { Frame::Payload(header.bytes) })
     }
@@ -374,7 +374,7 @@ fn scale_inputs(task: &Task) {
         Factor::At(address) => *address as *const u8,
     };
     let unscaled = Task { scaled_inputs: None, ..*task };
-    for span in (0..task.recipe.input_chunks).map(|start| Span { buffer: Buffer::Input, start, count: 1 }) {
+    for span in (0..task.cached.input_chunks).map(|start| Span { buffer: Buffer::Input, start, count: 1 }) {
         if let Some(((from, count), (into, _))) = unscaled.piece(span).zip(task.piece(span)) {
             // SAFETY: the piece is within the input, and there is room for a slice of every chunk.
             unsafe { host::scale(task.call.data_type, factor, from.address as _, into.address as _, count) };

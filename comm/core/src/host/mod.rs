@@ -1,10 +1,10 @@
 //! Collectives and messages on host memory.
 
 mod collectives;
-mod courier;
 mod label;
-mod postmarks;
-mod recipes;
+mod p2p;
+mod p2p_trace;
+mod plan_cache;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
@@ -22,16 +22,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::collectives::{Bounds, Collectives};
-use self::courier::Courier;
-pub use self::courier::{Delivery, Parcel};
 use self::label::Label;
-use crate::algorithm_files::{self, Holding, Imported};
-use crate::bootstrap::{self, padded};
+pub use self::p2p::Completion;
+use self::p2p::P2pEngine;
+use crate::algorithm_files::{self, FileSet, Imported};
+use crate::bootstrap;
 use crate::call::LocalCopy;
 use crate::error::check_rank;
-use crate::transport::{Farewell, Mesh, Purpose, Switchboard};
-use crate::wait::Patience;
-use crate::{Call, Direction, ErrorKind, Message, Reduction, Result, Seat, Stream, UniqueId};
+use crate::transport::listener::padded;
+use crate::transport::{CloseNotice, Connections, Mesh, Purpose};
+use crate::wait::WaitLimits;
+use crate::{Call, Direction, ErrorKind, Message, P2pOp, RankInfo, Reduction, Result, Stream, UniqueId};
 
 const SHARED_VALUE_BYTES: usize = 1024;
 /// How long a rank that ends waits to hear that its messages were received. A peer that ends later checks it itself.
@@ -39,7 +40,7 @@ const RECEIPT_WAIT: Duration = Duration::from_millis(50);
 
 /// One rank's end of a communicator, on raw addresses. [`crate::Group`] is the safe way to use it.
 ///
-/// One thread may run collectives while another delivers parcels and a third posts them.
+/// One thread may run collectives while another delivers operations and a third posts them.
 pub struct HostExecutor {
     origin: Origin,
     /// A forked child must leave it alone: it shares memory with the parent's peers, and lacks its threads.
@@ -48,9 +49,9 @@ pub struct HostExecutor {
 
 struct Parts {
     collectives: Mutex<Collectives>,
-    courier: Mutex<Courier>,
+    p2p: Mutex<P2pEngine>,
     /// `None` once the communicator is closed.
-    posted: Mutex<Option<Vec<Parcel>>>,
+    posted: Mutex<Option<Vec<P2pOp>>>,
     mesh: Mesh,
 }
 
@@ -59,7 +60,7 @@ impl HostExecutor {
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<HostExecutor> {
         check_rank("rank", rank, ranks)?;
         let files = algorithm_files::load(rank, ranks);
-        HostExecutor::connect(id, rank, ranks, files, Patience { timeout, ..Patience::default() })
+        HostExecutor::connect(id, rank, ranks, files, WaitLimits { timeout, ..WaitLimits::default() })
     }
 
     /// A rank that could not load its files still meets the others, so that they do not wait for it.
@@ -68,29 +69,29 @@ impl HostExecutor {
         rank: usize,
         ranks: usize,
         files: Result<Vec<Imported>>,
-        patience: Patience,
+        limits: WaitLimits,
     ) -> Result<HostExecutor> {
-        let mesh = bootstrap::connect(id, rank, ranks, Holding::of(&files), patience);
+        let mesh = bootstrap::connect(id, rank, ranks, FileSet::of(&files), limits);
         files.and_then(|files| Ok(HostExecutor::new(mesh?, files)))
     }
 
     fn new(mesh: Mesh, files: Vec<Imported>) -> HostExecutor {
-        let collectives = Mutex::new(Collectives::new(mesh.board.clone(), files));
-        let courier = Mutex::new(Courier::new(mesh.board.clone()));
-        let parts = Parts { collectives, courier, posted: Mutex::new(Some(Vec::new())), mesh };
+        let collectives = Mutex::new(Collectives::new(mesh.connections.clone(), files));
+        let p2p = Mutex::new(P2pEngine::new(mesh.connections.clone()));
+        let parts = Parts { collectives, p2p, posted: Mutex::new(Some(Vec::new())), mesh };
         HostExecutor { origin: Origin::here(), parts: ManuallyDrop::new(parts) }
     }
 
     pub fn rank(&self) -> usize {
-        self.board().rank
+        self.connections().rank
     }
 
     pub fn ranks(&self) -> usize {
-        self.board().layout.ranks()
+        self.connections().layout.ranks()
     }
 
-    pub(crate) fn board(&self) -> &Switchboard {
-        &self.parts.mesh.board
+    pub(crate) fn connections(&self) -> &Connections {
+        &self.parts.mesh.connections
     }
 
     /// Gives every rank each rank's value, which must be small.
@@ -103,15 +104,15 @@ impl HostExecutor {
         all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
     }
 
-    /// Ranks of one colour get seats together, ordered by key.
-    pub(crate) fn split(&mut self, colour: Option<i64>, key: i64) -> Result<Option<Seat>> {
+    /// Ranks of one colour get ranks in one new communicator, ordered by key.
+    pub(crate) fn split(&mut self, colour: Option<i64>, key: i64) -> Result<Option<RankInfo>> {
         let choices = self.share(&(colour, key))?;
         let mut members: Vec<usize> =
             (0..self.ranks()).filter(|&rank| colour.is_some() && choices[rank].0 == colour).collect();
         members.sort_by_key(|&rank| choices[rank].1);
         let rank = members.iter().position(|&member| member == self.rank());
         let ids = self.share(&(rank == Some(0)).then(UniqueId::new).transpose()?)?;
-        Ok(rank.and_then(|rank| Some(Seat { id: ids[members[0]]?, rank, ranks: members.len() })))
+        Ok(rank.and_then(|rank| Some(RankInfo { id: ids[members[0]]?, rank, ranks: members.len() })))
     }
 
     /// [`HostExecutor::perform`] for a caller that needs no lock.
@@ -133,7 +134,7 @@ impl HostExecutor {
 
     /// For an executor that takes over the program's calls. All ranks must do so together.
     pub(crate) fn take_files(&mut self) -> Vec<Imported> {
-        self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner).recipes.take_files()
+        self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner).plan_cache.take_files()
     }
 
     /// For the collectives from now on.
@@ -143,7 +144,7 @@ impl HostExecutor {
 
     /// See [`crate::Group::last_algorithm`].
     pub(crate) fn last_algorithm(&self) -> Option<String> {
-        self.lock(&self.parts.collectives).ok()?.recipes.last_name().map(String::from)
+        self.lock(&self.parts.collectives).ok()?.plan_cache.last_name().map(String::from)
     }
 
     pub fn barrier(&self) -> Result<()> {
@@ -179,7 +180,7 @@ impl HostExecutor {
         let collectives = &mut *self.lock(&self.parts.collectives)?;
         // SAFETY: as the caller promises, and the buffers are apart.
         unsafe {
-            if collectives.recipes.has_file_for(call.collective) && are_even(collectives, counts, rank)? {
+            if collectives.plan_cache.has_file_for(call.collective) && are_even(collectives, counts, rank)? {
                 return run_even(collectives, &call, rank, ranks);
             }
             let _copy = set_apart(&mut call, [bounds[0][ranks], bounds[1][ranks]]);
@@ -191,45 +192,44 @@ impl HostExecutor {
     ///
     /// # Safety
     /// The buffer must be valid until its delivery, an error or the closing, and if it is received into may overlap no other.
-    pub unsafe fn post(&self, parcel: Parcel) -> Result<()> {
-        self.check_parcel(&parcel)?;
+    pub unsafe fn post(&self, op: P2pOp) -> Result<()> {
+        self.check_op(&op)?;
         let closed = || ErrorKind::InvalidUsage.because("the communicator is closed");
-        self.lock(&self.parts.posted)?.as_mut().ok_or_else(closed)?.push(parcel);
-        self.board().bell(Purpose::Messages).ring();
+        self.lock(&self.parts.posted)?.as_mut().ok_or_else(closed)?.push(op);
+        self.connections().waker(Purpose::Messages).wake();
         Ok(())
     }
 
-    /// Waits without a limit until a posted parcel is done. After an error, or the `None` that follows
+    /// Waits without a limit until a posted operation is done. After an error, or the `None` that follows
     /// [`HostExecutor::close`], none ever will be.
-    pub fn deliver(&self) -> Result<Option<Delivery>> {
+    pub fn deliver(&self) -> Result<Option<Completion>> {
         let posted = || self.parts.posted.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(take);
         // SAFETY: as was promised to `post`.
-        unsafe { self.lock(&self.parts.courier)?.deliver(posted, None) }
+        unsafe { self.lock(&self.parts.p2p)?.deliver(posted, None) }
     }
 
     /// Completes all of these, within the timeout.
     ///
     /// # Safety
     /// As for [`HostExecutor::post`], and nothing that was posted may be unfinished.
-    pub(crate) unsafe fn transfer(&self, parcels: Vec<Parcel>) -> Result<()> {
-        parcels.iter().try_for_each(|parcel| self.check_parcel(parcel))?;
-        let to_self = |direction| {
-            parcels.iter().filter(move |each| (each.direction, each.peer) == (direction, Some(self.rank())))
-        };
+    pub(crate) unsafe fn transfer(&self, ops: Vec<P2pOp>) -> Result<()> {
+        ops.iter().try_for_each(|op| self.check_op(op))?;
+        let to_self =
+            |direction| ops.iter().filter(move |each| (each.direction, each.peer) == (direction, Some(self.rank())));
         if to_self(Direction::Send).count() != to_self(Direction::Receive).count() {
             return Err(
                 ErrorKind::InvalidArgument.because("a send to oneself and its receive must be in the same call")
             );
         }
         // SAFETY: as the caller promises.
-        unsafe { self.lock(&self.parts.courier)?.deliver_all(parcels) }
+        unsafe { self.lock(&self.parts.p2p)?.deliver_all(ops) }
     }
 
     /// # Safety
     /// The buffers must be valid host memory, and none that is written may overlap another.
     pub(crate) unsafe fn exchange(&mut self, messages: &[Message], copies: &[LocalCopy]) -> Result<()> {
-        let parcels = messages.iter().map(|&Message { direction, peer, buffer, bytes, .. }| Parcel {
-            ticket: 0,
+        let ops = messages.iter().map(|&Message { direction, peer, buffer, bytes, .. }| P2pOp {
+            op_id: 0,
             direction,
             peer: Some(peer),
             tag: 0,
@@ -240,52 +240,50 @@ impl HostExecutor {
         // SAFETY: as the caller promises.
         unsafe {
             copies.iter().for_each(|copy| (copy.from as *const u8).copy_to(copy.into as *mut u8, copy.bytes));
-            self.transfer(parcels.collect())
+            self.transfer(ops.collect())
         }
     }
 
     /// Ends every wait, from any thread.
     pub fn abort(&self) {
-        self.board().patience.aborted.store(true, Ordering::Relaxed);
+        self.connections().limits.aborted.store(true, Ordering::Relaxed);
     }
 
-    /// Gives up the parcels that are not yet delivered, tells the peers how many calls and messages there were, and
+    /// Gives up the operations that are not yet delivered, tells the peers how many calls and messages there were, and
     /// compares that with what those who have ended said. It does not wait for the others.
     pub fn close(&self) -> Result<()> {
-        let board = self.board();
-        let farewells = self.say_farewell()?;
+        let connections = self.connections();
+        let close_notices = self.announce_close()?;
         // The counts of ranks that have failed differ for a reason that has been given.
-        if board.failure().is_some() {
+        if connections.failure().is_some() {
             return Ok(());
         }
         let (rank, deadline) = (self.rank(), Instant::now() + RECEIPT_WAIT);
-        for (peer, ours) in farewells.into_iter().enumerate().filter(|&(peer, _)| peer != rank) {
+        for (peer, ours) in close_notices.into_iter().enumerate().filter(|&(peer, _)| peer != rank) {
             let limit = if ours.sent > 0 { deadline - Instant::now() } else { Duration::ZERO };
-            let Some(theirs) = board.farewell(peer, limit) else { continue };
+            let Some(theirs) = connections.close_notice(peer, limit) else { continue };
             compare_ends((rank, ours), (peer, theirs)).and(compare_ends((peer, theirs), (rank, ours)))?;
         }
         Ok(())
     }
 
     /// Returns what each peer was told, or nothing if that had been done.
-    fn say_farewell(&self) -> Result<Vec<Farewell>> {
+    fn announce_close(&self) -> Result<Vec<CloseNotice>> {
         if self.lock(&self.parts.posted)?.take().is_none() {
             return Ok(Vec::new());
         }
-        self.board().bell(Purpose::Messages).ring();
+        self.connections().waker(Purpose::Messages).wake();
         let calls = self.lock(&self.parts.collectives)?.calls();
-        let tallies = self.lock(&self.parts.courier)?.give_up();
-        let farewells: Vec<_> =
-            tallies.into_iter().map(|[sent, received]| Farewell { calls, sent, received }).collect();
-        self.board().say_farewell(farewells.clone());
-        Ok(farewells)
+        let tallies = self.lock(&self.parts.p2p)?.give_up();
+        let close_notices: Vec<_> =
+            tallies.into_iter().map(|[sent, received]| CloseNotice { calls, sent, received }).collect();
+        self.connections().announce_close(close_notices.clone());
+        Ok(close_notices)
     }
 
-    fn check_parcel(&self, parcel: &Parcel) -> Result<()> {
-        match parcel.peer {
-            None if parcel.direction == Direction::Send => {
-                Err(ErrorKind::InvalidArgument.because("a send needs a peer"))
-            }
+    fn check_op(&self, op: &P2pOp) -> Result<()> {
+        match op.peer {
+            None if op.direction == Direction::Send => Err(ErrorKind::InvalidArgument.because("a send needs a peer")),
             peer => check_rank("peer", peer.unwrap_or(0), self.ranks()),
         }
     }
@@ -305,7 +303,7 @@ impl HostExecutor {
 impl Drop for HostExecutor {
     fn drop(&mut self) {
         if self.origin.is_here() {
-            let _ = self.say_farewell();
+            let _ = self.announce_close();
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.parts) }
         }
@@ -362,7 +360,7 @@ fn on_bytes(collective: Collective, input: usize, output: usize, count: usize) -
     }
 }
 
-fn compare_ends((a, of_a): (usize, Farewell), (b, of_b): (usize, Farewell)) -> Result<()> {
+fn compare_ends((a, of_a): (usize, CloseNotice), (b, of_b): (usize, CloseNotice)) -> Result<()> {
     let difference = if of_a.calls != of_b.calls {
         format!("rank {a} ended after {} calls, but rank {b} after {}", of_a.calls, of_b.calls)
     } else if of_a.sent != of_b.received {

@@ -14,7 +14,7 @@ use rsrun_kernels::host::{self, Fold, Operand};
 
 use super::*;
 use crate::bootstrap::{Site, connect_from};
-use crate::transport::door::OPENING_BYTES;
+use crate::transport::listener::HANDSHAKE_BYTES;
 use crate::{E4M3, E5M2, Factor, Group, bf16, f16};
 
 /// Only a hang takes this long.
@@ -35,16 +35,9 @@ fn on_ranks_with_files<T: Send>(
     let (id, files, work) = (UniqueId::new().unwrap(), &files, &work);
     thread::scope(|scope| {
         let start = |(rank, &node)| {
-            let patience = Patience { timeout: Some(TIMEOUT), ..Patience::default() };
+            let limits = WaitLimits { timeout: Some(TIMEOUT), ..WaitLimits::default() };
             let connect = move || {
-                connect_from(
-                    Site { node, single_copy: *single_copy },
-                    &id,
-                    rank,
-                    nodes.len(),
-                    Holding::Nothing,
-                    patience,
-                )
+                connect_from(Site { node, single_copy: *single_copy }, &id, rank, nodes.len(), FileSet::Nothing, limits)
             };
             scope.spawn(move || work(Group { executor: HostExecutor::new(connect().unwrap(), files(rank)) }))
         };
@@ -310,9 +303,9 @@ fn a_receive_takes_its_tag_past_earlier_messages_and_from_any_rank() {
             for tag in if is_sender { [0, 1] } else { [1, 0] } {
                 let (direction, peer) = if is_sender { (Direction::Send, Some(1)) } else { (Direction::Receive, None) };
                 let (buffer, bytes) = (buffers[tag].as_mut_ptr() as usize, buffers[tag].len());
-                let parcel = Parcel { ticket: 0, direction, peer, tag: tag as u64, buffer, bytes, data_type: None };
+                let op = P2pOp { op_id: 0, direction, peer, tag: tag as u64, buffer, bytes, data_type: None };
                 // SAFETY: the buffer outlives the call.
-                unsafe { group.executor.transfer(vec![parcel]) }.unwrap();
+                unsafe { group.executor.transfer(vec![op]) }.unwrap();
             }
             assert!(buffers == messages);
         });
@@ -345,7 +338,7 @@ fn a_message_that_is_never_received_is_an_error_at_the_end() {
             if group.rank() == 0 {
                 group.send(&[1u8], 1).unwrap();
             } else {
-                group.executor.board().farewell(0, TIMEOUT);
+                group.executor.connections().close_notice(0, TIMEOUT);
             }
             group.close()
         });
@@ -359,11 +352,11 @@ fn an_open_receive_from_a_rank_that_has_left_fails_alone() {
         let mut data = [0u8];
         if group.rank() == 0 {
             let (direction, buffer) = (Direction::Receive, data.as_mut_ptr() as usize);
-            let parcel = Parcel { ticket: 7, direction, peer: Some(2), tag: 0, buffer, bytes: 1, data_type: None };
+            let op = P2pOp { op_id: 7, direction, peer: Some(2), tag: 0, buffer, bytes: 1, data_type: None };
             // SAFETY: the buffer outlives the delivery.
-            unsafe { group.executor.post(parcel) }.unwrap();
-            let Delivery { ticket, peer } = group.executor.deliver().unwrap().unwrap();
-            assert!(ticket == 7 && peer.unwrap_err().message.starts_with("rank 2 closed its connection"));
+            unsafe { group.executor.post(op) }.unwrap();
+            let Completion { op_id, peer } = group.executor.deliver().unwrap().unwrap();
+            assert!(op_id == 7 && peer.unwrap_err().message.starts_with("rank 2 closed its connection"));
         }
         if group.rank() < 2 {
             let peer = 1 - group.rank();
@@ -432,10 +425,10 @@ fn ranks_connect_only_to_those_they_talk_to() {
     const RANKS: usize = 32;
     let counted = Barrier::new(RANKS);
     let peers = on_ranks(&((0..RANKS as u64).map(|rank| rank / 4).collect(), true), |mut group| {
-        let at_start = group.executor.board().connected_peers();
+        let at_start = group.executor.connections().connected_peers();
         counted.wait();
         group.barrier().unwrap();
-        (at_start, group.executor.board().connected_peers())
+        (at_start, group.executor.connections().connected_peers())
     });
     assert!(peers.iter().all(|&(at_start, later)| at_start == 2 && later >= 2));
     assert!(peers.iter().map(|(_, later)| later).sum::<usize>() < 6 * RANKS, "{peers:?}");
@@ -444,12 +437,12 @@ fn ranks_connect_only_to_those_they_talk_to() {
 #[test]
 fn strangers_at_a_ranks_port_harm_nothing() {
     let sums = on_ranks(&(vec![0, 1], true), |mut group| {
-        let address = group.executor.board().own_address();
-        let wrong_secret = format!("{:OPENING_BYTES$}", r#"{"secret":1,"says":[0,"Collectives"]}"#);
+        let address = group.executor.connections().own_address();
+        let wrong_secret = format!("{:HANDSHAKE_BYTES$}", r#"{"secret":1,"says":[0,"Collectives"]}"#);
         let openings = ["", "GET / HTTP/1.1\r\n\r\n", r#"{"secret":"#, &wrong_secret];
-        let _strangers = openings.map(|opening| {
+        let _strangers = openings.map(|handshake| {
             let mut stream = TcpStream::connect(address).unwrap();
-            stream.write_all(opening.as_bytes()).unwrap();
+            stream.write_all(handshake.as_bytes()).unwrap();
             stream
         });
         let mut data = [1.0, 2.0];

@@ -1,15 +1,16 @@
 //! Moves frames between ranks: through shared memory within a node, and over TCP between nodes.
 
-pub mod door;
-mod lane;
+mod connections;
+mod link_set;
+pub mod listener;
 mod mesh;
 mod shm;
 pub mod socket;
 mod tcp;
-mod watcher;
 
-pub use lane::{Fault, Lane};
-pub use mesh::{Contact, Farewell, Mesh, Purpose, Switchboard};
+pub use connections::{CloseNotice, Connections, Contact, Purpose};
+pub use link_set::{Fault, LinkSet};
+pub use mesh::Mesh;
 use nix::poll::PollFd;
 
 use crate::Direction;
@@ -30,7 +31,7 @@ pub trait Link: Send {
     fn send(&mut self, label: [u64; 3], payload: &[u8], may_lend: bool) -> nix::Result<bool>;
     /// That of the next frame.
     fn header(&mut self) -> nix::Result<Option<Header>>;
-    /// The address of that frame's payload, which must be no longer than [`Switchboard::window`].
+    /// The address of that frame's payload, which must be no longer than [`Connections::window`].
     fn view(&mut self) -> nix::Result<Option<usize>>;
     /// Ends a frame that was viewed, or is empty.
     fn release(&mut self);

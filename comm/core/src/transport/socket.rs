@@ -11,7 +11,7 @@ use nix::sys::socket::{
 };
 use rsrun_sys::fork::PrivateFd;
 
-use crate::wait::Patience;
+use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result};
 
 pub const FLAGS: SockFlag = SockFlag::SOCK_NONBLOCK.union(SockFlag::SOCK_CLOEXEC);
@@ -45,12 +45,12 @@ pub fn listen_on_node(name: u64) -> io::Result<PrivateFd> {
 }
 
 /// `None` if nobody listens there.
-pub fn connect(address: Address, patience: &Patience, whom: &str) -> Result<Option<PrivateFd>> {
+pub fn connect(address: Address, limits: &WaitLimits, whom: &str) -> Result<Option<PrivateFd>> {
     let place = if let Address::Network(address) = address { format!(" at {address}") } else { String::new() };
     let failure = |error: Errno| ErrorKind::Remote.because(format!("cannot reach {whom}{place}: {}", error.desc()));
     let (stream, mut outcome) = begin_connection(address).map_err(failure)?;
     if outcome == Err(Errno::EINPROGRESS) {
-        patience.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], || format!("{whom}{place}"))?;
+        limits.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], || format!("{whom}{place}"))?;
         let code = socket::getsockopt(&stream, sockopt::SocketError).map_err(failure)?;
         outcome = if code == 0 { Ok(()) } else { Err(Errno::from_raw(code)) };
     }
@@ -111,11 +111,11 @@ pub fn receive(stream: &PrivateFd, into: &mut [u8]) -> nix::Result<usize> {
 }
 
 /// All that comes until the connection ends.
-pub fn receive_all(stream: &PrivateFd, patience: &Patience, awaited: impl Fn() -> String) -> Result<Vec<u8>> {
+pub fn receive_all(stream: &PrivateFd, limits: &WaitLimits, awaited: impl Fn() -> String) -> Result<Vec<u8>> {
     let (mut all, mut part) = (Vec::new(), [0; 16 << 10]);
     loop {
         match receive(stream, &mut part) {
-            Ok(0) => patience.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], &awaited)?,
+            Ok(0) => limits.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], &awaited)?,
             Ok(bytes) => all.extend(&part[..bytes]),
             Err(_) => return Ok(all),
         }

@@ -21,7 +21,7 @@ use object::{Endianness, elf};
 use rsrun_comm::ErrorKind;
 
 use super::untyped;
-use crate::elf::Library;
+use crate::elf::ElfLibrary;
 use crate::outcome::answer;
 use crate::vendor::{self, locate};
 
@@ -39,9 +39,9 @@ pub unsafe extern "C" fn rsrunServeNccl(client: *const c_char, wheel: *const c_c
 }
 
 fn serve(client: &Path, wheel: PathBuf) -> Result<(), Box<dyn Error>> {
-    let imports = Library::open(client)?.nccl_imports();
+    let imports = ElfLibrary::open(client)?.nccl_imports();
     if imports.is_empty() {
-        let is_static = Library::open(client)?.has_pytorchs_nccl_backend();
+        let is_static = ElfLibrary::open(client)?.has_pytorchs_nccl_backend();
         return if is_static { Err("PyTorch has it linked in statically".into()) } else { Ok(()) };
     }
     let core = file_of(serve as *const c_void).ok_or("the loader does not know rsrun's library")?;
@@ -54,8 +54,9 @@ fn serve(client: &Path, wheel: PathBuf) -> Result<(), Box<dyn Error>> {
     let mut names = imports.clone();
     // Libraries that are loaded later may import anything that NVIDIA's has.
     let _ = locate::HINTS.set((client.into(), wheel));
-    names.extend(locate::find().and_then(|path| Library::open(&path).ok()).iter().flat_map(Library::nccl_exports));
-    let known = Library::open(&core)?.nccl_exports();
+    names
+        .extend(locate::find().and_then(|path| ElfLibrary::open(&path).ok()).iter().flat_map(ElfLibrary::nccl_exports));
+    let known = ElfLibrary::open(&core)?.nccl_exports();
     names.retain(|name| !known.contains(name));
     names.sort();
     names.dedup();

@@ -26,7 +26,7 @@ unsafe fn pass_on(name: &CStr, mut words: [usize; 24], floats: [f64; 7], communi
             if Handle(words[index]).is_live() {
                 let refusal =
                     || format!("{what} is not supported where rsrun's library serves alone, as on a shared GPU");
-                let theirs = Handle(words[index]).server()?.theirs();
+                let theirs = Handle(words[index]).implementation()?.theirs();
                 words[index] = theirs.ok_or_else(|| ErrorKind::InvalidUsage.because(refusal()))?.0;
             }
         }

@@ -8,9 +8,9 @@ use rsrun_comm::{
     Call, Collective, DataType, Direction, ErrorKind, Factor, Message, Operator, Reduction, Result, Stream,
 };
 
-use crate::communicators::{self, Own, Server};
+use crate::communicators::{self, Implementation, Own};
 use crate::config;
-use crate::group::{self, Work, forward};
+use crate::group::{self, GroupItem, forward};
 use crate::handle::Handle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, natural, required};
@@ -90,13 +90,13 @@ unsafe fn collective(
 ) -> Result<()> {
     // SAFETY: nccl.h asks the same of the caller.
     unsafe {
-        let theirs = match comm.server()? {
+        let theirs = match comm.implementation()? {
             // The operator is looked up now, because PyTorch destroys it before the group ends.
-            Server::Ours(own) => {
+            Implementation::Ours(own) => {
                 let call = Call { reduction: communicators::reduction(operator)?, ..call? };
                 return group::submit(work_for(&own, call, config)?);
             }
-            Server::Vendor(theirs) => theirs,
+            Implementation::Vendor(theirs) => theirs,
         };
         // NVIDIA's library may know more types than ours.
         let Ok(call) = call else { return forward(theirs, config) };
@@ -115,14 +115,14 @@ unsafe fn collective(
 }
 
 /// The call's event is recorded before the launch, as NCCL does where CUDA cannot tell when one is complete.
-unsafe fn work_for(own: &Own, call: Call, config: *const c_void) -> Result<Work> {
+unsafe fn work_for(own: &Own, call: Call, config: *const c_void) -> Result<GroupItem> {
     // SAFETY: nccl.h asks the same of the caller.
     unsafe {
         if let (Some(event), Some(gpu)) = (config::launch_event(config)?, own.communicator.settings().gpu) {
             gpu.record(event, call.stream)?;
         }
     }
-    Ok(Work::Collective(own.communicator.clone(), call))
+    Ok(GroupItem::Collective(own.communicator.clone(), call))
 }
 
 #[unsafe(no_mangle)]
@@ -145,9 +145,9 @@ macro_rules! messages {
             buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer,
         ) -> c_int {
             let submit = || {
-                let server = comm.server()?;
-                let Some(own) = server.ours().filter(|own| *own.routes() == Routes::All) else {
-                    let theirs = server.theirs().expect("ours takes all calls where it serves alone");
+                let implementation = comm.implementation()?;
+                let Some(own) = implementation.ours().filter(|own| *own.routes() == Routes::All) else {
+                    let theirs = implementation.theirs().expect("ours takes all calls where it serves alone");
                     let data_type = data_type(datatype).unwrap_or(DataType::U8);
                     let forwarded = forwarded(Operation::Messages, count, data_type, Stream(stream));
                     // SAFETY: nccl.h asks the same of the caller.
@@ -160,7 +160,7 @@ macro_rules! messages {
                 let (bytes, peer) = (bytes.ok_or_else(too_many)?, natural(peer, "peer")?);
                 let message = Message { direction: $direction, peer, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
-                unsafe { group::submit(Work::Message(own.communicator.clone(), message)) }
+                unsafe { group::submit(GroupItem::Message(own.communicator.clone(), message)) }
             };
             answer(|| group::note(submit()))
         }
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller. The scalar is one element, and no type is longer than `bytes`.
     answer(|| unsafe {
-        if let Server::Vendor(theirs) = comm.server()? {
+        if let Implementation::Vendor(theirs) = comm.implementation()? {
             return forward!(ncclRedOpCreatePreMulSum(op, scalar, datatype, residence, theirs));
         }
         let op = required(op.as_mut(), "op")?;
@@ -201,9 +201,9 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> c_int {
-    answer(|| match comm.server() {
+    answer(|| match comm.implementation() {
         // SAFETY: nccl.h asks the same of the caller.
-        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs)) },
+        Ok(Implementation::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs)) },
         _ => communicators::destroy_operator(op),
     })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use rsrun_comm::Collective;
 
-use crate::group::{self, Work};
+use crate::group::{self, GroupItem};
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, required};
 use crate::vendor::call;
@@ -48,9 +48,9 @@ pub unsafe extern "C" fn ncclGroupSimulateEnd(simulation: Option<&mut Simulation
 }
 
 /// Over the busiest rank's link, in one direction.
-fn bytes_moved(work: &Work) -> f32 {
+fn bytes_moved(work: &GroupItem) -> f32 {
     match work {
-        Work::Collective(communicator, call) => {
+        GroupItem::Collective(communicator, call) => {
             let (ranks, block) = (communicator.ranks() as f32, call.count as f32 * call.data_type.size() as f32);
             match call.collective {
                 Collective::AllReduce => 2.0 * block * (ranks - 1.0) / ranks,
@@ -58,8 +58,8 @@ fn bytes_moved(work: &Work) -> f32 {
                 _ => block * (ranks - 1.0),
             }
         }
-        Work::Message(_, message) => message.bytes as f32,
-        Work::Blocking(_) => 0.0,
+        GroupItem::Message(_, message) => message.bytes as f32,
+        GroupItem::Blocking(_) => 0.0,
     }
 }
 

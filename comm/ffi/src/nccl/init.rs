@@ -5,23 +5,23 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use rsrun_comm::membership::Invitation;
-use rsrun_comm::{Communicator, Gpu, Result, Seat, UniqueId, in_background};
+use rsrun_comm::{Communicator, Gpu, RankInfo, Result, UniqueId, in_background};
 
 use super::life_cycle;
-use crate::communicators::{Own, Server};
+use crate::communicators::{Implementation, Own};
 use crate::config::Config;
 use crate::group::{self, forward};
 use crate::handle::Handle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, guarded, natural, required};
-use crate::policy::creation::{self, Attachment, Recipe};
+use crate::policy::creation::{self, CreationOptions, PendingAttach};
 use crate::policy::served_by;
 use crate::vendor::recording;
 use crate::{policy, vendor};
 
 type RawConfig = *const c_void;
 /// Where a new handle goes. The caller keeps it valid until its group ends.
-type Slot = *mut Handle;
+type HandleSlot = *mut Handle;
 type Aborted = Arc<AtomicBool>;
 
 const NO_COLOUR: c_int = -1;
@@ -32,7 +32,7 @@ fn is_ours(id: &UniqueId) -> bool {
     id.0.starts_with(b"{\"secret\"")
 }
 
-unsafe fn slot_at(slot: Slot) -> Result<&'static mut Handle> {
+unsafe fn slot_at(slot: HandleSlot) -> Result<&'static mut Handle> {
     // SAFETY: the caller keeps it valid for as long as it is used.
     required(unsafe { slot.as_mut() }, "the place for the communicator")
 }
@@ -40,16 +40,20 @@ unsafe fn slot_at(slot: Slot) -> Result<&'static mut Handle> {
 /// A handle is given out at once, so that another thread can abort the wait. `make` may make nothing.
 fn create(
     slot: &'static mut Handle,
-    make: impl FnOnce(Aborted) -> Result<Option<Server>> + Send + 'static,
+    make: impl FnOnce(Aborted) -> Result<Option<Implementation>> + Send + 'static,
 ) -> Result<()> {
     let (handle, entry) = Handle::reserve(false);
     *slot = handle;
     group::defer(move |_| {
         match make(entry.aborted.clone()) {
-            Ok(Some(ours @ Server::Ours(_))) => _ = entry.made.set(Ok(ours)),
+            Ok(Some(ours @ Implementation::Ours(_))) => _ = entry.made.set(Ok(ours)),
             other => {
                 handle.forget();
-                *slot = other.as_ref().ok().and_then(|server| server.as_ref()?.theirs()).unwrap_or(Handle::NULL);
+                *slot = other
+                    .as_ref()
+                    .ok()
+                    .and_then(|implementation| implementation.as_ref()?.theirs())
+                    .unwrap_or(Handle::NULL);
                 other?;
             }
         }
@@ -59,7 +63,7 @@ fn create(
 
 fn create_in_background(
     slot: &mut Handle,
-    make: impl FnOnce(Aborted) -> Result<Server> + Send + 'static,
+    make: impl FnOnce(Aborted) -> Result<Implementation> + Send + 'static,
 ) -> Result<()> {
     let (handle, entry) = Handle::reserve(true);
     let make = move || _ = entry.made.set(guarded(|| make(entry.aborted.clone())));
@@ -69,27 +73,31 @@ fn create_in_background(
 }
 
 /// The ranks meet at the first id, unless NVIDIA's library takes them all.
-unsafe fn join(slot: Slot, ids: &[UniqueId], rank: c_int, ranks: c_int, raw_config: RawConfig) -> Result<()> {
+unsafe fn join(slot: HandleSlot, ids: &[UniqueId], rank: c_int, ranks: c_int, raw_config: RawConfig) -> Result<()> {
     let id = *required(ids.first(), "commIds")?;
-    let seat = Seat { id, rank: natural(rank, "rank")?, ranks: natural(ranks, "nranks")? };
+    let rank_info = RankInfo { id, rank: natural(rank, "rank")?, ranks: natural(ranks, "nranks")? };
     // SAFETY: nccl.h asks the same of the caller.
     let (slot, config) = unsafe { (slot_at(slot)?, Config::read(raw_config)?.unwrap_or_default()) };
     let invitation = Invitation::read_from(&id).filter(|invitation| invitation.ask_first);
     if !is_ours(&id) && invitation.is_none() {
-        let (vendor, attachment) = (group::vendor()?, Attachment::announce(seat, config));
+        let vendor = group::vendor()?;
+        let pending = PendingAttach::announce(rank_info, config);
+        *slot = Handle::NULL;
         // SAFETY: nccl.h asks the same of the caller.
-        let begun = unsafe { vendor.init_rank(slot, ids, seat, raw_config) }.inspect(|()| slot.detach());
+        let begun = unsafe { vendor.init_rank(slot, ids, rank_info, raw_config) };
+        slot.detach();
+        recording::note_creation(*slot, id.0);
         return match begun {
-            Ok(()) => group::defer(move |ended| attachment.finish(ended.map(|()| *slot))),
-            Err(error) => attachment.finish(Err(error)),
+            Ok(()) => group::defer(move |ended| pending.finish(ended.map(|()| *slot))),
+            Err(error) => pending.finish(Err(error)),
         };
     }
     let (gpu, returns_early, ids) = (Gpu::current()?, config.returns_early, ids.to_vec());
     let make = move |aborted| {
-        let recipe = Recipe { gpu, config, aborted, is_derived: false };
+        let options = CreationOptions { gpu, config, aborted, is_derived: false };
         match invitation {
-            Some(invitation) => creation::after_asking(invitation, &ids, seat, recipe),
-            None => creation::with_own_id(seat, recipe),
+            Some(invitation) => creation::after_asking(invitation, &ids, rank_info, options),
+            None => creation::with_own_id(rank_info, options),
         }
     };
     if returns_early { create_in_background(slot, make) } else { create(slot, |aborted| make(aborted).map(Some)) }
@@ -98,16 +106,16 @@ unsafe fn join(slot: Slot, ids: &[UniqueId], rank: c_int, ranks: c_int, raw_conf
 /// Makes a communicator from one of ours, whose configuration it has unless it is given another.
 unsafe fn derive(
     parent: Arc<Own>,
-    slot: Slot,
+    slot: HandleSlot,
     config: RawConfig,
-    find_seat: impl FnOnce(&Communicator, Aborted) -> Result<Option<Seat>> + Send + 'static,
+    find_rank: impl FnOnce(&Communicator, Aborted) -> Result<Option<RankInfo>> + Send + 'static,
 ) -> Result<()> {
     // SAFETY: nccl.h asks the same of the caller.
     let (slot, config) = unsafe { (slot_at(slot)?, Config::read(config)?.unwrap_or(parent.config.clone())) };
     create(slot, move |aborted| {
-        let seat = find_seat(&parent.communicator, aborted.clone())?;
-        let recipe = Recipe { gpu: parent.communicator.settings().gpu, config, aborted, is_derived: true };
-        seat.map(|seat| creation::with_own_id(seat, recipe)).transpose()
+        let rank_info = find_rank(&parent.communicator, aborted.clone())?;
+        let options = CreationOptions { gpu: parent.communicator.settings().gpu, config, aborted, is_derived: true };
+        rank_info.map(|rank_info| creation::with_own_id(rank_info, options)).transpose()
     })
 }
 
@@ -120,14 +128,14 @@ pub extern "C" fn ncclGetUniqueId(id: Option<&mut UniqueId>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommInitRank(comm: Slot, ranks: c_int, id: UniqueId, rank: c_int) -> c_int {
+pub unsafe extern "C" fn ncclCommInitRank(comm: HandleSlot, ranks: c_int, id: UniqueId, rank: c_int) -> c_int {
     // SAFETY: the contract is the same.
     unsafe { ncclCommInitRankConfig(comm, ranks, id, rank, std::ptr::null()) }
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommInitRankConfig(
-    comm: Slot,
+    comm: HandleSlot,
     ranks: c_int,
     id: UniqueId,
     rank: c_int,
@@ -139,7 +147,7 @@ pub unsafe extern "C" fn ncclCommInitRankConfig(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommInitRankScalable(
-    comm: Slot,
+    comm: HandleSlot,
     ranks: c_int,
     rank: c_int,
     count: c_int,
@@ -159,7 +167,7 @@ unsafe fn array<'a, T>(first: *const T, count: c_int, name: &str) -> Result<&'a 
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommInitAll(comms: Slot, count: c_int, devices: *const c_int) -> c_int {
+pub unsafe extern "C" fn ncclCommInitAll(comms: HandleSlot, count: c_int, devices: *const c_int) -> c_int {
     // SAFETY: each array is null or has `count` entries.
     answer(|| unsafe {
         let ranks = array(comms, count, "comms")?.len();
@@ -176,8 +184,8 @@ pub unsafe extern "C" fn ncclCommInitAll(comms: Slot, count: c_int, devices: *co
         group::enter()?;
         let begun = gpus.into_iter().enumerate().try_for_each(|(rank, gpu)| {
             create(&mut *comms.add(rank), move |aborted| {
-                let recipe = Recipe { gpu: Some(gpu), config: Config::default(), aborted, is_derived: false };
-                creation::with_own_id(Seat { id, rank, ranks }, recipe).map(Some)
+                let options = CreationOptions { gpu: Some(gpu), config: Config::default(), aborted, is_derived: false };
+                creation::with_own_id(RankInfo { id, rank, ranks }, options).map(Some)
             })
         });
         begun.and(group::leave()?.map_or(Ok(()), |group| group.launch()))
@@ -189,15 +197,17 @@ pub unsafe extern "C" fn ncclCommSplit(
     comm: Handle,
     colour: c_int,
     key: c_int,
-    child: Slot,
+    child: HandleSlot,
     config: RawConfig,
 ) -> c_int {
     let choice = ((colour != NO_COLOUR).then_some(colour), key);
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        let parent = match comm.server()? {
-            Server::Ours(parent) => return derive(parent, child, config, move |own, _| own.split(choice.0, choice.1)),
-            Server::Vendor(parent) => parent,
+        let parent = match comm.implementation()? {
+            Implementation::Ours(parent) => {
+                return derive(parent, child, config, move |own, _| own.split(choice.0, choice.1));
+            }
+            Implementation::Vendor(parent) => parent,
         };
         let name = recording::name_of_child(parent, colour);
         forward!(ncclCommSplit(parent, colour, key, child, config))?;
@@ -219,19 +229,19 @@ pub unsafe extern "C" fn ncclCommShrink(
     comm: Handle,
     excluded: *const c_int,
     count: c_int,
-    child: Slot,
+    child: HandleSlot,
     config: RawConfig,
     flags: c_int,
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        let server = comm.server()?;
+        let implementation = comm.implementation()?;
         let listed = array(excluded, count, "excludeRanksList")?.iter();
         let listed = listed.map(|&rank| natural(rank, "an excluded rank")).collect::<Result<Vec<_>>>()?;
-        server.ours().filter(|_| flags & SHRINK_ABORT != 0).map_or(Ok(()), life_cycle::revoke)?;
-        match server {
-            Server::Vendor(parent) => forward!(ncclCommShrink(parent, excluded, count, child, config, flags)),
-            Server::Ours(parent) => {
+        implementation.ours().filter(|_| flags & SHRINK_ABORT != 0).map_or(Ok(()), life_cycle::revoke)?;
+        match implementation {
+            Implementation::Vendor(parent) => forward!(ncclCommShrink(parent, excluded, count, child, config, flags)),
+            Implementation::Ours(parent) => {
                 derive(parent, child, config, move |own, aborted| own.shrink(&listed, aborted).map(Some))
             }
         }
@@ -242,9 +252,11 @@ pub unsafe extern "C" fn ncclCommShrink(
 pub unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut UniqueId) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        match comm.server()? {
-            Server::Vendor(theirs) => forward!(ncclCommGetUniqueId(theirs, id)),
-            Server::Ours(_) => required(id.as_mut(), "uniqueId").and_then(|id| UniqueId::new().map(|made| *id = made)),
+        match comm.implementation()? {
+            Implementation::Vendor(theirs) => forward!(ncclCommGetUniqueId(theirs, id)),
+            Implementation::Ours(_) => {
+                required(id.as_mut(), "uniqueId").and_then(|id| UniqueId::new().map(|made| *id = made))
+            }
         }
     })
 }
@@ -256,17 +268,17 @@ pub unsafe extern "C" fn ncclCommGrow(
     ranks: c_int,
     id: *const UniqueId,
     rank: c_int,
-    child: Slot,
+    child: HandleSlot,
     config: RawConfig,
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         let brought = id.as_ref().copied();
-        let parent = match (comm != Handle::NULL).then(|| comm.server()).transpose()? {
+        let parent = match (comm != Handle::NULL).then(|| comm.implementation()).transpose()? {
             None if is_ours(&required(brought, "uniqueId")?) => return join(child, &[*id], rank, ranks, config),
             None => Handle::NULL,
-            Some(Server::Vendor(parent)) => parent,
-            Some(Server::Ours(parent)) => {
+            Some(Implementation::Vendor(parent)) => parent,
+            Some(Implementation::Ours(parent)) => {
                 let ranks = natural(ranks, "nRanks")?;
                 return derive(parent, child, config, move |parent, _| parent.grow(brought, ranks).map(Some));
             }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 
 use rsrun_comm::{Communicator, ErrorKind, Result};
 
-use crate::communicators::{Own, Server};
+use crate::communicators::{Implementation, Own};
 use crate::group::{self, forward};
 use crate::handle::Handle;
 use crate::interpose::profiling_names::aliases;
@@ -15,12 +15,12 @@ use crate::vendor::{self, call, recording};
 
 /// Does `ours` to our library's part of a communicator and `theirs` to NVIDIA's, as far as it has them.
 fn on_both(
-    server: &Server,
+    implementation: &Implementation,
     ours: impl FnOnce(Arc<Own>) -> Result<()>,
     theirs: impl FnOnce(Handle) -> Result<()>,
 ) -> Result<()> {
-    let first = server.ours().map_or(Ok(()), ours);
-    first.and(server.theirs().map_or(Ok(()), theirs))
+    let first = implementation.ours().map_or(Ok(()), ours);
+    first.and(implementation.theirs().map_or(Ok(()), theirs))
 }
 
 /// PyTorch ends communicators that are null, and a forked child those of its parent.
@@ -29,10 +29,10 @@ fn unless_absent(comm: Handle, end: impl FnOnce() -> Result<()>) -> c_int {
 }
 
 /// Returns our part.
-fn forget(comm: Handle, server: &Server) -> Option<Arc<Own>> {
-    let own = server.ours();
+fn forget(comm: Handle, implementation: &Implementation) -> Option<Arc<Own>> {
+    let own = implementation.ours();
     comm.forget();
-    if let Some(theirs) = server.theirs() {
+    if let Some(theirs) = implementation.theirs() {
         theirs.detach();
         recording::forget(theirs);
     }
@@ -43,24 +43,24 @@ fn forget(comm: Handle, server: &Server) -> Option<Arc<Own>> {
 pub unsafe extern "C" fn ncclCommFinalize(comm: Handle) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     let theirs = |theirs: Handle| unsafe { forward!(ncclCommFinalize(theirs)) };
-    unless_absent(comm, || on_both(&comm.server()?, |own| own.communicator.flush(), theirs))
+    unless_absent(comm, || on_both(&comm.implementation()?, |own| own.communicator.flush(), theirs))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
     unless_absent(comm, || {
-        let server = comm.server().inspect_err(|_| comm.forget())?;
+        let implementation = comm.implementation().inspect_err(|_| comm.forget())?;
         // Until it is forgotten, another thread can still abort this wait.
-        let flushed = server.ours().map(|own| {
+        let flushed = implementation.ours().map(|own| {
             let flushed = own.communicator.flush();
             own.communicator.abort();
             own.communicator.await_stop();
             // A failure of CUDA means that it has shut down or is broken, and then there is nothing to wait for.
             flushed.or_else(|error| if error.kind == ErrorKind::Cuda { Ok(()) } else { Err(error) })
         });
-        let theirs = server.theirs();
-        forget(comm, &server);
-        drop(server);
+        let theirs = implementation.theirs();
+        forget(comm, &implementation);
+        drop(implementation);
         // SAFETY: nccl.h asks the same of the caller.
         let destroyed = theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommDestroy(theirs)) });
         if flushed.is_some() {
@@ -73,17 +73,23 @@ pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
     unless_absent(comm, || {
-        let Some(Ok(server)) = comm.abort_creation()? else { return Ok(comm.forget()) };
-        let own = forget(comm, &server).inspect(|own| own.communicator.abort());
+        let Some(Ok(implementation)) = comm.abort_creation()? else {
+            comm.forget();
+            return Ok(());
+        };
+        let own = forget(comm, &implementation).inspect(|own| own.communicator.abort());
         // SAFETY: nccl.h asks the same of the caller.
-        let aborted = server.theirs().map_or(Ok(()), |theirs| unsafe { forward!(ncclCommAbort(theirs)) });
+        let aborted = implementation.theirs().map_or(Ok(()), |theirs| unsafe { forward!(ncclCommAbort(theirs)) });
         aborted.and(own.map_or(Ok(()), await_stop))
     })
 }
 
 /// In a group this waits for the end, because our kernels may be queued behind another communicator's.
 fn await_stop(own: Arc<Own>) -> Result<()> {
-    group::defer(move |_| Ok(own.communicator.await_stop()))
+    group::defer(move |_| {
+        own.communicator.await_stop();
+        Ok(())
+    })
 }
 
 pub fn revoke(own: Arc<Own>) -> Result<()> {
@@ -94,10 +100,11 @@ pub fn revoke(own: Arc<Own>) -> Result<()> {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> c_int {
     unless_absent(comm, || {
-        let server = comm.server()?;
-        let own = server.ours().inspect(|own| own.revoke());
+        let implementation = comm.implementation()?;
+        let own = implementation.ours().inspect(|own| own.revoke());
         // SAFETY: nccl.h asks the same of the caller.
-        let revoked = server.theirs().map_or(Ok(()), |theirs| unsafe { forward!(ncclCommRevoke(theirs, flags)) });
+        let revoked =
+            implementation.theirs().map_or(Ok(()), |theirs| unsafe { forward!(ncclCommRevoke(theirs, flags)) });
         revoked.and(own.map_or(Ok(()), await_stop))
     })
 }
@@ -113,8 +120,9 @@ pub unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Option<&mut 
         vendor.outcome(state)
     };
     answer(|| {
-        let server = comm.server_if_made()?.unwrap_or_else(|| Err(ErrorKind::InProgress.because("in progress")));
-        *required(state, "asyncError")? = answer(|| on_both(&server?, ours, theirs));
+        let implementation =
+            comm.implementation_if_made()?.unwrap_or_else(|| Err(ErrorKind::InProgress.because("in progress")));
+        *required(state, "asyncError")? = answer(|| on_both(&implementation?, ours, theirs));
         Ok(())
     })
 }
@@ -123,14 +131,14 @@ pub unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Option<&mut 
 pub unsafe extern "C" fn ncclCommSuspend(comm: Handle, flags: c_int) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     let theirs = |theirs: Handle| unsafe { forward!(ncclCommSuspend(theirs, flags)) };
-    answer(|| on_both(&comm.server()?, |own| own.communicator.flush(), theirs))
+    answer(|| on_both(&comm.implementation()?, |own| own.communicator.flush(), theirs))
 }
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommResume(comm: Handle) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     let theirs = |theirs: Handle| unsafe { forward!(ncclCommResume(theirs)) };
-    answer(|| on_both(&comm.server()?, |own| own.communicator.health(), theirs))
+    answer(|| on_both(&comm.implementation()?, |own| own.communicator.health(), theirs))
 }
 
 aliases!(

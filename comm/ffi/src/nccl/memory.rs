@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use rsrun_comm::{ErrorKind, Gpu, Result};
 
-use crate::communicators::Server;
+use crate::communicators::Implementation;
 use crate::group::forward;
 use crate::handle::Handle;
 use crate::interpose::profiling_names::aliases;
@@ -54,9 +54,9 @@ pub unsafe extern "C" fn ncclCommRegister(
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        match comm.server()? {
-            Server::Vendor(theirs) => forward!(ncclCommRegister(theirs, buffer, bytes, registration)),
-            Server::Ours(own) => {
+        match comm.implementation()? {
+            Implementation::Vendor(theirs) => forward!(ncclCommRegister(theirs, buffer, bytes, registration)),
+            Implementation::Ours(own) => {
                 *required(registration.as_mut(), "handle")? = buffer;
                 own.communicator.register(buffer);
                 Ok(())
@@ -68,10 +68,10 @@ pub unsafe extern "C" fn ncclCommRegister(
 /// PyTorch calls this on its way to an abort, and it must succeed whatever state a communicator of ours is in.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -> c_int {
-    answer(|| match comm.server() {
+    answer(|| match comm.implementation() {
         // SAFETY: nccl.h asks the same of the caller.
-        Ok(Server::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs, registration)) },
-        Ok(Server::Ours(own)) => own.communicator.deregister(registration),
+        Ok(Implementation::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs, registration)) },
+        Ok(Implementation::Ours(own)) => own.communicator.deregister(registration),
         Err(_) => Ok(()),
     })
 }
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        let Server::Vendor(theirs) = comm.server()? else {
+        let Implementation::Vendor(theirs) = comm.implementation()? else {
             return required(window.as_mut(), "win").map(|window| *window = 0);
         };
         if let Some(own) = theirs.attached() {
@@ -100,7 +100,7 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommWindowDeregister(comm: Handle, window: usize) -> c_int {
-    let theirs = comm.server().ok().and_then(|server| server.theirs());
+    let theirs = comm.implementation().ok().and_then(|implementation| implementation.theirs());
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommWindowDeregister(theirs, window)) }))
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use rsrun_comm::{Communicator, ErrorKind, Result};
 
-use crate::communicators::Server;
+use crate::communicators::Implementation;
 use crate::config;
 use crate::group::forward;
 use crate::handle::Handle;
@@ -23,9 +23,9 @@ macro_rules! facts {
             let fact: fn(&Communicator) -> c_int = $fact;
             // SAFETY: nccl.h asks the same of the caller.
             answer(|| unsafe {
-                match comm.server()? {
-                    Server::Vendor(theirs) => forward!($name(theirs, place)),
-                    Server::Ours(own) => {
+                match comm.implementation()? {
+                    Implementation::Vendor(theirs) => forward!($name(theirs, place)),
+                    Implementation::Ours(own) => {
                         *required(place.as_mut(), "the place for the result")? = fact(&own.communicator);
                         Ok(())
                     }
@@ -49,9 +49,9 @@ fn device(communicator: &Communicator) -> c_int {
 pub unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_void) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        let own = match comm.server()? {
-            Server::Vendor(theirs) => return forward!(ncclCommQueryProperties(theirs, properties)),
-            Server::Ours(own) => own,
+        let own = match comm.implementation()? {
+            Implementation::Vendor(theirs) => return forward!(ncclCommQueryProperties(theirs, properties)),
+            Implementation::Ours(own) => own,
         };
         let communicator = &own.communicator;
         let nvml_index =
@@ -65,11 +65,11 @@ pub unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut 
 pub unsafe extern "C" fn ncclCommMemStats(comm: Handle, statistic: c_int, value: *mut u64) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
-        let server = comm.server()?;
-        let ours = server.ours().map_or(Ok(0), |own| own_bytes(&own.communicator, statistic));
-        match server {
-            Server::Vendor(theirs) => forward!(ncclCommMemStats(theirs, statistic, value))?,
-            Server::Ours(_) => *required(value.as_mut(), "value")? = ours.clone().map(|_| 0)?,
+        let implementation = comm.implementation()?;
+        let ours = implementation.ours().map_or(Ok(0), |own| own_bytes(&own.communicator, statistic));
+        match implementation {
+            Implementation::Vendor(theirs) => forward!(ncclCommMemStats(theirs, statistic, value))?,
+            Implementation::Ours(_) => *required(value.as_mut(), "value")? = ours.clone().map(|_| 0)?,
         }
         *value += ours.unwrap_or(0);
         Ok(())

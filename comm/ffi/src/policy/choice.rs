@@ -3,7 +3,9 @@
 use std::sync::{LazyLock, OnceLock};
 
 use rsrun_comm::tuning::{Setup, Software, Table};
-use rsrun_comm::{BUILD, Communicator, Gpu, MAX_GPU_RANKS, Placement, Result, Wishes, abridged, log, nccl_settings};
+use rsrun_comm::{
+    BUILD, Communicator, Gpu, GpuLocations, GpuOptions, MAX_GPU_RANKS, Result, abridged, log, nccl_settings,
+};
 use serde::{Deserialize, Serialize};
 
 use super::settings;
@@ -43,24 +45,24 @@ pub fn choose(communicator: &mut Communicator, gpu: Gpu, vendor: &Vendor, config
     if communicator.ranks() > MAX_GPU_RANKS {
         return Ok(Choice::vendor(&format!("rsrun's kernels serve at most {MAX_GPU_RANKS} ranks")));
     }
-    let placement = Placement::gather(communicator, gpu)?;
-    let objections = communicator.share(&objection_here(&placement, config).as_deref().map(abridged))?;
+    let locations = GpuLocations::gather(communicator, gpu)?;
+    let objections = communicator.share(&objection_here(&locations, config).as_deref().map(abridged))?;
     if let Some(objection) = objections.into_iter().flatten().next() {
         return Ok(Choice::vendor(&objection));
     }
-    let topology = placement.read_links(communicator)?;
+    let topology = locations.read_links(communicator)?;
     if let Some(objection) = topology.objection() {
         return Ok(Choice::vendor(&objection));
     }
     let software = Software { nccl: vendor.version, kernels: BUILD, blocks: config.blocks };
-    let wanted = Setup::describe(communicator, gpu, (&placement, &topology), software)?;
-    let is_sharing = settings::shares_gpus() && placement.has_shared_gpu();
+    let wanted = Setup::describe(communicator, gpu, (&locations, &topology), software)?;
+    let is_sharing = settings::shares_gpus() && locations.has_shared_gpu();
     let choice = (communicator.rank() == 0).then(|| by_record(TABLE.find(&wanted), is_sharing));
     let choice = communicator.share(&choice)?.swap_remove(0).expect("rank 0 has chosen");
     if choice.routes == Routes::None {
         return Ok(choice);
     }
-    let Err(error) = communicator.connect_gpus(Wishes { blocks: config.blocks, needs_peer_access: true }) else {
+    let Err(error) = communicator.connect_gpus(GpuOptions { blocks: config.blocks, needs_peer_access: true }) else {
         return Ok(choice);
     };
     if communicator.rank() == 0 {
@@ -69,8 +71,8 @@ pub fn choose(communicator: &mut Communicator, gpu: Gpu, vendor: &Vendor, config
     Ok(Choice::vendor(FAILED_SET_UP.get_or_init(|| error.message)))
 }
 
-fn objection_here(placement: &Placement, config: &Config) -> Option<String> {
-    if let Some(name) = settings::not_honoured(placement.nodes() > 1).first() {
+fn objection_here(locations: &GpuLocations, config: &Config) -> Option<String> {
+    if let Some(name) = settings::not_honoured(locations.nodes() > 1).first() {
         Some(format!("{name} is set, and only NVIDIA's library honours it"))
     } else if let Some(name) = config.not_honoured {
         Some(format!("the communicator's {name} is set, and only NVIDIA's library honours it"))

@@ -4,24 +4,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use rsrun_comm::membership::{Invitation, MOST_RANKS, Request};
-use rsrun_comm::{Communicator, ErrorKind, Gpu, Placement, Result, Seat, Settings, UniqueId, Wishes, log};
+use rsrun_comm::membership::{Announcement, Invitation, MOST_RANKS};
+use rsrun_comm::{Communicator, ErrorKind, Gpu, GpuLocations, GpuOptions, RankInfo, Result, Settings, UniqueId, log};
 
 use super::choice::{self, Choice};
 use super::{duplicates, exclusion, served_by, settings};
-use crate::communicators::{Own, Server};
+use crate::communicators::{Implementation, Own};
 use crate::config::Config;
 use crate::handle::Handle;
 use crate::routes::Routes;
-use crate::vendor::{self, Vendor, call};
+use crate::vendor::{self, Vendor, call, recording};
 
 /// How long a rank waits for rank 0 to send it one of NVIDIA's ids.
 const ID_TIMEOUT: Duration = Duration::from_secs(600);
 const OUTSIDER: &str = "a rank is outside the job, or its communicator does not block";
 
-/// What a communicator is made with, beside its seat.
+/// What a communicator is made with, beside its id and rank.
 #[derive(Clone)]
-pub struct Recipe {
+pub struct CreationOptions {
     pub gpu: Option<Gpu>,
     pub config: Config,
     pub aborted: Arc<AtomicBool>,
@@ -29,33 +29,33 @@ pub struct Recipe {
     pub is_derived: bool,
 }
 
-impl Recipe {
-    fn meet(&self, seat: Seat) -> Result<Communicator> {
-        Communicator::meet(seat, Settings { gpu: self.gpu, timeout: None }, self.aborted.clone())
+impl CreationOptions {
+    fn meet(&self, rank_info: RankInfo) -> Result<Communicator> {
+        Communicator::meet(rank_info, Settings { gpu: self.gpu, timeout: None }, self.aborted.clone())
     }
 }
 
 /// For one of our ids. Returns once all ranks have called it. Without a GPU, the communicator is for host memory.
-pub fn with_own_id(seat: Seat, recipe: Recipe) -> Result<Server> {
-    let mut communicator = recipe.meet(seat)?;
-    communicator.open_mailbox()?;
-    if let Some(gpu) = recipe.gpu {
-        let placement = Placement::gather(&communicator, gpu)?;
+pub fn with_own_id(rank_info: RankInfo, options: CreationOptions) -> Result<Implementation> {
+    let mut communicator = options.meet(rank_info)?;
+    communicator.open_side_channel()?;
+    if let Some(gpu) = options.gpu {
+        let locations = GpuLocations::gather(&communicator, gpu)?;
         let may_share = settings::shares_gpus() || settings::allows_ranks_on_one_gpu();
         let offers = communicator.share(&(vendor::library().is_ok(), may_share))?;
-        if let Some(pair) = placement.processes_on_one_gpu().filter(|_| offers.iter().any(|(_, may_share)| !may_share))
+        if let Some(pair) = locations.processes_on_one_gpu().filter(|_| offers.iter().any(|(_, may_share)| !may_share))
         {
             return Err(duplicates::refusal(pair));
         }
-        let stays_ours = placement.has_shared_gpu() || recipe.is_derived && seat.ranks == 1;
+        let stays_ours = locations.has_shared_gpu() || options.is_derived && rank_info.ranks == 1;
         if !stays_ours && offers.iter().all(|(has_vendor, _)| *has_vendor) {
-            return turn_to_vendor(communicator, recipe).map(Server::Vendor);
+            return turn_to_vendor(communicator, options).map(Implementation::Vendor);
         }
-        warn_of_settings(seat.rank, placement.nodes() > 1, &recipe.config);
-        communicator.connect_gpus(Wishes { blocks: recipe.config.blocks, needs_peer_access: false })?;
+        warn_of_settings(rank_info.rank, locations.nodes() > 1, &options.config);
+        communicator.connect_gpus(GpuOptions { blocks: options.config.blocks, needs_peer_access: false })?;
     }
     served_by::record_ours();
-    Ok(Server::Ours(Own::new(communicator, recipe.config, Routes::All)))
+    Ok(Implementation::Ours(Own::new(communicator, options.config, Routes::All)))
 }
 
 fn warn_of_settings(rank: usize, spans_nodes: bool, config: &Config) {
@@ -67,35 +67,42 @@ fn warn_of_settings(rank: usize, spans_nodes: bool, config: &Config) {
     }
 }
 
-fn turn_to_vendor(communicator: Communicator, recipe: Recipe) -> Result<Handle> {
+fn turn_to_vendor(communicator: Communicator, options: CreationOptions) -> Result<Handle> {
     let (vendor, rank, ranks) = (vendor::library()?, communicator.rank(), communicator.ranks());
-    let (everyone, patience) = (Vec::from_iter(0..ranks), (recipe.aborted.clone(), Some(ID_TIMEOUT)));
-    let id = communicator.pass_id(&everyone, "turn to NVIDIA's library", patience, || vendor.unique_id())?;
-    let theirs = in_vendor(vendor, &[id], Seat { id, rank, ranks }, &recipe)?;
-    attach(theirs, Ok(communicator), recipe);
+    let (everyone, limits) = (Vec::from_iter(0..ranks), (options.aborted.clone(), Some(ID_TIMEOUT)));
+    let id = communicator.pass_id(&everyone, "turn to NVIDIA's library", limits, || vendor.unique_id())?;
+    let theirs = in_vendor(vendor, &[id], RankInfo { id, rank, ranks }, &options)?;
+    attach(theirs, Ok(communicator), options);
     Ok(theirs)
 }
 
 /// For ids whose invitation says to ask first.
-pub fn after_asking(invitation: Invitation, ids: &[UniqueId], seat: Seat, recipe: Recipe) -> Result<Server> {
-    let request = invitation.accept(seat.ranks);
-    if let Some(id) = request.map_or(Ok(None), |request| request.answer(recipe.aborted.clone()))? {
-        return with_own_id(Seat { id, ..seat }, recipe);
+pub fn after_asking(
+    invitation: Invitation,
+    ids: &[UniqueId],
+    rank_info: RankInfo,
+    options: CreationOptions,
+) -> Result<Implementation> {
+    let announcement = invitation.accept(rank_info.ranks);
+    if let Some(id) = announcement.map_or(Ok(None), |announcement| announcement.answer(options.aborted.clone()))? {
+        return with_own_id(RankInfo { id, ..rank_info }, options);
     }
     let vendor = vendor::required_by("a communicator with ranks outside the job")?;
-    let theirs = in_vendor(vendor, ids, seat, &recipe)?;
+    let theirs = in_vendor(vendor, ids, rank_info, &options)?;
     served_by::record_vendor(vendor, OUTSIDER);
-    Ok(Server::Vendor(theirs))
+    Ok(Implementation::Vendor(theirs))
 }
 
 /// It blocks, so the thread must have no group open.
-fn in_vendor(vendor: &Vendor, ids: &[UniqueId], seat: Seat, recipe: &Recipe) -> Result<Handle> {
-    let gpu = recipe.gpu.ok_or_else(|| ErrorKind::Cuda.because("this machine has no CUDA device"))?;
+fn in_vendor(vendor: &Vendor, ids: &[UniqueId], rank_info: RankInfo, options: &CreationOptions) -> Result<Handle> {
+    let gpu = options.gpu.ok_or_else(|| ErrorKind::Cuda.because("this machine has no CUDA device"))?;
     let mut handle = Handle::NULL;
     // SAFETY: the call blocks, so the handle and the configuration outlive it.
     gpu.with(|| unsafe {
-        vendor.init_rank(&mut handle, ids, seat, recipe.config.as_ptr())?;
-        if recipe.aborted.load(Ordering::SeqCst) {
+        vendor.init_rank(&mut handle, ids, rank_info, options.config.as_ptr())?;
+        handle.detach();
+        recording::note_creation(handle, rank_info.id.0);
+        if options.aborted.load(Ordering::SeqCst) {
             call!(vendor, ncclCommAbort(handle))?;
             return Err(ErrorKind::InvalidUsage.because("the communicator was aborted"));
         }
@@ -104,52 +111,56 @@ fn in_vendor(vendor: &Vendor, ids: &[UniqueId], seat: Seat, recipe: &Recipe) -> 
 }
 
 /// Our part in a communicator that the program makes in NVIDIA's library.
-pub struct Attachment {
-    seat: Seat,
-    recipe: Recipe,
-    request: std::result::Result<Request, &'static str>,
+pub struct PendingAttach {
+    rank_info: RankInfo,
+    options: CreationOptions,
+    announcement: std::result::Result<Announcement, &'static str>,
 }
 
-impl Attachment {
+impl PendingAttach {
     /// It must come before NVIDIA's library is called, and does not wait for other ranks.
-    pub fn announce(seat: Seat, config: Config) -> Attachment {
+    pub fn announce(rank_info: RankInfo, config: Config) -> PendingAttach {
         let gpu = if exclusion().is_some() { None } else { Gpu::current().ok().flatten() };
-        let objection = match seat.ranks {
+        let objection = match rank_info.ranks {
             1 => Some("it has one rank"),
             ranks if ranks > MOST_RANKS => Some("no record of rsrun tune covers so many ranks"),
             _ => (config.returns_early || gpu.is_none()).then_some(OUTSIDER),
         };
-        let request = match (Invitation::read_from(&seat.id), objection) {
+        let announcement = match (Invitation::read_from(&rank_info.id), objection) {
             (None, _) => Err(reason_without_invitation()),
-            (Some(invitation), None) => invitation.accept(seat.ranks).ok_or(OUTSIDER),
+            (Some(invitation), None) => invitation.accept(rank_info.ranks).ok_or(OUTSIDER),
             (Some(invitation), Some(objection)) => {
-                if seat.rank == 0 {
+                if rank_info.rank == 0 {
                     invitation.decline();
                 }
                 Err(objection)
             }
         };
-        Attachment { seat, recipe: Recipe { gpu, config, aborted: Arc::default(), is_derived: false }, request }
+        PendingAttach {
+            rank_info,
+            options: CreationOptions { gpu, config, aborted: Arc::default(), is_derived: false },
+            announcement,
+        }
     }
 
     /// `made` is what NVIDIA's library has answered. If it has made the communicator, all ranks call this together.
     pub fn finish(self, made: Result<Handle>) -> Result<()> {
-        let Attachment { seat, recipe, request } = self;
-        let theirs = match (made, recipe.gpu) {
+        let PendingAttach { rank_info, options, announcement } = self;
+        let theirs = match (made, options.gpu) {
             (Ok(theirs), _) => theirs,
             (Err(error), _) if error.kind == ErrorKind::InProgress => {
-                served_by::record_vendor(vendor::library()?, request.err().unwrap_or(OUTSIDER));
+                served_by::record_vendor(vendor::library()?, announcement.err().unwrap_or(OUTSIDER));
                 return Err(error);
             }
-            (Err(error), Some(gpu)) => return Err(duplicates::explain(error, seat, gpu)),
+            (Err(error), Some(gpu)) => return Err(duplicates::explain(error, rank_info, gpu)),
             (Err(error), None) => return Err(error),
         };
-        let id = request.and_then(|request| {
-            request.hang_up();
-            request.answer(Arc::default()).ok().flatten().ok_or(OUTSIDER)
+        let id = announcement.and_then(|announcement| {
+            announcement.hang_up();
+            announcement.answer(Arc::default()).ok().flatten().ok_or(OUTSIDER)
         });
         let id = id.map_err(|reason| ErrorKind::InvalidUsage.because(reason));
-        attach(theirs, id.and_then(|id| recipe.meet(Seat { id, ..seat })), recipe);
+        attach(theirs, id.and_then(|id| options.meet(RankInfo { id, ..rank_info })), options);
         Ok(())
     }
 }
@@ -161,24 +172,24 @@ fn reason_without_invitation() -> &'static str {
 /// All ranks of the parent call this together, after NVIDIA's library has split it. Those without a colour have no
 /// child.
 pub fn attach_to_child(parent: &Own, (colour, key): (Option<i32>, i32), child: Handle, config: Config) {
-    let Ok(Some(seat)) = parent.communicator.split(colour, key) else { return };
-    if seat.ranks > 1 && !config.returns_early {
+    let Ok(Some(rank_info)) = parent.communicator.split(colour, key) else { return };
+    if rank_info.ranks > 1 && !config.returns_early {
         let gpu = parent.communicator.settings().gpu;
-        let recipe = Recipe { gpu, config, aborted: Arc::default(), is_derived: false };
-        attach(child, recipe.meet(seat), recipe);
+        let options = CreationOptions { gpu, config, aborted: Arc::default(), is_derived: false };
+        attach(child, options.meet(rank_info), options);
     }
 }
 
 /// NVIDIA's communicator works whatever happens here, so a failure is only a reason to leave all calls to it. Ours is
 /// kept even if it takes no call, because a record may cover a part that is split off.
-fn attach(theirs: Handle, communicator: Result<Communicator>, recipe: Recipe) {
+fn attach(theirs: Handle, communicator: Result<Communicator>, options: CreationOptions) {
     let Ok(vendor) = vendor::library() else { return };
     let chosen = communicator.and_then(|mut communicator| {
-        let choice = match recipe.gpu.filter(|_| communicator.ranks() > 1) {
-            Some(gpu) => choice::choose(&mut communicator, gpu, vendor, &recipe.config)?,
+        let choice = match options.gpu.filter(|_| communicator.ranks() > 1) {
+            Some(gpu) => choice::choose(&mut communicator, gpu, vendor, &options.config)?,
             None => Choice::vendor("it has one rank"),
         };
-        theirs.attach(Own::new(communicator, recipe.config, choice.routes));
+        theirs.attach(Own::new(communicator, options.config, choice.routes));
         Ok(choice)
     });
     match chosen.unwrap_or_else(|error| Choice::vendor(&error.message)) {

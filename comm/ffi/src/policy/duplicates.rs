@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rsrun_comm::tracer::fingerprint;
-use rsrun_comm::{Error, ErrorKind, Gpu, JobStore, Result, Seat, machine_identity};
+use rsrun_comm::{Error, ErrorKind, Gpu, JobStore, RankInfo, Result, machine_identity};
 
 /// NCCL refuses all ranks at the same moment.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -17,21 +17,21 @@ pub fn refusal([one, other]: [usize; 2]) -> Error {
 }
 
 /// Any other error of NVIDIA's library is left as it is.
-pub fn explain(error: Error, seat: Seat, gpu: Gpu) -> Error {
+pub fn explain(error: Error, rank_info: RankInfo, gpu: Gpu) -> Error {
     let is_refusal = NCCLS_WORDS.iter().any(|words| error.message.contains(words));
-    is_refusal.then(|| find(seat, gpu).ok()).flatten().map_or(error, refusal)
+    is_refusal.then(|| find(rank_info, gpu).ok()).flatten().map_or(error, refusal)
 }
 
-fn find(seat: Seat, gpu: Gpu) -> Result<[usize; 2]> {
+fn find(rank_info: RankInfo, gpu: Gpu) -> Result<[usize; 2]> {
     let store = JobStore::connect(Some(TIMEOUT))?;
-    let pair_key = format!("ranks on one GPU in {}", fingerprint(seat.id.0));
+    let pair_key = format!("ranks on one GPU in {}", fingerprint(rank_info.id.0));
     let gpu_key = format!("{pair_key}: {}", fingerprint((machine_identity()?, gpu.uuid()?)));
     let first_key = format!("{gpu_key}, the first");
     match store.add(&gpu_key, 1)? {
-        1 => store.set(&first_key, seat.rank.to_string().as_bytes())?,
+        1 => store.set(&first_key, rank_info.rank.to_string().as_bytes())?,
         2 => {
             let first: usize = serde_json::from_slice(&store.get(&first_key)?)?;
-            store.set(&pair_key, &serde_json::to_vec(&[first.min(seat.rank), first.max(seat.rank)])?)?;
+            store.set(&pair_key, &serde_json::to_vec(&[first.min(rank_info.rank), first.max(rank_info.rank)])?)?;
         }
         _ => {}
     }

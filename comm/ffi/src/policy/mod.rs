@@ -12,7 +12,7 @@ mod settings;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rsrun_comm::membership::{Invitation, Server};
+use rsrun_comm::membership::{Invitation, MembershipServer};
 use rsrun_comm::{ErrorKind, Result, UniqueId, in_background, nccl_settings};
 
 use crate::vendor::root_relay::RootRelay;
@@ -71,7 +71,7 @@ pub fn unique_id() -> Result<UniqueId> {
 }
 
 fn invite(id: UniqueId) -> Result<UniqueId> {
-    let (mut server, invitation) = Server::open(false)?;
+    let (mut server, invitation) = MembershipServer::open(false)?;
     let id = with_invitation(id, invitation)?;
     in_background("rsrun-members", move || _ = server.serve(None)).map(|()| id)
 }
@@ -79,7 +79,7 @@ fn invite(id: UniqueId) -> Result<UniqueId> {
 /// The job's ranks wait at the server without trying NVIDIA's library, so only the relay can tell it that another
 /// process has come.
 fn invite_before_vendor(id: UniqueId) -> Result<UniqueId> {
-    let (server, invitation) = Server::open(true)?;
+    let (server, invitation) = MembershipServer::open(true)?;
     let (relay, id) = RootRelay::open(id)?;
     let id = with_invitation(id, invitation)?;
     in_background("rsrun-members", move || _ = relay.serve(server)).map(|()| id)

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::{Area, Block, Kind, Memory, Place, Placement, Program, Rank, Step};
+use super::program::{Area, Block, BufferMode, ChunkRef, Memory, Program, RankProgram, Step, StepKind};
 use crate::{Algorithm, Buffer, Collective, Fold, Layout, Plan, Shape, Source, Span};
 
 /// Those that the library chooses from.
@@ -33,19 +33,19 @@ impl Program {
 
     pub(super) fn from_plans(name: String, collective: Collective, plans: &[Plan]) -> Program {
         // The executor copies the input of an in-place all-to-all first.
-        let placements =
-            &[Placement::InPlace, Placement::OutOfPlace][usize::from(collective == Collective::AllToAll)..];
-        let ranks = vec![Rank::default(); plans.len()];
+        let buffer_modes =
+            &[BufferMode::InPlace, BufferMode::OutOfPlace][usize::from(collective == Collective::AllToAll)..];
+        let ranks = vec![RankProgram::default(); plans.len()];
         let mut program =
-            Program { name, collective, chunks: 0, placements: placements.into(), bytes: 0..=u64::MAX, ranks };
+            Program { name, collective, chunks: 0, buffer_modes: buffer_modes.into(), bytes: 0..=u64::MAX, ranks };
         program.chunks = plans[0].cuts * program.blocks_per_buffer();
-        let memory = Memory::new(&program, placements[0]);
+        let memory = Memory::new(&program, buffer_modes[0]);
         for (rank, plan) in plans.iter().enumerate() {
             let mut writer = Writer::new(&memory, rank);
             for round in &plan.rounds {
                 for send in &round.sends {
                     let from = writer.place(send.from);
-                    writer.push(Kind::Send, Some(send.peer), Some(from), None);
+                    writer.push(StepKind::Send, Some(send.peer), Some(from), None);
                 }
                 round.folds.iter().for_each(|fold| writer.fold(fold));
             }
@@ -61,10 +61,10 @@ type Position = (usize, usize);
 struct Writer<'a> {
     memory: &'a Memory,
     id: usize,
-    rank: Rank,
+    rank: RankProgram,
     /// By the peers that they send to and receive from.
     blocks: HashMap<(Option<usize>, Option<usize>), usize>,
-    partials: HashMap<usize, Place>,
+    partials: HashMap<usize, ChunkRef>,
     /// Of each cell, the last write and the reads since.
     uses: HashMap<usize, (Option<Position>, Vec<Position>)>,
 }
@@ -72,15 +72,15 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn new(memory: &Memory, id: usize) -> Writer<'_> {
         let (blocks, partials, uses) = Default::default();
-        Writer { memory, id, rank: Rank::default(), blocks, partials, uses }
+        Writer { memory, id, rank: RankProgram::default(), blocks, partials, uses }
     }
 
-    fn new_scratch(&mut self) -> Place {
+    fn new_scratch(&mut self) -> ChunkRef {
         self.rank.scratch_chunks += 1;
         Area::Scratch.at(self.rank.scratch_chunks - 1)
     }
 
-    fn place(&mut self, Span { buffer, start, .. }: Span) -> Place {
+    fn place(&mut self, Span { buffer, start, .. }: Span) -> ChunkRef {
         match buffer {
             Buffer::Input => Area::Input.at(start),
             Buffer::Output => Area::Output.at(start),
@@ -98,20 +98,25 @@ impl Writer<'_> {
         let total = if fold.sources.len() > 1 { self.new_scratch() } else { into };
         for (index, source) in fold.sources.iter().enumerate() {
             match *source {
-                Source::Peer(peer) if index == 0 => self.push(Kind::Receive, Some(peer), None, Some(total)),
-                Source::Peer(peer) => self.push(Kind::ReceiveReduceCopy, Some(peer), Some(total), Some(total)),
+                Source::Peer(peer) if index == 0 => self.push(StepKind::Receive, Some(peer), None, Some(total)),
+                Source::Peer(peer) => self.push(StepKind::ReceiveReduceCopy, Some(peer), Some(total), Some(total)),
                 Source::Local(span) => {
                     let from = self.place(span);
-                    self.push(if index == 0 { Kind::Copy } else { Kind::Reduce }, None, Some(from), Some(total));
+                    self.push(
+                        if index == 0 { StepKind::Copy } else { StepKind::Reduce },
+                        None,
+                        Some(from),
+                        Some(total),
+                    );
                 }
             }
         }
         if total != into {
-            self.push(Kind::Copy, None, Some(total), Some(into));
+            self.push(StepKind::Copy, None, Some(total), Some(into));
         }
     }
 
-    fn push(&mut self, kind: Kind, peer: Option<usize>, source: Option<Place>, destination: Option<Place>) {
+    fn push(&mut self, kind: StepKind, peer: Option<usize>, source: Option<ChunkRef>, destination: Option<ChunkRef>) {
         let (sends_to, receives_from) = if kind.sends() { (peer, None) } else { (None, peer) };
         let blocks = &mut self.rank.blocks;
         let block = *self.blocks.entry((sends_to, receives_from)).or_insert_with(|| {
@@ -129,7 +134,7 @@ impl Writer<'_> {
 
         // A step has room for one dependency.
         let (steps, awaits) = (&mut blocks[block].steps, earlier.pop());
-        let wait = Step { kind: Kind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
+        let wait = Step { kind: StepKind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
         steps.extend(earlier.into_iter().map(|position| Step { awaits: Some(position), ..wait }));
         let position = (block, steps.len());
         steps.push(Step { kind, source, destination, count: 1, ..wait });

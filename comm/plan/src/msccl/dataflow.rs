@@ -3,19 +3,19 @@
 use std::collections::HashMap;
 
 use super::order::Event;
-use super::{Area, Flaw, Kind, Memory, Place, Program, StepId};
+use super::program::{Area, ChunkRef, Flaw, Memory, Program, StepId, StepKind};
 use crate::Collective;
 
 /// What a rank holds at some time. Local copies make no new one. The numbers are those of earlier nodes.
 pub struct Node {
     pub rank: usize,
-    pub origin: Origin,
+    pub origin: Provenance,
     /// The first node that has the same bits.
     twin: usize,
 }
 
 #[derive(Clone, Copy)]
-pub enum Origin {
+pub enum Provenance {
     Input(usize),
     Received(usize),
     Sum(usize, usize),
@@ -39,24 +39,26 @@ impl Dataflow {
         let mut cells = vec![(None, None); memory.cells];
         for rank in 0..program.ranks() {
             for chunk in 0..program.chunks_in(rank, Area::Input) {
-                cells[memory.cell(rank, Area::Input.at(chunk))].0 = Some(flow.add(rank, Origin::Input(chunk), None));
+                cells[memory.cell(rank, Area::Input.at(chunk))].0 =
+                    Some(flow.add(rank, Provenance::Input(chunk), None));
             }
         }
         let (mut sums, mut sent, mut first_sent) = (HashMap::new(), Vec::new(), Vec::with_capacity(events.len()));
         for (number, &Event { id: StepId { rank, .. }, step, sender, .. }) in events.iter().enumerate() {
             first_sent.push(sent.len());
             for offset in 0..step.count {
-                let cell = |place: Place| memory.cell(rank, place) + offset;
+                let cell = |place: ChunkRef| memory.cell(rank, place) + offset;
                 let received = sender.map(|sender| sent[first_sent[sender] + offset]);
-                let received = received.map(|node| flow.add(rank, Origin::Received(node), Some(flow.nodes[node].twin)));
+                let received =
+                    received.map(|node| flow.add(rank, Provenance::Received(node), Some(flow.nodes[node].twin)));
                 let mut read =
-                    |place| cells[cell(place)].0.unwrap_or_else(|| flow.add(rank, Origin::Garbage(number), None));
-                let other = if step.kind == Kind::Reduce { step.destination.map(&mut read) } else { received };
+                    |place| cells[cell(place)].0.unwrap_or_else(|| flow.add(rank, Provenance::Garbage(number), None));
+                let other = if step.kind == StepKind::Reduce { step.destination.map(&mut read) } else { received };
                 let result = match (other, step.source.map(read)) {
                     (Some(a), Some(b)) => {
                         let [x, y] = [a, b].map(|node| flow.nodes[node].twin);
                         let twin = *sums.entry((x.min(y), x.max(y))).or_insert(flow.nodes.len());
-                        flow.add(rank, Origin::Sum(a, b), Some(twin))
+                        flow.add(rank, Provenance::Sum(a, b), Some(twin))
                     }
                     (a, b) => a.or(b).expect("only a wait has no operand"),
                 };
@@ -94,7 +96,7 @@ impl Dataflow {
         (1..self.outputs.len()).all(|rank| twins(rank).eq(twins(0)))
     }
 
-    fn add(&mut self, rank: usize, origin: Origin, twin: Option<usize>) -> usize {
+    fn add(&mut self, rank: usize, origin: Provenance, twin: Option<usize>) -> usize {
         self.nodes.push(Node { rank, origin, twin: twin.unwrap_or(self.nodes.len()) });
         self.nodes.len() - 1
     }
@@ -104,17 +106,17 @@ impl Dataflow {
         while let Some(node) = open.pop() {
             let Node { rank, origin, .. } = self.nodes[self.nodes[node].twin];
             match origin {
-                Origin::Sum(a, b) => open.extend([a, b]),
-                Origin::Received(_) => unreachable!("its twin is on the sender"),
-                Origin::Garbage(reader) => {
+                Provenance::Sum(a, b) => open.extend([a, b]),
+                Provenance::Received(_) => unreachable!("its twin is on the sender"),
+                Provenance::Garbage(reader) => {
                     return Err(format!("holds what {} reads from memory that was never written", events[reader].id));
                 }
-                Origin::Input(found) if found != chunk || owner.is_some_and(|owner| owner != rank) => {
+                Provenance::Input(found) if found != chunk || owner.is_some_and(|owner| owner != rank) => {
                     let owner = owner.map_or("all ranks".into(), |owner| format!("rank {owner}"));
                     return Err(format!("holds input chunk {found} of rank {rank}, not chunk {chunk} of {owner}"));
                 }
-                Origin::Input(_) if has[rank] => return Err(format!("counts the input of rank {rank} twice")),
-                Origin::Input(_) => has[rank] = true,
+                Provenance::Input(_) if has[rank] => return Err(format!("counts the input of rank {rank} twice")),
+                Provenance::Input(_) => has[rank] = true,
             }
         }
         match has.iter().position(|has| owner.is_none() && !has) {

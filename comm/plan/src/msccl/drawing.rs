@@ -6,7 +6,8 @@ use std::fmt::{self, Write};
 use quick_xml::escape::escape;
 
 use super::order::{self, Event};
-use super::{Flaw, Kind, Place, Program, Step, StepId, collective_name, rules};
+use super::program::{ChunkRef, Flaw, Program, Step, StepId, StepKind, collective_name};
+use super::rules;
 
 /// Browsers slow down beyond this, and readers long before.
 const MAX_STEPS: usize = 50_000;
@@ -118,13 +119,13 @@ impl Drawing<'_> {
 
     fn write_step(&self, out: &mut impl Write, id: StepId, step: &Step, has_run: bool) -> fmt::Result {
         let is_culprit = self.flaw.as_ref().is_some_and(|flaw| flaw.step == Some(id));
-        let reduces = step.kind == Kind::Reduce || step.kind.receives() && step.kind.reads();
+        let reduces = step.kind == StepKind::Reduce || step.kind.receives() && step.kind.reads();
         let classes = [("step", true), (" reduces", reduces), (" stuck", !has_run), (" culprit", is_culprit)];
         let classes: String = classes.into_iter().filter_map(|(class, applies)| applies.then_some(class)).collect();
         let (middle, top) = self.position(id);
         write!(out, r#"<g><title>{id}</title><rect class="{classes}" x="{}" y="{top}""#, middle - BOX_WIDTH / 2)?;
         write!(out, r#" width="{BOX_WIDTH}" height="{BOX_HEIGHT}" rx="4"/>"#)?;
-        let name = |place: Place| format!("{}{}", place.area.letter(), place.chunk);
+        let name = |place: ChunkRef| format!("{}{}", place.area.letter(), place.chunk);
         let places: Vec<String> = step.source.into_iter().chain(step.destination).map(name).collect();
         let times = if step.count > 1 { format!(" ×{}", step.count) } else { String::new() };
         text(out, "middle", (middle, top + 16), &format!("{} {}{times}", step.kind.name(), places.join("→")))?;

@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use quick_xml::escape::escape;
 
-use super::{Area, Block, Place, Placement, Program, Step, collective_name};
+use super::program::{Area, Block, BufferMode, ChunkRef, Program, Step, collective_name};
 
 impl Program {
     pub fn to_xml(&self) -> String {
@@ -16,7 +16,7 @@ impl Program {
         let blocks = self.ranks.iter().flat_map(|rank| &rank.blocks);
         let channels = blocks.map(|block| block.channel + 1).max().unwrap_or(1);
         let [in_place, out_of_place] =
-            [Placement::InPlace, Placement::OutOfPlace].map(|each| u8::from(self.placements.contains(&each)));
+            [BufferMode::InPlace, BufferMode::OutOfPlace].map(|each| u8::from(self.buffer_modes.contains(&each)));
         let (fewest, most) = (self.bytes.start(), if *self.bytes.end() == u64::MAX { 0 } else { *self.bytes.end() });
         write!(out, r#"<algo name="{name}" proto="Simple" nchannels="{channels}" nchunksperloop="{}""#, self.chunks)?;
         write!(out, r#" ngpus="{ranks}" coll="{collective}""#)?;
@@ -38,7 +38,7 @@ fn write_block(out: &mut impl Write, id: usize, block: &Block) -> fmt::Result {
     for (index, &Step { kind, source, destination, count, awaits, is_awaited }) in block.steps.iter().enumerate() {
         write!(out, r#"      <step s="{index}" type="{}""#, kind.name())?;
         for (side, place) in [("src", source.or(destination)), ("dst", destination.or(source))] {
-            let buffer = place.map_or(Area::Input, |Place { area, .. }| area).letter();
+            let buffer = place.map_or(Area::Input, |ChunkRef { area, .. }| area).letter();
             write!(out, r#" {side}buf="{buffer}" {side}off="{}""#, or_minus_one(place.map(|place| place.chunk)))?;
         }
         let [block, step] = <[_; 2]>::from(awaits.unzip()).map(or_minus_one);

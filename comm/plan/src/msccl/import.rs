@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-use super::{Area, Block, Flaw, Kind, MAX_RANKS, Placement, Program, Rank, Step, collective_named};
+use super::program::{
+    Area, Block, BufferMode, Flaw, MAX_RANKS, Program, RankProgram, Step, StepKind, collective_named,
+};
 
 const NESTING: [&str; 4] = ["algo", "gpu", "tb", "step"];
 const MAX_ATTRIBUTES: usize = 64;
@@ -56,7 +58,7 @@ fn read(xml: &str, builder: &mut Builder, is_enough: fn(&Builder) -> bool) -> Re
 struct Builder {
     depth: usize,
     program: Option<Program>,
-    ranks: Vec<(usize, Rank)>,
+    ranks: Vec<(usize, RankProgram)>,
     blocks: Vec<(usize, Block)>,
     steps: Vec<(usize, Step)>,
 }
@@ -181,7 +183,7 @@ impl<'a> Element<'a> {
         }
         let in_place = self.flag("inplace")?;
         let out_of_place = self.optional("outofplace").map_or(Ok(!in_place), |_| self.flag("outofplace"))?;
-        let placements = [in_place.then_some(Placement::InPlace), out_of_place.then_some(Placement::OutOfPlace)];
+        let buffer_modes = [in_place.then_some(BufferMode::InPlace), out_of_place.then_some(BufferMode::OutOfPlace)];
         let (fewest, most) = (self.bytes("minBytes")?, self.bytes("maxBytes")?);
         if most != 0 && fewest > most {
             return Err(format!("minBytes is {fewest}, which is more than the {most} of maxBytes"));
@@ -193,9 +195,9 @@ impl<'a> Element<'a> {
             name: name.map(|letter| if is_printable(letter) { letter } else { ' ' }).collect(),
             collective: collective_named(self.text("coll")?, root)?,
             chunks: self.number("nchunksperloop")?,
-            placements: placements.into_iter().flatten().collect(),
+            buffer_modes: buffer_modes.into_iter().flatten().collect(),
             bytes: fewest..=if most == 0 { u64::MAX } else { most },
-            ranks: vec![Rank::default(); ranks],
+            ranks: vec![RankProgram::default(); ranks],
         };
         let (chunks, blocks) = (program.chunks, program.blocks_per_buffer());
         if chunks == 0 || !chunks.is_multiple_of(blocks) {
@@ -204,7 +206,7 @@ impl<'a> Element<'a> {
         Ok(program)
     }
 
-    fn rank(&self, program: &Program) -> Parsed<(usize, Rank)> {
+    fn rank(&self, program: &Program) -> Parsed<(usize, RankProgram)> {
         let id = self.number("id")?;
         if id >= program.ranks() {
             return Err(format!("rank {id} is not one of {} ranks", program.ranks()));
@@ -216,7 +218,7 @@ impl<'a> Element<'a> {
                 return Err(format!("{key} of rank {id} is {declared}, but nchunksperloop makes it {real}"));
             }
         }
-        Ok((id, Rank { scratch_chunks: self.number("s_chunks")?, blocks: Vec::new() }))
+        Ok((id, RankProgram { scratch_chunks: self.number("s_chunks")?, blocks: Vec::new() }))
     }
 
     fn block(&self) -> Parsed<Block> {
@@ -232,14 +234,14 @@ impl<'a> Element<'a> {
         if self.text("type")?.eq_ignore_ascii_case("ra") {
             return Err("type=\"ra\" adds a residual from the caller, which no collective has".into());
         }
-        let kind = self.one_of("type", &Kind::NAMES)?;
+        let kind = self.one_of("type", &StepKind::NAMES)?;
         let place = |buffer, offset| Parsed::Ok(self.one_of(buffer, &Area::NAMES)?.at(self.number(offset)?));
         let awaited_block = self.number_or_none("depid")?;
         Ok(Step {
             kind,
             source: kind.reads().then(|| place("srcbuf", "srcoff")).transpose()?,
             destination: kind.writes().then(|| place("dstbuf", "dstoff")).transpose()?,
-            count: if kind == Kind::Wait { 0 } else { self.number("cnt")? },
+            count: if kind == StepKind::Wait { 0 } else { self.number("cnt")? },
             awaits: awaited_block.map(|block| self.number("deps").map(|step| (block, step))).transpose()?,
             is_awaited: self.flag("hasdep")?,
         })

@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::Proof;
-use super::dataflow::{Dataflow, Origin};
+use super::dataflow::{Dataflow, Provenance};
 use crate::{Buffer, Collective, Fold, Plan, Round, Send, Source, Span};
 
 /// What the rest of the program wants from a node.
@@ -51,7 +51,7 @@ impl Proof<'_> {
         let mut schedule = Schedule { rounds: vec![BTreeMap::new(); ranks], partials: vec![0; ranks] };
         let round_after = |round: usize, reduces: bool| round + 1 + usize::from(round.is_multiple_of(2) == reduces);
 
-        let input = |origin| if let Origin::Input(index) = origin { index } else { 0 };
+        let input = |origin| if let Provenance::Input(index) = origin { index } else { 0 };
         let mut homes: Vec<Home> =
             nodes.iter().map(|node| Home { round: 0, span: chunk(Buffer::Input, input(node.origin)) }).collect();
         for &Task { node, ref operands } in &tasks {
@@ -120,12 +120,12 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>
     for node in (0..nodes.len()).rev() {
         match (nodes[node].origin, demands[node]) {
             (_, Demand { uses: 0, .. }) => {}
-            (Origin::Received(sent), Demand { output, is_relayed, .. }) => {
+            (Provenance::Received(sent), Demand { output, is_relayed, .. }) => {
                 demands[sent].uses += 1;
                 demands[sent].is_relayed |= is_relayed || output.is_none();
             }
-            (Origin::Sum(a, b), _) => [a, b].into_iter().for_each(|operand| demands[operand].uses += 1),
-            (Origin::Input(_) | Origin::Garbage(_), _) => {}
+            (Provenance::Sum(a, b), _) => [a, b].into_iter().for_each(|operand| demands[operand].uses += 1),
+            (Provenance::Input(_) | Provenance::Garbage(_), _) => {}
         }
     }
     // A fold takes at most one message from each peer.
@@ -133,16 +133,16 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>
     for node in (0..nodes.len()).rev() {
         let mut pair = match nodes[node].origin {
             _ if demands[node].uses == 0 || demands[node].is_merged => continue,
-            Origin::Input(_) | Origin::Garbage(_) => continue,
-            Origin::Received(sent) => {
+            Provenance::Input(_) | Provenance::Garbage(_) => continue,
+            Provenance::Received(sent) => {
                 tasks.push(Task { node, operands: vec![sent] });
                 continue;
             }
-            Origin::Sum(a, b) => [a, b],
+            Provenance::Sum(a, b) => [a, b],
         };
         let mut operands = Vec::new();
         let inner_sum = |demands: &[Demand], operand: usize| match nodes[operand].origin {
-            Origin::Sum(a, b) if demands[operand].uses == 1 => Some([a, b]),
+            Provenance::Sum(a, b) if demands[operand].uses == 1 => Some([a, b]),
             _ => None,
         };
         while let Some((side, inner)) = (0..2).find_map(|side| Some((side, inner_sum(&demands, pair[side])?))) {
@@ -153,7 +153,7 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>
         operands.extend([pair[1], pair[0]]);
         operands.reverse();
         for operand in &mut operands {
-            if let Origin::Received(sent) = nodes[*operand].origin
+            if let Provenance::Received(sent) = nodes[*operand].origin
                 && demands[*operand].uses == 1
                 && last_task_of[nodes[sent].rank].replace(node) != Some(node)
             {

@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::{Flaw, Program, Step, StepId};
+use super::program::{Flaw, Program, Step, StepId};
 
 /// A step that has run. The numbers are those of earlier events.
 pub struct Event<'a> {

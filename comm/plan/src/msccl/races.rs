@@ -7,19 +7,19 @@
 use std::collections::HashMap;
 
 use super::order::Event;
-use super::{Flaw, Memory, Place};
+use super::program::{ChunkRef, Flaw, Memory};
 
 /// In events visited. It takes a few seconds.
 const MAX_SEARCH: usize = 1 << 29;
 
-type Marks = u128;
+type Accesses = u128;
 
 /// Two events, of which the earlier must be the earlier in every interleaving.
 struct Conflict {
     earlier: usize,
     later: usize,
     /// As the later names it.
-    place: Place,
+    place: ChunkRef,
     verbs: &'static [&'static str; 2],
 }
 
@@ -27,9 +27,9 @@ pub fn check(events: &[Event], memory: &Memory) -> Result<(), Flaw> {
     let mut conflicts = open_conflicts(events, memory)?;
     conflicts.sort_by_key(|conflict| conflict.earlier);
     let by_earlier: Vec<&[Conflict]> = conflicts.chunk_by(|a, b| a.earlier == b.earlier).collect();
-    let (mut marks, mut visited) = (Vec::<Marks>::new(), 0);
+    let (mut marks, mut visited) = (Vec::<Accesses>::new(), 0);
     // One sweep follows as many events as there are bits, and marks all that come after each.
-    for batch in by_earlier.chunks(Marks::BITS as usize) {
+    for batch in by_earlier.chunks(Accesses::BITS as usize) {
         let start = batch[0][0].earlier;
         let end = batch.iter().copied().flatten().fold(start, |end, conflict| end.max(conflict.later));
         visited += end - start;
@@ -74,7 +74,7 @@ fn open_conflicts(events: &[Event], memory: &Memory) -> Result<Vec<Conflict>, Fl
                 conflicts.push(Conflict { earlier, later, place, verbs });
             }
         };
-        let cells = |first: Option<Place>| {
+        let cells = |first: Option<ChunkRef>| {
             let places =
                 first.into_iter().flat_map(|first| (0..step.count).map(move |n| first.area.at(first.chunk + n)));
             places.map(|place| (place, memory.cell(id.rank, place)))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Area, Flaw, Kind, Placement, Program, Step, StepId};
+use super::program::{Area, BufferMode, Flaw, Program, Step, StepId, StepKind};
 
 /// For all ranks together: chunks in their buffers, and chunks that their steps handle.
 const MAX_CHUNKS: usize = 1 << 23;
@@ -51,7 +51,7 @@ fn check_step(program: &Program, id: StepId, step: &Step) -> Result<(), String> 
         return Err("it sends, but its block has send=\"-1\"".into());
     } else if step.kind.receives() && block.receives_from.is_none() {
         return Err("it receives, but its block has recv=\"-1\"".into());
-    } else if step.count == 0 && step.kind != Kind::Wait {
+    } else if step.count == 0 && step.kind != StepKind::Wait {
         return Err("it has cnt=\"0\"".into());
     }
     for (verb, place) in [("reads", step.source), ("writes", step.destination)] {
@@ -62,7 +62,7 @@ fn check_step(program: &Program, id: StepId, step: &Step) -> Result<(), String> 
         }
     }
     if let Some(place) = step.destination.filter(|place| place.area == Area::Input)
-        && program.placements.contains(&Placement::OutOfPlace)
+        && program.buffer_modes.contains(&BufferMode::OutOfPlace)
     {
         return Err(format!("it writes {place}, but a call that is out of place must keep its input"));
     }

@@ -3,9 +3,10 @@ use std::collections::{HashMap, VecDeque};
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use super::program::*;
 use super::*;
 use crate::tests::{expected, run_plans};
-use crate::{Buffer, Fold, Layout, Plan, Round, Send, Source, Span};
+use crate::{Buffer, Collective, Fold, Layout, Plan, Round, Send, Source, Span};
 
 const RING: &str = include_str!("../../../../examples/algorithms/allreduce-ring.xml");
 const SMALL: &str = include_str!("../../../../examples/algorithms/allreduce-small.xml");
@@ -45,7 +46,7 @@ fn assert_lowering_is_right(proof: &Proof) {
     let (program, plans) = (proof.program, proof.plans());
     assert_plans_are_right(program.collective, &plans, &Layout::new(plans.iter().map(|_| 0)));
     Program::from_plans(String::new(), program.collective, &plans).verify().unwrap();
-    let memory = Memory::new(program, Placement::InPlace);
+    let memory = Memory::new(program, BufferMode::InPlace);
     for (rank, plan) in plans.iter().enumerate().filter(|_| program.collective.reduces()) {
         let cell = |span: Span| match span.buffer {
             Buffer::Input => memory.cell(rank, Area::Input.at(span.start)),
@@ -241,12 +242,12 @@ fn any_route_to_a_sum_is_lowered_correctly() {
 }
 
 /// An interpreter that shares nothing with the verifier. It moves one chunk at a time, of a block chosen at random.
-fn assert_an_interleaving_is_right(program: &Program, placement: Placement, dice: &mut Dice) {
+fn assert_an_interleaving_is_right(program: &Program, buffer_mode: BufferMode, dice: &mut Dice) {
     let (ranks, cuts) = (program.ranks(), program.cuts());
-    let address = |rank: usize, Place { area, chunk }: Place| match (placement, area, program.collective) {
-        (Placement::InPlace, Area::Input, Collective::AllGather) => (rank, Area::Output, rank * cuts + chunk),
-        (Placement::InPlace, Area::Output, Collective::ReduceScatter) => (rank, Area::Input, rank * cuts + chunk),
-        (Placement::InPlace, Area::Output, Collective::AllReduce | Collective::AllToAll) => (rank, Area::Input, chunk),
+    let address = |rank: usize, ChunkRef { area, chunk }: ChunkRef| match (buffer_mode, area, program.collective) {
+        (BufferMode::InPlace, Area::Input, Collective::AllGather) => (rank, Area::Output, rank * cuts + chunk),
+        (BufferMode::InPlace, Area::Output, Collective::ReduceScatter) => (rank, Area::Input, rank * cuts + chunk),
+        (BufferMode::InPlace, Area::Output, Collective::AllReduce | Collective::AllToAll) => (rank, Area::Input, chunk),
         _ => (rank, area, chunk),
     };
     let mut memory = HashMap::new();
@@ -272,8 +273,8 @@ fn assert_an_interleaving_is_right(program: &Program, placement: Placement, dice
         let burst = ready.iter().find(|(id, _)| Some((id.rank, id.block)) == last).filter(|_| dice.below(4) > 0);
         let &(id, step) = burst.unwrap_or_else(|| &ready[dice.below(ready.len())]);
         let (block, offset) = (program.block(id), cursors[id.rank][id.block].1);
-        let at = |place: Place| address(id.rank, place.area.at(place.chunk + offset));
-        let operands = step.source.into_iter().chain(step.destination.filter(|_| step.kind == Kind::Reduce));
+        let at = |place: ChunkRef| address(id.rank, place.area.at(place.chunk + offset));
+        let operands = step.source.into_iter().chain(step.destination.filter(|_| step.kind == StepKind::Reduce));
         let mut value: Vec<_> =
             operands.flat_map(|place| memory.get(&at(place)).cloned().unwrap_or(vec![(ranks, 0)])).collect();
         if step.kind.receives() {
@@ -298,14 +299,14 @@ fn assert_an_interleaving_is_right(program: &Program, placement: Placement, dice
 
 fn mutate(program: &mut Program, dice: &mut Dice) {
     let ranks = program.ranks();
-    let Rank { blocks, scratch_chunks } = &mut program.ranks[dice.below(ranks)];
+    let RankProgram { blocks, scratch_chunks } = &mut program.ranks[dice.below(ranks)];
     let (index, other) = (dice.below(blocks.len()), dice.below(blocks.len()));
     let awaited = (other, dice.below(blocks[other].steps.len()));
     let block = &mut blocks[index];
     let [here, there] = [(); 2].map(|()| dice.below(block.steps.len()));
     let (step, place) = (&mut block.steps[here], Area::NAMES[dice.below(3)].1.at(dice.below(4)));
     match dice.below(12) {
-        0 => step.kind = Kind::NAMES[dice.below(9)].1,
+        0 => step.kind = StepKind::NAMES[dice.below(9)].1,
         1 => step.source = Some(place),
         2 => step.destination = Some(place),
         3 => step.count = 1 + dice.below(3),
@@ -341,8 +342,8 @@ fn no_mutant_is_proved_and_then_wrong() {
                 Err(flaw) => *reasons.entry(flaw.text.split(':').next().unwrap().to_string()).or_insert(0) += 1,
                 Ok(_) if mutant == parent => {}
                 Ok(proof) => {
-                    for &placement in mutant.placements.iter().cycle().take(6) {
-                        assert_an_interleaving_is_right(&mutant, placement, &mut dice);
+                    for &buffer_mode in mutant.buffer_modes.iter().cycle().take(6) {
+                        assert_an_interleaving_is_right(&mutant, buffer_mode, &mut dice);
                     }
                     assert_lowering_is_right(&proof);
                     (survivors, parent) = (survivors + 1, mutant.clone());

@@ -1,7 +1,7 @@
 //! Carries slots and flags between nodes, over TCP.
 //!
-//! Kernels treat a distant peer like a near one, but what they write for it goes to a stand-in in pinned memory. A
-//! thread sends each flag that they set, with the slot's data, to the peer's thread, which sets it on the real board.
+//! Kernels treat a distant peer like a near one, but what they write for it goes to a proxy buffer in pinned memory. A
+//! thread sends each flag that they set, with the slot's data, to the peer's thread, which sets it on the real flag table.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -16,13 +16,13 @@ use rsrun_sys::record::{self, Operation, Record, Venue};
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::agree_on_success;
-use super::board::{Board, Kind, PeerFlags};
-use super::fabric::Compartment;
+use super::flags::{FlagKind, FlagTable, PeerFlags};
+use super::inbox::PeerRegion;
 use crate::host::HostExecutor;
-use crate::mailbox::Mailbox;
+use crate::side_channel::SideChannel;
 use crate::tracer::Tracer;
 use crate::transport::socket;
-use crate::wait::Patience;
+use crate::wait::WaitLimits;
 use crate::{Result, in_background};
 
 const SUBJECT: &str = "connect its relay";
@@ -31,27 +31,27 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);
 /// Sockets and flags get their turns between pieces of this size.
 const PIECE_BYTES: usize = 1 << 20;
-const STAND_IN_FLAGS_BYTES: usize = size_of::<PeerFlags>().next_multiple_of(4096);
+const PROXY_FLAGS_BYTES: usize = size_of::<PeerFlags>().next_multiple_of(4096);
 
-/// The flags that our kernels set for a distant peer, our compartment for it, and its compartment for us.
-pub struct StandIn {
+/// The flags that our kernels set for a distant peer, our region for it, and its region for us.
+pub struct ProxyBuffer {
     pub memory: Arc<SharedMemory>,
     peer: usize,
-    compartment: Compartment,
+    peer_region: PeerRegion,
 }
 
-impl StandIn {
-    pub fn new(peer: usize, compartment: Compartment) -> Result<StandIn> {
-        let memory = Arc::new(SharedMemory::create(STAND_IN_FLAGS_BYTES + 2 * compartment.bytes())?);
-        Ok(StandIn { memory, peer, compartment })
+impl ProxyBuffer {
+    pub fn new(peer: usize, peer_region: PeerRegion) -> Result<ProxyBuffer> {
+        let memory = Arc::new(SharedMemory::create(PROXY_FLAGS_BYTES + 2 * peer_region.bytes())?);
+        Ok(ProxyBuffer { memory, peer, peer_region })
     }
 
     pub fn outgoing(&self) -> usize {
-        STAND_IN_FLAGS_BYTES
+        PROXY_FLAGS_BYTES
     }
 
     pub fn incoming(&self) -> usize {
-        STAND_IN_FLAGS_BYTES + self.compartment.bytes()
+        PROXY_FLAGS_BYTES + self.peer_region.bytes()
     }
 
     fn flags(&self) -> &PeerFlags {
@@ -59,43 +59,52 @@ impl StandIn {
         unsafe { &*self.memory.as_ptr().cast() }
     }
 
-    /// The next piece of a frame's data in one of the compartments, or `None` if the frame does not fit a slot.
-    fn piece(&self, compartment: usize, frame: &Frame, done: usize) -> Option<*mut [u8]> {
+    /// The next piece of a frame's data in one of the regions, or `None` if the frame does not fit a slot.
+    fn piece(&self, peer_region: usize, frame: &Frame, done: usize) -> Option<*mut [u8]> {
         let (slot, bytes) = (frame.slot as usize, frame.bytes as usize);
-        let start = (slot < self.compartment.slots).then(|| self.compartment.offset(slot))?;
-        let place = self.memory.as_ptr().wrapping_add(compartment + start + done);
-        let fits = bytes <= self.compartment.offset(slot + 1) - start;
+        let start = (slot < self.peer_region.slots).then(|| self.peer_region.offset(slot))?;
+        let place = self.memory.as_ptr().wrapping_add(peer_region + start + done);
+        let fits = bytes <= self.peer_region.offset(slot + 1) - start;
         fits.then(|| std::ptr::slice_from_raw_parts_mut(place, (bytes - done).min(PIECE_BYTES)))
     }
 }
 
-/// All ranks call this together. The thread ends when the board is aborted or dropped.
-pub fn start(stand_ins: Vec<StandIn>, board: &Arc<Board>, host: &mut HostExecutor, patience: &Patience) -> Result<()> {
-    let (rank, mut mailbox) = (host.rank(), Mailbox::open(host)?);
-    let patience = Patience { timeout: Some(CONNECT_TIMEOUT), ..patience.clone() };
-    let tracer = host.board().tracer.clone();
-    let connect = |stand_in: StandIn| {
-        let socket = if stand_in.peer < rank {
-            mailbox.post(stand_in.peer, SUBJECT, None, &patience)?
+/// All ranks call this together. The thread ends when the flag table is aborted or dropped.
+pub fn start(
+    proxy_buffers: Vec<ProxyBuffer>,
+    flag_table: &Arc<FlagTable>,
+    host: &mut HostExecutor,
+    limits: &WaitLimits,
+) -> Result<()> {
+    let (rank, mut side_channel) = (host.rank(), SideChannel::open(host)?);
+    let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..limits.clone() };
+    let tracer = host.connections().tracer.clone();
+    let connect = |proxy_buffer: ProxyBuffer| {
+        let socket = if proxy_buffer.peer < rank {
+            side_channel.send(proxy_buffer.peer, SUBJECT, None, &limits)?
         } else {
-            mailbox.collect(stand_in.peer, SUBJECT, &patience)?.1
+            side_channel.receive(proxy_buffer.peer, SUBJECT, &limits)?.1
         };
         let (queue, header, tracer) = (VecDeque::new(), Default::default(), tracer.clone());
-        Ok(Connection { stand_in, socket, queue, sent: 0, header, received: 0, arrival: Record::default(), tracer })
+        Ok(Connection { proxy_buffer, socket, queue, sent: 0, header, received: 0, arrival: Record::default(), tracer })
     };
-    let (connections, board) = (stand_ins.into_iter().map(connect).collect::<Result<Vec<_>>>(), Arc::downgrade(board));
-    let started = connections.and_then(|connections| in_background("rsrun-relay", move || run(connections, &board)));
+    let (connections, flag_table) =
+        (proxy_buffers.into_iter().map(connect).collect::<Result<Vec<_>>>(), Arc::downgrade(flag_table));
+    let started =
+        connections.and_then(|connections| in_background("rsrun-relay", move || run(connections, &flag_table)));
     agree_on_success(host, started)
 }
 
-fn run(mut connections: Vec<Connection>, board: &Weak<Board>) {
+fn run(mut connections: Vec<Connection>, flag_table: &Weak<FlagTable>) {
     let mut last_busy = Instant::now();
-    while let Some(board) = board.upgrade().filter(|board| !board.is_aborted() && !connections.is_empty()) {
+    while let Some(flag_table) =
+        flag_table.upgrade().filter(|flag_table| !flag_table.is_aborted() && !connections.is_empty())
+    {
         let mut busy = false;
         connections.retain_mut(|connection| {
-            let progress = connection.progress(&board);
+            let progress = connection.progress(&flag_table);
             busy |= progress.unwrap_or(false);
-            progress.inspect_err(|_| board.mark_gone(connection.stand_in.peer)).is_ok()
+            progress.inspect_err(|_| flag_table.mark_gone(connection.proxy_buffer.peer)).is_ok()
         });
         if busy {
             last_busy = Instant::now();
@@ -106,8 +115,8 @@ fn run(mut connections: Vec<Connection>, board: &Weak<Board>) {
     }
 }
 
-const FILLED: u64 = Kind::Filled as u64;
-const FREE: u64 = Kind::Free as u64;
+const FILLED: u64 = FlagKind::Filled as u64;
+const FREE: u64 = FlagKind::Free as u64;
 /// The answer to `FILLED`, from the relay and not from the GPU.
 const DELIVERED: u64 = 2;
 const HEADER_BYTES: usize = 32;
@@ -132,7 +141,7 @@ impl Frame {
 }
 
 struct Connection {
-    stand_in: StandIn,
+    proxy_buffer: ProxyBuffer,
     socket: PrivateFd,
     queue: VecDeque<Frame>,
     /// Of the first frame in the queue, with its header.
@@ -153,10 +162,10 @@ impl Connection {
         PollFd::new(self.socket.as_fd(), PollFlags::POLLIN | writing)
     }
 
-    fn progress(&mut self, board: &Board) -> Progress {
+    fn progress(&mut self, flag_table: &FlagTable) -> Progress {
         for kind in [FILLED, FREE] {
             // No kernel sets a flag again before the peer has answered it.
-            for (slot, flag) in self.stand_in.flags()[kind as usize].iter().enumerate() {
+            for (slot, flag) in self.proxy_buffer.flags()[kind as usize].iter().enumerate() {
                 if flag.set.load(Acquire) != 0 {
                     flag.set.store(0, Relaxed);
                     let (signature, bytes) = (flag.signature.load(Relaxed), flag.bytes.load(Relaxed));
@@ -164,7 +173,7 @@ impl Connection {
                 }
             }
         }
-        Ok(self.receive(board)? | self.send()?)
+        Ok(self.receive(flag_table)? | self.send()?)
     }
 
     fn send(&mut self) -> Progress {
@@ -173,7 +182,9 @@ impl Connection {
         let bytes = match self.sent.checked_sub(HEADER_BYTES) {
             None => &header.as_flattened()[self.sent..],
             // SAFETY: the piece is within the slot, which no kernel writes until the peer has freed it.
-            Some(done) => unsafe { &*self.stand_in.piece(self.stand_in.outgoing(), frame, done).ok_or(Errno::EPROTO)? },
+            Some(done) => unsafe {
+                &*self.proxy_buffer.piece(self.proxy_buffer.outgoing(), frame, done).ok_or(Errno::EPROTO)?
+            },
         };
         let count @ 1.. = socket::send(&self.socket, [bytes, &[]])? else { return Ok(false) };
         self.sent += count;
@@ -184,13 +195,15 @@ impl Connection {
         Ok(true)
     }
 
-    fn receive(&mut self, board: &Board) -> Progress {
-        let stand_in = &self.stand_in;
+    fn receive(&mut self, flag_table: &FlagTable) -> Progress {
+        let proxy_buffer = &self.proxy_buffer;
         let room = match self.received.checked_sub(HEADER_BYTES) {
             None => &mut self.header.as_flattened_mut()[self.received..],
             // SAFETY: the piece is within the slot, which no kernel reads until its flag is set below.
             Some(done) => unsafe {
-                &mut *stand_in.piece(stand_in.incoming(), &Frame::decode(self.header), done).ok_or(Errno::EPROTO)?
+                &mut *proxy_buffer
+                    .piece(proxy_buffer.incoming(), &Frame::decode(self.header), done)
+                    .ok_or(Errno::EPROTO)?
             },
         };
         let count @ 1.. = socket::receive(&self.socket, room)? else { return Ok(false) };
@@ -198,7 +211,7 @@ impl Connection {
         let frame = Frame::decode(self.header);
         if self.received == HEADER_BYTES {
             let began = self.tracer.call(0, Operation::Messages, Venue::Relay, frame.bytes as usize);
-            self.arrival = Record { peer: stand_in.peer as u32, ..began };
+            self.arrival = Record { peer: proxy_buffer.peer as u32, ..began };
         }
         if self.received.checked_sub(HEADER_BYTES) != Some(frame.bytes as usize) {
             return Ok(true);
@@ -207,8 +220,8 @@ impl Connection {
         if frame.bytes > 0 {
             self.tracer.write(&[self.tracer.until_now(self.arrival, record::Kind::Receive)]);
         }
-        let kind = if frame.kind == FILLED { Kind::Filled } else { Kind::Free };
-        let flag = board.flags(stand_in.peer)[kind as usize].get(frame.slot as usize).ok_or(Errno::EPROTO)?;
+        let kind = if frame.kind == FILLED { FlagKind::Filled } else { FlagKind::Free };
+        let flag = flag_table.flags(proxy_buffer.peer)[kind as usize].get(frame.slot as usize).ok_or(Errno::EPROTO)?;
         flag.signature.store(frame.signature, Relaxed);
         if frame.kind == DELIVERED { &flag.delivered } else { &flag.set }.store(1, Release);
         if frame.kind == FILLED {

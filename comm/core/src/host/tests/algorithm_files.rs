@@ -52,7 +52,7 @@ proptest! {
                     Collective::AllToAll => Some("relayed"),
                     _ => None,
                 };
-                let built_in = rsrun_plan::choose(collective, count * data_type.size(), &group.executor.board().layout);
+                let built_in = rsrun_plan::choose(collective, count * data_type.size(), &group.executor.connections().layout);
                 assert_eq!(run(&case, &mut group), file.map_or(built_in.to_string(), String::from));
             }
         });

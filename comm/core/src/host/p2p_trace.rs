@@ -2,31 +2,30 @@
 
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
-use super::Parcel;
-use crate::Direction;
 use crate::tracer::Tracer;
+use crate::{Direction, P2pOp};
 
-pub struct Postmarks {
+pub struct P2pTrace {
     tracer: Tracer,
     calls: u32,
-    /// The parcels that are not yet delivered, by their buffers.
+    /// The operations that are not yet delivered, by their buffers.
     open: Vec<(usize, Direction, Record)>,
     /// When each peer's latest message began to arrive.
     arrivals: Vec<u64>,
 }
 
-impl Postmarks {
-    pub fn new(tracer: Tracer) -> Postmarks {
+impl P2pTrace {
+    pub fn new(tracer: Tracer) -> P2pTrace {
         let arrivals = vec![0; if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
-        Postmarks { tracer, calls: 0, open: Vec::new(), arrivals }
+        P2pTrace { tracer, calls: 0, open: Vec::new(), arrivals }
     }
 
-    pub fn posted(&mut self, parcel: &Parcel) {
+    pub fn posted(&mut self, op: &P2pOp) {
         if self.tracer.is_on() {
             self.calls = self.calls.wrapping_add(1);
-            let began = self.tracer.call(self.calls, Operation::Messages, Venue::Host, parcel.bytes);
+            let began = self.tracer.call(self.calls, Operation::Messages, Venue::Host, op.bytes);
             self.tracer.write(&[began]);
-            self.open.push((parcel.buffer, parcel.direction, began));
+            self.open.push((op.buffer, op.direction, began));
         }
     }
 
@@ -34,12 +33,12 @@ impl Postmarks {
         self.arrivals.get_mut(peer).into_iter().for_each(|arrival| *arrival = self.tracer.now());
     }
 
-    pub fn delivered(&mut self, parcel: &Parcel, peer: usize) {
-        let is_it = |(buffer, direction, _): &(_, _, _)| (*buffer, *direction) == (parcel.buffer, parcel.direction);
+    pub fn delivered(&mut self, op: &P2pOp, peer: usize) {
+        let is_it = |(buffer, direction, _): &(_, _, _)| (*buffer, *direction) == (op.buffer, op.direction);
         let Some(index) = self.open.iter().position(is_it) else { return };
         let call = self.tracer.until_now(self.open.remove(index).2, Kind::Ended);
         let phase = |kind, begin, end| Record { kind, peer: peer as u32, begin, end, busy: end - begin, ..call };
-        if parcel.direction == Direction::Send {
+        if op.direction == Direction::Send {
             return self.tracer.write(&[call, phase(Kind::Send, call.begin, call.end)]);
         }
         let arrival = self.arrivals[peer].max(call.begin);

@@ -29,7 +29,7 @@ const FUNCTIONS: [&str; 8] = [
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
+pub enum TestedOp {
     Collective(Collective),
     /// Each rank sends to the next.
     Shift,
@@ -37,29 +37,29 @@ pub enum Subject {
     AllPairs,
 }
 
-impl Subject {
-    pub fn all(root: usize) -> impl Iterator<Item = Subject> {
-        Collective::all(root).map(Subject::Collective).into_iter().chain([Subject::Shift, Subject::AllPairs])
+impl TestedOp {
+    pub fn all(root: usize) -> impl Iterator<Item = TestedOp> {
+        Collective::all(root).map(TestedOp::Collective).into_iter().chain([TestedOp::Shift, TestedOp::AllPairs])
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Subject::Collective(collective) => name_of(collective),
-            Subject::Shift => "send_recv",
-            Subject::AllPairs => "send_recv_all",
+            TestedOp::Collective(collective) => name_of(collective),
+            TestedOp::Shift => "send_recv",
+            TestedOp::AllPairs => "send_recv_all",
         }
     }
 
     pub fn reduces(self) -> bool {
-        matches!(self, Subject::Collective(collective) if collective.reduces())
+        matches!(self, TestedOp::Collective(collective) if collective.reduces())
     }
 
     /// How many times its count the input and the output hold, on the rank that has most.
     pub fn blocks(self, ranks: usize) -> [usize; 2] {
         match self {
-            Subject::Collective(collective) => collective.blocks(collective.root().unwrap_or(0), ranks),
-            Subject::Shift => [1, 1],
-            Subject::AllPairs => [ranks, ranks],
+            TestedOp::Collective(collective) => collective.blocks(collective.root().unwrap_or(0), ranks),
+            TestedOp::Shift => [1, 1],
+            TestedOp::AllPairs => [ranks, ranks],
         }
     }
 
@@ -71,8 +71,8 @@ impl Subject {
 }
 
 #[derive(Clone, Copy)]
-pub struct Call {
-    pub subject: Subject,
+pub struct TestCall {
+    pub op: TestedOp,
     pub count: usize,
     pub data_type: DataType,
     pub operator: Operator,
@@ -80,22 +80,22 @@ pub struct Call {
     pub output: u64,
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for TestCall {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} of {} {}", self.subject.name(), self.count, self.data_type.name())?;
-        if self.subject.reduces() { write!(f, " by {:?}", self.operator) } else { Ok(()) }
+        write!(f, "{} of {} {}", self.op.name(), self.count, self.data_type.name())?;
+        if self.op.reduces() { write!(f, " by {:?}", self.operator) } else { Ok(()) }
     }
 }
 
 /// It is never unloaded.
 #[derive(Clone, Copy)]
-pub struct Library {
+pub struct NcclLibrary {
     name: &'static str,
     file: &'static libloading::Library,
 }
 
-pub struct Contender {
-    library: Library,
+pub struct NcclComm {
+    library: NcclLibrary,
     comm: usize,
     pub rank: usize,
     pub ranks: usize,
@@ -109,12 +109,12 @@ macro_rules! nccl {
     };
 }
 
-impl Library {
+impl NcclLibrary {
     /// Ours and NVIDIA's.
-    pub fn load_both(vars: &Vars) -> Result<(Library, Library)> {
+    pub fn load_both(vars: &Vars) -> Result<(NcclLibrary, NcclLibrary)> {
         let shim = bundle::extract(vars)?.join(bundle::SHIM_DIRECTORY).join("libnccl.so.2");
-        let ours = Library::load("rsrun's library", &shim)?;
-        Ok((ours, Library::load("NVIDIA's library", ours.find_nvidias(vars)?)?))
+        let ours = NcclLibrary::load("rsrun's library", &shim)?;
+        Ok((ours, NcclLibrary::load("NVIDIA's library", ours.find_nvidias(vars)?)?))
     }
 
     pub fn version(self) -> Result<c_int> {
@@ -123,21 +123,21 @@ impl Library {
     }
 
     /// On the thread's GPU. All ranks call this together.
-    pub fn join(self, peers: &Communicator) -> Result<Contender> {
+    pub fn join(self, peers: &Communicator) -> Result<NcclComm> {
         let (rank, ranks, mut id, mut comm) = (peers.rank(), peers.ranks(), UniqueId([0; _]), 0);
         if rank == 0 {
             nccl!(self, "ncclGetUniqueId", &mut id => &mut UniqueId)?;
         }
         let id = peers.share(&id)?[0];
         nccl!(self, "ncclCommInitRank", &mut comm => &mut usize, ranks as _ => c_int, id => UniqueId, rank as _ => c_int)?;
-        Ok(Contender { library: self, comm, rank, ranks })
+        Ok(NcclComm { library: self, comm, rank, ranks })
     }
 
-    fn load(name: &'static str, path: &Path) -> Result<Library> {
+    fn load(name: &'static str, path: &Path) -> Result<NcclLibrary> {
         // SAFETY: a rank of a real job would load the same.
         let file =
             unsafe { libloading::Library::new(path.as_os_str()) }.with_context(|| format!("cannot load {name}"))?;
-        Ok(Library { name, file: Box::leak(file.into()) })
+        Ok(NcclLibrary { name, file: Box::leak(file.into()) })
     }
 
     /// The one that the shim would forward to in a Python program.
@@ -166,16 +166,16 @@ impl Library {
     }
 }
 
-impl Contender {
+impl NcclComm {
     /// Releases before 2.28 lack three collectives.
-    pub fn has(&self, subject: Subject) -> bool {
-        let Subject::Collective(collective) = subject else { return true };
+    pub fn has(&self, op: TestedOp) -> bool {
+        let TestedOp::Collective(collective) = op else { return true };
         self.library.function::<usize>(FUNCTIONS[collective.number()]).is_ok()
     }
 
-    pub fn enqueue(&self, call: Call, Stream(stream): Stream) -> Result<()> {
-        let Call { count, input, output, .. } = call;
-        let Subject::Collective(collective) = call.subject else { return self.exchange(call, stream) };
+    pub fn enqueue(&self, call: TestCall, Stream(stream): Stream) -> Result<()> {
+        let TestCall { count, input, output, .. } = call;
+        let TestedOp::Collective(collective) = call.op else { return self.exchange(call, stream) };
         let (name, data_type) = (FUNCTIONS[collective.number()], call.data_type as c_int);
         macro_rules! with {
             ($($extra:expr),*) => {
@@ -195,16 +195,16 @@ impl Contender {
         nccl!(self.library, "ncclCommAbort", self.comm => usize)
     }
 
-    fn exchange(&self, Call { subject, count, data_type, input, output, .. }: Call, stream: usize) -> Result<()> {
+    fn exchange(&self, TestCall { op, count, data_type, input, output, .. }: TestCall, stream: usize) -> Result<()> {
         let (rank, ranks) = (self.rank, self.ranks);
         let post = |name, buffer: u64, peer: usize| {
-            let block = if subject == Subject::AllPairs { peer } else { 0 };
+            let block = if op == TestedOp::AllPairs { peer } else { 0 };
             let buffer = buffer + (block * count * data_type.size()) as u64;
             nccl!(self.library, name, buffer => u64, count => usize, data_type as _ => c_int, peer as _ => c_int,
                 self.comm => usize, stream => usize)
         };
         nccl!(self.library, "ncclGroupStart")?;
-        for distance in if subject == Subject::AllPairs { 0..ranks } else { 1..2 } {
+        for distance in if op == TestedOp::AllPairs { 0..ranks } else { 1..2 } {
             post("ncclSend", input, (rank + distance) % ranks)?;
             post("ncclRecv", output, (rank + ranks - distance) % ranks)?;
         }

@@ -9,7 +9,7 @@ use rsrun_plan::{Algorithm, Collective, Plan, Round};
 
 use crate::algorithm_files::Imported;
 use crate::log;
-use crate::transport::Switchboard;
+use crate::transport::Connections;
 
 /// For partial results, however many nodes there are.
 const PARTIAL_BYTES: usize = 16 << 20;
@@ -18,7 +18,7 @@ const CACHE_LINE_BYTES: usize = 64;
 /// A rank that passes data on does so after this much, while it is still in the cache.
 const RELAY_SLICE_BYTES: usize = 512 << 10;
 
-pub struct Recipe {
+pub struct CachedPlan {
     name: String,
     pub plan: Plan,
     /// All that it talks to, and all that it hears from.
@@ -35,33 +35,39 @@ pub struct Recipe {
     slice_bytes: usize,
 }
 
-impl Recipe {
-    fn built_in(collective: Collective, algorithm: Algorithm, board: &Switchboard) -> Recipe {
-        let (layout, ranks) = (&board.layout, board.layout.ranks());
+impl CachedPlan {
+    fn built_in(collective: Collective, algorithm: Algorithm, connections: &Connections) -> CachedPlan {
+        let (layout, ranks) = (&connections.layout, connections.layout.ranks());
         let slice_bytes = match algorithm {
-            Algorithm::TreePerRank(_) if collective.reduces() => {
-                (PARTIAL_BYTES / ranks.div_ceil(layout.fewest_on_a_node())).clamp(SHORTEST_SLICE_BYTES, board.window())
-            }
-            _ if collective.reduces() => board.window(),
+            Algorithm::TreePerRank(_) if collective.reduces() => (PARTIAL_BYTES
+                / ranks.div_ceil(layout.fewest_on_a_node()))
+            .clamp(SHORTEST_SLICE_BYTES, connections.window()),
+            _ if collective.reduces() => connections.window(),
             Algorithm::OneTree(_) | Algorithm::TreePerRank(_) if layout.nodes() > 1 => RELAY_SLICE_BYTES,
             _ => usize::MAX,
         };
-        let plan = Plan::new(collective, algorithm, board.rank, layout);
-        Recipe {
+        let plan = Plan::new(collective, algorithm, connections.rank, layout);
+        CachedPlan {
             overwrites: collective == Collective::AllReduce && algorithm == Algorithm::OneShot,
-            ..Recipe::new(algorithm.to_string(), collective, plan, slice_bytes, board)
+            ..CachedPlan::new(algorithm.to_string(), collective, plan, slice_bytes, connections)
         }
     }
 
-    fn imported(file: &Imported, board: &Switchboard) -> Recipe {
-        log::info(|| file.first_use(board.rank));
-        let longest = if file.collective.reduces() { board.window() } else { RELAY_SLICE_BYTES };
+    fn imported(file: &Imported, connections: &Connections) -> CachedPlan {
+        log::info(|| file.first_use(connections.rank));
+        let longest = if file.collective.reduces() { connections.window() } else { RELAY_SLICE_BYTES };
         let slice_bytes = (PARTIAL_BYTES / file.partial_chunks.next_power_of_two()).clamp(CACHE_LINE_BYTES, longest);
-        Recipe::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, board)
+        CachedPlan::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, connections)
     }
 
-    fn new(name: String, collective: Collective, plan: Plan, slice_bytes: usize, board: &Switchboard) -> Recipe {
-        let (rank, ranks) = (board.rank, board.layout.ranks());
+    fn new(
+        name: String,
+        collective: Collective,
+        plan: Plan,
+        slice_bytes: usize,
+        connections: &Connections,
+    ) -> CachedPlan {
+        let (rank, ranks) = (connections.rank, connections.layout.ranks());
         let others = |peer: &usize| *peer != rank;
         let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
         let senders = plan.rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer);
@@ -69,7 +75,7 @@ impl Recipe {
         let receivers = plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer);
         let peers = receivers.chain([next]).chain(sources.iter().copied()).filter(others).collect();
         let is_sent_to = plan.rounds.iter().take(1).flat_map(|round| &round.sends).any(|send| send.peer == next);
-        Recipe {
+        CachedPlan {
             name,
             input_chunks: plan.cuts * if collective == Collective::ReduceScatter { ranks } else { 1 },
             partial_chunks: partial_chunks(&plan),
@@ -83,10 +89,10 @@ impl Recipe {
     }
 }
 
-/// A recipe as it applies to one size and type. The lengths are in elements.
+/// A cached plan as it applies to one size and type. The lengths are in elements.
 #[derive(Clone)]
-pub struct Choice {
-    pub recipe: Arc<Recipe>,
+pub struct PlanChoice {
+    pub cached: Arc<CachedPlan>,
     pub chunk: usize,
     pub slice: usize,
 }
@@ -94,16 +100,16 @@ pub struct Choice {
 /// The last is whether all ranks have the same count, without which they could choose different files.
 type Question = (Collective, usize, DataType, bool);
 
-pub struct Recipes {
-    files: Vec<(Imported, Option<Arc<Recipe>>)>,
-    known: HashMap<(Collective, Algorithm), Arc<Recipe>>,
+pub struct PlanCache {
+    files: Vec<(Imported, Option<Arc<CachedPlan>>)>,
+    known: HashMap<(Collective, Algorithm), Arc<CachedPlan>>,
     /// Programs repeat themselves, and choosing takes as long as a small collective does.
-    last: Option<(Question, Choice)>,
+    last: Option<(Question, PlanChoice)>,
 }
 
-impl Recipes {
-    pub fn new(files: Vec<Imported>) -> Recipes {
-        Recipes { files: files.into_iter().map(|file| (file, None)).collect(), known: HashMap::new(), last: None }
+impl PlanCache {
+    pub fn new(files: Vec<Imported>) -> PlanCache {
+        PlanCache { files: files.into_iter().map(|file| (file, None)).collect(), known: HashMap::new(), last: None }
     }
 
     pub fn take_files(&mut self) -> Vec<Imported> {
@@ -116,28 +122,29 @@ impl Recipes {
     }
 
     pub fn last_name(&self) -> Option<&str> {
-        self.last.as_ref().map(|(_, choice)| choice.recipe.name.as_str())
+        self.last.as_ref().map(|(_, choice)| choice.cached.name.as_str())
     }
 
-    pub fn choose(&mut self, question: Question, board: &Switchboard) -> &Choice {
+    pub fn choose(&mut self, question: Question, connections: &Connections) -> &PlanChoice {
         let (collective, count, data_type, is_even) = question;
         self.last.take_if(|(last, _)| *last != question);
         let (_, choice) = self.last.get_or_insert_with(|| {
             let fits = |file: &Imported| is_even && file.fits(collective, count, data_type.size());
-            if let Some((file, recipe)) = self.files.iter_mut().find(|(file, _)| fits(file)) {
-                let recipe = recipe.get_or_insert_with(|| Arc::new(Recipe::imported(file, board))).clone();
-                let slice = recipe.slice_bytes / host::partial_size(data_type);
-                return (question, Choice { chunk: count / recipe.plan.cuts, slice, recipe });
+            if let Some((file, cached)) = self.files.iter_mut().find(|(file, _)| fits(file)) {
+                let cached = cached.get_or_insert_with(|| Arc::new(CachedPlan::imported(file, connections))).clone();
+                let slice = cached.slice_bytes / host::partial_size(data_type);
+                return (question, PlanChoice { chunk: count / cached.plan.cuts, slice, cached });
             }
-            let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &board.layout);
+            let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &connections.layout);
             let entry = self.known.entry((collective, algorithm));
-            let recipe = entry.or_insert_with(|| Arc::new(Recipe::built_in(collective, algorithm, board))).clone();
-            let has_partials = collective.reduces() && board.layout.nodes() > 1;
+            let cached =
+                entry.or_insert_with(|| Arc::new(CachedPlan::built_in(collective, algorithm, connections))).clone();
+            let has_partials = collective.reduces() && connections.layout.nodes() > 1;
             let widest = if has_partials { host::partial_size(data_type) } else { data_type.size() };
             // Every chunk is then as well aligned as the buffer.
             let chunk =
-                if recipe.plan.cuts > 1 { count.div_ceil(recipe.plan.cuts).next_multiple_of(64) } else { count };
-            (question, Choice { chunk, slice: (recipe.slice_bytes / widest).min(isize::MAX as usize), recipe })
+                if cached.plan.cuts > 1 { count.div_ceil(cached.plan.cuts).next_multiple_of(64) } else { count };
+            (question, PlanChoice { chunk, slice: (cached.slice_bytes / widest).min(isize::MAX as usize), cached })
         });
         choice
     }

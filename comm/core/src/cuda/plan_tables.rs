@@ -1,52 +1,52 @@
 //! An algorithm file's plan as the tables that `kernels/cuda/plan.cuh` reads.
 
-use rsrun_kernels::cuda::{Half, MAX_RANKS, Move, Operand, Place};
+use rsrun_kernels::cuda::{Half, MAX_RANKS, Move, Operand, Storage};
 use rsrun_plan::{Buffer, Source, Span};
 
 use crate::algorithm_files::Imported;
 
 #[derive(Default)]
-pub struct Script {
+pub struct PlanTables {
     pub halves: Vec<Half>,
     pub moves: Vec<Move>,
     pub sources: Vec<Operand>,
 }
 
-impl Script {
-    pub fn of(file: &Imported) -> Script {
+impl PlanTables {
+    pub fn of(file: &Imported) -> PlanTables {
         let reduces = file.collective.reduces();
         let local = |Span { buffer, start, .. }| {
-            let place = match buffer {
-                Buffer::Input => Place::Input,
-                Buffer::Output => Place::Output,
-                Buffer::Partial => Place::Scratch,
+            let storage = match buffer {
+                Buffer::Input => Storage::InInput,
+                Buffer::Output => Storage::InOutput,
+                Buffer::Partial => Storage::InScratch,
             };
-            Operand { index: start as u32, place, peer: 0, is_wide: reduces && buffer == Buffer::Partial, padding: 0 }
+            Operand { index: start as u32, storage, peer: 0, is_wide: reduces && buffer == Buffer::Partial, padding: 0 }
         };
         let mut arrivals: Vec<_> = file.arrivals.iter().map(|buffers| buffers.iter()).collect();
-        let mut script = Script::default();
+        let mut tables = PlanTables::default();
         for round in &file.plan.rounds {
-            let mut sends = Half { sends: 1, ..script.next_half() };
+            let mut sends = Half { sends: 1, ..tables.next_half() };
             for send in &round.sends {
-                let into = message(&mut sends, Place::ToPeer, send.peer, local(send.from).is_wide);
-                script.add_move(into, [local(send.from)]);
+                let into = message(&mut sends, Storage::ToPeer, send.peer, local(send.from).is_wide);
+                tables.add_move(into, [local(send.from)]);
             }
-            script.end_half(sends);
+            tables.end_half(sends);
 
-            let mut folds = Half { reduces: round.reduces.into(), ..script.next_half() };
+            let mut folds = Half { reduces: round.reduces.into(), ..tables.next_half() };
             for fold in &round.folds {
                 let sources = fold.sources.iter().map(|&source| match source {
                     Source::Local(span) => local(span),
                     Source::Peer(peer) => {
                         let is_wide = arrivals[peer].next() == Some(&Buffer::Partial) && reduces;
-                        message(&mut folds, Place::FromPeer, peer, is_wide)
+                        message(&mut folds, Storage::FromPeer, peer, is_wide)
                     }
                 });
-                script.add_move(local(fold.into), sources);
+                tables.add_move(local(fold.into), sources);
             }
-            script.end_half(folds);
+            tables.end_half(folds);
         }
-        script
+        tables
     }
 
     fn next_half(&self) -> Half {
@@ -66,7 +66,7 @@ impl Script {
 }
 
 /// The half's next message with the peer.
-fn message(half: &mut Half, place: Place, peer: usize, is_wide: bool) -> Operand {
+fn message(half: &mut Half, storage: Storage, peer: usize, is_wide: bool) -> Operand {
     half.messages[peer] += 1;
-    Operand { index: half.messages[peer] - 1, place, peer: peer as u8, is_wide, padding: 0 }
+    Operand { index: half.messages[peer] - 1, storage, peer: peer as u8, is_wide, padding: 0 }
 }

@@ -21,32 +21,36 @@ pub const FLAGS_PER_KIND: usize = FIRST_PLAN_LANE + LANES;
 pub type PeerFlags = [[Flag; FLAGS_PER_KIND]; 2];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum FlagKind {
     /// The peer has filled its slot in our inbox.
     Filled,
     /// Our slot in the peer's inbox may be written.
     Free,
 }
 
-impl Kind {
+impl FlagKind {
     /// The flag that a side awaits, and the one that it sets.
-    pub fn of(direction: Direction) -> (Kind, Kind) {
-        if direction == Direction::Send { (Kind::Free, Kind::Filled) } else { (Kind::Filled, Kind::Free) }
+    pub fn of(direction: Direction) -> (FlagKind, FlagKind) {
+        if direction == Direction::Send {
+            (FlagKind::Free, FlagKind::Filled)
+        } else {
+            (FlagKind::Filled, FlagKind::Free)
+        }
     }
 }
 
-/// Where a peer's flags are on a board. The status is at 0.
+/// Where a peer's flags are on a flag table. The status is at 0.
 pub fn offset_of_peer(peer: usize) -> usize {
     size_of::<Status>().next_multiple_of(align_of::<Flag>()) + peer * size_of::<PeerFlags>()
 }
 
-pub fn offset_of_flag(kind: Kind, slot: usize) -> usize {
+pub fn offset_of_flag(kind: FlagKind, slot: usize) -> usize {
     (kind as usize * FLAGS_PER_KIND + slot) * size_of::<Flag>()
 }
 
-pub struct Board {
+pub struct FlagTable {
     memory: SharedMemory,
-    /// The descriptor by which peers open the board. They take the rank to be gone once it is closed.
+    /// The descriptor by which peers open the flag table. They take the rank to be gone once it is closed.
     presence: Mutex<Option<OwnedFd>>,
     pub path: PathBuf,
     rank: usize,
@@ -54,17 +58,17 @@ pub struct Board {
     failure: OnceLock<Error>,
 }
 
-impl Board {
-    pub fn new(rank: usize, ranks: usize) -> Result<Board> {
+impl FlagTable {
+    pub fn new(rank: usize, ranks: usize) -> Result<FlagTable> {
         let memory = SharedMemory::create(offset_of_peer(ranks))?;
         let presence = memory.as_fd().try_clone_to_owned()?;
         let (path, presence) = (shared_memory::path_of(&presence), Mutex::new(Some(presence)));
-        let board = Board { memory, presence, path, rank, ranks, failure: OnceLock::new() };
-        for flag in (0..ranks).flat_map(|peer| &board.flags(peer)[Kind::Free as usize]) {
+        let flag_table = FlagTable { memory, presence, path, rank, ranks, failure: OnceLock::new() };
+        for flag in (0..ranks).flat_map(|peer| &flag_table.flags(peer)[FlagKind::Free as usize]) {
             flag.set.store(1, SeqCst);
             flag.delivered.store(1, SeqCst);
         }
-        Ok(board)
+        Ok(flag_table)
     }
 
     /// Ends every wait for good.
@@ -106,8 +110,8 @@ impl Board {
     }
 
     fn find_failure(&self) -> Option<Error> {
-        let (rank, reports) = (self.rank, &self.status().reports[..self.ranks]);
-        let first_with = |trouble| reports.iter().position(|report| report.trouble.load(Acquire) == trouble);
+        let (rank, reports) = (self.rank, &self.status().errors[..self.ranks]);
+        let first_with = |cause| reports.iter().position(|report| report.cause.load(Acquire) == cause);
         let mismatch = first_with(MISMATCH).map(|peer| {
             let [ours, theirs] = [&reports[peer].ours, &reports[peer].theirs].map(|call| describe(call.load(Relaxed)));
             ErrorKind::InvalidUsage.because(format!("rank {rank} is in {ours}, but rank {peer} is in {theirs}"))

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::poll;
 
-use super::{Link, Purpose, Switchboard};
+use super::{Connections, Link, Purpose};
 use crate::wait::{Backoff, TICK_MILLISECONDS, name_ranks};
 use crate::{Direction, Error, ErrorKind};
 
-/// Why work has stopped. The words come later, from [`Lane::fail`].
+/// Why work has stopped. The words come later, from [`LinkSet::fail`].
 pub enum Fault {
     Link(usize, Errno),
     TimedOut(Duration),
@@ -39,8 +39,8 @@ struct Peer {
     is_touched: bool,
 }
 
-pub struct Lane {
-    pub board: Arc<Switchboard>,
+pub struct LinkSet {
+    pub connections: Arc<Connections>,
     purpose: Purpose,
     peers: Vec<Peer>,
     pass: u64,
@@ -52,11 +52,11 @@ pub struct Lane {
     backoff: Backoff,
 }
 
-impl Lane {
-    pub fn new(board: Arc<Switchboard>, purpose: Purpose) -> Lane {
-        Lane {
-            peers: (0..board.layout.ranks()).map(|_| Peer::default()).collect(),
-            board,
+impl LinkSet {
+    pub fn new(connections: Arc<Connections>, purpose: Purpose) -> LinkSet {
+        LinkSet {
+            peers: (0..connections.layout.ranks()).map(|_| Peer::default()).collect(),
+            connections,
             purpose,
             pass: 0,
             touched: Vec::new(),
@@ -69,7 +69,7 @@ impl Lane {
 
     /// After a failure the ranks are out of step, so all later work fails too.
     pub fn check(&self) -> crate::Result<()> {
-        self.board.failure().map_or_else(|| self.board.patience.check_not_aborted(), Err)
+        self.connections.failure().map_or_else(|| self.connections.limits.check_not_aborted(), Err)
     }
 
     pub fn begin_pass(&mut self) {
@@ -154,7 +154,7 @@ impl Lane {
         if take(&mut self.has_progressed) {
             self.is_armed = false;
             self.backoff.reset();
-            self.board.patience.check_not_aborted()?;
+            self.connections.limits.check_not_aborted()?;
         } else if self.is_armed {
             return self.sleep(timeout);
         } else if !self.backoff.stay_awake() {
@@ -169,19 +169,19 @@ impl Lane {
         if let Some(timeout) = timeout.filter(|&timeout| self.backoff.waited() > timeout) {
             return Err(Fault::TimedOut(timeout));
         }
-        let bell = self.board.bell(self.purpose);
+        let waker = self.connections.waker(self.purpose);
         let links = self.blocked.iter().filter_map(|&(peer, direction)| {
             Some(self.peers[peer].links[self.index(direction)].as_ref()?.descriptor(direction))
         });
-        let mut descriptors: Vec<_> = [bell.descriptor()].into_iter().chain(links).collect();
+        let mut descriptors: Vec<_> = [waker.descriptor()].into_iter().chain(links).collect();
         let fell_asleep = Instant::now();
         let was_woken = matches!(poll(&mut descriptors, TICK_MILLISECONDS), Ok(1..));
         // A receive may be posted long before anyone needs it.
         if self.purpose == Purpose::Collectives {
-            self.board.tracer.tally(fell_asleep.elapsed(), was_woken);
+            self.connections.tracer.tally(fell_asleep.elapsed(), was_woken);
         }
         if descriptors[0].any() != Some(false) {
-            bell.silence();
+            waker.reset();
         }
         self.each_blocked(|link| link.disarm());
         self.is_armed = false;
@@ -191,7 +191,7 @@ impl Lane {
     /// Puts the fault into words, tells the peers, and closes the links, which takes back what was lent.
     pub fn fail(&mut self, fault: Fault, activity: &dyn Display) -> Error {
         let error = match fault {
-            Fault::Link(peer, Errno::EPIPE) => self.board.explain_loss(peer, &activity.to_string()),
+            Fault::Link(peer, Errno::EPIPE) => self.connections.explain_loss(peer, &activity.to_string()),
             Fault::Link(peer, error) => ErrorKind::Remote
                 .because(format!("the connection to rank {peer} failed in {activity}: {}", error.desc())),
             Fault::TimedOut(timeout) => {
@@ -200,7 +200,7 @@ impl Lane {
             }
             Fault::Other(error) => *error,
         };
-        self.board.fail(&error);
+        self.connections.fail(&error);
         self.peers.fill_with(Peer::default);
         error
     }
@@ -211,12 +211,16 @@ impl Lane {
             return Ok(());
         }
         if !std::mem::replace(&mut self.peers[peer].is_watched, true) {
-            self.board.watch(peer)?;
+            self.connections.watch(peer)?;
         }
         let we_dial =
-            if self.purpose == Purpose::Messages { direction == Direction::Send } else { self.board.rank > peer };
-        let has_gone = we_dial || self.board.is_long_gone(peer);
-        let link = if we_dial { self.board.dial(peer, self.purpose) } else { self.board.answer(peer, self.purpose) }?;
+            if self.purpose == Purpose::Messages { direction == Direction::Send } else { self.connections.rank > peer };
+        let has_gone = we_dial || self.connections.is_long_gone(peer);
+        let link = if we_dial {
+            self.connections.dial(peer, self.purpose)
+        } else {
+            self.connections.answer(peer, self.purpose)
+        }?;
         if link.is_none() && has_gone {
             return Err(Fault::Link(peer, Errno::EPIPE));
         }

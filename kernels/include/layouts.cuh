@@ -1,0 +1,433 @@
+// Generated from src/cuda/layouts.rs, which explains these. Do not edit.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// NVRTC has no offsetof.
+#define OFFSET(type, field) u64(__INTADDR__(&((type*)0)->field))
+
+constexpr u32 MESSAGES = 0x9;
+
+enum Kind : u32 { BEGAN = 0, ENDED = 1, SEND = 2, RECEIVE = 3, REDUCE = 4, WAIT = 5 };
+
+enum Operator : u32 { SUM = 0, PRODUCT = 1, MAX = 2, MIN = 3, AVERAGE = 4 };
+
+struct alignas(64) RingHeader {
+  u64 waited;
+  u64 waits;
+};
+static_assert(sizeof(RingHeader) == 64);
+static_assert(OFFSET(RingHeader, waited) == 0);
+static_assert(OFFSET(RingHeader, waits) == 8);
+
+constexpr int MAX_RANKS = 0x20;
+constexpr int MAX_BLOCKS = 0x40;
+constexpr int WORK_THREADS = 0x200;
+constexpr int SMALL_THREADS = 0x100;
+constexpr int EXCHANGE_THREADS = 0x100;
+constexpr int SCRATCH_BYTES = 0x100000;
+constexpr int MAX_MESSAGES = 0x70;
+constexpr int LANES = 0x10;
+constexpr int LANE_BYTES = 0x20000;
+constexpr int PACKETS_OFFSET = 0x4000;
+constexpr int PACKET_BYTES = 0x10;
+constexpr int HEADER_PACKETS = 0x8;
+constexpr u64 UNREACHABLE = 0xffffffffffffffff;
+constexpr u64 NO_SIGNATURE = 0x0;
+constexpr u64 MESSAGE_SIGNATURE = 0xf000000000000000;
+constexpr u32 CHANNEL_BITS = 0x8;
+constexpr u64 MISMATCH = 0x1;
+constexpr u64 LOST = 0x2;
+
+enum Pattern : u32 { PAIRS = 0, GATHERS = 1, SHARES = 2 };
+
+enum Storage : u8 { IN_INPUT = 0, IN_OUTPUT = 1, IN_SCRATCH = 2, TO_PEER = 3, FROM_PEER = 4 };
+
+enum Encoding : u32 { INTEGER8 = 0, INTEGER32 = 1, INTEGER64 = 2, FLOAT16 = 3, BRAIN_FLOAT16 = 4, FLOAT32 = 5, FLOAT64 = 6 };
+
+struct alignas(8) Counters {
+  u64 waited;
+  u64 waits;
+  u32 taken;
+};
+static_assert(sizeof(Counters) == 24);
+static_assert(OFFSET(Counters, waited) == 0);
+static_assert(OFFSET(Counters, waits) == 8);
+static_assert(OFFSET(Counters, taken) == 16);
+
+struct alignas(8) Journal {
+  u32 calls;
+  u32 messages;
+  u64 call_began;
+  u64 step_began;
+  u64 step_ended;
+};
+static_assert(sizeof(Journal) == 32);
+static_assert(OFFSET(Journal, calls) == 0);
+static_assert(OFFSET(Journal, messages) == 4);
+static_assert(OFFSET(Journal, call_began) == 8);
+static_assert(OFFSET(Journal, step_began) == 16);
+static_assert(OFFSET(Journal, step_ended) == 24);
+
+struct alignas(8) Trace {
+  RingHeader* ring;
+  Counters* counters;
+  Journal* journal;
+  u64 communicator;
+  u64 bytes;
+  u32 slots;
+  u32 member;
+  u32 ranks;
+  u16 operation;
+  u16 venue;
+};
+static_assert(sizeof(Trace) == 56);
+static_assert(OFFSET(Trace, ring) == 0);
+static_assert(OFFSET(Trace, counters) == 8);
+static_assert(OFFSET(Trace, journal) == 16);
+static_assert(OFFSET(Trace, communicator) == 24);
+static_assert(OFFSET(Trace, bytes) == 32);
+static_assert(OFFSET(Trace, slots) == 40);
+static_assert(OFFSET(Trace, member) == 44);
+static_assert(OFFSET(Trace, ranks) == 48);
+static_assert(OFFSET(Trace, operation) == 52);
+static_assert(OFFSET(Trace, venue) == 54);
+
+struct alignas(8) Mark {
+  Trace trace;
+  u32 calls;
+  u32 weight;
+};
+static_assert(sizeof(Mark) == 64);
+static_assert(OFFSET(Mark, trace) == 0);
+static_assert(OFFSET(Mark, calls) == 56);
+static_assert(OFFSET(Mark, weight) == 60);
+
+struct alignas(8) PeerError {
+  u64 cause;
+  u64 ours;
+  u64 theirs;
+};
+static_assert(sizeof(PeerError) == 24);
+static_assert(OFFSET(PeerError, cause) == 0);
+static_assert(OFFSET(PeerError, ours) == 8);
+static_assert(OFFSET(PeerError, theirs) == 16);
+
+struct alignas(8) Status {
+  u32 aborted;
+  u32 gone;
+  PeerError errors[MAX_RANKS];
+};
+static_assert(sizeof(Status) == 776);
+static_assert(OFFSET(Status, aborted) == 0);
+static_assert(OFFSET(Status, gone) == 4);
+static_assert(OFFSET(Status, errors) == 8);
+
+struct alignas(8) State {
+  u32 dead;
+  u32 started;
+  u32 finished;
+  u32 gate;
+  u32 calls[MAX_BLOCKS];
+  u64 barriers[MAX_BLOCKS];
+};
+static_assert(sizeof(State) == 784);
+static_assert(OFFSET(State, dead) == 0);
+static_assert(OFFSET(State, started) == 4);
+static_assert(OFFSET(State, finished) == 8);
+static_assert(OFFSET(State, gate) == 12);
+static_assert(OFFSET(State, calls) == 16);
+static_assert(OFFSET(State, barriers) == 272);
+
+struct alignas(8) Control {
+  Status* status;
+  State* state;
+  Trace trace;
+};
+static_assert(sizeof(Control) == 72);
+static_assert(OFFSET(Control, status) == 0);
+static_assert(OFFSET(Control, state) == 8);
+static_assert(OFFSET(Control, trace) == 16);
+
+struct alignas(64) Flag {
+  u32 set;
+  u32 set_upper;
+  u32 delivered;
+  u32 delivered_upper;
+  u64 signature;
+  u64 bytes;
+};
+static_assert(sizeof(Flag) == 64);
+static_assert(OFFSET(Flag, set) == 0);
+static_assert(OFFSET(Flag, set_upper) == 4);
+static_assert(OFFSET(Flag, delivered) == 8);
+static_assert(OFFSET(Flag, delivered_upper) == 12);
+static_assert(OFFSET(Flag, signature) == 16);
+static_assert(OFFSET(Flag, bytes) == 24);
+
+struct alignas(8) Channel {
+  u8* lanes;
+  Flag* awaited;
+  Flag* signalled;
+  u32 peer;
+  u32 sends;
+};
+static_assert(sizeof(Channel) == 32);
+static_assert(OFFSET(Channel, lanes) == 0);
+static_assert(OFFSET(Channel, awaited) == 8);
+static_assert(OFFSET(Channel, signalled) == 16);
+static_assert(OFFSET(Channel, peer) == 24);
+static_assert(OFFSET(Channel, sends) == 28);
+
+struct alignas(8) Arithmetic {
+  u32 data_type;
+  Operator op;
+  const void* factor_address;
+  u64 factor;
+};
+static_assert(sizeof(Arithmetic) == 24);
+static_assert(OFFSET(Arithmetic, data_type) == 0);
+static_assert(OFFSET(Arithmetic, op) == 4);
+static_assert(OFFSET(Arithmetic, factor_address) == 8);
+static_assert(OFFSET(Arithmetic, factor) == 16);
+
+struct alignas(8) Transfer {
+  u8* into;
+  const u8* from;
+  u64 bytes;
+};
+static_assert(sizeof(Transfer) == 24);
+static_assert(OFFSET(Transfer, into) == 0);
+static_assert(OFFSET(Transfer, from) == 8);
+static_assert(OFFSET(Transfer, bytes) == 16);
+
+struct alignas(8) Fold {
+  u64 bytes;
+  u16 source_count;
+  u16 target_count;
+  int scaled_source;
+  const u8* sources[MAX_RANKS];
+  u8* targets[MAX_RANKS];
+};
+static_assert(sizeof(Fold) == 528);
+static_assert(OFFSET(Fold, bytes) == 0);
+static_assert(OFFSET(Fold, source_count) == 8);
+static_assert(OFFSET(Fold, target_count) == 10);
+static_assert(OFFSET(Fold, scaled_source) == 12);
+static_assert(OFFSET(Fold, sources) == 16);
+static_assert(OFFSET(Fold, targets) == 272);
+
+struct alignas(8) Work {
+  Fold fold;
+  u32 copy_count;
+  u32 scaled_copies;
+  u64 longest_copy;
+  Transfer copies[2 * MAX_RANKS];
+};
+static_assert(sizeof(Work) == 2080);
+static_assert(OFFSET(Work, fold) == 0);
+static_assert(OFFSET(Work, copy_count) == 528);
+static_assert(OFFSET(Work, scaled_copies) == 532);
+static_assert(OFFSET(Work, longest_copy) == 536);
+static_assert(OFFSET(Work, copies) == 544);
+
+struct alignas(8) StepPeer {
+  Flag* awaited;
+  Flag* signalled;
+  u64 sent;
+  u64 received;
+};
+static_assert(sizeof(StepPeer) == 32);
+static_assert(OFFSET(StepPeer, awaited) == 0);
+static_assert(OFFSET(StepPeer, signalled) == 8);
+static_assert(OFFSET(StepPeer, sent) == 16);
+static_assert(OFFSET(StepPeer, received) == 24);
+
+struct alignas(8) Step {
+  Control control;
+  Arithmetic arithmetic;
+  u64 expected;
+  u64 announced;
+  u32 opens;
+  u32 closes;
+  StepPeer peers[MAX_RANKS];
+  Work work;
+};
+static_assert(sizeof(Step) == 3224);
+static_assert(OFFSET(Step, control) == 0);
+static_assert(OFFSET(Step, arithmetic) == 72);
+static_assert(OFFSET(Step, expected) == 96);
+static_assert(OFFSET(Step, announced) == 104);
+static_assert(OFFSET(Step, opens) == 112);
+static_assert(OFFSET(Step, closes) == 116);
+static_assert(OFFSET(Step, peers) == 120);
+static_assert(OFFSET(Step, work) == 1144);
+
+struct alignas(8) Collective {
+  Control control;
+  Arithmetic arithmetic;
+  u64 signature;
+  const u8* input;
+  u8* output;
+  u64 bytes;
+  u64 input_stride;
+  u64 output_stride;
+  u32 senders;
+  u32 receivers;
+  u32 rank;
+  u32 ranks;
+  Pattern pattern;
+  u32 scales;
+  u32 packets_per_slot;
+  u32 staging_offset;
+  u32 chunk_bytes;
+  u32 chunks;
+  u64 share_bytes;
+  u8* inboxes[MAX_RANKS];
+};
+static_assert(sizeof(Collective) == 448);
+static_assert(OFFSET(Collective, control) == 0);
+static_assert(OFFSET(Collective, arithmetic) == 72);
+static_assert(OFFSET(Collective, signature) == 96);
+static_assert(OFFSET(Collective, input) == 104);
+static_assert(OFFSET(Collective, output) == 112);
+static_assert(OFFSET(Collective, bytes) == 120);
+static_assert(OFFSET(Collective, input_stride) == 128);
+static_assert(OFFSET(Collective, output_stride) == 136);
+static_assert(OFFSET(Collective, senders) == 144);
+static_assert(OFFSET(Collective, receivers) == 148);
+static_assert(OFFSET(Collective, rank) == 152);
+static_assert(OFFSET(Collective, ranks) == 156);
+static_assert(OFFSET(Collective, pattern) == 160);
+static_assert(OFFSET(Collective, scales) == 164);
+static_assert(OFFSET(Collective, packets_per_slot) == 168);
+static_assert(OFFSET(Collective, staging_offset) == 172);
+static_assert(OFFSET(Collective, chunk_bytes) == 176);
+static_assert(OFFSET(Collective, chunks) == 180);
+static_assert(OFFSET(Collective, share_bytes) == 184);
+static_assert(OFFSET(Collective, inboxes) == 192);
+
+struct alignas(8) Offer {
+  u64 input;
+  u64 output;
+};
+static_assert(sizeof(Offer) == 16);
+static_assert(OFFSET(Offer, input) == 0);
+static_assert(OFFSET(Offer, output) == 8);
+
+struct alignas(8) Large {
+  Collective collective;
+  Offer offers[MAX_RANKS];
+};
+static_assert(sizeof(Large) == 960);
+static_assert(OFFSET(Large, collective) == 0);
+static_assert(OFFSET(Large, offers) == 448);
+
+struct alignas(8) Message {
+  u8* buffer;
+  u64 packed;
+};
+static_assert(sizeof(Message) == 16);
+static_assert(OFFSET(Message, buffer) == 0);
+static_assert(OFFSET(Message, packed) == 8);
+
+struct alignas(8) Exchange {
+  Control control;
+  u64 message_count;
+  u64 first_byte;
+  u64 last_byte;
+  Channel channels[2 * MAX_RANKS];
+  Message messages[MAX_MESSAGES];
+};
+static_assert(sizeof(Exchange) == 3936);
+static_assert(OFFSET(Exchange, control) == 0);
+static_assert(OFFSET(Exchange, message_count) == 72);
+static_assert(OFFSET(Exchange, first_byte) == 80);
+static_assert(OFFSET(Exchange, last_byte) == 88);
+static_assert(OFFSET(Exchange, channels) == 96);
+static_assert(OFFSET(Exchange, messages) == 2144);
+
+struct alignas(8) Operand {
+  u32 index;
+  Storage storage;
+  u8 peer;
+  bool is_wide;
+  u8 padding;
+};
+static_assert(sizeof(Operand) == 8);
+static_assert(OFFSET(Operand, index) == 0);
+static_assert(OFFSET(Operand, storage) == 4);
+static_assert(OFFSET(Operand, peer) == 5);
+static_assert(OFFSET(Operand, is_wide) == 6);
+static_assert(OFFSET(Operand, padding) == 7);
+
+struct alignas(8) Move {
+  Operand into;
+  u32 first_source;
+  u32 source_count;
+};
+static_assert(sizeof(Move) == 16);
+static_assert(OFFSET(Move, into) == 0);
+static_assert(OFFSET(Move, first_source) == 8);
+static_assert(OFFSET(Move, source_count) == 12);
+
+struct alignas(4) Half {
+  u32 first_move;
+  u32 move_count;
+  u32 sends;
+  u32 reduces;
+  u32 messages[MAX_RANKS];
+};
+static_assert(sizeof(Half) == 144);
+static_assert(OFFSET(Half, first_move) == 0);
+static_assert(OFFSET(Half, move_count) == 4);
+static_assert(OFFSET(Half, sends) == 8);
+static_assert(OFFSET(Half, reduces) == 12);
+static_assert(OFFSET(Half, messages) == 16);
+
+struct alignas(8) Plan {
+  Control control;
+  Arithmetic arithmetic;
+  u64 signature;
+  u8* input;
+  u8* output;
+  u8* scratch;
+  const Half* halves;
+  const Move* moves;
+  const Operand* sources;
+  u64 chunk;
+  u32 slice;
+  u32 size;
+  u32 wide_size;
+  u32 half_count;
+  u32 ranks;
+  u32 partial_chunks;
+  u32 staged_chunks;
+  u32 scales;
+  Channel from[MAX_RANKS];
+  Channel to[MAX_RANKS];
+};
+static_assert(sizeof(Plan) == 2240);
+static_assert(OFFSET(Plan, control) == 0);
+static_assert(OFFSET(Plan, arithmetic) == 72);
+static_assert(OFFSET(Plan, signature) == 96);
+static_assert(OFFSET(Plan, input) == 104);
+static_assert(OFFSET(Plan, output) == 112);
+static_assert(OFFSET(Plan, scratch) == 120);
+static_assert(OFFSET(Plan, halves) == 128);
+static_assert(OFFSET(Plan, moves) == 136);
+static_assert(OFFSET(Plan, sources) == 144);
+static_assert(OFFSET(Plan, chunk) == 152);
+static_assert(OFFSET(Plan, slice) == 160);
+static_assert(OFFSET(Plan, size) == 164);
+static_assert(OFFSET(Plan, wide_size) == 168);
+static_assert(OFFSET(Plan, half_count) == 172);
+static_assert(OFFSET(Plan, ranks) == 176);
+static_assert(OFFSET(Plan, partial_chunks) == 180);
+static_assert(OFFSET(Plan, staged_chunks) == 184);
+static_assert(OFFSET(Plan, scales) == 188);
+static_assert(OFFSET(Plan, from) == 192);
+static_assert(OFFSET(Plan, to) == 1216);
