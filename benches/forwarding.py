@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 CALLS = 400
 ROUNDS = 60
-STEP_RUNS = 3
+STEP_RUNS = 4
 
 
 def time_calls() -> None:
@@ -52,7 +52,7 @@ def time_steps() -> None:
     dist.init_process_group("nccl", device_id=torch.device("cuda:0"))
     layers = [nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(8)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).cuda().bfloat16())
-    batch, seconds = torch.randn(8, 512, 1024, device="cuda", dtype=torch.bfloat16), []
+    batch, seconds = torch.randn(16, 512, 1024, device="cuda", dtype=torch.bfloat16), []
     for _ in range(ROUNDS):
         start = time.perf_counter()
         model(batch).float().square().mean().backward()

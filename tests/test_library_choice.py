@@ -10,7 +10,8 @@ import pytest
 from harness import PROGRAMS, ROOT, RSRUN, rsrun, run
 
 MOCK = PROGRAMS / "mock_gpu"
-SHARING = {"flags": ["--share-gpus"], "CUDA_VISIBLE_DEVICES": "0"}
+# The mock runs only the kernels that wait for their peers themselves.
+SHARING = {"flags": ["--share-gpus"], "CUDA_VISIBLE_DEVICES": "0", "RSRUN_GPU_WAIT": "kernel"}
 
 
 @pytest.fixture(scope="module")

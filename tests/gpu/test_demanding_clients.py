@@ -5,13 +5,15 @@ import re
 import time
 
 import pytest
-from harness import RSRUN, finish, read_until, screen_of, started
-from one_gpu import CASES, NCCL, RECENT_NCCL, on_one_gpu, said, servers
+from harness import RSRUN, finish, read_until, started
+from one_gpu import CASES, NCCL, RECENT_NCCL, SPINNING, on_one_gpu, said, servers
 
 
-@pytest.fixture(params=["turns", "mps"])
+@pytest.fixture(params=["turns", "mps", "mps_spinning"])
 def env(request):
-    return request.getfixturevalue("mps") if request.param == "mps" else {}
+    if request.param == "turns":
+        return {}
+    return request.getfixturevalue("mps") | (SPINNING if request.param == "mps_spinning" else {})
 
 
 @pytest.mark.parametrize(
@@ -40,6 +42,7 @@ def test_an_early_receive_does_not_hold_up_a_send_on_another_communicator(queues
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("nccl_shares", [True, False])
+@pytest.mark.parametrize("env", ["turns", "mps"], indirect=True)
 def test_weights_reach_a_process_outside_the_job(ranks, nccl_shares, env):
     outside = {"OUTSIDER_LIBRARY": NCCL, "OUTSIDER_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
     inside = RECENT_NCCL if nccl_shares else {"RSRUN_NCCL_LIBRARY": NCCL, "OUTSIDER_HOSTID": "elsewhere"}
@@ -59,4 +62,5 @@ def test_what_the_library_has_seen_ends_the_job_and_heads_the_verdict(case, head
         began = time.monotonic()
         result = finish(job, None)
     print(f"ended after {time.monotonic() - began:.1f} s")
-    assert result.returncode != 0 and re.search(headline, screen_of(result.stderr).splitlines()[0]), result.stderr
+    verdict = result.stderr.rpartition("\nerror: ")[2].splitlines()
+    assert result.returncode != 0 and re.match(headline, verdict[0]) and len(verdict) < 10, result.stderr

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from harness import ROOT, RSRUN, TRAIN, assert_same_weights, rsrun, run
-from one_gpu import CASES, NCCL, RECENT_NCCL, as_if_own_gpus, library_path, on_one_gpu, said, servers
+from one_gpu import CASES, NCCL, RECENT_NCCL, SPINNING, as_if_own_gpus, library_path, on_one_gpu, said, servers
 
 FSDP = ROOT / "examples/fsdp.py"
 
@@ -74,7 +74,7 @@ def test_a_handle_works_in_nvidias_library_and_windows_keep_its_kernels(launch):
 
 def test_auto_follows_the_record_that_tune_saves(mps, tmp_path):
     table = tmp_path / "tuning.json"
-    env = {**mps, **RECENT_NCCL, "RSRUN_TUNING": table}
+    env = {**mps, **SPINNING, **RECENT_NCCL, "RSRUN_TUNING": table}
 
     def train(program, *flags):
         reference, weights = tmp_path / program.name, tmp_path / "weights"

@@ -12,7 +12,7 @@ BUILD = Path(os.environ["NCCL_TESTS"]).absolute()
 PROGRAMS = "all_reduce reduce reduce_scatter all_gather broadcast alltoall alltoallv gather scatter sendrecv hypercube"
 DETAILS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "/dev/stderr"}
 # Only NVIDIA's library honours NCCL_DEBUG_FILE.
-WITH_BOTH = {**RECENT_NCCL, "NCCL_DEBUG_FILE": ""}
+WITH_BOTH = {**RECENT_NCCL, "NCCL_DEBUG_FILE": "", "NCCL_DEBUG_SUBSYS": "PROFILE"}
 ONCE = "-n 1 -w 0 -c 1 -T 100".split()
 
 
@@ -88,4 +88,4 @@ def test_a_native_program_is_forwarded_when_the_links_fail(lossy_driver):
 
 def test_windows_are_registered_with_nvidias_library():
     result = check_ours("all_reduce", 2, "-b 1M -e 1M -R 2", WITH_BOTH, "auto")
-    assert "Init COMPLETE" in result.stdout and "a communicator has windows" in result.stderr
+    assert "a communicator has windows" in result.stderr

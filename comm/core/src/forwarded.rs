@@ -1,5 +1,8 @@
 //! Records the calls that another library serves, by a mark in the stream before each and after it.
 
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
 use rsrun_kernels::cuda as abi;
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
@@ -10,6 +13,9 @@ use crate::{Gpu, Result, Stream};
 
 /// Without a trace, marks serve only the tally of waits. Then one call in this many gets them.
 const SAMPLING: u32 = 16;
+/// The two marks take longer than a small call does. So where calls follow each other more closely than this, as in a
+/// tight loop, only one in [`SAMPLING`] of those gets them.
+const TIGHT_LOOP: Duration = Duration::from_micros(50);
 
 /// One call, or a communicator's calls in one group.
 #[derive(Clone, Copy)]
@@ -22,9 +28,29 @@ pub struct ForwardedCall {
 
 #[derive(Clone)]
 pub enum Marker {
-    OnGpu(Gpu, Kernel, Recording),
+    OnGpu(Gpu, Kernel, Recording, Sampler),
     /// Without a GPU, a call is over when it returns.
     OnHost(Tracer),
+}
+
+/// Picks the calls that are timed. It holds the number and the time of the last one that it has considered.
+#[derive(Clone, Default)]
+pub struct Sampler(Arc<Mutex<Option<(u32, Instant)>>>);
+
+impl Sampler {
+    /// For how many calls this one stands, or 0 if it is not timed.
+    fn weight(&self, number: u32, now: impl FnOnce() -> Instant) -> u32 {
+        // Not at even intervals, which could be the same call in each step.
+        let is_among = |weight: u32| number.wrapping_mul(0x9e37_79b9) < u32::MAX / weight;
+        if !is_among(SAMPLING) {
+            return 0;
+        }
+        let now = now();
+        let last = self.0.lock().unwrap().replace((number, now));
+        let is_tight = last.is_some_and(|(earlier, then)| now - then < TIGHT_LOOP * number.wrapping_sub(earlier));
+        let weight = if is_tight { SAMPLING * SAMPLING } else { SAMPLING };
+        if is_among(weight) { weight } else { 0 }
+    }
 }
 
 /// What [`Marker::close`] needs.
@@ -37,7 +63,12 @@ impl Marker {
     pub fn new(gpu: Option<Gpu>, member: Member) -> Result<Marker> {
         let Some(gpu) = gpu else { return Tracer::new(member).map(Marker::OnHost) };
         gpu.apart_from_captures(|| {
-            Ok(Marker::OnGpu(gpu, MarkKernels::load(gpu)?.mark, trace::open(gpu, member, Venue::Forwarded)?))
+            Ok(Marker::OnGpu(
+                gpu,
+                MarkKernels::load(gpu)?.mark,
+                trace::open(gpu, member, Venue::Forwarded)?,
+                Sampler::default(),
+            ))
         })
     }
 
@@ -56,15 +87,17 @@ impl Marker {
                 tracer.write(&[began]);
                 Some(Opened::OnHost(began))
             }
-            Marker::OnGpu(gpu, kernel, ref recording) => {
-                let (is_traced, is_collective) = (recording.is_traced(), operation != Operation::Messages);
-                // Not at even intervals, which could be the same call in each step.
-                let is_sampled = is_collective && number.wrapping_mul(0x9e37_79b9) < u32::MAX / SAMPLING;
-                let weight = u32::from(is_collective) * if is_traced { 1 } else { SAMPLING };
+            Marker::OnGpu(gpu, kernel, ref recording, ref sampler) => {
+                let is_traced = recording.is_traced();
+                let weight = match operation {
+                    Operation::Messages => 0,
+                    _ if is_traced => 1,
+                    _ => sampler.weight(number, Instant::now),
+                };
                 let mark = abi::Mark { trace: recording.for_call(operation, bytes), calls: 0, weight };
                 // SAFETY: as the caller promises.
                 let launch = || gpu.with(|| unsafe { kernel.launch((1, 1), &mark, stream) }).is_ok();
-                ((is_traced || is_sampled) && launch()).then_some(Opened::OnGpu(abi::Mark { calls, ..mark }, stream))
+                ((is_traced || weight > 0) && launch()).then_some(Opened::OnGpu(abi::Mark { calls, ..mark }, stream))
             }
         }
     }
@@ -76,11 +109,27 @@ impl Marker {
     pub unsafe fn close(&self, opened: Opened) {
         match (self, opened) {
             (Marker::OnHost(tracer), Opened::OnHost(began)) => tracer.write(&[tracer.until_now(began, Kind::Ended)]),
-            (Marker::OnGpu(gpu, kernel, _), Opened::OnGpu(mark, stream)) => {
+            (Marker::OnGpu(gpu, kernel, ..), Opened::OnGpu(mark, stream)) => {
                 // SAFETY: as the caller promises.
                 let _ = gpu.with(|| unsafe { kernel.launch((1, 1), &mark, stream) });
             }
             _ => unreachable!("a marker closes only what it has opened"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tight_loop_gets_fewer_marks_that_stand_for_as_many_calls() {
+        for (microseconds, marks) in [(1000, 6300..6500), (10, 380..420)] {
+            let (sampler, start) = (Sampler::default(), Instant::now());
+            let weight = |number| sampler.weight(number, || start + Duration::from_micros(microseconds) * number);
+            let weights: Vec<u32> = (1..=102_400).map(weight).filter(|&weight| weight > 0).collect();
+            assert!(marks.contains(&weights.len()), "{}", weights.len());
+            assert!(weights.iter().sum::<u32>().abs_diff(102_400) < 2000);
         }
     }
 }

@@ -17,15 +17,15 @@ const BLOCKING: usize = 16;
 const MAX_CTAS: usize = 28;
 const NET_NAME: usize = 32;
 const STRINGS: [usize; 2] = [NET_NAME, 48];
-/// Those that our library does not follow, and that could change what a call does.
-const OTHER_NUMBERS: [(usize, &str); 15] = [
+/// Those that our library does not follow, and that could change what a call does. `nvlinkCentricSched` only
+/// says where the blocks of NVIDIA's kernels go.
+const OTHER_NUMBERS: [(usize, &str); 14] = [
     (20, "cgaClusterSize"),
     (24, "minCTAs"),
     (56, "collnetEnable"),
     (60, "CTAPolicy"),
     (68, "nvlsCTAs"),
     (72, "nChannelsPerNetPeer"),
-    (76, "nvlinkCentricSched"),
     (80, "graphUsageMode"),
     (84, "numRmaCtx"),
     (88, "maxP2pPeers"),

@@ -13,7 +13,6 @@ use crate::{Call, Collective, Result};
 /// Less than this is not worth another block of threads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
 const ONE_SHOT_BYTES: usize = 4 << 20;
-const MAX_SMALL_BLOCKS: usize = 32;
 
 /// # Safety
 /// The call's buffers and stream must be valid on the communicator's GPU.
@@ -21,8 +20,7 @@ pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call) -> R
     let (layout, mut collective) = (&peer_memory.layout, describe(peer_memory, call));
     let (ranks, bytes) = (layout.ranks, collective.bytes as usize);
     if bytes <= small_limit(ranks) {
-        // Four of these blocks fit on a multiprocessor. One more checks the headers.
-        let blocks = 1 + bytes.div_ceil(8 * SMALL_THREADS).min(MAX_SMALL_BLOCKS).min(2 * layout.multiprocessors);
+        let blocks = 1 + bytes.div_ceil(8 * SMALL_THREADS).min(layout.small_blocks);
         // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
         return unsafe { kernels.small.launch((blocks, 1), &collective, call.stream) };
     }

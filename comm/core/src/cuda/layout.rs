@@ -87,11 +87,6 @@ impl RankDevice {
     fn shares_context_with(&self, other: &RankDevice) -> bool {
         (&self.node, self.process, self.context) == (&other.node, other.process, other.context)
     }
-
-    /// Whether the kernels of both run on one GPU at the same time.
-    fn runs_beside(&self, other: &RankDevice) -> bool {
-        self.shares_context_with(other) || self.device == other.device && self.is_under_mps && other.is_under_mps
-    }
 }
 
 fn setting<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
@@ -123,8 +118,8 @@ pub struct GpuLayout {
     pub blocks: usize,
     /// For a group of sends and receives, unless it has more channels.
     pub message_blocks: usize,
-    /// A rank's share of its GPU.
-    pub multiprocessors: usize,
+    /// For a small call, beside the one that checks the headers.
+    pub small_blocks: usize,
 }
 
 impl GpuLayout {
@@ -135,9 +130,11 @@ impl GpuLayout {
         }
         let first = &places[0];
         let all = |fact: &dyn Fn(&RankDevice) -> bool| places.iter().all(fact);
-        let (spans_nodes, peer_access) = (!all(&|place| place.node == first.node), all(&|place| place.peer_access));
-        // Without MPS a GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
-        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.runs_beside(other)));
+        let spans_nodes = !all(&|place| place.node == first.node);
+        let peer_access = all(&|place| place.peer_access);
+        // A GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds. Under MPS they run
+        // together, but the spinning kernels of a few communicators could fill the GPU and keep their own peers off it.
+        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.shares_context_with(other)));
         let waiting = match places.iter().find_map(|place| place.waiting) {
             _ if spans_nodes || !peer_access => Waiting::InStream,
             Some(chosen) => chosen,
@@ -153,7 +150,11 @@ impl GpuLayout {
         } else {
             Reach::Allocations
         };
-        let sharers = |one: &RankDevice| places.iter().filter(|other| one.runs_beside(other)).count();
+        let spins_under_mps = take_turns && waiting == Waiting::InKernel && all(&|place| place.is_under_mps);
+        let runs_beside = |one: &RankDevice, other: &RankDevice| {
+            one.shares_context_with(other) || spins_under_mps && one.device == other.device
+        };
+        let sharers = |one: &RankDevice| places.iter().filter(|other| runs_beside(one, other)).count();
         let share = |one: &RankDevice| one.multiprocessors / sharers(one);
         let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
         // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
@@ -164,6 +165,10 @@ impl GpuLayout {
         let chosen = places.iter().filter_map(|place| place.blocks).min();
         let [blocks, message_blocks] =
             [usual, USUAL_BLOCKS].map(|usual| chosen.unwrap_or(usual).clamp(1, multiprocessors.min(MAX_BLOCKS)));
+        // Four small blocks fit on a multiprocessor. But each may land on another, and leave none empty for a large
+        // block of another process.
+        let small_blocks = if spins_under_mps { (blocks - 1).max(1) } else { USUAL_BLOCKS.min(2 * multiprocessors) };
+        let message_blocks = if spins_under_mps { blocks } else { message_blocks };
         Ok(GpuLayout {
             ranks: places.len(),
             spans_nodes,
@@ -173,7 +178,7 @@ impl GpuLayout {
             reach,
             blocks,
             message_blocks,
-            multiprocessors,
+            small_blocks,
         })
     }
 
@@ -197,7 +202,7 @@ mod tests {
         layout_with(ranks, false)
     }
 
-    fn layout_with(ranks: &[(&str, u32, u8)], is_under_mps: bool) -> (Waiting, Reach, usize) {
+    fn layout_with(ranks: &[(&str, u32, u8)], spins_under_mps: bool) -> (Waiting, Reach, usize) {
         let place = |&(node, process, device): &(&str, u32, u8)| RankDevice {
             node: node.into(),
             process,
@@ -205,10 +210,10 @@ mod tests {
             device: [device; 16],
             multiprocessors: 132,
             blocks: None,
-            waiting: None,
+            waiting: spins_under_mps.then_some(Waiting::InKernel),
             peer_access: true,
             direct: true,
-            is_under_mps,
+            is_under_mps: spins_under_mps,
             has_few_queues: false,
         };
         let layout = GpuLayout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
@@ -225,5 +230,6 @@ mod tests {
         assert_eq!(layout(&[("a", 1, 0), ("b", 1, 1)]), (Waiting::InStream, Reach::None, 32));
         let sharing = [("a", 1, 0), ("a", 2, 0), ("a", 3, 0), ("a", 4, 0)];
         assert_eq!(layout_with(&sharing, true), (Waiting::InKernel, Reach::Registered, 16));
+        assert_eq!(layout_with(&sharing, false), (Waiting::InStream, Reach::None, 64));
     }
 }
