@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 RSRUN = Path(os.environ.get("RSRUN", ROOT / ".venv/bin/rsrun")).absolute()
 PROGRAMS = ROOT / "tests/programs"
@@ -19,6 +21,7 @@ PYTHONS = {
     "2.16": Path(sys.executable),
 }
 PATIENCE = 120
+slow = pytest.mark.skipif("SLOW_TESTS" not in os.environ, reason="it takes long; set SLOW_TESTS=1")
 # For the test cluster, of which each worker has its own.
 PORTS = itertools.count(21000)
 
@@ -123,3 +126,13 @@ def assert_same_weights(path, reference):
     import torch
 
     torch.testing.assert_close(torch.load(path), torch.load(reference), rtol=0, atol=1e-5)
+
+
+def cut_off(cluster, host, seconds):
+    cluster.control("block", host, "all")
+    time.sleep(seconds)
+    cluster.control("unblock", host)
+
+
+def limit_rate(cluster, host, rate):
+    cluster.change([host], f"tc qdisc replace dev eth0 root tbf rate {rate} burst 16k latency 400ms")

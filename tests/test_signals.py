@@ -6,7 +6,7 @@ import sys
 import time
 
 import pytest
-from harness import ROOT, RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
+from harness import ROOT, RSRUN, finish, lines, read_until, rsrun, run, shell, slow, started, wait_until
 
 CHECKPOINT = ROOT / "examples/checkpoint.py"
 SLEEP_UNTIL_REQUEUED = f"exec {RSRUN} --requeue --no-python sh -c 'echo ready; exec sleep 1000'"
@@ -98,6 +98,69 @@ def test_scancel_leaves_the_ranks_time_to_save_and_requeues_nothing(cluster, cou
     job.slurm("scancel", job.id)
     job.await_state("CANCELLED")
     assert job.lines("saved") == ["saved 0", "saved 1"], job.output.read_text()
+
+
+SAVING = """
+import os, signal, sys, time
+def save(*_):
+    print("saving", os.environ["RANK"], flush=True)
+    time.sleep(float(sys.argv[1]))
+    print("saved", os.environ["RANK"])
+    sys.exit()
+for number in signal.SIGTERM, signal.SIGUSR1:
+    signal.signal(number, save)
+print("ready", flush=True)
+time.sleep(1000)
+"""
+
+
+@pytest.fixture
+def saving(tmp_path):
+    (tmp_path / "saving.py").write_text(SAVING)
+    return tmp_path / "saving.py"
+
+
+def test_scancel_reaches_each_rank_once_and_the_grace_is_slurms(cluster, saving, tmp_path):
+    # Well below the cluster's real KillWait, so that on a busy machine too the report comes before Slurm's SIGKILL.
+    (tmp_path / "scontrol").write_text('#!/bin/sh\n/usr/bin/scontrol "$@" | sed "s/^KillWait.*/KillWait = 3 sec/"\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    job = Batch(cluster, tmp_path, f"PATH={tmp_path}:$PATH exec {RSRUN} {saving} 1000", "-N2")
+    job.await_lines("ready", 2)
+    job.slurm("scancel", job.id)
+    job.await_state("CANCELLED")
+    assert job.lines("saving") == ["saving 0", "saving 1"]
+    assert job.lines("rsrun: ranks 0-1 had not stopped after 2.0 s, and got SIGKILL"), job.output.read_text()
+
+
+@slow
+@pytest.mark.parametrize("start", ["", "exec", "srun"])
+def test_a_long_save_gets_slurms_whole_grace(scratch_cluster, saving, tmp_path, start):
+    settings = scratch_cluster.directory / "etc/slurm/slurm.conf"
+    settings.write_text(settings.read_text().replace("KillWait=5", "KillWait=120"))
+    run(*scratch_cluster.on("login"), "scontrol", "reconfigure")
+    job = Batch(scratch_cluster, tmp_path, f"{start} {RSRUN} {saving} 40", "-N2")
+    job.await_lines("ready", 2)
+    job.slurm("scancel", job.id)
+    job.await_state("CANCELLED")
+    assert job.lines("sav") == ["saved 0", "saved 1", "saving 0", "saving 1"], job.output.read_text()
+
+
+@pytest.mark.parametrize(
+    ("minutes", "whom", "state"), [(5, ["--batch"], "PENDING"), (5, [], "PENDING"), (60, ["--batch"], "COMPLETED")]
+)
+def test_ranks_that_end_on_a_warning_by_sigusr1_are_requeued(cluster, saving, tmp_path, minutes, whom, state):
+    job = Batch(cluster, tmp_path, f"exec {RSRUN} --requeue {saving} 0.5", "-N2", f"--time={minutes}")
+    job.await_lines("ready", 2)
+    job.slurm("scancel", "--signal=USR1", *whom, job.id)
+    job.await_state(state)
+    assert job.lines("saved") == ["saved 0", "saved 1"]
+    assert len(job.lines("rsrun: ")) == 1 + (state == "PENDING"), job.output.read_text()
+
+
+def test_requeue_says_at_the_start_what_stands_in_its_way(cluster, tmp_path):
+    job = Batch(cluster, tmp_path, f"{RSRUN} --requeue --no-python sleep 1000; true", "--no-requeue")
+    job.await_lines("hint: start rsrun with exec", 1)
+    job.await_lines(f"rsrun: --requeue cannot work, because Slurm job {job.id} may not be requeued", 1)
 
 
 SCONTROLS = {

@@ -5,22 +5,26 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
+use rsrun_server::running_time::{now, since};
 use rsrun_sys::random;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::agent::Agent;
 use crate::block_on;
 use crate::cli::Options;
-use crate::output::Audience;
 use crate::output::screen::Screen;
+use crate::output::{Audience, Stream};
 use crate::process::guard::Lifeline;
-use crate::process::signals::Interruptions;
+use crate::process::signals::{Injector, Interruptions};
 use crate::process::tree;
 use crate::remote::{self, head};
 use crate::requeue::Requeue;
 use crate::topology::{self, Role, launchers};
 use crate::vars::Vars;
 use crate::verdict::Ending;
+
+/// A reader that has taken nothing for this long has stalled.
+const STALL: Duration = Duration::from_secs(2);
 
 pub fn serve_head(lifeline: Lifeline, handled: &[Signal]) -> Result<i32> {
     block_on(async {
@@ -34,42 +38,75 @@ pub fn supervise(lifeline: Lifeline, options: Options, vars: Vars) -> Result<i32
     let screen = Arc::new(Screen::open()?);
     let error_file = vars.text("TORCHELASTIC_ERROR_FILE").map(String::from);
     let requeue = Requeue::if_wanted(&options, &vars, screen.clone())?;
-    let ending = block_on(async {
+    block_on(async {
+        let interruptions = Interruptions::watch(&options.handled_signals())?;
+        let (signals, grace) = (interruptions.injector(), options.shutdown_timeout());
         if let Some(requeue) = requeue.clone() {
-            let mut sigterm = signal(SignalKind::terminate())?;
-            tokio::spawn(
-                async move { sigterm.recv().await.map(|()| std::thread::spawn(move || requeue.consider(false))) },
-            );
+            let (mut sigterm, checker) = (signal(SignalKind::terminate())?, requeue.clone());
+            std::thread::spawn(move || checker.warn_if_forbidden());
+            tokio::spawn(async move {
+                while sigterm.recv().await.is_some() {
+                    let requeue = requeue.clone();
+                    std::thread::spawn(move || requeue.after_sigterm());
+                }
+            });
         }
-        play_role(lifeline, options, vars, screen.clone()).await
-    });
-    let ending = ending.unwrap_or_else(Ending::from);
-    requeue.iter().filter(|_| ending.code == 128 + Signal::SIGTERM as i32).for_each(|requeue| requeue.consider(true));
-    tree::clear(&[], Duration::ZERO);
-    Ok(conclude(ending, &screen, error_file))
+        let ending =
+            play_role(lifeline, options, vars, screen.clone(), interruptions).await.unwrap_or_else(Ending::from);
+        // The event loop goes on noting signals.
+        let concluding = tokio::task::spawn_blocking(move || {
+            requeue.iter().for_each(|requeue| requeue.after_the_end(&ending));
+            tree::clear(&[], Duration::ZERO);
+            conclude(ending, &screen, error_file, &signals, grace)
+        });
+        Ok(concluding.await?)
+    })
 }
 
 /// Returns the exit code. The root cause is copied to `error_file`, as torchrun does for its own launcher.
-fn conclude(
-    Ending { mut code, message, error_record, .. }: Ending,
-    screen: &Screen,
-    error_file: Option<String>,
-) -> i32 {
-    if let Err(loss) = screen.finish() {
-        screen.say(&format!("error: {loss}"));
-        code = code.max(1);
-    }
-    message.iter().for_each(|message| screen.say(message));
-    if let Some((path, record)) = error_file.zip(error_record)
+fn conclude(ending: Ending, screen: &Screen, error_file: Option<String>, signals: &Injector, grace: Duration) -> i32 {
+    if let Some((path, record)) = error_file.zip(ending.error_record)
         && let Err(error) = std::fs::write(&path, record)
     {
         screen.say(&format!("rsrun: cannot write TORCHELASTIC_ERROR_FILE {path}: {error}"));
     }
-    code
+    // Like any program, rsrun waits for a pager. After a signal it waits only for a reader that gets on.
+    let mut signalled = None;
+    let mut gives_up = |stalled_for| {
+        signals.first_stop().is_some()
+            && (stalled_for >= STALL || since(*signalled.get_or_insert_with(now)) >= grace.max(STALL))
+    };
+    screen.close_all();
+    // The verdict should come last, but does not wait for a stalled stdout.
+    screen.drain(|stalled_for| stalled_for >= STALL || gives_up(stalled_for));
+    let failure = screen.failure();
+    failure.iter().for_each(|failure| screen.say(&format!("error: output was lost, because {failure}")));
+    ending.message.iter().for_each(|message| screen.say(message));
+    screen.drain(&mut gives_up);
+
+    let unread =
+        Stream::BOTH.into_iter().map(|stream| (stream, screen.queue(stream).backlog())).find(|(_, bytes)| *bytes > 0);
+    let late_loss = match unread {
+        Some((stream, bytes)) => Some(format!("the reader of {} has not taken its last {bytes} bytes", stream.name())),
+        None => screen.failure().filter(|_| failure.is_none()),
+    };
+    if let Some(loss) = &late_loss {
+        screen.say(&format!("error: output was lost, because {loss}"));
+        screen.queue(Stream::Stderr).await_backlog(0, STALL / 4);
+    }
+    match signals.first_stop().filter(|_| unread.is_some()) {
+        Some(signal) if ending.code == 0 => 128 + signal as i32,
+        _ => ending.code.max(failure.or(late_loss).is_some().into()),
+    }
 }
 
-async fn play_role(lifeline: Lifeline, options: Options, vars: Vars, screen: Arc<Screen>) -> Result<Ending> {
-    let interruptions = Interruptions::watch(&options.handled_signals())?;
+async fn play_role(
+    lifeline: Lifeline,
+    options: Options,
+    vars: Vars,
+    screen: Arc<Screen>,
+    interruptions: Interruptions,
+) -> Result<Ending> {
     for key in &options.rdzv_conf.unknown_keys {
         screen.say(&format!("rsrun: --rdzv-conf {key} means nothing to rsrun or to torchrun"));
     }

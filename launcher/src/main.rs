@@ -25,6 +25,7 @@ mod rank;
 mod recorder;
 mod remote;
 mod requeue;
+mod scontrol;
 mod status;
 mod store_command;
 mod submit;

@@ -51,7 +51,10 @@ const EXIT_CODES: &[(&str, &str)] = &[
     ("0", "Every rank ended with 0"),
     ("N", "The exit code of the rank that failed first, on every node"),
     ("128+N", "Signal N killed that rank, or stopped rsrun"),
-    ("1", "Any other error, such as a lost node, a job that never formed, or a fault that a subcommand found"),
+    (
+        "1",
+        "Any other error, such as a lost node, lost output, a job that never formed, or a fault that a subcommand found",
+    ),
     ("2", "A bad flag, `PET_` variable or job file"),
     ("124", "`--hang-timeout` ended the job"),
     ("126, 127", "The program cannot be run, or was not found"),

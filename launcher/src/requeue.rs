@@ -1,20 +1,20 @@
 //! `--requeue`: puts the Slurm job back into the queue if it is being ended by preemption or by its time limit.
 
-use std::io::Read;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
 use crate::cli::Options;
 use crate::output::Audience;
+use crate::process::tree::Process;
+use crate::process::user_signals::USER_SIGNALS;
+use crate::scontrol::{self, Job};
+use crate::topology::slurm::step_id;
 use crate::vars::Vars;
-
-/// A SIGTERM this close to the time limit is taken for the warning that `sbatch --signal` asks for.
-const LONGEST_WARNING: Duration = Duration::from_secs(15 * 60);
+use crate::verdict::Ending;
 
 pub struct Requeue {
     job: String,
@@ -38,18 +38,44 @@ impl Requeue {
         if !options.requeue || vars.text("SLURM_PROCID").is_some_and(|task| task != "0") {
             return Ok(None);
         }
-        let job = match vars.text("SLURM_ARRAY_JOB_ID").zip(vars.text("SLURM_ARRAY_TASK_ID")) {
-            // The id of an array's last job also stands for the whole array.
-            Some((array, index)) => format!("{array}_{index}"),
-            None => vars.text("SLURM_JOB_ID").context("--requeue works only in a Slurm job")?.into(),
-        };
+        let job = scontrol::job_id(vars).context("--requeue works only in a Slurm job")?;
+        if step_id(vars).is_none() && is_below_batch_shell() {
+            audience.say(
+                "rsrun: --requeue may not work here: the batch shell gets the warning of --signal=B:, and Slurm ends \
+                 the job when that shell dies\nhint: start rsrun with exec",
+            );
+        }
         Ok(Some(Arc::new(Requeue { job, audience, progress: Progress::NotAsked.into() })))
     }
 
-    /// For a job that got SIGTERM. Requeueing starts Slurm's countdown to SIGKILL, so before the ranks have ended it
-    /// is done only if that has started anyway.
-    pub fn consider(&self, ranks_have_ended: bool) {
-        match self.advance(&mut self.progress.lock().unwrap(), ranks_have_ended) {
+    /// Asks Slurm, so it may take a while.
+    pub fn warn_if_forbidden(&self) {
+        let Ok(job) = Job::describe(&self.job) else { return };
+        let obstacle = match (job.field("BatchFlag"), job.field("Requeue")) {
+            (Some("0"), _) => "is not a batch job",
+            (_, Some("0")) => "may not be requeued\nhint: give sbatch --requeue too",
+            _ => return,
+        };
+        self.audience.say(&format!("rsrun: --requeue cannot work, because Slurm job {} {obstacle}", self.job));
+    }
+
+    /// Requeueing starts Slurm's countdown to SIGKILL, so before the ranks have ended it is done only if that has
+    /// started anyway.
+    pub fn after_sigterm(&self) {
+        self.consider(Duration::ZERO, false);
+    }
+
+    /// A program that has saved its work on a warning ends with any code, and often with 0.
+    pub fn after_the_end(&self, ending: &Ending) {
+        let was_stopped =
+            USER_SIGNALS.into_iter().chain([Signal::SIGTERM]).any(|signal| ending.code == 128 + signal as i32);
+        if let Some(ago) = was_stopped.then_some(Duration::ZERO).or(ending.user_signal_ago) {
+            self.consider(ago, true);
+        }
+    }
+
+    fn consider(&self, signal_ago: Duration, ranks_have_ended: bool) {
+        match self.advance(&mut self.progress.lock().unwrap(), signal_ago, ranks_have_ended) {
             Ok(()) => {}
             // A slow scontrol is killed with what the ranks leave behind. The call after their end makes up for it.
             Err(error) if !ranks_have_ended && error.to_string().is_empty() => {}
@@ -58,72 +84,44 @@ impl Requeue {
     }
 
     /// Goes by the job's count of restarts, because the supervisor reaps every child and may take scontrol's status.
-    fn advance(&self, progress: &mut Progress, ranks_have_ended: bool) -> Result<()> {
+    fn advance(&self, progress: &mut Progress, signal_ago: Duration, ranks_have_ended: bool) -> Result<()> {
         if let Progress::Requeued = progress {
             return Ok(());
         }
-        let description = self.describe()?;
-        let restarts_now = count_of_restarts(&description)?;
+        let job = Job::describe(&self.job)?;
+        let restarts_now = count_of_restarts(&job)?;
         if let Progress::NotAsked = progress
-            && (ranks_have_ended || field(&description, "JobState") != Some("RUNNING"))
-            && let Some(reason) = reason_to_requeue(&description)
+            && (ranks_have_ended || !job.is_running())
+            && let Some(reason) = reason_to_requeue(&job, signal_ago)
         {
             *progress = Progress::Asked { reason, restarts: restarts_now };
         }
         let Progress::Asked { reason, restarts } = *progress else { return Ok(()) };
         if restarts_now == restarts {
-            let answer = scontrol(&["requeue", &self.job])?;
-            ensure!(count_of_restarts(&self.describe()?)? > restarts, "{answer}");
+            let answer = scontrol::run(&["requeue", &self.job])?;
+            ensure!(count_of_restarts(&Job::describe(&self.job)?)? > restarts, "{answer}");
         }
         *progress = Progress::Requeued;
         self.audience.say(&format!("rsrun: Slurm job {} {reason}, and has been requeued", self.job));
         Ok(())
     }
+}
 
-    fn describe(&self) -> Result<String> {
-        let answer = scontrol(&["--oneliner", "show", "job", &self.job])?;
-        ensure!(field(&answer, "JobState").is_some(), "{answer}");
-        Ok(answer)
+fn count_of_restarts(job: &Job) -> Result<u32> {
+    job.field("Restarts").and_then(|count| count.parse().ok()).context("scontrol gives no count of restarts")
+}
+
+fn reason_to_requeue(job: &Job, signal_ago: Duration) -> Option<&'static str> {
+    if job.is_preempted() {
+        return Some("was preempted");
     }
+    (job.left_after_warning(signal_ago).is_some() || job.field("Reason") == Some("TimeLimit"))
+        .then_some("is out of time")
 }
 
-/// Returns all that it says.
-fn scontrol(arguments: &[&str]) -> Result<String> {
-    let (mut said, writer) = std::io::pipe()?;
-    let mut command = Command::new("scontrol");
-    command.args(arguments).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-    // Requeueing makes Slurm send SIGTERM to all of the job's processes, this one among them.
-    // SAFETY: one system call, which installs no handler.
-    unsafe { command.pre_exec(|| Ok(signal(Signal::SIGTERM, SigHandler::SigIgn).map(drop)?)) };
-    let (mut child, mut text) = (command.spawn().context("cannot run scontrol")?, Vec::new());
-    // It holds the pipe open.
-    drop(command);
-    said.read_to_end(&mut text)?;
-    let _ = child.wait();
-    Ok(String::from_utf8_lossy(&text).trim().into())
-}
-
-fn count_of_restarts(description: &str) -> Result<u32> {
-    field(description, "Restarts").and_then(|count| count.parse().ok()).context("scontrol gives no count of restarts")
-}
-
-fn field<'a>(description: &'a str, name: &str) -> Option<&'a str> {
-    description.split_whitespace().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
-}
-
-fn reason_to_requeue(description: &str) -> Option<&'static str> {
-    let field = |name| field(description, name);
-    let time_left = || Some(duration(field("TimeLimit")?)?.saturating_sub(duration(field("RunTime")?)?));
-    let is_warned = field("JobState") == Some("RUNNING") && time_left().is_some_and(|left| left <= LONGEST_WARNING);
-    if field("PreemptTime").is_some_and(|time| time != "None") {
-        Some("was preempted")
-    } else {
-        (is_warned || field("Reason") == Some("TimeLimit")).then_some("is out of time")
-    }
-}
-
-/// As in `2-03:00:00`.
-fn duration(text: &str) -> Option<Duration> {
-    let parts = text.rsplit([':', '-']).zip([1, 60, 3600, 86400]);
-    parts.map(|(number, unit)| Some(number.parse::<u64>().ok()? * unit)).sum::<Option<u64>>().map(Duration::from_secs)
+/// Whether something stands between Slurm's daemon and the guard, which is this process's parent.
+fn is_below_batch_shell() -> bool {
+    let ancestors = std::iter::successors(Process::inspect(Pid::parent()), |process| Process::inspect(process.parent));
+    let is_daemon = |process: Process| process.name().is_some_and(|name| name.starts_with("slurmstepd"));
+    ancestors.map(is_daemon).position(|is_daemon| is_daemon).is_some_and(|depth| depth > 1)
 }

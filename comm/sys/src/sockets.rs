@@ -25,6 +25,17 @@ pub fn silence(connection: impl AsFd) -> io::Result<Duration> {
     Ok(Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into()))
 }
 
+/// Keeps a TCP connection from backing off further, so that it notices the end of an outage. Linux before 6.15 cannot.
+pub fn retransmit_every_second(connection: impl AsFd) {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    let (descriptor, milliseconds): (_, libc::c_int) = (connection.as_fd().as_raw_fd(), 1000);
+    let length = size_of_val(&milliseconds) as libc::socklen_t;
+    // SAFETY: the kernel reads `length` bytes.
+    unsafe {
+        libc::setsockopt(descriptor, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const milliseconds).cast(), length)
+    };
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Owner {
     User(u32),

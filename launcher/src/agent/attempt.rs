@@ -2,28 +2,36 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use rsrun_proto::job::{Assignment, FENCE_GRACE, Notice, Order, Report};
+use rsrun_proto::job::{Assignment, FENCE_GRACE, Killed, Notice, Order, Report};
 use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::clock;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 
 use super::ranks::{Progress, Ranks};
 use super::{Member, autopsy};
 use crate::cli::Comm;
-use crate::hostlist;
 use crate::lookout::Lookout;
-use crate::output::say_in_background;
+use crate::output::pump;
 use crate::process::signals::Interruption;
 use crate::recorder::Recorder;
+use crate::{hostlist, scontrol};
 
 /// How often the ranks are asked where they are, unless the user wants word of shorter waits.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a stop for a failure waits to learn which ranks are handling an exception, and so may be its cause.
 const POLL_PATIENCE: Duration = Duration::from_millis(200);
+/// How long a signal is held back, because its sender may be about to reach the ranks by itself. Slurm's reaches
+/// the nodes one after the other.
+const SIGNAL_SPREAD: Duration = Duration::from_millis(50);
+const SLURMS_SIGNAL_SPREAD: Duration = Duration::from_secs(1);
+/// Slurm is asked for its grace only about ranks that take longer than this to stop.
+const QUICK_STOP: Duration = Duration::from_millis(1500);
 
 impl Member {
     /// Returns whether all ranks ended well by themselves.
@@ -41,10 +49,13 @@ impl Member {
             return Ok(false);
         }
         let (all_ended, end_of_ranks) = io::pipe()?;
-        let mut ranks = Ranks::new(self.agent.options.shutdown_timeout());
-        let records = self.start_ranks(assignment, &mut ranks, &lookout, Arc::new(all_ended))?;
-        self.watch(&mut ranks, &lookout, assignment.first_rank).await?;
+        let progress = Arc::new(pump::Progress { is_ending: false.into(), all_ended });
+        let options = &self.agent.options;
+        let mut ranks = Ranks::new(assignment.first_rank, options.shutdown_timeout(), options.handled_signals());
+        let records = self.start_ranks(assignment, &mut ranks, &lookout, &progress)?;
+        self.watch(&mut ranks, &lookout, &progress, assignment.first_rank).await?;
         drop(end_of_ranks);
+        self.report_kills(std::mem::take(&mut ranks.killed));
         // The hooks' last messages may be for the recorder.
         lookout.catch_up();
         self.finish_recording().await;
@@ -54,6 +65,47 @@ impl Member {
         Ok(went_well)
     }
 
+    fn report_kills(&mut self, mut killed: Killed) {
+        if !killed.working.is_empty() || !killed.idle.is_empty() {
+            killed.hosts.push(self.host.clone());
+        } else if killed.ranks.iter().next().is_none() {
+            return;
+        }
+        match self.last_contact {
+            None => self.report(Report::Killed(killed)),
+            Some(_) => self.serve(Order::Tell(Notice::Killed(killed))),
+        }
+    }
+
+    fn stop_by_signal(&self, ranks: &mut Ranks, signal: Signal) {
+        if !ranks.is_stopping() {
+            let may_be_slurms = signal == Signal::SIGTERM && scontrol::job_id(&self.agent.vars).is_some();
+            let spread = if may_be_slurms { SLURMS_SIGNAL_SPREAD } else { SIGNAL_SPREAD };
+            ranks.stop(signal, None);
+            ranks.hold_signals(Some(now() + spread.min(self.agent.options.shutdown_timeout() / 4)));
+        }
+    }
+
+    /// `slurms_grace` gets the answer, if there is reason to ask.
+    fn interrupt(&mut self, ranks: &mut Ranks, signal: Signal, slurms_grace: &mut JoinSet<Option<Duration>>) {
+        if self.interrupted {
+            return;
+        }
+        self.report_interruption(signal as i32);
+        self.stop_by_signal(ranks, signal);
+        let (usual, came) = (self.agent.options.shutdown_timeout(), now());
+        let may_be_slurms = ![Signal::SIGINT, Signal::SIGQUIT, Signal::SIGHUP].contains(&signal);
+        if let Some(job) = scontrol::job_id(&self.agent.vars)
+            && may_be_slurms
+            && self.agent.options.shutdown_timeout.is_none()
+        {
+            slurms_grace.spawn(async move {
+                sleep_until(Some(came + QUICK_STOP)).await;
+                tokio::task::spawn_blocking(move || scontrol::grace(&job, since(came), usual)).await.ok()?
+            });
+        }
+    }
+
     /// Ranks can end before the coordinator has told the time.
     async fn finish_recording(&mut self) {
         while self.recorder.as_ref().is_some_and(Recorder::awaits_the_time)
@@ -61,8 +113,10 @@ impl Member {
         {
             self.serve(order);
         }
-        if let Some(recorder) = self.recorder.take() {
-            recorder.finish().await;
+        if let Some(recorder) = self.recorder.take()
+            && !recorder.finish().await
+        {
+            self.say(&format!("the trace of {} is incomplete, because its files cannot be written in time", self.host));
         }
     }
 
@@ -73,21 +127,29 @@ impl Member {
     }
 
     /// Returns when no process is left.
-    async fn watch(&mut self, ranks: &mut Ranks, lookout: &Lookout, first_rank: u32) -> Result<()> {
+    async fn watch(
+        &mut self,
+        ranks: &mut Ranks,
+        lookout: &Lookout,
+        progress: &pump::Progress,
+        first_rank: u32,
+    ) -> Result<()> {
         let mut child_ended = signal(SignalKind::child())?;
         let watches_shim = self.agent.options.comm != Comm::Vendor && first_rank == 0;
         let patience = self.agent.options.patience();
         let shortest_wait = patience.first_notice.min(patience.hang_timeout.unwrap_or(Duration::MAX)) / 2;
         let interval = PATROL_INTERVAL.min(shortest_wait / 2);
         let (mut connected, mut reported, mut next_patrol) = (true, 0, now() + interval);
-        let audience = self.agent.audience.clone();
-        let say = |message| say_in_background(audience.clone(), format!("rsrun: {message}"));
+        let mut slurms_grace = JoinSet::new();
         let (mut is_stuck, mut is_polling) = (false, false);
         self.ask_the_time();
         loop {
             // A notice comes before the exit that it announces.
             ranks.note_leaving(lookout.leaving());
             ranks.reap().into_iter().for_each(|(index, exit)| lookout.ended(index, exit));
+            if let Some(signal) = ranks.outside_signal() {
+                self.interrupt(ranks, signal, &mut slurms_grace);
+            }
             if lookout.take_has_raised() {
                 self.report(Report::Raised);
             }
@@ -118,29 +180,34 @@ impl Member {
                     return Ok(());
                 }
             };
+            progress.is_ending.store(ranks.are_ending(), Ordering::Relaxed);
+            if let Some(processes) = ranks.take_awaited() {
+                self.report(Report::Awaiting(processes, self.agent.options.shutdown_timeout()));
+            }
             tokio::select! {
                 () = lookout.listen() => {}
+                Some(Ok(Some(grace))) = slurms_grace.join_next() => ranks.change_grace(grace),
                 () = sleep_until(Some(next_patrol)) => {
                     next_patrol = now() + interval;
                     lookout.patrol(shortest_wait).into_iter().for_each(|longest| self.report(Report::Waiting(longest)));
                     self.ask_the_time();
                     if let Some(cause) = watches_shim.then(|| lookout.patrol_shim()).flatten() {
-                        say(format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
+                        self.say(&format!("NCCL calls go to NVIDIA's library, not to rsrun's: {cause}"));
                     }
                 }
                 _ = child_ended.recv() => {}
                 interruption = self.interruptions.next() => match interruption {
-                    Interruption::Stop(signal) => {
-                        self.report_interruption(signal as i32);
-                        ranks.stop(signal, None);
-                    }
+                    Interruption::Stop(signal) => self.interrupt(ranks, signal, &mut slurms_grace),
                     Interruption::Kill => ranks.kill(),
-                    Interruption::Pass { has_reached_all: true, .. } => {}
+                    Interruption::Pass { has_reached_all: true, .. } => self.user_signal = Some(now()),
                     Interruption::Pass { signal, .. } => {
                         let deaf: Vec<u32> = ranks.pass_on(signal).into_iter().map(|index| first_rank + index).collect();
+                        if deaf.len() < ranks.running() {
+                            self.user_signal = Some(now());
+                        }
                         if !deaf.is_empty() && (first_rank == 0 || !self.agent.place.started_together) {
                             let deaf = hostlist::summarize_numbers(&deaf);
-                            say(format!("{signal} is kept from rank {deaf}, for want of a handler"));
+                            self.say(&format!("{signal} is kept from rank {deaf}, for want of a handler"));
                         }
                     }
                 },
@@ -148,7 +215,7 @@ impl Member {
                     Some(Order::Stop { signal, trouble_began }) => {
                         match trouble_began.and_then(|ago| now().checked_sub(ago)) {
                             Some(began) => is_polling |= stop_for_failure(ranks, lookout, began),
-                            None => ranks.stop(signal.try_into().unwrap_or(Signal::SIGTERM), None),
+                            None => self.stop_by_signal(ranks, signal.try_into().unwrap_or(Signal::SIGTERM)),
                         }
                     }
                     Some(Order::Fence) => {

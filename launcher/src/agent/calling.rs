@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use rsrun_proto::job::Hello;
 use rsrun_server::probe::describe;
+use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_server::{Greeted, Secret, greet};
 use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::mailbox::Mailbox;
 use super::{Agent, secret};
@@ -69,7 +70,7 @@ pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates
         }
     }
 
-    let (start, mut next_notice) = (Instant::now(), agent.options.patience().first_notice);
+    let (start, mut next_notice) = (now(), agent.options.patience().first_notice);
     let (mut findings, mut posted, mut next_look) = (BTreeMap::new(), None, start + STAGGER / 2);
     loop {
         tokio::select! {
@@ -82,20 +83,20 @@ pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates
                 Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),
                 Err(finding) => drop(findings.insert(index, format!("{place} {finding}"))),
             },
-            () = sleep_until(next_look), if candidates.mailbox.is_some() => {
-                next_look = Instant::now() + (start.elapsed() / 4).min(4 * LONGEST_PAUSE);
+            () = sleep_until(Some(next_look)), if candidates.mailbox.is_some() => {
+                next_look = now() + (since(start) / 4).min(4 * LONGEST_PAUSE);
                 if let Some(found) = candidates.mailbox.as_ref().and_then(Mailbox::look).filter(|found| Some(found) != posted.as_ref()) {
                     found.hosts.iter().for_each(|host| keep_calling(host, found.port, Duration::ZERO));
                     posted = Some(found);
                 }
             }
-            () = sleep_until(start + next_notice.min(settings.join_timeout)) => {
+            () = sleep_until(Some(start + next_notice.min(settings.join_timeout))) => {
                 let seen: Vec<&str> = findings.values().take(3).map(String::as_str).collect();
-                let mut state = format!("after {}, {} cannot reach the coordinator: {}", verdict::duration(start.elapsed()), hello.host, seen.join("; "));
+                let mut state = format!("after {}, {} cannot reach the coordinator: {}", verdict::duration(since(start)), hello.host, seen.join("; "));
                 if candidates.mailbox.is_some() && posted.is_none() {
                     state += "\nhint: the nodes seem to share no home directory to pass its address through; --master-addr names rank 0's node";
                 }
-                ensure!(start.elapsed() < settings.join_timeout, "giving up: {state}");
+                ensure!(since(start) < settings.join_timeout, "giving up: {state}");
                 // One voice for each machine is enough.
                 if agent.place.first_local_rank == 0 {
                     agent.audience.say(&format!("rsrun: {state}"));

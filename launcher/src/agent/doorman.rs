@@ -13,7 +13,7 @@ use rsrun_sys::sockets::{self, Owner};
 use tokio::sync::oneshot;
 
 use super::reporter::Reporter;
-use crate::output::{Audience, say_in_background};
+use crate::output::Audience;
 
 pub struct Doorman {
     allowed: Vec<IpNet>,
@@ -30,7 +30,7 @@ impl Gate for Doorman {
     }
 
     fn say(&self, complaint: String) {
-        say_in_background(self.audience.clone(), complaint);
+        self.audience.say(&complaint);
     }
 }
 

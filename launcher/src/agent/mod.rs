@@ -5,6 +5,7 @@ mod autopsy;
 mod calling;
 mod doorman;
 pub mod last_words;
+mod leftovers;
 mod listed_hosts;
 mod mailbox;
 mod meet;
@@ -25,15 +26,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rsrun_proto::job::{Cause, Loss, Notice, Order, Report};
+use rsrun_proto::job::{Cause, CutOff, Finishers, Loss, Order, Report};
 use rsrun_server::probe;
-use rsrun_server::running_time::{now, sleep_until};
+use rsrun_server::running_time::{now, since, sleep_until};
 
 use crate::cli::Options;
 use crate::lookout::Lookout;
 use crate::node::Node;
+use crate::output::Audience;
 use crate::output::logs::Logs;
-use crate::output::{Audience, say_in_background};
 use crate::process::signals::{Interruption, Interruptions};
 use crate::rank::preload::Preloader;
 use crate::recorder::{self, Recorder};
@@ -81,6 +82,9 @@ struct Member {
     preloader: Option<Preloader>,
     /// With a coordinator that has been lost.
     last_contact: Option<Instant>,
+    /// When a rank last took SIGUSR1 or SIGUSR2.
+    user_signal: Option<Instant>,
+    finishers: Option<Finishers>,
 }
 
 impl Agent {
@@ -104,6 +108,7 @@ impl Agent {
         if self.options.writes_log_files() {
             equipment.logs.keep();
         }
+        self.head.iter().for_each(|head| head.joined(membership.offer.identity));
         let mut member = Member {
             agent: self,
             host,
@@ -116,12 +121,15 @@ impl Agent {
             desk,
             preloader: None,
             last_contact: None,
+            user_signal: None,
+            finishers: None,
         };
         let ending = member.follow_orders().await;
+        let (user_signal_ago, finishers) = (member.user_signal.map(since), member.finishers);
         let link = member.membership.link;
         drop(link.reports);
         let _ = tokio::time::timeout(FLUSH_PATIENCE, link.flushed).await;
-        ending
+        Ok(Ending { user_signal_ago, finishers, ..ending? })
     }
 
     fn equip(&self) -> Result<Equipment> {
@@ -138,6 +146,7 @@ impl Member {
     async fn follow_orders(&mut self) -> Result<Ending> {
         // When to stop waiting for the other nodes, once this one has done its part well.
         let mut leave_at: Option<Instant> = None;
+        let mut is_needed = false;
         loop {
             let order = tokio::select! {
                 order = self.membership.link.orders.recv() => order,
@@ -152,8 +161,13 @@ impl Member {
                     }
                 },
                 () = sleep_until(leave_at) => {
+                    if is_needed {
+                        self.say(&format!("{} has finished, but stays past --exit-barrier-timeout: the others need it", self.host));
+                        leave_at = None;
+                        continue;
+                    }
                     self.say("this node has finished, and leaves the others running (--exit-barrier-timeout)");
-                    return Ok(Ending::default());
+                    return Ok(Ending { is_local: true, ..Ending::default() });
                 }
             };
             let moved_to = if let Some(Order::Move(senior)) = order { Some(senior) } else { None };
@@ -184,12 +198,13 @@ impl Member {
                 }
                 Order::Start(assignment) => {
                     let went_well = self.run_attempt(&assignment).await?;
+                    self.agent.head.iter().for_each(|head| head.output_has_ended(assignment.attempt));
                     // The others need the coordinator and the store until they end.
-                    let may_leave = went_well
-                        && !self.membership.coordinates
-                        && assignment.first_rank != 0
-                        && !self.agent.place.started_together;
-                    leave_at = may_leave.then(|| now() + self.agent.options.exit_barrier_timeout());
+                    is_needed = self.membership.coordinates || assignment.first_rank == 0;
+                    // A node that was started with the others cannot come back for a restart, so it stays unless asked.
+                    let has_limit = self.agent.options.exit_barrier_timeout.is_some()
+                        || !self.agent.place.started_together && !is_needed;
+                    leave_at = (went_well && has_limit).then(|| now() + self.agent.options.exit_barrier_timeout());
                 }
                 Order::Restarting(cause) => {
                     leave_at = None;
@@ -228,9 +243,8 @@ impl Member {
             Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {
                 self.ask_the_time()
             }
-            // The verdict follows at once.
-            Order::Tell(notice @ Notice::AlsoFailed(_)) => self.agent.audience.say(&verdict::notice(&notice)),
-            Order::Tell(notice) => say_in_background(self.agent.audience.clone(), verdict::notice(&notice)),
+            Order::Finishers(finishers) => self.finishers = Some(finishers),
+            Order::Tell(notice) => self.agent.audience.say(&verdict::notice(&notice)),
             // A stop has crossed our report that the ranks have ended.
             _ => {}
         }
@@ -256,7 +270,7 @@ impl Member {
     }
 
     fn keep_logs_after(&self, cause: &Cause) {
-        if matches!(cause, Cause::RankFailed { .. } | Cause::Hung { .. } | Cause::NodeLost { .. }) {
+        if matches!(cause, Cause::RankFailed { .. } | Cause::Hung { .. } | Cause::NodeLost { .. } | Cause::CutOff(_)) {
             self.equipment.logs.keep();
         }
     }
@@ -295,7 +309,13 @@ impl Member {
             Some(_) => self.membership.charter.note_move(),
             None => self.note_loss(),
         }
-        let cause = Cause::NodeLost { host: self.membership.coordinator_name.clone() };
+        let coordinator = self.membership.coordinator_name.clone();
+        let cause = match self.membership.link.loss.get() {
+            Some(Loss::CutOff(silence)) if !silence.is_zero() => {
+                Cause::CutOff(CutOff { host: self.host.clone(), first_silent: coordinator, silent: 1 })
+            }
+            _ => Cause::NodeLost { host: coordinator },
+        };
         let last_contact = self.last_contact.take().unwrap_or_else(now);
         if self.interrupted || !self.job_may_go_on() {
             let ending = self.end(Some(cause.clone()), self.speaks_without_coordinator()).await;

@@ -1,26 +1,22 @@
 //! Follows a node's processes from the start of an attempt until none is left, and decides which signal each
 //! gets, and when.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
-use rsrun_proto::job::Exit;
+use rsrun_proto::job::{Exit, Killed};
 use rsrun_server::running_time::now;
 
+use super::leftovers::{LAST_GRACE, Leftovers};
 use crate::lookout::hooks::Leaving;
+use crate::process::sentinel::Sentinel;
 use crate::process::tree::Process;
 use crate::process::{tree, user_signals};
 
 /// How long after the last sign of it a rank still counts as leaving, and how long such a rank is spared.
 const EXIT_WINDOW: Duration = Duration::from_secs(5);
-/// How long what the ranks left behind may go on undisturbed: a `tee` has lines to write.
-const LINGER_AFTER_SUCCESS: Duration = Duration::from_secs(1);
-const LINGER_AFTER_STOP: Duration = Duration::from_millis(10);
-/// How long it then has between SIGTERM and SIGKILL.
-const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
-const LEFTOVER_POLL: Duration = Duration::from_millis(50);
 /// How uncertain the order of two events on different nodes is, since only their ages travel.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
 
@@ -58,11 +54,17 @@ pub struct Ranks {
     ranks: Vec<Rank>,
     grace: Duration,
     stop: Option<Stop>,
-    kill_at: Option<Instant>,
+    /// Set if the grace has been cut short.
+    kill_by: Option<Instant>,
     /// No rank is told to stop before this.
     hold_until: Option<Instant>,
-    all_ended: Option<Instant>,
-    warned_leftovers: HashSet<Pid>,
+    sentinel: Option<Sentinel>,
+    /// The signals that end the job, and the one that somebody else has sent to all processes.
+    handled: Vec<Signal>,
+    outside_signal: Option<Signal>,
+    leftovers: Option<Leftovers>,
+    first_rank: u32,
+    pub killed: Killed,
     /// Processes that outlast the attempt.
     spared: Vec<Pid>,
     pub casualties: Vec<Casualty>,
@@ -77,15 +79,19 @@ pub enum Progress {
 
 impl Ranks {
     /// `grace` is the time between a rank's stop signal and SIGKILL.
-    pub fn new(grace: Duration) -> Ranks {
+    pub fn new(first_rank: u32, grace: Duration, handled: Vec<Signal>) -> Ranks {
         Ranks {
             ranks: Vec::new(),
             grace,
             stop: None,
-            kill_at: None,
+            kill_by: None,
             hold_until: None,
-            all_ended: None,
-            warned_leftovers: HashSet::new(),
+            sentinel: Sentinel::start(),
+            handled,
+            outside_signal: None,
+            leftovers: None,
+            first_rank,
+            killed: Killed::default(),
             spared: Vec::new(),
             casualties: Vec::new(),
         }
@@ -131,15 +137,49 @@ impl Ranks {
     /// Only the first call counts. A rank that was exiting before the trouble began is left to finish, because it
     /// may be the cause and a signal would hide its exit code.
     pub fn stop(&mut self, signal: Signal, trouble_began: Option<Instant>) {
-        if self.stop.is_none() {
-            self.stop = Some(Stop { signal, trouble_began, began: now() });
-            self.kill_within(self.grace);
+        self.stop.get_or_insert(Stop { signal, trouble_began, began: now() });
+    }
+
+    /// A stop for a failure keeps the grace that it has.
+    pub fn change_grace(&mut self, grace: Duration) {
+        if !self.stopped_for_failure() {
+            self.grace = grace;
+        }
+    }
+
+    pub fn running(&self) -> usize {
+        self.ranks.iter().filter(|rank| rank.running).count()
+    }
+
+    /// Whether they have been signalled, or have all ended.
+    pub fn are_ending(&self) -> bool {
+        self.leftovers.is_some() || self.ranks.iter().any(|rank| rank.told_to_stop)
+    }
+
+    pub fn outside_signal(&self) -> Option<Signal> {
+        self.outside_signal
+    }
+
+    /// The processes that rsrun has begun to wait for since the last call.
+    pub fn take_awaited(&mut self) -> Option<BTreeSet<String>> {
+        self.leftovers.as_mut()?.announcement.take()
+    }
+
+    fn kill_at(&self) -> Option<Instant> {
+        self.stop.iter().map(|stop| stop.began + self.grace).chain(self.kill_by).min()
+    }
+
+    fn consult_sentinel(&mut self) {
+        let Some(sentinel) = self.sentinel.as_ref().filter(|_| self.outside_signal.is_none()) else { return };
+        self.outside_signal = self.handled.iter().copied().find(|&signal| sentinel.has_got(signal));
+        if self.outside_signal.is_some() {
+            self.ranks.iter_mut().for_each(|rank| rank.told_to_stop |= rank.running);
         }
     }
 
     /// Also cuts short a grace period that has begun.
     pub fn kill_within(&mut self, grace: Duration) {
-        self.kill_at = self.kill_at.into_iter().chain([now() + grace]).min();
+        self.kill_by = self.kill_by.into_iter().chain([now() + grace]).min();
     }
 
     pub fn hold_signals(&mut self, until: Option<Instant>) {
@@ -169,6 +209,9 @@ impl Ranks {
             let Some(index) = self.ranks.iter().position(|rank| rank.running && rank.pid == Some(pid)) else {
                 continue;
             };
+            if exit != Exit::Code(0) {
+                self.consult_sentinel();
+            }
             let (rank, now) = (&mut self.ranks[index], now());
             (rank.running, rank.exit) = (false, Some(exit.clone()));
             ended.push((index, exit.clone()));
@@ -182,46 +225,63 @@ impl Ranks {
     /// Sends the signals that are due.
     pub fn advance(&mut self) -> Progress {
         let now = now();
-        if self.kill_at.is_some_and(|kill_at| now >= kill_at) {
+        if self.kill_by.is_some_and(|kill_by| now >= kill_by) {
             self.stop(Signal::SIGTERM, Some(now));
         }
         let next_signal = self.signal_ranks(now);
-        let kill_at = self.kill_at;
+        let kill_at = self.kill_at();
         if self.ranks.iter().any(|rank| rank.running) && kill_at.is_none_or(|kill_at| now < kill_at) {
             return Progress::Waiting(next_signal.into_iter().chain(kill_at).min());
         }
-        let leftovers = tree::descendants(&self.spared);
-        if leftovers.is_empty() {
-            return Progress::Over { unkillable: Vec::new() };
-        }
-        let ended = *self.all_ended.get_or_insert(now);
-        let warn_at = ended + if self.stop.is_some() { LINGER_AFTER_STOP } else { LINGER_AFTER_SUCCESS };
-        let last_kill = kill_at.unwrap_or(warn_at).max(warn_at + LEFTOVER_GRACE);
-        if now < warn_at && kill_at.is_none_or(|kill_at| now < kill_at) {
-            return Progress::Waiting(Some(warn_at));
-        }
-        if now > last_kill + tree::KILL_PATIENCE {
-            let mut unkillable: Vec<u32> = leftovers.iter().map(|process| process.pid.as_raw() as u32).collect();
+        self.sentinel = None;
+        let processes = tree::descendants(&self.spared);
+        let leftovers = self.leftovers.get_or_insert_with(|| Leftovers::new(now));
+        let deadline = kill_at.unwrap_or(leftovers.since + self.grace);
+        if processes.is_empty() || now > deadline + LAST_GRACE + tree::KILL_PATIENCE {
+            let mut unkillable: Vec<u32> = processes.iter().map(|process| process.pid.as_raw() as u32).collect();
             unkillable.sort();
             return Progress::Over { unkillable };
         }
-        for process in leftovers {
-            // A wrapper script dies of the stop signal at once, while the program in its group may be writing a
-            // checkpoint. That program has had its signal, and gets the whole grace period.
-            let in_stopped_group = self.ranks.iter().any(|rank| rank.told_to_stop && rank.pid == Some(process.group));
-            if kill_at.is_some_and(|kill_at| now >= kill_at) || !in_stopped_group && now >= warn_at + LEFTOVER_GRACE {
-                let _ = kill(process.pid, Signal::SIGKILL);
-            } else if !in_stopped_group && self.warned_leftovers.insert(process.pid) {
-                let _ = kill(process.pid, Signal::SIGTERM);
+        let next_look = leftovers.next_look(now);
+        match &self.stop {
+            None => leftovers.after_success(&processes, deadline, now, &mut self.killed),
+            Some(_) if now < deadline => {
+                // A wrapper script dies of the stop signal at once, while the program in its group may be writing a
+                // checkpoint. That program has had its signal, and gets the whole grace period.
+                let groups: Vec<Pid> =
+                    self.ranks.iter().filter(|rank| rank.told_to_stop).filter_map(|rank| rank.pid).collect();
+                let others: Vec<Process> =
+                    processes.into_iter().filter(|process| !groups.contains(&process.group)).collect();
+                leftovers.after_stop(&others, self.outside_signal.is_some(), deadline, now);
+            }
+            Some(stop) => {
+                if self.killed.ranks.iter().next().is_none() && self.killed.working.is_empty() {
+                    self.note_kills(&processes, deadline - stop.began);
+                }
+                processes.iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
             }
         }
-        Progress::Waiting(Some(now + LEFTOVER_POLL))
+        Progress::Waiting(Some(next_look))
+    }
+
+    fn note_kills(&mut self, processes: &[Process], after: Duration) {
+        let living = || processes.iter().filter(|process| !process.is_dying && process.state != 'Z');
+        let is_of = |rank: &Rank, process: &Process| rank.pid == Some(process.group);
+        let ranks =
+            (self.first_rank..).zip(&self.ranks).filter(|(_, rank)| living().any(|process| is_of(rank, process)));
+        self.killed.ranks = ranks.map(|(number, _)| number).collect();
+        let others = living().filter(|process| !self.ranks.iter().any(|rank| is_of(rank, process)));
+        self.killed.working = others.filter_map(Process::name).collect();
+        self.killed.after = after;
     }
 
     /// Returns when a rank that has been spared is due.
     fn signal_ranks(&mut self, now: Instant) -> Option<Instant> {
+        if self.stop.is_some() && self.ranks.iter().any(|rank| rank.running && !rank.told_to_stop) {
+            self.consult_sentinel();
+        }
         let stop = self.stop.as_ref()?;
-        let may_wait = self.kill_at.is_some_and(|kill_at| now < kill_at);
+        let may_wait = self.kill_at().is_some_and(|kill_at| now < kill_at);
         if let Some(until) = self.hold_until.filter(|&until| may_wait && now < until) {
             return Some(until);
         }

@@ -15,7 +15,7 @@ use super::munge::Munge;
 use super::reporter::Reporter;
 use super::user_key::UserKey;
 use super::{Agent, doorman};
-use crate::output::{Audience, say_in_background};
+use crate::output::Audience;
 use crate::topology::{self, Meeting, is_loopback};
 
 const VARIABLE: &str = "RSRUN_SECRET";
@@ -126,7 +126,7 @@ impl Witness for Shared {
         let (here, there) = (&self.host, peer.address.ip());
         let complaint =
             format!("{here} has refused a node at {there}, which cannot show that it is of the job\n{HINT}");
-        say_in_background(self.audience.clone(), format!("rsrun: {complaint}"));
+        self.audience.say(&format!("rsrun: {complaint}"));
         if !self.has_more_than_a_key() {
             let (key, reporter) = (self.key.clone(), self.reporter.clone());
             tokio::spawn(async move {

@@ -78,7 +78,7 @@ impl Member {
         assignment: &Assignment,
         ranks: &mut Ranks,
         lookout: &Lookout,
-        all_ended: Arc<io::PipeReader>,
+        progress: &Arc<pump::Progress>,
     ) -> Result<Vec<Record>> {
         let mut records = Vec::new();
         let count = self.equipment.node.slots.len() as u32;
@@ -96,7 +96,7 @@ impl Member {
                 is_temporary: self.equipment.logs.is_temporary(),
             };
             let pumps = routes::plan(&agent.options, &writer, agent.audience.destinations())?.into_iter();
-            let pumps = pumps.map(|route| pump::start(route, agent.audience.clone(), all_ended.clone()));
+            let pumps = pumps.map(|route| pump::start(route, agent.audience.clone(), progress.clone()));
             let (streams, tails): (Vec<_>, _) =
                 pumps.collect::<io::Result<_>>().context("cannot carry the ranks' output")?;
             let stdin = agent

@@ -115,12 +115,12 @@ pub struct Options {
     /// Signals that are passed to the ranks and end the job
     #[arg(long, value_name = "LIST", default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", help_heading = "Supervision")]
     pub signals_to_handle: Signals,
-    /// Time between telling ranks to stop and killing them [default: 30]
+    /// Time that ranks have to stop, and that what they leave behind has to finish [default: 30; after Slurm's signal, what Slurm allows]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Supervision")]
-    shutdown_timeout: Option<Duration>,
-    /// How long a node that has finished waits for the job's outcome [default: 300]
+    pub shutdown_timeout: Option<Duration>,
+    /// How long a node that has finished waits for the job's outcome [default: 300; no limit if the nodes were started together]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Supervision")]
-    exit_barrier_timeout: Option<Duration>,
+    pub exit_barrier_timeout: Option<Duration>,
 
     /// Where log and error files go; /dev/null for none [default: a new temporary directory]
     #[arg(long, value_name = "DIR", help_heading = "Output")]

@@ -206,7 +206,7 @@ impl FromStr for RendezvousSettings {
         Ok(RendezvousSettings {
             join_timeout: if join_timeout.is_zero() { Duration::from_secs(900) } else { join_timeout },
             last_call,
-            silence_limit: Duration::from_secs_f64(silence.clamp(1.0, 86_400.0)),
+            silence_limit: rsrun_server::silence_limit(Duration::from_secs_f64(silence.clamp(1.0, 86_400.0))),
             is_host,
             unknown_keys: values.into_keys().filter(|key| !moot.contains(key)).map(String::from).collect(),
         })

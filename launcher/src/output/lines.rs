@@ -1,8 +1,9 @@
 //! Merges many streams into one without mixing their lines, and still shows prompts and progress bars.
 //!
 //! An unfinished line is shown once its writer pauses. It is then *open*, and other lines wait for its end. If
-//! that takes too long the line is broken off, and written again from its start when it goes on. So every line
-//! appears whole. A progress bar, known by its carriage return, draws itself again and so is not waited for.
+//! that takes too long the line is broken off, and written again from its start when it goes on, or if it is long,
+//! when it ends. So every line appears whole.
+//! A progress bar, known by its carriage return, draws itself again and so is not waited for.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,13 +13,20 @@ const PAUSE: Duration = Duration::from_millis(40);
 const LONGEST_HIDDEN: Duration = Duration::from_millis(500);
 /// The longest line that is sure to stay whole, and the most that waits behind an open one.
 const MAX_BYTES: usize = 16 << 20;
+/// To repeat more than this at each break would make the output grow with the square of a line's length.
+const MAX_REPEATED_BYTES: usize = 256;
 
+#[derive(Default)]
 struct Unfinished {
     /// From the start of the line, or from the last carriage return that has been shown.
     text: Vec<u8>,
     /// When to show the part that has not been shown, and the latest that this may be put off to.
     due: Option<(Instant, Instant)>,
     is_bar: bool,
+    /// How much of the text has been written, on any line of the output.
+    written: usize,
+    /// Its start was left out when it was last opened.
+    lacks_start: bool,
 }
 
 pub struct Lines<S> {
@@ -59,7 +67,7 @@ impl<S: Copy + Ord> Lines<S> {
         if rest.is_empty() {
             return;
         }
-        let line = self.unfinished.entry(source).or_insert(Unfinished { text: Vec::new(), due: None, is_bar: false });
+        let line = self.unfinished.entry(source).or_default();
         line.text.extend_from_slice(rest);
         line.is_bar |= rest.contains(&b'\r');
         let latest = line.due.map_or(now + if line.is_bar { PAUSE } else { LONGEST_HIDDEN }, |(_, latest)| latest);
@@ -67,7 +75,7 @@ impl<S: Copy + Ord> Lines<S> {
         if line.text.len() > MAX_BYTES {
             self.close(source);
             self.open = Some((source, 0));
-            self.unfinished.insert(source, Unfinished { text: Vec::new(), due: None, is_bar: false });
+            self.unfinished.insert(source, Unfinished::default());
         } else if self.shown(source).is_some() {
             self.show(source);
         }
@@ -87,7 +95,11 @@ impl<S: Copy + Ord> Lines<S> {
 
     /// The source has ended. What it left unfinished is written as it is.
     pub fn close(&mut self, source: S) {
-        if self.shown(source).is_none() && self.unfinished.get(&source).is_some_and(|line| line.due.is_some()) {
+        let is_open = self.shown(source).is_some();
+        if let Some(line) =
+            self.unfinished.get_mut(&source).filter(|line| line.lacks_start || !is_open && line.due.is_some())
+        {
+            line.written = 0;
             self.break_off();
             self.show(source);
         } else if self.shown(source).is_some() {
@@ -120,7 +132,10 @@ impl<S: Copy + Ord> Lines<S> {
     }
 
     fn finish(&mut self, source: S, ending: &[u8], now: Instant) {
-        let start = self.unfinished.remove(&source).map(|line| line.text).unwrap_or_default();
+        let Unfinished { text: start, lacks_start, .. } = self.unfinished.remove(&source).unwrap_or_default();
+        if lacks_start && self.shown(source).is_some() {
+            self.break_off();
+        }
         if let Some(shown) = self.shown(source) {
             self.ready.extend([&start[shown..], ending].concat());
             self.mid_line = false;
@@ -152,12 +167,17 @@ impl<S: Copy + Ord> Lines<S> {
             self.break_off();
         }
         let line = self.unfinished.get_mut(&source).expect("only unfinished lines are shown");
-        let fresh = &line.text[shown.unwrap_or(0)..];
+        let from = shown.unwrap_or(if line.written > MAX_REPEATED_BYTES { line.written } else { 0 });
+        if shown.is_none() {
+            line.lacks_start = from > 0;
+        }
+        let fresh = &line.text[from..];
         self.ready.extend_from_slice(fresh);
         if let Some(frame) = fresh.iter().rposition(|&byte| byte == b'\r') {
-            line.text.drain(..shown.unwrap_or(0) + frame);
+            line.text.drain(..from + frame);
+            line.lacks_start = false;
         }
-        line.due = None;
+        (line.due, line.written) = (None, line.text.len());
         (self.open, self.mid_line) = (Some((source, line.text.len())), true);
     }
 }
@@ -191,6 +211,18 @@ mod tests {
     #[test]
     fn a_line_that_stays_open_is_written_again_whole() {
         assert_eq!(play(&[(0, "load", 100), (1, "x\n", 5000), (0, "ed\n", 0)]), "load\nx\nloaded\n");
+    }
+
+    #[test]
+    fn a_long_line_that_is_broken_off_often_is_repeated_only_at_its_end() {
+        let part = "0.123 ".repeat(16);
+        for ending in ["\n", ""] {
+            let mut script = [(0, part.as_str(), 100), (1, "x\n", 2000)].repeat(500);
+            script.push((0, ending, 0));
+            let output = play(&script);
+            assert!(output.lines().any(|line| line == part.repeat(500)));
+            assert!(output.len() < 3 * 500 * part.len(), "{} bytes", output.len());
+        }
     }
 
     #[test]

@@ -4,10 +4,11 @@ mod lines;
 pub mod log_file;
 pub mod logs;
 pub mod pump;
+pub mod queue;
 pub mod screen;
 mod traceback;
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -41,17 +42,14 @@ pub struct Destinations {
     pub merged: bool,
 }
 
-/// Whoever sees an agent's output: the user, or the rsrun that started the agent. Calls may block.
+/// Whoever sees an agent's output: the user, or the rsrun that started the agent. Only `await_room` waits.
 pub trait Audience: Send + Sync {
     fn destinations(&self) -> Destinations;
     /// An error means that nobody reads this stream any more.
     fn output(&self, source: Source, bytes: &[u8]) -> std::io::Result<()>;
+    /// Returns whether the reader keeps up. Whoever has much to write should wait for that.
+    fn await_room(&self, stream: Stream, patience: Duration) -> bool;
     fn close(&self, source: Source);
     /// A message of rsrun's own, without the final line end.
     fn say(&self, message: &str);
-}
-
-/// For an event loop, in which a stalled terminal must hold up no signal or heartbeat.
-pub fn say_in_background(audience: Arc<dyn Audience>, message: String) {
-    tokio::task::spawn_blocking(move || audience.say(&message));
 }

@@ -6,11 +6,13 @@ use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::termios::{OutputFlags, SetArg, tcgetattr, tcsetattr};
+use rsrun_server::running_time::now;
 use tokio::sync::oneshot;
 
 use super::log_file::LogFile;
@@ -22,6 +24,18 @@ const MARK_ROOM: usize = 32;
 const TAIL_BYTES: usize = 16 << 10;
 /// A longer line is matched against the filters in parts.
 const MAX_FILTERED_LINE: usize = 16 << 20;
+
+/// How much a rank may write past a stalled reader while it is being stopped, so that a message from its signal handler
+/// does not cost its checkpoint. After its end as much again is taken, which is more than a pipe holds.
+const OVERDRAFT_BYTES: usize = 2 << 20;
+const STALL_POLL: Duration = Duration::from_millis(50);
+
+/// How far the attempt has come.
+pub struct Progress {
+    pub is_ending: AtomicBool,
+    /// Closes when no process is left.
+    pub all_ended: PipeReader,
+}
 
 /// Where a stream goes.
 pub struct Route {
@@ -47,11 +61,11 @@ pub struct Remains {
 }
 
 /// Returns the descriptor for the rank, and a receiver for the end of what it wrote. The pump stops at the end of
-/// the stream, or once `all_ended` has closed and nothing is left: a process outside the job may hold the stream.
+/// the stream, or once all processes have ended and nothing is left: a process outside the job may hold the stream.
 pub fn start(
     route: Route,
     audience: Arc<dyn Audience>,
-    all_ended: Arc<PipeReader>,
+    progress: Arc<Progress>,
 ) -> io::Result<(OwnedFd, oneshot::Receiver<Remains>)> {
     let (ours, theirs) =
         if route.on_terminal { pseudo_terminal()? } else { io::pipe().map(|(a, b)| (a.into(), b.into()))? };
@@ -64,10 +78,11 @@ pub fn start(
         tail: VecDeque::new(),
         traceback: Traceback::default(),
         is_withheld: false,
+        overdraft: 0,
     };
     pump.follow_terminal_size();
     let (done, tail) = oneshot::channel();
-    std::thread::Builder::new().spawn(move || done.send(pump.run(&all_ended)))?;
+    std::thread::Builder::new().spawn(move || done.send(pump.run(&progress)))?;
     Ok((theirs, tail))
 }
 
@@ -94,18 +109,21 @@ struct Pump {
     tail: VecDeque<u8>,
     traceback: Traceback,
     is_withheld: bool,
+    /// How much has been passed on although the reader had no room.
+    overdraft: usize,
 }
 
 impl Pump {
-    fn run(mut self, all_ended: &PipeReader) -> Remains {
+    fn run(mut self, progress: &Progress) -> Remains {
         let mut buffer = vec![0; READ_BYTES + MARK_ROOM];
         loop {
-            let patience = self.traceback.due().map(|due| due.saturating_duration_since(Instant::now()));
+            let patience = self.traceback.due().map(|due| due.saturating_duration_since(now()));
             if patience.is_some_and(|patience| patience.is_zero()) {
                 self.release_traceback();
                 continue;
             }
-            let mut watched = [self.input.as_fd(), all_ended.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            let mut watched =
+                [self.input.as_fd(), progress.all_ended.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
             let timeout = patience.and_then(|patience| patience.try_into().ok()).unwrap_or(PollTimeout::NONE);
             if !matches!(poll(&mut watched, timeout), Ok(1..)) {
                 continue;
@@ -113,8 +131,19 @@ impl Pump {
             if watched[0].any() == Some(false) {
                 break;
             }
+            let credits =
+                usize::from(progress.is_ending.load(Ordering::Relaxed)) + usize::from(watched[1].any() == Some(true));
+            // At the end of the stream there is nothing to make room for.
+            let is_empty = watched[0].revents().is_some_and(|events| !events.contains(PollFlags::POLLIN));
+            let may_overdraw = is_empty || self.overdraft < credits * OVERDRAFT_BYTES;
+            let patience = if may_overdraw { Duration::ZERO } else { STALL_POLL };
+            let has_room = !self.route.shown || self.audience.await_room(self.route.source.stream, patience);
+            if !has_room && !may_overdraw {
+                continue;
+            }
             // A pseudo-terminal reports its end as an error.
             let Ok(length @ 1..) = self.read(&mut buffer) else { break };
+            self.overdraft = if has_room { 0 } else { self.overdraft + length };
             let parts = match self.route.source.stream {
                 Stream::Stdout => vec![Part::Ordinary(&buffer[..length])],
                 Stream::Stderr => self.traceback.sift(&buffer[..length]),

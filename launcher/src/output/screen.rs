@@ -1,21 +1,20 @@
 //! rsrun's own stdout and stderr.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
 use super::lines::Lines;
+use super::queue::{COMFORTABLE_BYTES, WriteQueue};
 use super::{Audience, Destinations, Source, Stream};
 
 /// How long whole lines wait for another rank's unfinished one: briefly if a person is watching.
 const TERMINAL_PATIENCE: Duration = Duration::from_millis(250);
 const FILE_PATIENCE: Duration = Duration::from_secs(2);
+const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 pub struct Screen {
     /// The same console twice if both streams go to one place.
@@ -33,17 +32,29 @@ impl Screen {
         Ok(Screen { consoles: [first, second] })
     }
 
-    /// Writes what is still held back. It fails if any output has been lost.
-    pub fn finish(&self) -> Result<()> {
+    /// Lets go of the unfinished lines.
+    pub fn close_all(&self) {
         for console in &self.consoles {
             let _ = console.update(Lines::close_all);
         }
-        for stream in Stream::BOTH {
-            if let Some(cause) = self.console(stream).loss.get() {
-                bail!("output was lost, because {} could not be written: {cause}", stream.name());
-            }
+    }
+
+    /// Waits until all is written. `gives_up` is told for how long a stream's reader has taken nothing.
+    pub fn drain(&self, mut gives_up: impl FnMut(Duration) -> bool) {
+        for queue in Stream::BOTH.map(|stream| self.queue(stream)) {
+            while !queue.await_backlog(0, DRAIN_POLL) && !gives_up(queue.stalled_for()) {}
         }
-        Ok(())
+    }
+
+    /// Why output has been lost, if a write has failed.
+    pub fn failure(&self) -> Option<String> {
+        let failure =
+            |stream: Stream| Some(format!("{} could not be written: {}", stream.name(), self.queue(stream).loss()?));
+        Stream::BOTH.into_iter().find_map(failure)
+    }
+
+    pub fn queue(&self, stream: Stream) -> &WriteQueue {
+        &self.console(stream).queue
     }
 
     fn console(&self, stream: Stream) -> &Console {
@@ -54,13 +65,17 @@ impl Screen {
 impl Audience for Screen {
     fn destinations(&self) -> Destinations {
         Destinations {
-            terminals: Stream::BOTH.map(|stream| terminal_size(&self.console(stream).file)),
+            terminals: Stream::BOTH.map(|stream| terminal_size(&self.queue(stream).file)),
             merged: Arc::ptr_eq(&self.consoles[0], &self.consoles[1]),
         }
     }
 
     fn output(&self, source: Source, bytes: &[u8]) -> io::Result<()> {
         self.console(source.stream).update(|lines| lines.push(source, bytes, Instant::now()))
+    }
+
+    fn await_room(&self, stream: Stream, patience: Duration) -> bool {
+        self.queue(stream).await_backlog(COMFORTABLE_BYTES, patience)
     }
 
     fn close(&self, source: Source) {
@@ -73,18 +88,16 @@ impl Audience for Screen {
 }
 
 struct Console {
-    file: File,
+    queue: Arc<WriteQueue>,
     lines: Mutex<Lines<Source>>,
     deadline_moved: Condvar,
-    /// Why a write first failed, unless its reader had left.
-    loss: OnceLock<String>,
 }
 
 impl Console {
     fn start(file: File) -> Arc<Console> {
         let patience = if terminal_size(&file).is_some() { TERMINAL_PATIENCE } else { FILE_PATIENCE };
         let lines = Mutex::new(Lines::new(patience));
-        let console = Arc::new(Console { file, lines, deadline_moved: Condvar::new(), loss: OnceLock::new() });
+        let console = Arc::new(Console { queue: WriteQueue::start(file), lines, deadline_moved: Condvar::new() });
         let timer = console.clone();
         std::thread::spawn(move || timer.keep_deadlines());
         console
@@ -96,38 +109,19 @@ impl Console {
         if lines.deadline().is_some() {
             self.deadline_moved.notify_one();
         }
-        self.write(&lines.take_ready())
+        self.queue.push(&lines.take_ready())
     }
 
     fn keep_deadlines(&self) {
         let mut lines = self.lines.lock().unwrap();
         loop {
             lines.advance(Instant::now());
-            let _ = self.write(&lines.take_ready());
+            let _ = self.queue.push(&lines.take_ready());
             lines = match lines.deadline() {
                 Some(deadline) => self.deadline_moved.wait_timeout(lines, deadline - Instant::now()).unwrap().0,
                 None => self.deadline_moved.wait(lines).unwrap(),
             };
         }
-    }
-
-    /// Waits where a write would block: whoever shares the descriptor may have made it non-blocking.
-    fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            match (&self.file).write(bytes) {
-                Ok(written) => bytes = &bytes[written..],
-                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                    let _ = poll(&mut [PollFd::new(self.file.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE);
-                }
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => return Err(error),
-                // A disk may be full only for a while, which is no reason to end a long job.
-                Err(error) => {
-                    self.loss.get_or_init(|| error.to_string());
-                    break;
-                }
-            }
-        }
-        Ok(())
     }
 }
 

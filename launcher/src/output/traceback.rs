@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use memchr::memmem::find;
+use rsrun_server::running_time::now;
 
 use crate::lookout::fault_dump::FATAL_ERROR;
 
@@ -50,7 +51,7 @@ impl Traceback {
 
     fn take<'a>(&mut self, bytes: &'a [u8]) -> Option<Part<'a>> {
         if self.is_open && !bytes.is_empty() {
-            self.began.get_or_insert_with(Instant::now);
+            self.began.get_or_insert_with(now);
             self.text.extend_from_slice(bytes);
         }
         (!bytes.is_empty()).then_some(if self.is_open { Part::Withheld(bytes) } else { Part::Ordinary(bytes) })

@@ -44,6 +44,7 @@ pub fn run(handled: &[Signal], supervise: impl FnOnce(Lifeline) -> Result<i32>) 
         prctl::set_name(SUPERVISOR_NAME)?;
         let _ = replace_command_line();
         limits::raise_open_files();
+        limits::survive_file_size_limit();
         return supervise(Lifeline(lifeline));
     };
 

@@ -1,8 +1,11 @@
-//! The limit on open files. The store needs one for each rank, and the usual soft limit is 1024.
+//! The limits on files. The store needs an open one for each rank, and the usual soft limit is 1024.
 
 use std::sync::OnceLock;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
+
+use super::signals;
 
 static ORIGINAL: OnceLock<(u64, u64)> = OnceLock::new();
 
@@ -16,6 +19,19 @@ pub fn raise_open_files() {
 /// For a child before `exec`: some programs break on descriptors past 1024, or close every possible one.
 pub fn restore_open_files() -> nix::Result<()> {
     ORIGINAL.get().map_or(Ok(()), |&(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard))
+}
+
+pub fn file_size() -> usize {
+    getrlimit(Resource::RLIMIT_FSIZE).map_or(usize::MAX, |(soft, _)| soft.try_into().unwrap_or(usize::MAX))
+}
+
+/// Makes a write beyond [`file_size`] an error like any other. Ranks would inherit an ignored signal, but no handler.
+pub fn survive_file_size_limit() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    if !signals::is_ignored(Signal::SIGXFSZ) {
+        // SAFETY: the handler does nothing.
+        let _ = unsafe { signal(Signal::SIGXFSZ, SigHandler::Handler(do_nothing)) };
+    }
 }
 
 /// What the supervisor needs beside its connections.

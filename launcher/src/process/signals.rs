@@ -2,10 +2,12 @@
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
@@ -35,6 +37,7 @@ pub struct Interruptions {
 pub struct Injector {
     stops: mpsc::UnboundedSender<Interruption>,
     passed: HashMap<Signal, mpsc::UnboundedSender<Way>>,
+    first_stop: Arc<OnceLock<Signal>>,
 }
 
 impl Injector {
@@ -42,10 +45,18 @@ impl Injector {
         self.send_by(signal, Way::Relayed);
     }
 
+    /// It is known here even when nobody awaits interruptions any more.
+    pub fn first_stop(&self) -> Option<Signal> {
+        self.first_stop.get().copied()
+    }
+
     fn send_by(&self, signal: Signal, way: Way) {
         match self.passed.get(&signal) {
             Some(gatherer) => drop(gatherer.send(way)),
-            None => drop(self.stops.send(Interruption::Stop(signal))),
+            None => {
+                let _ = self.first_stop.set(signal);
+                let _ = self.stops.send(Interruption::Stop(signal));
+            }
         }
     }
 }
@@ -53,7 +64,7 @@ impl Injector {
 impl Interruptions {
     pub fn watch(handled: &[Signal]) -> Result<Interruptions> {
         let (stops, receiver) = mpsc::unbounded_channel();
-        let mut injector = Injector { stops, passed: HashMap::new() };
+        let mut injector = Injector { stops, passed: HashMap::new(), first_stop: Arc::default() };
         for signal in USER_SIGNALS.into_iter().filter(|signal| !handled.contains(signal)) {
             let (gatherer, arrivals) = mpsc::unbounded_channel();
             tokio::spawn(user_signals::gather(signal, arrivals, injector.stops.clone()));
@@ -112,6 +123,13 @@ pub fn is_ignored(signal: Signal) -> bool {
         libc::sigaction(signal as i32, std::ptr::null(), action.as_mut_ptr());
         action.assume_init().sa_sigaction == libc::SIG_IGN
     }
+}
+
+/// Whether the signal is in one of the masks of the process's `status`, such as `SigCgt`.
+pub fn is_in_mask(pid: Pid, mask: &str, signal: Signal) -> bool {
+    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let bits = |line: &str| u64::from_str_radix(line.strip_prefix(mask)?.strip_prefix(':')?.trim(), 16).ok();
+    String::from_utf8_lossy(&status).lines().filter_map(bits).any(|bits| bits >> (signal as u32 - 1) & 1 == 1)
 }
 
 pub fn name(signal: i32) -> String {

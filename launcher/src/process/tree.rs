@@ -33,6 +33,8 @@ pub struct Process {
     /// The letter that `ps` shows.
     pub state: char,
     pub cpu_ticks: u64,
+    /// Since the machine did.
+    pub started: Duration,
     /// The kernel is taking it down, or dumping its core.
     pub is_dying: bool,
 }
@@ -47,6 +49,7 @@ impl Process {
         Some(Process {
             state: fields.trim_start().chars().next()?,
             cpu_ticks: ticks(11)? + ticks(12)?,
+            started: Duration::from_millis(10 * ticks(19)?),
             // A main thread may exit and leave other threads running.
             is_dying: ticks(6)? & (PF_DUMPCORE | PF_SIGNALED) != 0 || ticks(6)? & PF_EXITING != 0 && ticks(17)? == 1,
             pid,
@@ -54,6 +57,16 @@ impl Process {
             group: field(2)?,
             foreground_group: field(5).filter(|pid| pid.as_raw() > 0),
         })
+    }
+
+    /// Its program, and the first argument unless that is an option, as in `python upload.py`.
+    pub fn name(&self) -> Option<String> {
+        let line = fs::read(format!("/proc/{}/cmdline", self.pid)).ok()?;
+        let line = String::from_utf8_lossy(&line);
+        let words = line.split('\0').take(2).filter(|word| !word.is_empty() && !word.starts_with('-'));
+        let name = words.filter_map(|word| word.rsplit('/').next()).collect::<Vec<_>>().join(" ");
+        Some(name.chars().take_while(|letter| !letter.is_control()).take(60).collect::<String>())
+            .filter(|name| !name.is_empty())
     }
 }
 

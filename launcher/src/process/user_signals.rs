@@ -4,11 +4,10 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::sleep;
 
-use super::signals::Interruption;
+use super::signals::{Interruption, is_in_mask};
 use super::tree::Process;
 
 pub const USER_SIGNALS: [Signal; 2] = [Signal::SIGUSR1, Signal::SIGUSR2];
@@ -39,15 +38,11 @@ pub async fn gather(signal: Signal, mut arrivals: UnboundedReceiver<Way>, outcom
 pub fn deliver(signal: Signal, parents_first: &[Process]) -> bool {
     let mut served = HashSet::new();
     for process in parents_first {
-        if served.contains(&process.parent) || expects(process.pid, signal) && kill(process.pid, signal).is_ok() {
+        if served.contains(&process.parent)
+            || is_in_mask(process.pid, "SigCgt", signal) && kill(process.pid, signal).is_ok()
+        {
             served.insert(process.pid);
         }
     }
     !served.is_empty()
-}
-
-fn expects(pid: Pid, signal: Signal) -> bool {
-    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let caught = |line: &str| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok();
-    String::from_utf8_lossy(&status).lines().filter_map(caught).any(|mask| mask >> (signal as u32 - 1) & 1 == 1)
 }

@@ -110,11 +110,11 @@ impl Recorder {
         self.clock.lock().unwrap().best.is_none()
     }
 
-    /// For when the ranks have ended.
-    pub async fn finish(self) {
+    /// For when the ranks have ended. Returns whether the thread has finished in time.
+    pub async fn finish(self) -> bool {
         let _ = self.inbox.send(None);
         self.thread.unpark();
-        let _ = tokio::time::timeout(PATIENCE, self.done).await;
+        rsrun_server::running_time::timeout(PATIENCE, self.done).await.is_some()
     }
 }
 

@@ -24,7 +24,7 @@ pub fn encode(node: u32, message: &Up) -> Vec<u8> {
 #[derive(Debug, PartialEq)]
 pub enum Line {
     Message(u32, Up),
-    Part,
+    Part(u32),
     /// Something else wrote it, such as a site's prolog script.
     Foreign,
 }
@@ -47,7 +47,7 @@ impl Decoder {
         let node = str::from_utf8(&line[..digits]).ok()?.parse().ok()?;
         self.incomplete.entry(node).or_default().extend_from_slice(&line[digits + 1..]);
         if line[digits] == b'+' {
-            return Some(Line::Part);
+            return Some(Line::Part(node));
         }
         Some(Line::Message(node, serde_json::from_slice(&self.incomplete.remove(&node)?).ok()?))
     }

@@ -1,8 +1,9 @@
 //! The head: starts the agents, shows their output, and passes on stdin and signals.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::io::{BufRead, Write};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc as blocking};
 use std::time::{Duration, Instant};
 
@@ -11,18 +12,19 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
 use rsrun_proto::job::Cause;
-use rsrun_server::running_time::{now, since, sleep_until};
+use rsrun_server::running_time::{now, sleep_until};
 use rsrun_sys::random;
-use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::MissedTickBehavior;
 
+use super::attendance::{Attendance, Node};
 use super::connection::Connection;
 use super::frames::{Decoder, Line};
-use super::{Brief, Down, HEARTBEAT, Opening, Up, srun, ssh, stdin};
+use super::{Brief, Down, HEARTBEAT, Opening, Up, link_limit, srun, ssh, stdin};
 use crate::cli::Options;
 use crate::hostlist;
 use crate::output::screen::Screen;
-use crate::output::{Audience, Stream, say_in_background};
+use crate::output::{Audience, Stream};
 use crate::process::signals::{Interruption, Interruptions};
 use crate::process::tree;
 use crate::rank::command::interpreter_beside_binary;
@@ -30,9 +32,10 @@ use crate::topology::{Launch, Means};
 use crate::vars::Vars;
 use crate::verdict::{self, Ending};
 
-/// How long the agents may be silent once the outcome is known. One on a dead node stays so for ever.
-const STRAGGLER_PATIENCE: Duration = Duration::from_secs(3);
-const ROLL_CALL_INTERVAL: Duration = Duration::from_secs(1);
+/// Once the outcome is known, how many beats each agent gets at least, and one that owes no output at most.
+const STRAGGLERS_BEATS: u32 = 3;
+/// Agents hold back long before this, unless there are very many.
+const MAX_BACKLOG_BYTES: usize = 256 << 20;
 
 enum Event {
     From(u32, Up),
@@ -40,6 +43,7 @@ enum Event {
     Closed(Range<u32>, String),
     Stdin(Vec<u8>),
     ReaderLeft(Stream),
+    Full(Stream, bool),
 }
 
 pub async fn run(
@@ -55,7 +59,8 @@ pub async fn run(
     let reader = Reader {
         screen: screen.clone(),
         events,
-        last_heard: Arc::new(Mutex::new(now())),
+        heard: (0..count).map(|_| AtomicBool::new(false)).collect(),
+        is_full: Arc::default(),
         last_message: Arc::default(),
     };
     let mut head = Head {
@@ -63,16 +68,18 @@ pub async fn run(
         reader,
         inputs: Vec::new(),
         open: 0,
-        live: (0..count).collect(),
-        present: HashSet::new(),
+        attendance: Attendance::new(count as usize),
         owe_stdin: None,
         stdin_overdue: None,
         first_notice: options.patience().first_notice,
         ending: None,
         local_ending: None,
-        unanswered_calls: 0,
+        interrupted: None,
+        user_signal_ago: None,
+        is_hurried: false,
+        closing_beats: 0,
+        has_dismissed: false,
         may_restart: options.max_restarts > 0,
-        give_up_at: None,
     };
     let secret = random::id()?;
     let brief = |nodes: Range<u32>, directory, vars| Brief {
@@ -102,10 +109,11 @@ pub async fn run(
             let (directory, carried) = (ssh::working_directory(vars)?, ssh::carried_variables(vars, under_scheduler));
             for (node, (host, _)) in (0..).zip(&launch.hosts) {
                 let mut brief = brief(node..node + 1, Some(directory.clone()), carried.clone());
+                let limit = link_limit(options);
                 let (host, client, signals, vars) =
                     (host.clone(), options.ssh, super::signal_list(options), vars.clone());
                 head.connect(node..node + 1, move || {
-                    let (connection, means) = ssh::start_agent(&host, client, &signals, &vars)?;
+                    let (connection, means) = ssh::start_agent(&host, client, limit, &signals, &vars)?;
                     brief.origin += &format!(", {means}");
                     Ok((connection, brief))
                 });
@@ -114,53 +122,11 @@ pub async fn run(
     }
 
     head.read_stdin();
-    let (mut interrupted, mut heartbeat) = (None, tokio::time::interval(HEARTBEAT));
-    let mut latecomers_due = Some(now() + head.first_notice);
-    let mut roll_calls = tokio::time::interval(ROLL_CALL_INTERVAL);
-    roll_calls.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    while head.open > 0 {
-        tokio::select! {
-            Some(event) = incoming.recv() => head.handle(event),
-            _ = heartbeat.tick(), if !matches!(launch.means, Means::Srun(_)) => head.send(&Down::Alive),
-            interruption = interruptions.next() => {
-                let signal = match interruption {
-                    Interruption::Stop(signal) => signal,
-                    Interruption::Kill => Signal::SIGKILL,
-                    Interruption::Pass { signal, .. } => {
-                        head.send(&Down::Signal(signal as i32));
-                        continue;
-                    }
-                };
-                interrupted.get_or_insert(signal as i32);
-                if head.present.is_empty() {
-                    // A step that waits for its resources has no agent to tell.
-                    break;
-                }
-                head.send(&Down::Signal(signal as i32));
-                let grace = if signal == Signal::SIGKILL { Duration::ZERO } else { options.shutdown_timeout() };
-                head.give_up_at = Some(now() + grace + STRAGGLER_PATIENCE);
-            }
-            _ = roll_calls.tick(), if head.is_in_doubt() => head.call_the_roll(options.rdzv_conf.silence_limit),
-            () = sleep_until(latecomers_due) => {
-                latecomers_due = None;
-                head.name_the_absent();
-            }
-            () = sleep_until(head.stdin_overdue) => head.name_who_holds_up_stdin(),
-            () = sleep_until(head.give_up_at) => {
-                // While output is still coming, or waits for the user's reader, leaving would lose it.
-                if head.reader.last_heard.try_lock().is_ok_and(|heard| since(*heard) >= STRAGGLER_PATIENCE) {
-                    break;
-                }
-                head.give_up_at = Some(now() + STRAGGLER_PATIENCE / 4);
-            }
-        }
-    }
+    head.serve(options, &mut incoming, &mut interruptions).await;
     // srun takes its step down when it is asked, but not when it is killed.
     tree::descendants(&[]).iter().for_each(|process| _ = kill(process.pid, Signal::SIGTERM));
-    tree::clear(&[], STRAGGLER_PATIENCE);
-    let host = hostname::get()?.to_string_lossy().into_owned();
-    let ending = head.ending.or(interrupted.map(|signal| Ending::from(&Cause::Interrupted { host, signal })));
-    ending.or(head.local_ending).ok_or_else(|| anyhow!("the agents ended without an outcome"))
+    tree::clear(&[], STRAGGLERS_BEATS * HEARTBEAT);
+    head.conclude()
 }
 
 struct Head<'a> {
@@ -169,23 +135,118 @@ struct Head<'a> {
     inputs: Vec<blocking::Sender<Arc<String>>>,
     /// How many connections have not closed.
     open: usize,
-    /// The agents that have not ended, and those that have been heard from.
-    live: HashSet<u32>,
-    present: HashSet<u32>,
+    attendance: Attendance,
     /// The agents that have not yet taken the last part of stdin.
-    owe_stdin: Option<HashSet<u32>>,
+    owe_stdin: Option<BTreeSet<u32>>,
     /// When to name them, once another has taken it.
     stdin_overdue: Option<Instant>,
     first_notice: Duration,
     ending: Option<Ending>,
     /// That of the first agent which has lost the job. It counts only if no other has an outcome.
     local_ending: Option<Ending>,
-    unanswered_calls: u32,
+    interrupted: Option<Signal>,
+    user_signal_ago: Option<Duration>,
+    /// The user does not want to wait any longer.
+    is_hurried: bool,
+    /// How many have passed since the job began to end.
+    closing_beats: u32,
+    has_dismissed: bool,
     may_restart: bool,
-    give_up_at: Option<Instant>,
 }
 
 impl Head<'_> {
+    /// Returns when every agent has ended, or counts as lost.
+    async fn serve(
+        &mut self,
+        options: &Options,
+        incoming: &mut UnboundedReceiver<Event>,
+        interruptions: &mut Interruptions,
+    ) {
+        let mut latecomers_due = Some(now() + self.first_notice);
+        let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while self.open > 0 {
+            tokio::select! {
+                Some(event) = incoming.recv() => self.handle(event),
+                _ = heartbeat.tick() => if !self.beat(options) {
+                    return;
+                },
+                interruption = interruptions.next() => {
+                    let signal = match interruption {
+                        Interruption::Stop(signal) => signal,
+                        Interruption::Kill => Signal::SIGKILL,
+                        Interruption::Pass { signal, .. } => {
+                            self.send(&Down::Signal(signal as i32));
+                            continue;
+                        }
+                    };
+                    self.interrupted.get_or_insert(signal);
+                    if self.attendance.such_that(|node| node.is_present).is_empty() {
+                        // A step that waits for its resources has no agent to tell.
+                        return;
+                    }
+                    self.send(&Down::Signal(signal as i32));
+                    if signal == Signal::SIGKILL && !std::mem::replace(&mut self.is_hurried, true) {
+                        self.closing_beats = 0;
+                    }
+                }
+                () = sleep_until(latecomers_due) => {
+                    latecomers_due = None;
+                    self.name_the_absent();
+                }
+                () = sleep_until(self.stdin_overdue) => self.name_who_holds_up_stdin(),
+            }
+        }
+    }
+
+    /// Returns whether any agent is still worth waiting for.
+    fn beat(&mut self, options: &Options) -> bool {
+        if matches!(self.launch.means, Means::Ssh { .. }) {
+            self.send(&Down::Alive);
+        }
+        for (node, heard) in self.attendance.nodes.iter_mut().zip(self.reader.heard.iter()) {
+            node.silent_beats = if heard.swap(false, Relaxed) { 0 } else { node.silent_beats + 1 };
+        }
+        if self.ending.is_none() && self.local_ending.is_none() && self.interrupted.is_none() {
+            return true;
+        }
+        self.closing_beats += 1;
+        if self.closing_beats <= STRAGGLERS_BEATS {
+            return true;
+        }
+        // An agent that has missed the verdict would go on looking for the job.
+        if self.ending.is_some() && !std::mem::replace(&mut self.has_dismissed, true) {
+            self.send(&Down::Signal(Signal::SIGTERM as i32));
+        }
+        // A job that has failed may have done so because a node is dead.
+        let has_succeeded = self.ending.as_ref().is_some_and(|ending| ending.code == 0);
+        let limit = if has_succeeded { link_limit(options) } else { options.rdzv_conf.silence_limit };
+        let owing = self.attendance.owing();
+        let is_awaited = |(number, node): (u32, &Node)| {
+            let limit = if owing.contains(&number) { limit } else { STRAGGLERS_BEATS * HEARTBEAT };
+            node.is_live() && node.silent_beats * HEARTBEAT < limit
+        };
+        !self.is_hurried && (0..).zip(&self.attendance.nodes).any(is_awaited)
+    }
+
+    fn conclude(mut self) -> Result<Ending> {
+        let host = hostname::get()?.to_string_lossy().into_owned();
+        let interrupted =
+            self.interrupted.map(|signal| Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
+        let ending = self.ending.take().or(interrupted).or(self.local_ending.take());
+        let mut ending = ending.ok_or_else(|| anyhow!("the agents ended without an outcome"))?;
+        let (incomplete, owing) = (self.attendance.incomplete(), self.attendance.owing());
+        if ending.code == 0 && !owing.is_empty() {
+            let hosts = self.hosts_of(owing.iter());
+            ending = anyhow!("the ranks have ended well, but output was lost: the connection to {hosts} ended before its last lines came").into();
+        } else if !incomplete.is_empty() {
+            self.reader
+                .screen
+                .say(&format!("rsrun: the last output of {} may be missing", self.hosts_of(incomplete.iter())));
+        }
+        Ok(Ending { user_signal_ago: self.user_signal_ago, ..ending })
+    }
+
     /// Opens and serves a connection on threads of its own. What is sent meanwhile waits behind the brief.
     fn connect(&mut self, nodes: Range<u32>, open: impl FnOnce() -> Result<(Connection, Brief)> + Send + 'static) {
         let (input, lines) = blocking::channel::<Arc<String>>();
@@ -215,21 +276,21 @@ impl Head<'_> {
             Event::Stdin(part) if part.is_empty() => self.send(&Down::StdinEnd),
             Event::Stdin(part) => {
                 self.send(&Down::Stdin(BASE64_STANDARD.encode(part)));
-                self.owe_stdin = Some(self.live.clone());
+                self.owe_stdin = Some(self.attendance.such_that(Node::is_live));
             }
             Event::ReaderLeft(stream) => self.send(&Down::ReaderLeft(stream)),
+            Event::Full(stream, is_full) => self.send(&Down::Full(stream, is_full)),
             Event::Closed(nodes, how) => self.closed(nodes, &how),
-            Event::From(node, Up::Present) => {
-                self.present.insert(node);
-                self.unanswered_calls = 0;
-            }
+            Event::From(node, Up::Present) => self.node(node).is_present = true,
+            Event::From(node, Up::Joined(identity)) => self.node(node).identity = Some(identity),
+            Event::From(node, Up::OutputEnded(attempt)) => self.node(node).delivered = Some(attempt),
             Event::From(_, Up::Listening(whereabouts)) => self.send(&Down::Coordinator(whereabouts)),
             Event::From(node, Up::StdinTaken) => {
                 self.stdin_overdue = Some(now() + self.first_notice);
                 self.settle_stdin(node);
             }
             Event::From(node, Up::Ended { ending, gave_up }) => {
-                self.live.remove(&node);
+                self.node(node).has_ended = true;
                 self.settle_stdin(node);
                 self.note_ending(ending, gave_up);
             }
@@ -237,20 +298,28 @@ impl Head<'_> {
         }
     }
 
+    fn node(&mut self, node: u32) -> &mut Node {
+        &mut self.attendance.nodes[node as usize]
+    }
+
     fn closed(&mut self, nodes: Range<u32>, how: &str) {
         self.open -= 1;
-        let Some(node) = nodes.clone().filter(|node| self.live.remove(node)).min() else { return };
-        self.settle_stdin(node);
+        let lost: Vec<u32> = nodes.filter(|&node| self.node(node).is_live()).collect();
+        for &node in &lost {
+            self.node(node).is_closed = true;
+            self.settle_stdin(node);
+        }
+        let Some(&node) = lost.first() else { return };
+        let (was_present, live) = (self.node(node).is_present, self.attendance.such_that(Node::is_live).len());
         let host = &self.launch.hosts[node as usize].0;
         let complaint = match self.launch.means {
             Means::Srun(_) => format!("the step in {} ended before the job did: {how}", self.launch.origin),
-            Means::Ssh { .. } if self.present.contains(&node) => format!("the connection to {host} was lost: {how}"),
+            Means::Ssh { .. } if was_present => format!("the connection to {host} was lost: {how}"),
             Means::Ssh { .. } => format!("cannot start rsrun on {host}: {how}"),
         };
         // An elastic job goes on, or not, as its coordinator decides.
-        if (node != 0 || self.may_restart) && self.live.len() >= self.launch.nodes.min as usize && self.ending.is_none()
-        {
-            say_in_background(self.reader.screen.clone(), format!("rsrun: {complaint}"));
+        if (node != 0 || self.may_restart) && live >= self.launch.nodes.min as usize && self.ending.is_none() {
+            self.reader.screen.say(&format!("rsrun: {complaint}"));
         } else {
             self.note_ending(anyhow!(complaint).into(), true);
         }
@@ -265,12 +334,14 @@ impl Head<'_> {
         let (hosts, waited) = (self.hosts_of(self.owe_stdin.iter().flatten()), verdict::duration(self.first_notice));
         let hint = "hint: each node gets a copy, at the pace of the slowest; give a large input as a file";
         let notice = format!("rsrun: after {waited}, stdin waits for {hosts} to read on\n{hint}");
-        say_in_background(self.reader.screen.clone(), notice);
+        self.reader.screen.say(&notice);
     }
 
     fn name_the_absent(&self) {
-        let (hosts, waited) =
-            (self.hosts_of(self.live.difference(&self.present)), verdict::duration(self.first_notice));
+        let (hosts, waited) = (
+            self.hosts_of(self.attendance.such_that(|node| node.is_live() && !node.is_present).iter()),
+            verdict::duration(self.first_notice),
+        );
         let hint = if matches!(self.launch.means, Means::Srun(_)) {
             "\nhint: another step may hold the job's resources"
         } else {
@@ -278,12 +349,16 @@ impl Head<'_> {
         };
         if !hosts.is_empty() {
             let notice = format!("rsrun: after {waited}, rsrun has not started on {hosts}{hint}");
-            say_in_background(self.reader.screen.clone(), notice);
+            self.reader.screen.say(&notice);
         }
     }
 
-    fn note_ending(&mut self, ending: Ending, gave_up: bool) {
-        if ending.is_local {
+    fn note_ending(&mut self, mut ending: Ending, gave_up: bool) {
+        self.attendance.finishers = ending.finishers.take().or(self.attendance.finishers.take());
+        self.user_signal_ago = self.user_signal_ago.or(ending.user_signal_ago);
+        if ending.is_local && ending.code == 0 {
+            return;
+        } else if ending.is_local {
             self.local_ending.take_if(|known| known.message.is_none());
             self.local_ending.get_or_insert(ending);
             return;
@@ -294,24 +369,7 @@ impl Head<'_> {
         // Of the agents that are told the verdict, only the coordinator's puts it into words.
         if ending.message.is_some() || ending.code == 0 {
             self.ending.get_or_insert(ending);
-            if !gave_up {
-                self.give_up_at = Some(now() + STRAGGLER_PATIENCE);
-            }
         }
-    }
-
-    /// An agent has given up, and the others may be running on, stopping, or on dead nodes.
-    fn is_in_doubt(&self) -> bool {
-        self.give_up_at.is_none() && (self.ending.is_some() || self.local_ending.is_some())
-    }
-
-    fn call_the_roll(&mut self, silence_limit: Duration) {
-        let patience = if self.ending.is_some() { STRAGGLER_PATIENCE } else { silence_limit };
-        if ROLL_CALL_INTERVAL * self.unanswered_calls >= patience {
-            self.give_up_at = Some(now());
-        }
-        self.unanswered_calls += 1;
-        self.send(&Down::RollCall);
     }
 
     fn settle_stdin(&mut self, node: u32) {
@@ -340,26 +398,32 @@ fn line_of(message: &impl serde::Serialize) -> Arc<String> {
 struct Reader {
     screen: Arc<Screen>,
     events: UnboundedSender<Event>,
-    /// Locked while output is being shown.
-    last_heard: Arc<Mutex<Instant>>,
+    /// For each node, whether anything has come since the last beat.
+    heard: Arc<[AtomicBool]>,
+    /// For each stream, whether the agents have been told to hold back.
+    is_full: Arc<[AtomicBool; 2]>,
     last_message: Arc<Mutex<Option<(u32, String)>>>,
 }
 
 impl Reader {
-    /// Shows output here, where a stalled terminal holds up nothing else, and passes the other messages on.
+    /// Shows output, and passes the other messages on.
     fn read(&self, output: impl BufRead) {
         let mut decoder = Decoder::default();
         for line in output.split(b'\n').map_while(Result::ok) {
-            match decoder.read(&line) {
-                Line::Part => {}
+            let read = decoder.read(&line);
+            if let Line::Part(node) | Line::Message(node, _) = read {
+                let Some(heard) = self.heard.get(node as usize) else { continue };
+                heard.store(true, Relaxed);
+            }
+            match read {
+                Line::Part(_) => {}
                 Line::Foreign => self.screen.say(&String::from_utf8_lossy(&line)),
                 Line::Message(_, Up::Output(source, data)) => {
-                    let mut last_heard = self.last_heard.lock().unwrap();
                     let shown = self.screen.output(source, &BASE64_STANDARD.decode(data).unwrap_or_default());
                     if shown.is_err() {
                         let _ = self.events.send(Event::ReaderLeft(source.stream));
                     }
-                    *last_heard = now();
+                    self.slow_down_if_full(source.stream);
                 }
                 Line::Message(_, Up::Closed(source)) => self.screen.close(source),
                 Line::Message(node, Up::Message(message)) => {
@@ -371,6 +435,22 @@ impl Reader {
                 }
                 Line::Message(node, message) => drop(self.events.send(Event::From(node, message))),
             }
+        }
+    }
+
+    fn slow_down_if_full(&self, stream: Stream) {
+        if !self.screen.await_room(stream, Duration::ZERO) && !self.is_full[stream as usize].swap(true, Relaxed) {
+            let _ = self.events.send(Event::Full(stream, true));
+            let reader = self.clone();
+            std::thread::spawn(move || {
+                while !reader.screen.await_room(stream, HEARTBEAT) {}
+                let _ = reader.events.send(Event::Full(stream, false));
+                reader.is_full[stream as usize].store(false, Relaxed);
+            });
+        }
+        while !self.screen.queue(stream).await_backlog(MAX_BACKLOG_BYTES, HEARTBEAT / 2) {
+            // The silence is our own doing.
+            self.heard.iter().for_each(|heard| heard.store(true, Relaxed));
         }
     }
 }

@@ -3,6 +3,7 @@
 //! That needs no port and no route from the head to the nodes. It also lets the head merge all ranks' output
 //! itself: `srun` would cut long lines and hold back prompts.
 
+mod attendance;
 mod connection;
 mod frames;
 pub mod head;
@@ -15,7 +16,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use rsrun_proto::job::NodeRange;
+use rsrun_proto::job::{Identity, NodeRange};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::Whereabouts;
@@ -27,10 +28,15 @@ use crate::verdict::Ending;
 /// Makes rsrun an agent that awaits a [`Brief`]. It is followed by the signals to handle.
 pub const AGENT_ARGUMENT: &str = "--agent-of-head";
 
-/// An ssh server leaves a command running when its connection drops in silence. So the head speaks this often, and
-/// an agent that misses this many beats ends its ranks.
-const HEARTBEAT: Duration = Duration::from_secs(2);
-const MISSED_BEATS: u32 = 10;
+/// An ssh server leaves a command running when its connection drops in silence, and `srun` waits for a dead node. So
+/// both sides speak this often. They count beats, not seconds, so that their own suspension is no silence.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// How long the connection between the head and an agent may be silent. TCP's pauses double, so after an outage it may
+/// stay silent for as long again.
+fn link_limit(options: &Options) -> Duration {
+    (2 * options.rdzv_conf.silence_limit).max(Duration::from_secs(20))
+}
 
 fn signal_list(options: &Options) -> String {
     Signals(options.handled_signals()).to_string()
@@ -76,14 +82,19 @@ enum Down {
     Signal(i32),
     /// Nobody reads this stream of the head's any more.
     ReaderLeft(Stream),
+    /// Whether the reader of this stream has fallen behind. The head goes on reading, to hear the other messages.
+    Full(Stream, bool),
     Alive,
-    RollCall,
 }
 
 /// From an agent to the head.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum Up {
+    /// The first message, and the heartbeat.
     Present,
+    Joined(Identity),
+    /// All that the ranks of this attempt have written has been sent before.
+    OutputEnded(u32),
     Listening(Whereabouts),
     /// Base64.
     Output(Source, String),

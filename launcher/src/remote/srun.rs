@@ -3,13 +3,11 @@
 use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::Result;
 
 use super::{AGENT_ARGUMENT, signal_list};
 use crate::cli::Options;
-use crate::process::tree::KILL_PATIENCE;
 use crate::topology::slurm::{StepPart, multiply_gpus, step_id};
 use crate::vars::Vars;
 
@@ -44,9 +42,6 @@ pub fn commands(
     options: &Options,
     vars: &Vars,
 ) -> Result<Vec<(Command, Range<u32>)>> {
-    // Without restarts, the job is over soon after any agent is. This bounds the wait for one that never started.
-    let patience =
-        if options.max_restarts == 0 { options.shutdown_timeout() + 2 * KILL_PATIENCE } else { Duration::ZERO };
     let (mut commands, mut first) = (Vec::new(), 0);
     for (component, part) in parts.iter().enumerate() {
         let tasks = &part.tasks[..part.tasks.len().min(count - first)];
@@ -64,8 +59,7 @@ pub fn commands(
         // The step of an interactive shell holds the same resources.
         command.args(step_id(vars).map(|_| "--overlap"));
         // rsrun, not Slurm, decides what a failure means.
-        command.arg(format!("--wait={}", patience.as_secs().min(u16::MAX.into())));
-        command.args(["--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
+        command.args(["--wait=0", "--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
         command.arg(std::env::current_exe()?).args([AGENT_ARGUMENT, &signal_list(options)]);
         withheld(vars).iter().for_each(|(name, _)| _ = command.env_remove(name));
         commands.push((command, first as u32..(first + tasks.len()) as u32));

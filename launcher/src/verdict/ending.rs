@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rsrun_proto::job::{Cause, Exit};
+use rsrun_proto::job::{Cause, Exit, Finishers};
 use serde::{Deserialize, Serialize};
 
 use super::{file, headline, screen};
@@ -18,6 +18,10 @@ pub struct Ending {
     pub error_record: Option<String>,
     /// The job may be going on without this node.
     pub is_local: bool,
+    /// How long before the end a rank took SIGUSR1 or SIGUSR2.
+    pub user_signal_ago: Option<Duration>,
+    /// Known only to the coordinator's agent.
+    pub finishers: Option<Finishers>,
 }
 
 impl Ending {
@@ -51,6 +55,7 @@ impl From<&Cause> for Ending {
             message: Some(screen(opening, cause)),
             error_record,
             is_local: matches!(cause, Cause::Stranded(_)),
+            ..Ending::default()
         }
     }
 }

@@ -16,6 +16,10 @@ pub fn contents(cause: Option<&Cause>, ending: &Ending) -> String {
         }
         Some(Cause::Hung { diagnosis, .. }) => ("hung", vec![], Some(diagnosis), None),
         Some(Cause::NodeLost { host }) => ("node_lost", vec![], None, Some(host)),
+        Some(Cause::CutOff(its)) => {
+            ("node_lost", vec![], None, Some(if its.silent == 1 { &its.first_silent } else { &its.host }))
+        }
+        Some(Cause::WorkCutShort) => ("work_cut_short", vec![], None, None),
         Some(Cause::Stranded(_)) => ("node_lost", vec![], None, None),
         Some(Cause::Interrupted { host, .. }) => ("interrupted", vec![], None, Some(host)),
         Some(Cause::NodeJoined { .. } | Cause::NeverFormed(_) | Cause::Conflict(_)) => {

@@ -3,15 +3,17 @@
 mod ending;
 pub mod file;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rsrun_proto::job::{Absence, Assignment, Cause, Exit, Failure, FailureKind, Notice};
+use rsrun_proto::job::{Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Killed, Notice};
 
 pub use self::ending::{Ending, exit_code};
 use crate::hostlist;
 use crate::process::signals;
 
 const MAX_LIBRARY_LINES: usize = 8;
+const MAX_PROCESS_NAMES: usize = 6;
 
 /// All that there is to say of the cause. `opening` comes before its headline.
 pub fn screen(opening: &str, cause: &Cause) -> String {
@@ -66,8 +68,12 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
         Cause::NeverFormed(_) => {
             lines.push("hint: check that rsrun runs on every node, with the same address and port".into())
         }
+        Cause::WorkCutShort => {
+            lines.push("hint: have the rank wait for it or end it, or raise --shutdown-timeout".into())
+        }
         Cause::Interrupted { .. }
         | Cause::NodeLost { .. }
+        | Cause::CutOff(_)
         | Cause::NodeJoined { .. }
         | Cause::Conflict(_)
         | Cause::Stranded(_) => {}
@@ -123,6 +129,15 @@ pub fn notice(notice: &Notice) -> String {
         }
         Notice::WaitIsOver(waited) => format!("rsrun: that wait is over, after {}", duration(*waited)),
         Notice::NodeLost(host) => format!("rsrun: {host} is lost, so the other ranks are being stopped"),
+        Notice::CutOff(CutOff { host, .. }) => {
+            format!("rsrun: {host} seems to be cut off, so its ranks are being stopped")
+        }
+        Notice::Awaiting { host, processes, limit } => format!(
+            "rsrun: waiting up to {} for what the ranks have left running on {host}: {}",
+            duration(*limit),
+            names(processes)
+        ),
+        Notice::Killed(killed) => kills(killed),
         Notice::AlsoFailed(failures) => {
             let line = |failure: &Failure| {
                 let ranks = hostlist::summarize_numbers(&failure.ranks.iter().collect::<Vec<_>>());
@@ -131,6 +146,33 @@ pub fn notice(notice: &Notice) -> String {
             };
             failures.iter().map(line).collect::<Vec<_>>().join("\n")
         }
+    }
+}
+
+fn kills(Killed { hosts, ranks, working, after, idle, .. }: &Killed) -> String {
+    let (hosts, ranks, after) = (hostlist::summarize(hosts), ranks.iter().collect::<Vec<_>>(), duration(*after));
+    let mut lines = Vec::new();
+    if !ranks.is_empty() {
+        let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
+        lines.push(format!("rsrun: {who} had not stopped after {after}, and got SIGKILL"));
+    }
+    if !working.is_empty() {
+        lines.push(format!(
+            "rsrun: after {after}, killed what the ranks had left running on {hosts}: {}",
+            names(working)
+        ));
+    }
+    if !idle.is_empty() {
+        lines.push(format!("rsrun: ended what the ranks had left idle on {hosts}: {}", names(idle)));
+    }
+    lines.join("\n")
+}
+
+fn names(processes: &BTreeSet<String>) -> String {
+    let shown = processes.iter().take(MAX_PROCESS_NAMES).cloned().collect::<Vec<_>>().join(", ");
+    match processes.len().saturating_sub(MAX_PROCESS_NAMES) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 
@@ -162,8 +204,15 @@ pub fn headline(cause: &Cause) -> String {
         }
         Cause::Hung { waited, diagnosis } => format!("--hang-timeout: after {}, {}", duration(*waited), diagnosis.line),
         Cause::NodeLost { host } => {
-            format!("the connection to {host} was lost: its rsrun was killed, or the node is down")
+            format!("the connection to {host} was lost: its rsrun was killed, or the node is down or cut off")
         }
+        Cause::CutOff(CutOff { host, first_silent, silent: 1 }) => {
+            format!("the connection to {first_silent} was lost: that node is down, or {host} is cut off from it")
+        }
+        Cause::CutOff(CutOff { host, silent, .. }) => {
+            format!("{host} has lost touch with {silent} nodes at once, so it is probably cut off")
+        }
+        Cause::WorkCutShort => "the ranks have ended well, but a process of theirs was killed at its work".into(),
         Cause::NodeJoined { host } => format!("{host} has joined"),
         Cause::Interrupted { host, signal } => format!("the job was stopped by {} on {host}", signals::name(*signal)),
         Cause::NeverFormed(missing) | Cause::Stranded(missing) => format!("giving up: {missing}"),

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rsrun_proto::job::{Loss, Order, Report};
-use rsrun_sys::sockets::silence;
+use rsrun_sys::sockets::{retransmit_every_second, silence};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{SockRef, TcpKeepalive};
@@ -15,13 +15,22 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 /// The status of 100,000 ranks fits.
 const MAX_MESSAGE_BYTES: u64 = 128 << 20;
-const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A connection that has been silent for this long has missed a probe.
+const OUTAGE: Duration = Duration::from_millis(1500);
+const OUTAGE_POLL: Duration = Duration::from_millis(50);
 const SHORTEST_SILENCE_LIMIT: Duration = Duration::from_secs(3);
 const MESSAGES_PER_WRITE: usize = 256;
+
+/// The silence that an outage of this length can cause. It begins up to one probe after the last, and ends up to one
+/// before the next, and the kernel's timers may be late by a share of their length.
+pub fn silence_limit(outage: Duration) -> Duration {
+    outage + 2 * PROBE_INTERVAL + outage / 12
+}
 
 /// An agent's side of the connection. `orders` closes when the coordinator is lost, and `loss` then says how.
 pub struct Link {
@@ -50,6 +59,7 @@ impl Connection {
         let (socket, silence_limit) = (SockRef::from(&stream), silence_limit.max(SHORTEST_SILENCE_LIMIT));
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL))?;
         socket.set_tcp_user_timeout(Some(silence_limit))?;
+        retransmit_every_second(&stream);
         stream.set_nodelay(true)?;
         let (local_address, peer_address) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));
         let (reader, writer) = stream.into_split();
@@ -87,6 +97,11 @@ impl Connection {
             let mut batch = Vec::new();
             // After a failure it is for the reader to say what has happened.
             while outgoing.recv_many(&mut batch, MESSAGES_PER_WRITE).await > 0 {
+                // Data that is not acknowledged stops the probes, and older kernels send it again ever more rarely.
+                // Last words are left to the kernel, which outlives this process.
+                while !outgoing.is_closed() && silence(self.writer.as_ref()).is_ok_and(|silence| silence > OUTAGE) {
+                    sleep(OUTAGE_POLL).await;
+                }
                 let _ = self.writer.write_all(&lines(batch.drain(..)).expect("messages are plain data")).await;
             }
         };
@@ -107,7 +122,10 @@ impl Connection {
         self.writer.forget();
         Some(match error.kind() {
             ErrorKind::UnexpectedEof => Loss::Closed,
-            ErrorKind::TimedOut => Loss::CutOff(self.reader.silence_limit),
+            // The kernel gives the last reason that it has heard of, when the time is up.
+            ErrorKind::TimedOut | ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
+                Loss::CutOff(self.reader.silence_limit)
+            }
             _ => Loss::CutOff(Duration::ZERO),
         })
     }

@@ -14,7 +14,7 @@ pub mod running_time;
 mod server;
 mod store;
 
-pub use control::{Connection, Link};
+pub use control::{Connection, Link, silence_limit};
 pub use coordinator::coordinate;
 pub use gate::{Admission, Gate};
 pub use handshake::{Greeted, Peer, Secret, Translation, Witness, greet, is_signature, signature};

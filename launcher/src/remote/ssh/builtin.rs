@@ -16,8 +16,6 @@ use super::{CONNECT_SECONDS, known_hosts};
 use crate::remote::connection::{Connection, last_lines};
 
 const TIMEOUT: Duration = Duration::from_secs(CONNECT_SECONDS);
-/// The head writes all the time, so a dead host is noticed this long after.
-const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 
 pub enum Failure {
     /// OpenSSH may do better.
@@ -32,7 +30,8 @@ impl From<ssh2::Error> for Failure {
     }
 }
 
-pub fn connect(settings: &Settings, command: &str) -> Result<Connection, Failure> {
+/// The head writes all the time, so a dead host is noticed after `silence_limit`.
+pub fn connect(settings: &Settings, command: &str, silence_limit: Duration) -> Result<Connection, Failure> {
     if let Some(setting) = settings.beyond_us {
         return Err(Failure::BeyondUs(format!("its configuration has {setting}")));
     }
@@ -45,7 +44,7 @@ pub fn connect(settings: &Settings, command: &str) -> Result<Connection, Failure
     let kinds =
         known.trusted.iter().map(|(kind, _)| if kind == "ssh-rsa" { "rsa-sha2-512,rsa-sha2-256" } else { kind });
     session.method_pref(MethodType::HostKey, &kinds.collect::<Vec<_>>().join(","))?;
-    let socket = open_socket(settings).map_err(Failure::Final)?;
+    let socket = open_socket(settings, silence_limit).map_err(Failure::Final)?;
     session.set_tcp_stream(socket.try_clone().map_err(|error| Failure::Final(error.into()))?);
     session.set_timeout(TIMEOUT.as_millis() as u32);
     session.handshake()?;
@@ -69,7 +68,7 @@ pub fn connect(settings: &Settings, command: &str) -> Result<Connection, Failure
     bridge(session, channel, socket).map_err(|error| Failure::Final(error.into()))
 }
 
-fn open_socket(settings: &Settings) -> Result<TcpStream> {
+fn open_socket(settings: &Settings, silence_limit: Duration) -> Result<TcpStream> {
     let addresses = (settings.address.as_str(), settings.port).to_socket_addrs();
     let mut outcome = Err(anyhow!("it has no address"));
     for address in addresses.ok().with_context(|| format!("{} is not a known name", settings.address))? {
@@ -79,7 +78,8 @@ fn open_socket(settings: &Settings) -> Result<TcpStream> {
     }
     let socket = outcome?;
     socket.set_nodelay(true)?;
-    SockRef::from(&socket).set_tcp_user_timeout(Some(SILENCE_LIMIT))?;
+    SockRef::from(&socket).set_tcp_user_timeout(Some(silence_limit))?;
+    rsrun_sys::sockets::retransmit_every_second(&socket);
     Ok(socket)
 }
 

@@ -13,6 +13,7 @@ use std::io::{self, BufRead, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
@@ -52,8 +53,14 @@ pub fn working_directory(vars: &Vars) -> Result<OsString> {
 }
 
 /// Returns the connection once the agent runs, and by what means it was made.
-pub fn start_agent(host: &str, client: SshClient, signals: &str, vars: &Vars) -> Result<(Connection, String)> {
-    let (mut connection, means) = connect(host, client, vars)?;
+pub fn start_agent(
+    host: &str,
+    client: SshClient,
+    silence_limit: Duration,
+    signals: &str,
+    vars: &Vars,
+) -> Result<(Connection, String)> {
+    let (mut connection, means) = connect(host, client, silence_limit, vars)?;
     match introduce_binary(&mut connection, signals) {
         Ok(true) => Ok((connection, means)),
         Ok(false) | Err(_) => {
@@ -63,7 +70,7 @@ pub fn start_agent(host: &str, client: SshClient, signals: &str, vars: &Vars) ->
     }
 }
 
-fn connect(host: &str, client: SshClient, vars: &Vars) -> Result<(Connection, String)> {
+fn connect(host: &str, client: SshClient, silence_limit: Duration, vars: &Vars) -> Result<(Connection, String)> {
     let script = BOOTSTRAP.replace('\n', " ");
     if client == SshClient::Auto && (is_loopback(host) || hostname::get()?.eq_ignore_ascii_case(host)) {
         let mut shell = Command::new("sh");
@@ -74,7 +81,7 @@ fn connect(host: &str, client: SshClient, vars: &Vars) -> Result<(Connection, St
     let mut means = "the system's ssh".to_string();
     if client != SshClient::System {
         let (settings, has_system_ssh) = settings::resolve(host, vars)?;
-        match builtin::connect(&settings, &remote_command) {
+        match builtin::connect(&settings, &remote_command, silence_limit) {
             Ok(connection) => return Ok((connection, "built-in ssh".into())),
             Err(Failure::BeyondUs(reason)) if client == SshClient::Auto && has_system_ssh => {
                 means += &format!(": {reason}")
@@ -85,14 +92,8 @@ fn connect(host: &str, client: SshClient, vars: &Vars) -> Result<(Connection, St
     }
     let mut ssh = Command::new("ssh");
     // Nobody could answer a question from each of many hosts.
-    ssh.args([
-        "-T",
-        "-x",
-        "-oBatchMode=yes",
-        "-oRemoteCommand=none",
-        "-oServerAliveInterval=5",
-        "-oServerAliveCountMax=4",
-    ]);
+    ssh.args(["-T", "-x", "-oBatchMode=yes", "-oRemoteCommand=none", "-oServerAliveInterval=5"]);
+    ssh.arg(format!("-oServerAliveCountMax={}", silence_limit.as_secs() / 5));
     ssh.arg(format!("-oConnectTimeout={CONNECT_SECONDS}")).args(["--", host, &remote_command]);
     Ok((Connection::to_command(ssh, Some)?, means))
 }

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::failures::Evidence;
 use super::watch::{Finding, Watch};
 use super::{
-    AgentId, Assignment, Cause, Condition, Diagnosis, Exit, Failure, FailureKind, Failures, Notice, Order,
-    RankSighting, Rules, Seat, Sighting, Snapshot, Status,
+    AgentId, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Killed, Loss,
+    Notice, Order, RankSighting, Rules, Seat, Sighting, Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
@@ -15,6 +15,9 @@ pub(super) const SIGTERM: i32 = 15;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 /// A rank that is stuck in a call runs no signal handler, and nor do those that wait for it.
 const GRACE_WHEN_STUCK: Duration = Duration::from_millis(1500);
+/// Connections that fall silent together are given up within this time of each other.
+const SPREAD_OF_LOSSES: Duration = Duration::from_millis(1500);
+const MAX_NOTICES_OF_WAITING: usize = 4;
 /// So that an exception on all ranks costs one poll.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -46,12 +49,25 @@ pub(super) struct Attempt {
     explanation: Option<Diagnosis>,
     polled: Option<Instant>,
     is_stuck: bool,
+    /// The coordinator's, and those that have fallen silent.
+    own_host: String,
+    silent_hosts: BTreeSet<String>,
+    /// A silent node that is not named yet, since the others may follow, and when to do so.
+    unannounced: Option<(String, Instant)>,
+    awaited: BTreeSet<BTreeSet<String>>,
+    killed: Vec<Killed>,
     pub orders: Vec<(AgentId, Order)>,
     pub notices: Vec<Notice>,
 }
 
 impl Attempt {
-    pub fn new(rules: &Rules, first: &Assignment, seats: Vec<(AgentId, Seat)>, now: Instant) -> Attempt {
+    pub fn new(
+        rules: &Rules,
+        first: &Assignment,
+        seats: Vec<(AgentId, Seat)>,
+        own_host: String,
+        now: Instant,
+    ) -> Attempt {
         let members: BTreeSet<AgentId> = seats.iter().map(|(agent, _)| *agent).collect();
         Attempt {
             number: first.attempt,
@@ -72,6 +88,11 @@ impl Attempt {
             explanation: None,
             polled: None,
             is_stuck: false,
+            own_host,
+            silent_hosts: BTreeSet::new(),
+            unannounced: None,
+            awaited: BTreeSet::new(),
+            killed: Vec::new(),
             orders: Vec::new(),
             notices: Vec::new(),
         }
@@ -116,6 +137,10 @@ impl Attempt {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
+        self.next_look().into_iter().chain(self.unannounced.as_ref().map(|(_, due)| *due)).min()
+    }
+
+    fn next_look(&self) -> Option<Instant> {
         match &self.inquiry {
             Some(inquiry) => Some(inquiry.until),
             None => self.watch.next_look().filter(|_| !self.stopping),
@@ -130,15 +155,37 @@ impl Attempt {
         self.stop(signal, None);
     }
 
-    pub fn disconnected(&mut self, agent: AgentId, host: String, now: Instant) {
-        self.connected.remove(&agent);
+    pub fn disconnected(&mut self, agent: AgentId, host: String, loss: Loss, now: Instant) {
+        let is_silent = matches!(loss, Loss::CutOff(silence) if !silence.is_zero());
+        if self.connected.remove(&agent) && is_silent {
+            self.silent_hosts.insert(host.clone());
+        }
         if self.unfinished.remove(&agent) {
             // The verdict may be a grace period away.
             if !self.stopping && !self.unfinished.is_empty() {
-                self.notices.push(Notice::NodeLost(host.clone()));
+                self.unannounced = Some((host.clone(), if is_silent { now + SPREAD_OF_LOSSES } else { now }));
             }
             self.stop_for(Cause::NodeLost { host }, SIGTERM, now);
         }
+    }
+
+    fn cut_off(&self) -> Option<CutOff> {
+        let first_silent = self.silent_hosts.first()?.clone();
+        let hosts = self.seats.iter().map(|(_, seat)| &seat.host).chain([&self.own_host]);
+        let heard: BTreeSet<&String> = hosts.filter(|host| !self.silent_hosts.contains(*host)).collect();
+        let silent = self.silent_hosts.len();
+        (silent >= heard.len()).then(|| CutOff { host: self.own_host.clone(), first_silent, silent: silent as u32 })
+    }
+
+    /// Nodes usually wait for the same, which is said once.
+    pub fn awaiting(&mut self, host: String, processes: BTreeSet<String>, limit: Duration) {
+        if self.awaited.len() < MAX_NOTICES_OF_WAITING && self.awaited.insert(processes.clone()) {
+            self.notices.push(Notice::Awaiting { host, processes, limit });
+        }
+    }
+
+    pub fn killed(&mut self, killed: Killed) {
+        self.killed.push(killed);
     }
 
     pub fn raised(&mut self, now: Instant) {
@@ -201,6 +248,11 @@ impl Attempt {
     }
 
     pub fn advance(&mut self, now: Instant) {
+        let is_over = self.is_over();
+        if let Some((host, _)) = self.unannounced.take_if(|(_, due)| is_over || now >= *due) {
+            self.notices
+                .push(self.cut_off().filter(|its| its.silent > 1).map_or(Notice::NodeLost(host), Notice::CutOff));
+        }
         let is_done = |inquiry: &mut Inquiry| inquiry.sightings.len() >= self.connected.len() || now >= inquiry.until;
         if let Some(inquiry) = self.inquiry.take_if(is_done) {
             let snapshot = self.snapshot(inquiry.sightings, now);
@@ -208,7 +260,7 @@ impl Attempt {
             let askers = std::mem::take(&mut self.askers).into_iter();
             self.orders.extend(askers.map(|agent| (agent, Order::Answer(Status::Running(snapshot.clone())))));
         }
-        if self.inquiry.is_none() && self.deadline().is_some_and(|look| now >= look) {
+        if self.inquiry.is_none() && self.next_look().is_some_and(|look| now >= look) {
             self.inquire(now);
         }
     }
@@ -218,10 +270,14 @@ impl Attempt {
         let evidence = Evidence {
             failures: std::mem::take(&mut self.failures),
             event: self.cause.take(),
+            cut_off: self.cut_off(),
+            has_cut_work_short: self.killed.iter().any(|killed| killed.cuts_work_short),
             wait: self.explanation.take().or(self.watch.standing().cloned()),
             world_size: self.seats.iter().map(|(_, seat)| seat.ranks).sum(),
         };
         let (cause, rest) = evidence.blame(now);
+        let killed = std::mem::take(&mut self.killed);
+        self.notices.extend((!killed.is_empty()).then(|| Notice::Killed(Killed::merge(killed))));
         self.notices.extend((!rest.is_empty()).then_some(Notice::AlsoFailed(rest)));
         cause
     }
@@ -258,7 +314,7 @@ impl Attempt {
         if let Some(began) = self.unexplained {
             self.explanation = (self.diagnose)(snapshot);
             self.stop(SIGTERM, Some(now - began));
-        } else if self.deadline().is_some_and(|look| now >= look) {
+        } else if self.next_look().is_some_and(|look| now >= look) {
             match self.watch.consider((self.diagnose)(snapshot), now) {
                 Finding::Nothing => {}
                 Finding::Tell(notice) => self.notices.push(notice),

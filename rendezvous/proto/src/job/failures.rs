@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::{Cause, Diagnosis, Failure, FailureKind};
+use super::{Cause, CutOff, Diagnosis, Failure, FailureKind};
 
 const MAX_OTHER_FAILURES: usize = 8;
 
@@ -41,6 +41,8 @@ pub(super) struct Evidence {
     pub failures: Failures,
     /// What else has stopped the ranks, and when.
     pub event: Option<(Cause, Instant)>,
+    pub cut_off: Option<CutOff>,
+    pub has_cut_work_short: bool,
     /// Whom ranks were waiting for.
     pub wait: Option<Diagnosis>,
     pub world_size: u32,
@@ -57,7 +59,12 @@ impl Evidence {
         };
         if !failures.first().is_some_and(|first| self.event.as_ref().is_none_or(|event| outranks(first, event))) {
             failures.retain(is_own_error);
-            return (self.event.map(|(event, _)| event), failures);
+            let cause = match (self.event, self.cut_off) {
+                (Some((Cause::NodeLost { .. } | Cause::Hung { .. }, _)), Some(cut_off)) => Some(Cause::CutOff(cut_off)),
+                (Some((event, _)), _) => Some(event),
+                (None, _) => self.has_cut_work_short.then_some(Cause::WorkCutShort),
+            };
+            return (cause, failures);
         }
         let failure = failures.remove(0);
         // One of the library's reports explains what became of the victims.

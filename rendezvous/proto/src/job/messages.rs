@@ -1,5 +1,6 @@
 //! What agents and the coordinator say to each other. None of it is a command line or code.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -126,6 +127,10 @@ pub enum Report {
     Stuck,
     /// A rank has an uncaught exception, and will probably fail.
     Raised,
+    /// The ranks here have ended well, and rsrun waits for these processes of theirs for at most so long.
+    Awaiting(BTreeSet<String>, Duration),
+    /// Comes before [`Report::Finished`].
+    Killed(Killed),
     /// Answers [`Order::Start`], once the node has no process left. The likeliest cause is the first failure.
     Finished {
         failures: Vec<Failure>,
@@ -188,6 +193,8 @@ pub enum Order {
     Tell(Notice),
     /// The attempt is over, and another follows.
     Restarting(Cause),
+    /// For the coordinator's own agent, before the end.
+    Finishers(Finishers),
     /// The agent's part is over. No cause means success.
     End(Option<Cause>),
 }
@@ -214,8 +221,61 @@ pub enum Notice {
     },
     WaitIsOver(Duration),
     NodeLost(String),
+    CutOff(CutOff),
+    Awaiting {
+        host: String,
+        processes: BTreeSet<String>,
+        limit: Duration,
+    },
+    Killed(Killed),
     /// Ranks' own errors for which the attempt's cause has no room.
     AlsoFailed(Vec<Failure>),
+}
+
+/// The agents that have seen the last attempt through, and whose output is therefore due.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finishers {
+    pub attempt: u32,
+    pub agents: BTreeSet<Identity>,
+}
+
+/// What rsrun has had to end, on one node or on several.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Killed {
+    /// Those on which processes other than ranks were ended.
+    pub hosts: Vec<String>,
+    /// They were still there when their grace was over.
+    pub ranks: RankSet,
+    /// The names of other processes that were.
+    pub working: BTreeSet<String>,
+    /// That grace.
+    pub after: Duration,
+    /// One of those processes had been writing, or had a connection, although the ranks had ended well.
+    pub cuts_work_short: bool,
+    /// The names of processes that were ended at once, because they had nothing to do.
+    pub idle: BTreeSet<String>,
+}
+
+impl Killed {
+    pub fn merge(all: Vec<Killed>) -> Killed {
+        let mut merged = Killed { ranks: all.iter().flat_map(|its| its.ranks.iter()).collect(), ..Killed::default() };
+        for killed in all {
+            merged.hosts.extend(killed.hosts);
+            merged.working.extend(killed.working);
+            merged.idle.extend(killed.idle);
+            merged.after = merged.after.max(killed.after);
+            merged.cuts_work_short |= killed.cuts_work_short;
+        }
+        merged
+    }
+}
+
+/// At least as many nodes have fallen silent as `host` still hears, itself included. So the fault may be its own.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CutOff {
+    pub host: String,
+    pub first_silent: String,
+    pub silent: u32,
 }
 
 /// One agent's place in one attempt.
@@ -346,6 +406,9 @@ pub enum Cause {
     NodeLost {
         host: String,
     },
+    CutOff(CutOff),
+    /// The ranks have ended well, but a process of theirs was killed at its work.
+    WorkCutShort,
     NodeJoined {
         host: String,
     },

@@ -453,3 +453,28 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_coordinator_that_loses_most_nodes_at_once_blames_none_of_them() {
+    let mut job = Job::new(3, 3, 0, None);
+    [1, 2].into_iter().for_each(|agent| job.join(agent, None));
+    for agent in [1, 2] {
+        job.now += SECOND;
+        job.coordinator.disconnected(agent, Loss::CutOff(15 * SECOND), job.now);
+    }
+    job.report(HOST, DONE);
+    let cut_off = CutOff { host: "n0".into(), first_silent: "n1".into(), silent: 2 };
+    assert!(!job.inboxes[&HOST].iter().any(|order| matches!(order, Order::Tell(Notice::NodeLost(_)))));
+    assert_eq!(job.last(HOST), Some(&Order::End(Some(Cause::CutOff(cut_off)))));
+}
+
+#[test]
+fn a_ranks_own_error_is_told_when_a_lost_node_is_the_cause() {
+    let mut job = Job::new(2, 2, 0, None);
+    job.join(1, None);
+    job.disconnect(1);
+    job.now += 2 * SECOND;
+    job.report(HOST, failure(0, SECOND, false));
+    assert!(job.inboxes[&HOST].iter().any(|order| matches!(order, Order::Tell(Notice::AlsoFailed(_)))));
+    assert_eq!(job.last(HOST), Some(&Order::End(Some(Cause::NodeLost { host: "n1".into() }))));
+}

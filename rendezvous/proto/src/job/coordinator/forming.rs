@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Coordinator, Phase, Rules};
+use super::{Coordinator, HOST, Phase, Rules};
 use crate::job::attempt::Attempt;
 use crate::job::network::{Progress, Survey};
-use crate::job::{AgentId, Assignment, Cause, Notice, Order};
+use crate::job::{AgentId, Assignment, Cause, Finishers, Notice, Order};
 
 const SETTLING: Duration = Duration::from_secs(1);
 /// After an attempt, a survey may fail just because a node has died and is not missed yet.
@@ -121,8 +121,11 @@ impl Coordinator {
         let (Some(port), true) = (*store_port, unconfirmed.is_empty()) else { return };
         let mut assignments = std::mem::take(assignments);
         assignments.iter_mut().for_each(|(_, assignment)| assignment.store_port = port);
+        let own_host = self.roster.offer(HOST).host.clone();
         let seats = assignments.iter().map(|(agent, its)| (*agent, self.roster.seat(*agent, its.first_rank)));
-        self.phase = Phase::Running(Box::new(Attempt::new(&self.rules, &assignments[0].1, seats.collect(), now)));
+        self.phase =
+            Phase::Running(Box::new(Attempt::new(&self.rules, &assignments[0].1, seats.collect(), own_host, now)));
+        self.finishers = Finishers { attempt: self.attempts, ..Finishers::default() };
         (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
         self.electorate.commit_proposal();
         self.send_charters(None);

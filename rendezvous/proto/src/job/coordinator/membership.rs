@@ -74,7 +74,7 @@ impl Coordinator {
         let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.electorate.shortfall().is_some());
         match &mut self.phase {
             Phase::Running(attempt) => {
-                attempt.disconnected(agent, host.clone(), now);
+                attempt.disconnected(agent, host.clone(), loss, now);
                 if lost_quorum && self.restarts < self.rules.max_restarts {
                     attempt.stop_for(Cause::NodeLost { host }, SIGTERM, now);
                     self.broadcast(Order::Fence);

@@ -13,8 +13,8 @@ use super::electorate::Electorate;
 use super::network::Survey;
 use super::roster::Roster;
 use super::{
-    Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Identity, Loss, NodeRange, Notice, Offer, Order,
-    Patience, Refusal, Report, Snapshot, Status,
+    Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Finishers, Identity, Loss, NodeRange, Notice, Offer,
+    Order, Patience, Refusal, Report, Snapshot, Status,
 };
 use revision::Revision;
 
@@ -90,6 +90,7 @@ pub struct Coordinator {
     settled_at: Instant,
     attempts: u32,
     restarts: u32,
+    finishers: Finishers,
     /// Agents that got a signal. They leave when the attempt's ranks have stopped.
     leaving: BTreeMap<AgentId, Cause>,
     /// The coordinator to give way to, once no rank runs.
@@ -111,6 +112,7 @@ impl Coordinator {
             settled_at: now,
             attempts: 0,
             restarts: 0,
+            finishers: Finishers::default(),
             leaving: BTreeMap::new(),
             senior: None,
             orders: Vec::new(),
@@ -205,7 +207,14 @@ impl Coordinator {
             (Report::Failing { ago, kind }, Phase::Running(attempt)) => attempt.failing(ago, kind, now),
             (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
             (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
-            (Report::Finished { failures }, Phase::Running(attempt)) => attempt.finished(agent, failures, now),
+            (Report::Finished { failures }, Phase::Running(attempt)) => {
+                self.finishers.agents.insert(self.roster.offer(agent).identity);
+                attempt.finished(agent, failures, now)
+            }
+            (Report::Awaiting(processes, limit), Phase::Running(attempt)) => {
+                attempt.awaiting(self.roster.offer(agent).host.clone(), processes, limit)
+            }
+            (Report::Killed(killed), Phase::Running(attempt)) => attempt.killed(killed),
             (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
             (Report::Seen(number, sighting), Phase::Running(attempt)) => attempt.seen(agent, number, sighting),
             (Report::Ask, Phase::Running(attempt)) => attempt.asked_by(agent, now),
@@ -226,7 +235,10 @@ impl Coordinator {
         // A program that has never started will not do so next time, unless a node that lacks it can be left out.
         let is_hopeless = matches!(&cause, Cause::RankFailed { failure, .. } if failure.kind == FailureKind::CannotStart
             && self.attempts == 1 && self.roster.len().saturating_sub(failure.ranks.iter().count() as u32) < self.rules.nodes.min);
-        if is_hopeless || cause.uses_a_restart() && self.restarts >= self.rules.max_restarts {
+        if is_hopeless
+            || cause == Cause::WorkCutShort
+            || cause.uses_a_restart() && self.restarts >= self.rules.max_restarts
+        {
             return self.end(Some(cause));
         }
         for (agent, reason) in std::mem::take(&mut self.leaving) {
@@ -242,6 +254,9 @@ impl Coordinator {
     }
 
     fn end(&mut self, cause: Option<Cause>) {
+        if self.rules.started_together {
+            self.orders.push((HOST, Order::Finishers(std::mem::take(&mut self.finishers))));
+        }
         self.broadcast(Order::End(cause));
         self.phase = Phase::Ended;
     }
