@@ -79,6 +79,13 @@ def test_mistakes_are_named_with_their_line(extra, named, tmp_path):
     assert named in rsrun("submit", "--dry-run", path, code=2).stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "named"), [("", "has no `command`"), (f"```yaml\n{JOB}```\n", "begins with Markdown")]
+)
+def test_a_file_that_is_empty_or_still_fenced(text, named, tmp_path):
+    assert f"job.yaml {named}" in rsrun("--config", job_file(tmp_path, text), code=2).stderr
+
+
 def test_a_no_break_space_joins_no_words_unseen(tmp_path):
     path = job_file(tmp_path, "command: x.py --name a\u00a0--fast")
     assert "line 1: it has a no-break space" in rsrun("--dry-run", "--config", path, code=2).stderr

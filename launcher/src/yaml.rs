@@ -68,6 +68,7 @@ fn check_brackets(name: &str, text: &str) -> Result<()> {
 impl Document {
     pub fn parse(name: &str, text: &str) -> Result<Document> {
         let text: String = text.split_inclusive('\n').map(with_plain_spaces).collect();
+        ensure!(!text.trim_start().starts_with("```"), "{name} begins with Markdown's ```\nhint: remove those lines");
         check_brackets(name, &text)?;
         let input = || serde_yaml::Deserializer::from_str(&text);
         let parse = || {

@@ -21,7 +21,7 @@ pub fn canonical(arguments: &[OsString], vars: &Vars) -> Result<Vec<OsString>, c
     let mut command = Options::command();
     command.build();
     let (mut flags, mut given, mut job) = (Vec::new(), HashSet::new(), JobFile::default());
-    let mut rest = arguments.iter().peekable();
+    let (mut rest, mut config) = (arguments.iter().peekable(), None);
     while let Some(argument) = rest.next_if(|argument| matches!(argument.as_bytes(), [b'-', _, ..])) {
         if argument == "--" {
             break;
@@ -35,11 +35,14 @@ pub fn canonical(arguments: &[OsString], vars: &Vars) -> Result<Vec<OsString>, c
             attached.or_else(|| rest.next_if(|next| takes_value(flag) && is_value(next)).map(OsString::as_os_str));
         given.insert(flag.get_id());
         match value.filter(|_| name(flag) == "config") {
-            Some(path) => job = JobFile::load(Path::new(path), vars).map_err(usage_error)?,
+            Some(path) => (job, config) = (JobFile::load(Path::new(path), vars).map_err(usage_error)?, Some(path)),
             None => flags.push(spell(flag, value)),
         }
     }
 
+    if let Some(path) = config.filter(|_| job.command.is_empty() && rest.peek().is_none()) {
+        return Err(usage_error(format!("{} has no `command`, and no script follows it", path.display())));
+    }
     given.extend(&job.given);
     let mut line = vec![OsString::from("rsrun")];
     for flag in command.get_arguments().filter(|flag| is_torchruns(flag) && !given.contains(flag.get_id())) {
