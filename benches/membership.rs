@@ -56,9 +56,11 @@ fn converse(coordinator: &mut Coordinator, mut reports: Vec<(AgentId, Report)>, 
                 Order::Start(_) => {
                     started += RANKS_PER_NODE;
                     let caller = |port| Caller { from: (address(agent), port).into(), to: (address(HOST), 1).into() };
-                    reports.extend((0..RANKS_PER_NODE as u16).map(|port| (HOST, Report::WhoIs(caller(port)))));
+                    reports.extend((0..RANKS_PER_NODE as u16).map(|port| (HOST, Report::WhoIs(vec![caller(port)]))));
                 }
-                Order::Identify(asker, caller) => reports.push((agent, Report::Identified(asker, caller, None))),
+                Order::Identify(asker, callers) => {
+                    reports.push((agent, Report::Identified(asker, vec![(callers[0], None)])))
+                }
                 Order::Stop { .. } => reports.push((agent, Report::Finished { failures: Vec::new() })),
                 _ => {}
             }

@@ -2,7 +2,8 @@
 //!
 //! Usage, as root: cargo run --release --example store -- [--local] [--unchecked] [ROUNDS [SCENARIO...]]. It needs
 //! 17,000 open files. Each figure is a median. The clients are on the job's second node, or with `--local` on the
-//! store's. `--unchecked` lets them in through `--store-allow`, which shows what the check costs.
+//! store's. `--unchecked` lets them in through `--store-allow`, which shows what the check costs. `RSRUN` names
+//! another binary than the installed one.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -89,7 +90,8 @@ impl Nodes {
 
     fn start(&self, node: usize, program: &str, arguments: &[&str]) -> Child {
         self.enter(node);
-        let mut command = Command::new(format!("{}/../../.venv/bin/{program}", env!("CARGO_MANIFEST_DIR")));
+        let installed = format!("{}/../../.venv/bin/{program}", env!("CARGO_MANIFEST_DIR"));
+        let mut command = Command::new(std::env::var("RSRUN").ok().filter(|_| program == "rsrun").unwrap_or(installed));
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
         command.spawn().expect("scripts/install has run")
     }

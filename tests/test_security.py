@@ -129,6 +129,28 @@ def test_other_hosts_and_other_users_are_refused(cluster, launch):
     assert {"10.78.0.1"} <= addresses <= {"10.78.0.1", "10.77.0.1"}
 
 
+def test_in_a_rush_each_caller_gets_its_own_answer(cluster):
+    rush = f"""
+import os, socket, sys
+def call(user):
+    os.seteuid(user)
+    client = socket.socket()
+    os.seteuid(0)
+    client.connect((sys.argv[1], int(sys.argv[2])))
+    client.sendall(bytes([0, 0xCE, 0xF7, 0x85, 0x3C, 13]) + b"ping")
+    return client
+def is_served(client):
+    try:
+        return client.recv(4) == b"ping"
+    except ConnectionError:
+        return False
+print(*(int(is_served(client)) for client in [call(user) for user in [0, 0, {NOBODY}] * 200]), sep="")
+"""
+    with running(*cluster.salloc("-N2"), RSRUN) as (_, store):
+        assert run(*cluster.on("node2"), sys.executable, "-c", rush, *store).stdout == "110" * 200 + "\n"
+        assert is_served(cluster.on("node2"), store)
+
+
 def test_a_subnet_can_be_let_in(cluster):
     with running(*cluster.salloc("-N2"), RSRUN, "--store-allow=10.77.0.254") as (_, (_, port)):
         assert (is_served(cluster.on("login"), ["node1", port]), is_served(cluster.on("node3"), ["node1", port])) == (

@@ -19,6 +19,7 @@ pub struct Doorman {
     allowed: Vec<IpNet>,
     user: u32,
     translations: Mutex<Vec<Translation>>,
+    unasked: Mutex<Vec<Caller>>,
     unanswered: Mutex<HashMap<Caller, oneshot::Sender<Option<Refusal>>>>,
     reporter: Reporter,
     audience: Arc<dyn Audience>,
@@ -40,6 +41,7 @@ impl Doorman {
             allowed,
             user: geteuid().as_raw(),
             translations: Mutex::default(),
+            unasked: Mutex::default(),
             unanswered: Mutex::default(),
             reporter,
             audience,
@@ -73,9 +75,10 @@ impl Doorman {
         }
     }
 
-    pub fn hear(&self, caller: Caller, refusal: Option<Refusal>) {
-        if let Some(asker) = self.unanswered.lock().unwrap().remove(&caller) {
-            let _ = asker.send(refusal);
+    pub fn hear(&self, findings: Vec<(Caller, Option<Refusal>)>) {
+        let mut unanswered = self.unanswered.lock().unwrap();
+        for (caller, refusal) in findings {
+            unanswered.remove(&caller).map(|asker| asker.send(refusal));
         }
     }
 
@@ -104,7 +107,20 @@ impl Doorman {
     async fn ask_its_node(&self, caller: Caller) -> Option<Option<Refusal>> {
         let (asker, answer) = oneshot::channel();
         self.unanswered.lock().unwrap().insert(caller, asker);
-        self.reporter.send(Report::WhoIs(caller)).then_some(answer)?.await.ok()
+        let is_first = {
+            let mut unasked = self.unasked.lock().unwrap();
+            unasked.push(caller);
+            unasked.len() == 1
+        };
+        if is_first {
+            // A message costs more than all the rest, so one serves all callers that have come together.
+            tokio::task::yield_now().await;
+            let callers = std::mem::take(&mut *self.unasked.lock().unwrap());
+            if !self.reporter.send(Report::WhoIs(callers)) {
+                self.turn_away_all_who_wait();
+            }
+        }
+        answer.await.ok()
     }
 }
 

@@ -235,10 +235,11 @@ impl Member {
                 self.membership.charter = charter;
                 survey.into_iter().for_each(|survey| self.report(Report::CharterKept { survey }));
             }
-            Order::Identify(asker, caller) => {
-                self.report(Report::Identified(asker, caller, self.membership.doorman.identify(caller)))
+            Order::Identify(asker, callers) => {
+                let findings = callers.into_iter().map(|caller| (caller, self.membership.doorman.identify(caller)));
+                self.report(Report::Identified(asker, findings.collect()))
             }
-            Order::Identified(caller, refusal) => self.membership.doorman.hear(caller, refusal),
+            Order::Identified(findings) => self.membership.doorman.hear(findings),
             Order::Answer(status) => self.desk.answer(&status),
             Order::Clock(reading) if self.recorder.as_ref().is_some_and(|recorder| recorder.set_clock(reading)) => {
                 self.ask_the_time()

@@ -21,19 +21,27 @@ pub trait Gate: Send + Sync {
 pub(crate) struct Entrance {
     gate: Arc<dyn Gate>,
     complaints: AtomicU32,
+    waiting: AtomicU32,
 }
 
 impl Entrance {
     pub fn new(gate: Arc<dyn Gate>) -> Entrance {
-        Entrance { gate, complaints: 0.into() }
+        Entrance { gate, complaints: 0.into(), waiting: 0.into() }
     }
 
     pub async fn admits(&self, caller: Caller) -> bool {
-        let Err(refusal) = self.gate.admits(caller).await else { return true };
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let admission = self.gate.admits(caller).await;
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        let Err(refusal) = admission else { return true };
         if let Some(complaint) = refusal {
             self.complain(complaint);
         }
         false
+    }
+
+    pub fn has_callers_waiting(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) > 0
     }
 
     pub fn complain(&self, complaint: String) {

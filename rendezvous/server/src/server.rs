@@ -12,7 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::control::canonical;
 use crate::gate::{Entrance, Gate};
-use crate::{Listener, SharedStore};
+use crate::{Listener, SharedStore, listener};
 
 /// Control messages are JSON objects, and this is no operation of the store.
 const CONTROL_FIRST_BYTE: u8 = b'{';
@@ -90,9 +90,15 @@ impl Server {
     fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
         let (state, entrance) = (self.state.clone(), self.entrance.clone());
         listener.expect_callers_to_speak_first();
+        let accepting = listener::accept_all(listener, move |stream, from| {
+            let is_crowded = entrance.has_callers_waiting();
+            tokio::spawn(route((stream, from), state.clone(), entrance.clone()));
+            is_crowded
+        });
+        let entrance = self.entrance.clone();
         async move {
-            loop {
-                tokio::spawn(route(listener.accept().await, state.clone(), entrance.clone()));
+            if let Err(error) = accepting.await {
+                entrance.complain(format!("rsrun: the store has stopped listening: {error}"));
             }
         }
     }

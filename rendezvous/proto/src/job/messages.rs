@@ -111,11 +111,11 @@ pub enum Report {
         survey: u32,
     },
     /// The store wants to know whose connection this is.
-    WhoIs(Caller),
+    WhoIs(Vec<Caller>),
     /// From the coordinator's own agent: it has nothing by which to know another node.
     CannotForm(String),
     /// Answers [`Order::Identify`].
-    Identified(AgentId, Caller, Option<Refusal>),
+    Identified(AgentId, Vec<(Caller, Option<Refusal>)>),
     /// The coordinator's own agent has found a coordinator that comes before it.
     Senior(SocketAddr),
     /// A rank began to fail this long ago. Sent at once, so that the other nodes can stop.
@@ -166,9 +166,9 @@ pub enum Order {
         survey: Option<u32>,
     },
     /// That agent's store asks whether one of this node's ranks is the caller.
-    Identify(AgentId, Caller),
+    Identify(AgentId, Vec<Caller>),
     /// Answers [`Report::WhoIs`].
-    Identified(Caller, Option<Refusal>),
+    Identified(Vec<(Caller, Option<Refusal>)>),
     /// The job may be going on without these nodes, so ranks must end within [`super::FENCE_GRACE`].
     Fence,
     /// This coordinator gives way to that one.

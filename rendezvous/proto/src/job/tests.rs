@@ -377,10 +377,9 @@ fn a_caller_of_the_store_is_identified_by_its_own_node() {
     job.join(1, None);
     let [member, outsider] =
         [1, 9].map(|node| Caller { from: ([192, 0, 2, node], 5).into(), to: ([192, 0, 2, 0], 6).into() });
-    job.report(HOST, Report::WhoIs(outsider));
-    assert_eq!(job.last(HOST), Some(&Order::Identified(outsider, Some(Refusal::OtherHost))));
-    job.report(HOST, Report::WhoIs(member));
-    assert_eq!(job.last(1), Some(&Order::Identify(HOST, member)));
+    job.report(HOST, Report::WhoIs(vec![member, outsider, member]));
+    assert_eq!(job.last(HOST), Some(&Order::Identified(vec![(outsider, Some(Refusal::OtherHost))])));
+    assert_eq!(job.last(1), Some(&Order::Identify(HOST, vec![member; 2])));
 }
 
 #[test]

@@ -65,7 +65,8 @@ impl Decoder {
             // An idle connection does not keep the room that a large value needed.
             self.input = BytesMut::new();
         }
-        self.input.reserve(READ_SIZE / 2);
+        // Most requests are short, and fresh memory for each of many clients costs a page fault.
+        self.input.reserve(if self.input.is_empty() { READ_SIZE / 8 } else { READ_SIZE / 2 });
         &mut self.input
     }
 

@@ -166,13 +166,17 @@ impl Coordinator {
             (Report::CannotForm(reason), _) if self.roster.len() == 1 && self.rules.nodes.min > 1 => {
                 self.stranger(reason, now)
             }
-            (Report::WhoIs(caller), _) => self.orders.push(match self.roster.at_address(caller.from.ip()) {
-                Some(witness) => (witness, Order::Identify(agent, caller)),
-                None => (agent, Order::Identified(caller, Some(Refusal::OtherHost))),
-            }),
-            (Report::Identified(asker, caller, refusal), _) => {
-                self.orders.push((asker, Order::Identified(caller, refusal)))
+            (Report::WhoIs(mut callers), _) => {
+                callers.sort_by_key(|caller| caller.from.ip());
+                for neighbours in callers.chunk_by(|a, b| a.from.ip() == b.from.ip()) {
+                    let refused = neighbours.iter().map(|&caller| (caller, Some(Refusal::OtherHost)));
+                    self.orders.push(match self.roster.at_address(neighbours[0].from.ip()) {
+                        Some(witness) => (witness, Order::Identify(agent, neighbours.into())),
+                        None => (agent, Order::Identified(refused.collect())),
+                    })
+                }
             }
+            (Report::Identified(asker, findings), _) => self.orders.push((asker, Order::Identified(findings))),
             (report, _) => self.report_on_ranks(agent, report, now),
         }
         self.advance(now);
