@@ -268,9 +268,12 @@ def test_join_allow_admits_its_subnet_and_no_other(container):
     assert [finish(node).stdout for node in (container(2, *flags), first)] == ["node2\n", "node1\n"]
 
 
-def test_a_platform_admits_the_hosts_that_it_lists(container):
+@pytest.mark.parametrize("has_torchruns_flags", [False, True])
+def test_a_platform_admits_the_hosts_that_it_lists(container, has_torchruns_flags):
+    flags = [*(c10d(2) if has_torchruns_flags else []), *shell("hostname")]
+
     def node(number, own_name):
-        return container(number, *shell("hostname"), env={"SM_HOSTS": '["node1","node2"]', "SM_CURRENT_HOST": own_name})
+        return container(number, *flags, env={"SM_HOSTS": '["node1","node2"]', "SM_CURRENT_HOST": own_name})
 
     first = node(1, "node1")
     finish(node(3, "node2"), code=1)

@@ -39,7 +39,7 @@ pub fn of(agent: &Agent, host: &str, handed_over: Option<&str>, reporter: &Repor
         munge: Munge::open(),
         key: UserKey::open(vars, host).map(Arc::new),
         listed: ListedHosts::new(topology::listed_hosts(place, vars)),
-        is_on_a_platform: place.is_on_a_platform(),
+        is_on_a_platform: !place.platform_hosts.is_empty(),
         meets_on_loopback: hosts.iter().all(|host| is_loopback(host)),
         allowed: options.join_allow.clone(),
         host: host.into(),

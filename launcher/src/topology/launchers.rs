@@ -111,6 +111,11 @@ impl Task {
         })
     }
 
+    /// In order, if the launcher lists them.
+    pub(super) fn hosts(&self) -> Vec<String> {
+        self.layout.iter().flatten().map(|(host, _)| host.clone()).collect()
+    }
+
     /// On a platform, a script that passes torchrun's flags means them, as Kubeflow's `PET_` variables do.
     pub(super) fn is_overridden_by(&self, options: &Options) -> bool {
         !self.shares_output

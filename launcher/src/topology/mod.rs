@@ -31,7 +31,9 @@ pub struct Place {
     pub agents: NodeRange,
     /// The nodes' names in order, where the launcher lists them.
     pub hosts: Vec<String>,
-    /// This agent's place among them.
+    /// The hosts that a platform has given the job for itself, even if torchrun's flags then form it.
+    pub platform_hosts: Vec<String>,
+    /// This agent's place among the agents.
     pub position: Option<u32>,
     pub ranks: RankCount,
     /// The agents on one machine make up one node.
@@ -98,6 +100,7 @@ pub enum Means {
 /// `task` is what [`launchers::innermost`] has found. `fresh_id` is for a job whose agents need not agree on one.
 pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &str) -> Result<Role> {
     let launchers_share = task.map(|task| task.ranks_if_alone);
+    let platform_hosts = task.filter(|task| !task.shares_output).map(Task::hosts).unwrap_or_default();
     // A launcher has put this process where it is, so it is not the one to start others.
     let is_a_task = task.is_some_and(|task| task.shares_output);
     let task = task.filter(|task| task.size > 1 && !task.is_overridden_by(options));
@@ -111,7 +114,7 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
         return Ok(Role::Head(launch));
     }
     if let Some(place) = task.map(|task| under_launcher::place(options, vars, task)).transpose()?.flatten() {
-        return Ok(Role::Agent(Box::new(place)));
+        return Ok(Role::Agent(Box::new(Place { platform_hosts, ..place })));
     }
     let allocation = Allocation::read(vars);
     let stays_here = names_loopback(options);
@@ -141,6 +144,7 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
     let place = by_hand::place(options, nodes, options.nproc_per_node.unwrap_or(own_share), fresh_id)?;
     Ok(Role::Agent(Box::new(Place {
         origin,
+        platform_hosts,
         awaits_no_others: nodes.min == 1 && allocated_hosts(vars).len() == 1,
         ..place
     })))
@@ -154,7 +158,8 @@ fn allocated_hosts(vars: &Vars) -> Vec<String> {
 
 /// The hosts on which the launcher, the platform or the scheduler says that the job's agents are.
 pub fn listed_hosts(place: &Place, vars: &Vars) -> Vec<String> {
-    if place.hosts.is_empty() { allocated_hosts(vars) } else { place.hosts.clone() }
+    let told = [&place.platform_hosts, &place.hosts].into_iter().find(|hosts| !hosts.is_empty());
+    told.map_or_else(|| allocated_hosts(vars), Vec::clone)
 }
 
 /// Under torchrun, such a line runs where it is started, whatever the allocation holds.
@@ -199,6 +204,7 @@ impl Place {
         Place {
             agents,
             hosts: Vec::new(),
+            platform_hosts: Vec::new(),
             position,
             ranks,
             shares_machine: false,
@@ -215,11 +221,6 @@ impl Place {
             awaits_no_others: false,
             remark: None,
         }
-    }
-
-    /// A platform gives each agent a host of its own, and lists them.
-    pub fn is_on_a_platform(&self) -> bool {
-        !self.started_together && !self.hosts.is_empty()
     }
 
     /// Of an agent that a head has started. `job` is unique.

@@ -17,7 +17,7 @@ pub fn of(options: &Options, vars: &Vars, task: Option<&Task>, role: &Role) -> V
 /// For an agent that waits for others which nothing in the allocation is known to start.
 fn missing_nodes(options: &Options, vars: &Vars, task: Option<&Task>, role: &Role) -> Option<String> {
     let Role::Agent(place) = role else { return None };
-    if place.started_together || place.is_on_a_platform() || place.agents.max == 1 || place.awaits_no_others {
+    if place.started_together || !place.platform_hosts.is_empty() || place.agents.max == 1 || place.awaits_no_others {
         return None;
     }
     let (origin, nnodes, allocated) = (place.origin.as_ref()?, place.agents, allocated_hosts(vars).len() as u32);

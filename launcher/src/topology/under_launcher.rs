@@ -51,7 +51,7 @@ pub fn place(options: &Options, vars: &Vars, task: &Task) -> Result<Option<Place
         options.nproc_per_node.unwrap_or(if is_alone_on_node { task.ranks_if_alone } else { RankCount::Exactly(1) });
     let place = Place {
         job: job.trim_end().into(),
-        hosts: task.layout.iter().flatten().map(|(host, _)| host.clone()).collect(),
+        hosts: task.hosts(),
         job_is_unique: task.key_is_unique,
         origin: Some(task.origin.clone()),
         started_together: task.shares_output,
