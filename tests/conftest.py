@@ -1,4 +1,6 @@
+import collections
 import contextlib
+import os
 import subprocess
 import sys
 import uuid
@@ -6,8 +8,22 @@ import uuid
 import pytest
 from filelock import FileLock
 from harness import ROOT, RSRUN, TRAIN, marked_processes, run, started, wait_until
+from prerequisites import require_cluster, require_namespaces, require_root
 
 TESTCLUSTER = ROOT / "tests/cluster/testcluster"
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Lists the tests that did not run, by reason and file."""
+    files_by_reason = collections.defaultdict(collections.Counter)
+    for report in terminalreporter.stats.get("skipped", []):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        files_by_reason[reason][os.path.basename(report.fspath)] += 1
+    if files_by_reason:
+        terminalreporter.section("left out")
+    for reason, files in sorted(files_by_reason.items()):
+        terminalreporter.line(f"{files.total()} left out: {reason}")
+        terminalreporter.line("    " + ", ".join(f"{name} ({count})" for name, count in sorted(files.items())))
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +32,16 @@ def private_files(tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture
+def root():
+    require_root()
+
+
+@pytest.fixture
+def namespaces():
+    require_namespaces()
 
 
 @pytest.fixture
@@ -80,6 +106,7 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def running_cluster(tmp_path_factory):
+    require_cluster()
     cluster = Cluster(tmp_path_factory.mktemp("cluster"))
     cluster.control("up", "3")
     yield cluster

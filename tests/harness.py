@@ -10,16 +10,27 @@ import time
 from pathlib import Path
 
 import pytest
+from prerequisites import require_installed
+
+
+class Pythons(dict):
+    """Interpreters by their version of torch. A test that asks for a missing one is left out."""
+
+    def __getitem__(self, version):
+        return require_installed(super().__getitem__(version), f"torch {version}")
+
 
 ROOT = Path(__file__).resolve().parent.parent
 RSRUN = Path(os.environ.get("RSRUN", ROOT / ".venv/bin/rsrun")).absolute()
 PROGRAMS = ROOT / "tests/programs"
 TRAIN = ROOT / "examples/train.py"
-PYTHONS = {
-    "2.1": ROOT / ".tools/torch-2.1.2/bin/python",
-    "2.11": ROOT / ".tools/torch-2.11.0/bin/python",
-    "2.16": Path(sys.executable),
-}
+PYTHONS = Pythons(
+    {
+        "2.1": ROOT / ".tools/torch-2.1.2/bin/python",
+        "2.11": ROOT / ".tools/torch-2.11.0/bin/python",
+        "2.16": Path(sys.executable),
+    }
+)
 PATIENCE = 120
 slow = pytest.mark.skipif("SLOW_TESTS" not in os.environ, reason="it takes long; set SLOW_TESTS=1")
 # For the test cluster, of which each worker has its own.

@@ -99,6 +99,7 @@ else:
     assert (tmp_path / "result").read_text() == "kept"
 
 
+@pytest.mark.usefixtures("namespaces")
 def test_a_full_dev_shm_does_no_harm_and_a_kill_leaves_nothing(tmp_path):
     script = """
 mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero >/dev/shm/filler

@@ -11,6 +11,7 @@ import subprocess
 
 import pytest
 from harness import PROGRAMS, ROOT, RSRUN, assert_same_weights, run, screen_of, started
+from prerequisites import require_installed
 
 ALL = os.environ.get("FRAMEWORKS") == "all"
 HOSTS = ["login", "node1", "node2"]
@@ -82,8 +83,8 @@ def user(request, cluster, tmp_path):
     mounts = {
         "home": home,
         "cache": cache,
-        "python": ROOT / f".tools/frameworks-{request.param}",
-        "models": ROOT / ".tools/models",
+        "python": require_installed(ROOT / f".tools/frameworks-{request.param}", "the frameworks"),
+        "models": require_installed(ROOT / ".tools/models", "a pretrained model"),
     }
     for host in HOSTS:
         script = 'while (($#)); do mount --mkdir --bind "$2" "/run/site/$1"; shift 2; done'
@@ -190,7 +191,7 @@ def test_a_program_that_says_where_its_ranks_meet(user, request_, launcher, argu
     assert torch.load(user.home / "weights").item() == 1 + 2
 
 
-@pytest.mark.skipif(not ALL, reason="slow")
+@pytest.mark.skipif(not ALL, reason="it takes long; set FRAMEWORKS=all")
 def test_the_verdict_has_lightnings_complaint_about_the_number_of_nodes(user):
     output = user.run("rsrun lightning_fit.py weights --devices=2 --num-nodes=2", "-N2", code=1)
     assert "does not match the world size (2)" in screen_of(output[output.rindex("error: rank") :])

@@ -42,6 +42,7 @@ LOAD_LIBRARY = [
 
 
 @pytest.mark.parametrize("shared_memory", ["exec", "noexec"])
+@pytest.mark.usefixtures("namespaces")
 def test_a_read_only_home_and_a_noexec_temporary_directory(shared_memory, tmp_path):
     (tmp_path / "home").mkdir()
     script = f'{RESTRICT} && mount -t tmpfs -o {shared_memory} none /dev/shm && exec "$@"'

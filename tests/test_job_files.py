@@ -168,12 +168,14 @@ MACHINES = {
 
 
 @pytest.mark.parametrize("profile", sorted(path.stem for path in (ROOT / "configs/profiles").iterdir()))
+@pytest.mark.usefixtures("namespaces")
 def test_profiles_are_picked_from_sysfs(profile, tmp_path):
     plan = plan_on(MACHINES[profile], tmp_path)
     assert plan["profile"].startswith(f"{profile} (")
     assert ("NCCL_IB_PCI_RELAXED_ORDERING" in plan["variables"]) == (profile == "azure")
 
 
+@pytest.mark.usefixtures("namespaces")
 def test_a_users_profile_comes_first_and_the_users_variables_before_that(tmp_path):
     (tmp_path / "rsrun/profiles").mkdir(parents=True)
     (tmp_path / "rsrun/profiles/site.yaml").write_text("""

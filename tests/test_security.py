@@ -89,6 +89,7 @@ def running(*command):
         yield job, job.stdout.readline().split()
 
 
+@pytest.mark.usefixtures("root")
 def test_on_one_node_only_the_owner_is_served():
     with running(RSRUN) as (job, store):
         assert (is_served([], store), is_served([], store, NOBODY)) == (True, False)
@@ -97,12 +98,14 @@ def test_on_one_node_only_the_owner_is_served():
         assert is_served([], store, NOBODY)
 
 
+@pytest.mark.usefixtures("root")
 def test_without_sock_diag_only_the_owner_is_served(tmp_path):
     run("cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "shim.so", input=NO_SOCK_DIAG)
     with running("env", f"LD_PRELOAD={tmp_path}/shim.so", RSRUN) as (_, store):
         assert (is_served([], store), is_served([], store, NOBODY)) == (True, False)
 
 
+@pytest.mark.usefixtures("root")
 def test_a_store_with_no_descriptor_left_for_its_check_refuses():
     with started(RSRUN, *shell("echo $PPID $MASTER_ADDR $MASTER_PORT; sleep 1000")) as job:
         pid, *store = job.stdout.readline().split()
@@ -347,6 +350,7 @@ def test_limits_that_cannot_hold_the_job_are_named_before_it_starts(agent):
     assert lines(result.stdout) == ["50"]
 
 
+@pytest.mark.usefixtures("namespaces")
 def test_a_backlog_that_cannot_hold_the_job_is_named():
     script = 'ip link set lo up; echo 2 > /proc/sys/net/core/somaxconn; exec "$@"'
     result = run("unshare", "--net", "sh", "-ec", script, "sh", RSRUN, "--nproc-per-node=3", *shell("true"))

@@ -84,6 +84,7 @@ def test_watch_shows_a_grid_until_the_job_ends(tmp_path):
         finish(job)
 
 
+@pytest.mark.usefixtures("root")
 def test_only_the_owner_can_ask():
     with napping(1) as job, tempfile.TemporaryDirectory(dir="/tmp") as directory:
         os.chmod(directory, 0o755)
@@ -109,7 +110,7 @@ def test_only_the_owner_can_ask():
 @pytest.mark.parametrize("version", ["3.8", "3.13"])
 def test_the_hook_on_the_oldest_and_a_new_python(version):
     if not shutil.which(f"python{version}"):
-        pytest.skip("that Python is not installed")
+        pytest.skip(f"they need python{version} on PATH")
     found = run(f"python{version}", "-c", "import sys; print(sys.executable)", env={"PYENV_VERSION": version})
     python = found.stdout.strip()
     with napping(1, python=python) as job:

@@ -96,7 +96,7 @@ def test_the_traceback_of_a_rank_that_goes_on_is_not_lost():
 
 
 @pytest.fixture
-def small_cgroup():
+def small_cgroup(namespaces):
     """The file through which a process enters a cgroup of 100 MiB, within our own."""
     own = re.search(":memory:/(.*)", Path("/proc/self/cgroup").read_text())
     if not own:
