@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
-use rsrun_proto::job::network::{Attachment, Interface, Merit};
+use rsrun_proto::job::network::{Interface, LinkQuality, NetworkInfo};
 use rsrun_proto::job::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,8 @@ fn address(agent: AgentId) -> IpAddr {
 }
 
 fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
-    let interface = Interface { name: "ib0".into(), ip: address(agent), merit: Merit::default(), eligible: true };
+    let interface =
+        Interface { name: "ib0".into(), ip: address(agent), quality: LinkQuality::default(), eligible: true };
     Offer {
         host: format!("gpu{agent}"),
         nodes,
@@ -27,7 +28,7 @@ fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
         ranks: RANKS_PER_NODE,
         role: "default".into(),
         machine: None,
-        attachment: Attachment { stack: agent.to_string(), interfaces: vec![interface], ..Attachment::default() },
+        network_info: NetworkInfo { stack: agent.to_string(), interfaces: vec![interface], ..NetworkInfo::default() },
         fault: None,
         advertised: None,
         identity: agent,
@@ -52,7 +53,9 @@ fn converse(coordinator: &mut Coordinator, mut reports: Vec<(AgentId, Report)>, 
                     reports.push((agent, Report::Probed { survey: target.survey, findings: vec![Ok("ib0".into())] }))
                 }
                 Order::OpenStore { survey, .. } => reports.push((agent, Report::StoreOpen { survey, port: 1 })),
-                Order::Charter { survey: Some(survey), .. } => reports.push((agent, Report::CharterKept { survey })),
+                Order::FailoverState { survey: Some(survey), .. } => {
+                    reports.push((agent, Report::FailoverStateKept { survey }))
+                }
                 Order::Start(_) => {
                     started += RANKS_PER_NODE;
                     let caller = |port| Caller { from: (address(agent), port).into(), to: (address(HOST), 1).into() };
@@ -81,7 +84,7 @@ fn simulate(count: u32) -> [f64; 2] {
         last_call: hour,
         silence_limit: hour,
         started_together: true,
-        patience: Patience { first_notice: hour, hang_timeout: None },
+        wait_limits: WaitLimits { first_notice: hour, hang_timeout: None },
         diagnose: |_| None,
         describe_absence: |_| String::new(),
     };

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CloneFlags, CpuSet, sched_setaffinity, setns, unshare};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
+use rsrun_sys::c10d::{self, ADD, CHECK, GET, MULTI_GET, SET, VALIDATE, WAIT};
 
 const CLIENTS: usize = 16_000;
 const GLOO_RANKS: usize = 1024;
@@ -28,14 +29,7 @@ print(store.port, os.getpid(), flush=True)
 sys.stdin.read()
 os._exit(0)";
 
-const VALIDATE: [u8; 5] = [0, 0xCE, 0xF7, 0x85, 0x3C];
-const PING: [u8; 5] = [13, 0, 0, 0, 0];
-const SET: u8 = 1;
-const GET: u8 = 3;
-const ADD: u8 = 4;
-const CHECK: u8 = 5;
-const WAIT: u8 = 6;
-const MULTI_GET: u8 = 10;
+const PING: [u8; 5] = [c10d::PING, 0, 0, 0, 0];
 
 /// What was timed, the server's CPU time and the wall time, in milliseconds.
 type Row = (&'static str, [f64; 2]);

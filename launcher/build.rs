@@ -6,6 +6,8 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
+const SOURCE_KINDS: [&str; 7] = ["rs", "py", "ptx", "sh", "yaml", "toml", "lock"];
+
 fn main() {
     // Read now and not at compile time: cargo reuses this script after the checkout has been moved or copied.
     let package = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
@@ -17,6 +19,7 @@ fn main() {
 
     let target = env::var("TARGET").unwrap();
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    fs::write(out.join("python_files.rs"), python_files(workspace)).unwrap();
     // Above the profile's directory, because the library is the same for all profiles.
     let directory = out.ancestors().nth(4).unwrap().join("library");
     let status = Command::new(env::var_os("CARGO").unwrap())
@@ -42,22 +45,32 @@ fn hash_sources(workspace: &Path, roots: &[&str], seed: &str) -> String {
     let mut hash = Sha256::new().chain_update(seed);
     for root in roots {
         println!("cargo::rerun-if-changed={}", workspace.join(root).display());
-        hash_tree(&workspace.join(root), &mut hash);
+        for file in sources_below(&workspace.join(root)) {
+            hash.update(fs::read(file).unwrap());
+        }
     }
     short(hash)
 }
 
-fn hash_tree(path: &Path, hash: &mut Sha256) {
-    if path.is_dir() {
-        let mut entries: Vec<PathBuf> = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()).collect();
-        entries.sort();
-        entries.iter().for_each(|entry| hash_tree(entry, hash));
-    } else if path
-        .extension()
-        .is_some_and(|kind| ["rs", "py", "ptx", "sh", "yaml", "toml", "lock"].iter().any(|known| kind == *known))
-    {
-        hash.update(fs::read(path).unwrap());
+/// In a fixed order.
+fn sources_below(path: &Path) -> Vec<PathBuf> {
+    if !path.is_dir() {
+        let is_source = path.extension().is_some_and(|kind| SOURCE_KINDS.iter().any(|known| kind == *known));
+        return Vec::from_iter(is_source.then(|| path.into()));
     }
+    let mut entries: Vec<PathBuf> = fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path()).collect();
+    entries.sort();
+    entries.iter().flat_map(|entry| sources_below(entry)).collect()
+}
+
+/// Rust code for a slice with the name and the contents of each.
+fn python_files(workspace: &Path) -> String {
+    let root = workspace.join("comm/python");
+    let entry = |file: &PathBuf| {
+        let name = file.strip_prefix(&root).unwrap();
+        format!(r#"({name:?}, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/../comm/python/", {name:?}))),"#)
+    };
+    format!("&[{}]", sources_below(&root).iter().map(entry).collect::<String>())
 }
 
 fn short(hash: Sha256) -> String {

@@ -147,3 +147,17 @@ def cut_off(cluster, host, seconds):
 
 def limit_rate(cluster, host, rate):
     cluster.change([host], f"tc qdisc replace dev eth0 root tbf rate {rate} burst 16k latency 400ms")
+
+
+def await_stall(survivors):
+    """Until `yes` has stopped writing."""
+
+    def has_stalled():
+        def written():
+            return [open(f"/proc/{pid}/io").read() for pid, name in survivors().items() if name == "yes"]
+
+        before = written()
+        time.sleep(0.3)
+        return before and before == written()
+
+    wait_until(has_stalled, "the flood has stalled")

@@ -34,7 +34,7 @@ def work(rank):
     def is_ours(group):
         dist.all_reduce(tensor := torch.ones(1), group=group)
         assert tensor == 3
-        return sys.modules["_rsrun.backend"].progress_of(group) is not None
+        return sys.modules["_rsrun.backend.process_group"].progress_of(group) is not None
     groups = dist.group.WORLD, dist.new_group(), dist.new_group(backend="cpu:gloo,cuda:fake")
     served = [is_ours(group) for group in groups]
     for group in groups:

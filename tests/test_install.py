@@ -69,7 +69,7 @@ def test_a_host_with_a_read_only_home_and_a_noexec_tmp_is_sent_the_binary(scratc
 
 def test_hundreds_unpack_at_once_and_no_file_that_a_rank_has_seen_is_replaced(tmp_path):
     rank = shell(
-        'cd "${PYTHONPATH%%:*}" && stat -c "%n %i %s" sitecustomize.py _rsrun/*.so _rsrun/*.py _rsrun/nccl/* | cksum'
+        'cd "${PYTHONPATH%%:*}" && stat -c "%n %i %s" sitecustomize.py _rsrun/*.[sp]? _rsrun/[a-z]*/*.* | cksum'
     )
     # All wait for the end of one stdin.
     script = 'exec 3<&0; for _ in $(seq 200); do (read -r _ <&3; exec "$@") & done; echo ready; wait'

@@ -5,10 +5,23 @@ import re
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
-from harness import PATIENCE, RSRUN, finish, limit_rate, lines, read_until, rsrun, run, shell, slow, started, wait_until
+from harness import (
+    PATIENCE,
+    RSRUN,
+    await_stall,
+    finish,
+    limit_rate,
+    lines,
+    read_until,
+    rsrun,
+    run,
+    shell,
+    slow,
+    started,
+    wait_until,
+)
 
 QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4"
 
@@ -88,20 +101,6 @@ def test_pythons_resource_tracker_gets_no_line():
 @pytest.fixture(params=["local", "head"])
 def launch(request):
     return [RSRUN, "--nproc-per-node=2" if request.param == "local" else "--hosts=localhost,127.0.0.1"]
-
-
-def await_stall(survivors):
-    """Until `yes` has stopped writing."""
-
-    def has_stalled():
-        def written():
-            return [open(f"/proc/{pid}/io").read() for pid, name in survivors().items() if name == "yes"]
-
-        before = written()
-        time.sleep(0.3)
-        return before and before == written()
-
-    wait_until(has_stalled, "the flood has stalled")
 
 
 @pytest.mark.parametrize("stderr", [subprocess.PIPE, subprocess.STDOUT], ids=["apart", "merged"])

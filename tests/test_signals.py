@@ -58,15 +58,16 @@ class Batch:
     "wrapper",
     ['exec "$@"', '"$@"; true', '"$@" & trap "kill -USR1 $!" USR1; trap "kill -USR2 $!" USR2; until wait; do :; done'],
 )
-def test_each_rank_gets_each_signal_once_through_any_wrapper(wrapper, counting, tmp_path):
+def test_each_rank_gets_each_signal_once_through_any_wrapper(wrapper, counting):
     with started(RSRUN, "--nproc-per-node=2", *shell(wrapper), "wrapper", sys.executable, *counting.split()) as job:
         assert lines(job.stdout.readline() + job.stdout.readline()) == ["ready 0", "ready 1"]
         job.send_signal(signal.SIGUSR1)
         job.send_signal(signal.SIGUSR2)
         seen = [job.stdout.readline() for _ in range(4)]
-        time.sleep(1.5)
-        (tmp_path / "end").touch()
-        assert lines("".join(seen) + finish(job).stdout) == ["SIGUSR1 0", "SIGUSR1 1", "SIGUSR2 0", "SIGUSR2 1"]
+        # A second copy would come before the ranks have saved.
+        job.terminate()
+        said = lines("".join(seen) + finish(job, code=143).stdout)
+        assert said == ["SIGUSR1 0", "SIGUSR1 1", "SIGUSR2 0", "SIGUSR2 1", "saved 0", "saved 1"]
 
 
 def test_a_rank_without_a_handler_is_spared(tmp_path):
@@ -86,7 +87,9 @@ def test_slurms_signal_reaches_each_rank_once(cluster, counting, tmp_path, start
     job.await_lines("ready", 4)
     job.slurm("scancel", "--signal=USR1", *whom, job.id)
     job.await_lines("SIGUSR1", 4)
-    time.sleep(2)
+    # A second copy would have taken the same ways as this one, and ahead of it.
+    job.slurm("scancel", "--signal=USR2", *whom, job.id)
+    job.await_lines("SIGUSR2", 4)
     (tmp_path / "end").touch()
     job.await_state("COMPLETED")
     assert job.lines("SIGUSR1") == [f"SIGUSR1 {rank}" for rank in range(4)]

@@ -40,7 +40,7 @@ def test_a_table_stacks_and_json_of_a_waiting_job():
 @pytest.mark.parametrize("comm", ["bundled", "auto"])
 def test_a_straggler_is_named_on_our_library_and_on_stock_gloo(comm):
     program = [PROGRAMS / "uneven_steps.py", "--steps=9999", "--late-rank=1", "--delay=0.7"]
-    # The shorter notice makes the patrols quicker, and with them the glimpses of gloo.
+    # The shorter notice makes the samples quicker, and with them the glimpses of gloo.
     with started(RSRUN, "--nproc-per-node=2", f"--comm={comm}", "--wait-notice=1", *program) as job:
         said = ""
         while "straggler" not in said:

@@ -1,5 +1,6 @@
 """Output, failures and signals. Most tests run with two ranks here, and with one on each of two nodes."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
+from harness import PATIENCE, RSRUN, await_stall, finish, lines, read_until, rsrun, run, shell, started, wait_until
 from terminal import in_terminal
 
 # Two processes that no signal to the rank's group reaches, one of them an orphan that ignores SIGTERM.
@@ -180,8 +181,9 @@ def test_a_second_ctrl_c_kills(launch, survivors):
         await_ranks(process)
         os.kill(pid := users_rsrun(survivors), signal.SIGINT)
         assert process.stdout.readline() == "ignored\n"
-        time.sleep(1)
-        os.kill(pid, signal.SIGINT)
+        # One that comes very soon is taken for an echo of the first.
+        with contextlib.suppress(ProcessLookupError):
+            wait_until(lambda: os.kill(pid, signal.SIGINT) or process.poll() is not None, "rsrun has ended")
         finish(process, code=130)
     assert survivors() == {}
 
@@ -216,11 +218,24 @@ def test_output_that_cannot_be_written_is_an_error():
 def test_a_stalled_reader_delays_no_kill(launch, survivors, tmp_path):
     script = f"[ $RANK = 0 ] && exec yes; until [ -e {tmp_path}/go ]; do sleep 0.01; done; exit 4"
     with started(*launch, *shell(script)) as process:
-        wait_until(lambda: "yes" in survivors().values(), "rank 0 writes")
-        time.sleep(0.5)
+        await_stall(survivors)
         (tmp_path / "go").touch()
         wait_until(lambda: "yes" not in survivors().values(), "rank 0 is stopped")
         finish(process, code=4)
+
+
+def await_rest(pid):
+    """Until the main thread is seen asleep twice without having run between, for longer than rsrun gathers signals."""
+
+    def reading():
+        return Path(f"/proc/{pid}/schedstat").read_text(), Path(f"/proc/{pid}/stat").read_text().rsplit(") ")[-1][0]
+
+    def is_at_rest():
+        before = reading()
+        time.sleep(0.3)
+        return before[1] == "S" and reading() == before
+
+    wait_until(is_at_rest, "rsrun has taken the news")
 
 
 @pytest.mark.parametrize("news", ["a rank has no handler", "a spare is lost"])
@@ -233,14 +248,15 @@ def test_news_for_a_stalled_reader_delays_no_signal(news, survivors, tmp_path):
         (tmp_path / "go").touch()
         wait_until(lambda: "yes" in survivors().values(), "the rank writes")
         wait_until(lambda: list(survivors().values()).count("job-supervisor") == (3 if hosts else 1), "all are there")
-        time.sleep(0.3)
+        await_stall(survivors)
         if hosts:
             head = int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text())
             (spare,) = {pid for pid, name in survivors().items() if name == "job-supervisor"} - {head, agent}
             os.kill(spare, signal.SIGKILL)
+            wait_until(lambda: spare not in survivors(), "the spare has gone")
         else:
             process.send_signal(signal.SIGUSR1)
-        time.sleep(0.5)
+        await_rest(head if hosts else agent)
         process.terminate()
         wait_until(lambda: "yes" not in survivors().values(), "the rank is stopped")
         finish(process, code=143)
@@ -263,7 +279,9 @@ def test_nohup_is_honoured(tmp_path):
     with started("nohup", RSRUN, "--nproc-per-node=2", *shell(script)) as process:
         await_ranks(process)
         process.send_signal(signal.SIGHUP)
-        time.sleep(0.2)
+        # Signals are taken in order, so the hang-up has been dealt with once this one has.
+        process.send_signal(signal.SIGUSR1)
+        read_until(process.stderr, "SIGUSR1 is kept from")
         (tmp_path / "go").touch()
         finish(process)
 

@@ -1,5 +1,5 @@
 """Python runs this as it starts, because rsrun has put this directory first on PYTHONPATH."""
 
-import _rsrun.startup
+import _rsrun.hook.startup
 
-_rsrun.startup.run()
+_rsrun.hook.startup.run()

@@ -8,47 +8,16 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 
-use crate::vars::Vars;
-
-macro_rules! python_file {
-    ($path:literal) => {
-        ($path, include_bytes!(concat!("../../comm/python/", $path)))
-    };
-}
+use crate::os::vars::Vars;
 
 static LIBRARY: &[u8] = include_bytes!(env!("RSRUN_LIBRARY"));
 /// Holds the library under NCCL's name. That is a copy, so that the CPU backend's is never taken for NCCL. The name is
 /// only a link, because programs such as DeepEP refuse to run if `/proc/self/maps` shows a second `libnccl`.
 pub const SHIM_DIRECTORY: &str = "_rsrun/nccl";
 
-static FILES: &[(&str, &[u8])] = &[
-    ("_rsrun/librsrun.so", LIBRARY),
-    ("_rsrun/nccl/librsrun.so", LIBRARY),
-    python_file!("preloader.py"),
-    python_file!("sitecustomize.py"),
-    python_file!("_rsrun/__init__.py"),
-    python_file!("_rsrun/agent.py"),
-    python_file!("_rsrun/backend.py"),
-    python_file!("_rsrun/checkup.py"),
-    python_file!("_rsrun/endpoint.py"),
-    python_file!("_rsrun/executor.py"),
-    python_file!("_rsrun/gloo_calls.py"),
-    python_file!("_rsrun/import_effects.py"),
-    python_file!("_rsrun/operations.py"),
-    python_file!("_rsrun/own_address.py"),
-    python_file!("_rsrun/preamble.py"),
-    python_file!("_rsrun/preload.py"),
-    python_file!("_rsrun/program.py"),
-    python_file!("_rsrun/quick_exit.py"),
-    python_file!("_rsrun/records.py"),
-    python_file!("_rsrun/registration.py"),
-    python_file!("_rsrun/shim.py"),
-    python_file!("_rsrun/startup.py"),
-    python_file!("_rsrun/tensors.py"),
-    python_file!("_rsrun/whereabouts.py"),
-    python_file!("_rsrun/work.py"),
-    python_file!("_rsrun/worker.py"),
-];
+static LIBRARIES: [(&str, &[u8]); 2] = [("_rsrun/librsrun.so", LIBRARY), ("_rsrun/nccl/librsrun.so", LIBRARY)];
+/// All of `comm/python`, as the build script lists it.
+static PYTHON_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/python_files.rs"));
 
 /// Returns the directory to put on `PYTHONPATH`. It is named by its contents, so no stale copy is ever loaded.
 pub fn extract(vars: &Vars) -> Result<PathBuf> {
@@ -86,7 +55,7 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
     ensure!(!cache.as_os_str().as_encoded_bytes().contains(&b':'), "PYTHONPATH cannot hold a path with a colon");
 
     let directory = cache.join(env!("RSRUN_BUNDLE_ID"));
-    for (name, contents) in FILES {
+    for (name, contents) in LIBRARIES.iter().chain(PYTHON_FILES) {
         let path = directory.join(name);
         let is_whole = || fs::metadata(&path).is_ok_and(|file| file.len() == contents.len() as u64);
         if is_whole() {

@@ -8,11 +8,13 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 
-use crate::agent::last_words;
-use crate::cli::job_file::JobFile;
-use crate::topology::{self, Role, launchers};
-use crate::vars::Vars;
-use crate::{cli, hostlist, profile};
+use crate::config::job_file::JobFile;
+use crate::config::{self, profile};
+use crate::os::hostlist;
+use crate::os::vars::Vars;
+use crate::output::last_words;
+use crate::placement::{self, Role};
+use crate::schedulers::{self};
 
 const SPLINTERS: &[&str] = &[
     "",
@@ -74,11 +76,13 @@ fn variables(text: &str) -> Vars {
 
 /// Whatever is accepted must be a job with a place for this process.
 fn resolve(line: &str, vars: &Vars) -> Result<(), TestCaseError> {
-    let (Ok(options), Ok(task)) = (cli::parse_launch(&words(line), vars), launchers::innermost(vars)) else {
+    let (Ok(options), Ok(task)) = (config::parse_launch(&words(line), vars), schedulers::innermost(vars)) else {
         return Ok(());
     };
-    match topology::resolve(&options, vars, task.as_ref(), "id") {
-        Ok(Role::Agent(place)) => prop_assert!((1..=place.agents.max).contains(&place.agents.min), "{place:?}"),
+    match placement::resolve(&options, vars, task.as_ref(), "id") {
+        Ok(Role::Agent(placement)) => {
+            prop_assert!((1..=placement.agents.max).contains(&placement.agents.min), "{placement:?}")
+        }
         Ok(Role::Head(launch)) => prop_assert!((1..=launch.hosts.len()).contains(&(launch.nodes.max as usize))),
         Err(_) => {}
     }

@@ -34,7 +34,7 @@ def raises(pattern, kind=RuntimeError):
 
 
 def progress_of(group):
-    return sys.modules["_rsrun.backend"].progress_of(group)
+    return sys.modules["_rsrun.backend.process_group"].progress_of(group)
 
 
 def wait_until(condition):

@@ -1,4 +1,4 @@
-//! Messages to the rank's agent. `launcher/src/lookout/hooks.rs` is the other end.
+//! Messages to the rank's agent. `launcher/src/monitor/hooks.rs` is the other end.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;

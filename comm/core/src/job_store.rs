@@ -5,13 +5,9 @@ use std::net::TcpStream;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::{Error, ErrorKind, Result};
+use rsrun_sys::c10d::{ADD, GET, SET, VALIDATE, WAIT};
 
-const VALIDATE: [u8; 5] = [0, 0xCE, 0xF7, 0x85, 0x3C];
-const SET: u8 = 1;
-const GET: u8 = 3;
-const ADD: u8 = 4;
-const WAIT: u8 = 6;
+use crate::{Error, ErrorKind, Result};
 
 /// The store that `MASTER_ADDR` and `MASTER_PORT` name. After an error it is of no further use.
 pub struct JobStore {

@@ -1,4 +1,4 @@
-//! Our own ABI, on host memory. `_rsrun/executor.py` is its only caller, and checks the buffers.
+//! Our own ABI, on host memory. `_rsrun/backend/executor.py` is its only caller, and checks the buffers.
 //!
 //! Each function is the method of [`HostExecutor`] with that name. It returns null, or the text of an error, which is
 //! valid until the thread's next call.

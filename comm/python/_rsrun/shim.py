@@ -33,13 +33,6 @@ def serve_nccl(client: str) -> None:
             print(f"rsrun: NCCL calls go to NVIDIA's library, not to rsrun's: {error}", file=sys.stderr)
 
 
-def serve_cupy(site_packages: str) -> None:
-    directory = os.path.join(site_packages, "cupy_backends", "cuda", "libs")
-    for name in os.listdir(directory) if os.path.isdir(directory) else []:
-        if name.startswith("nccl.") and name.endswith(".so"):
-            serve_nccl(os.path.join(directory, name))
-
-
 def served_by() -> str:
     """Which library has made this process's communicators. It never blocks."""
     return _served_by().decode(errors="replace")

@@ -1,5 +1,6 @@
-//! What the launcher and the library need to know about the machine.
+//! What the launcher and the library have in common: most of it is about the machine.
 
+pub mod c10d;
 pub mod clock;
 pub mod cpus;
 pub mod descriptors;
@@ -11,5 +12,7 @@ pub mod ring;
 pub mod shared_memory;
 pub mod sockets;
 mod sysfs;
+
+pub mod tcp_table;
 
 pub use sysfs::Sysfs;

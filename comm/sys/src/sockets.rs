@@ -9,9 +9,10 @@ use std::time::Duration;
 use nix::libc;
 use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, send, socket};
 
+use crate::tcp_table::{self, LISTENING, TcpSocket};
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_BYTES: u32 = 72;
-const LISTENING: u8 = 10;
 
 /// How long ago anything last came from the other machine, be it only the answer to a keep-alive.
 pub fn silence(connection: impl AsFd) -> io::Result<Duration> {
@@ -94,36 +95,9 @@ fn ask(kernel: &OwnedFd, local: SocketAddr, remote: SocketAddr, interface: u32) 
     Ok(parse(&reply[..length]))
 }
 
-/// Takes time in proportion to the number of sockets.
 fn owner_by_proc(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
-    for (table, is_optional) in [("/proc/net/tcp", false), ("/proc/net/tcp6", true)] {
-        let text = match std::fs::read_to_string(table) {
-            Err(error) if is_optional && error.kind() == io::ErrorKind::NotFound => continue,
-            outcome => outcome?,
-        };
-        let found = text.lines().filter_map(parse_row).find(|(ends, _)| *ends == [local, remote]);
-        if let Some((_, entry)) = found {
-            return Ok(entry.owner());
-        }
-    }
-    Ok(None)
-}
-
-fn parse_row(row: &str) -> Option<([SocketAddr; 2], Entry)> {
-    let end = |text: &str| {
-        let (ip, port) = text.split_once(':')?;
-        // Each group of eight digits is a word in the machine's byte order.
-        let word = |at: usize| u32::from_str_radix(ip.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
-        let ip = match ip.len() {
-            8 => IpAddr::from(word(0)?),
-            _ => IpAddr::from(*[word(0)?, word(8)?, word(16)?, word(24)?].as_flattened().first_chunk::<16>()?),
-        };
-        Some(SocketAddr::new(ip.to_canonical(), u16::from_str_radix(port, 16).ok()?))
-    };
-    let fields: Vec<&str> = row.split_whitespace().collect();
-    let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
-    let state = u8::from_str_radix(state, 16).ok()?;
-    Some(([end(local)?, end(remote)?], Entry { state, user: user.parse().ok()?, inode: inode.parse().ok()? }))
+    let found = tcp_table::read("self")?.into_iter().find(|socket| (socket.local, socket.remote) == (local, remote));
+    Ok(found.and_then(|TcpSocket { state, user, inode, .. }| Entry { state, user, inode }.owner()))
 }
 
 /// A `nlmsghdr` and an `inet_diag_req_v2`.

@@ -27,4 +27,25 @@ impl Sysfs {
         let entries = fs::read_dir(self.root.join(directory)).into_iter().flatten().flatten();
         entries.flat_map(|entry| self.read_all(&format!("{directory}{}{rest}", entry.file_name().display()))).collect()
     }
+
+    /// Whether an adapter has an active port. Those of InfiniBand, RoCE and EFA are all listed in one place.
+    pub fn has_rdma(&self) -> bool {
+        self.read_all("class/infiniband/*/ports/*/state").iter().any(|state| state.contains("ACTIVE"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_adapter_counts_only_with_an_active_port() {
+        let root = tempfile::tempdir().unwrap();
+        let port = root.path().join("class/infiniband/mlx5_0/ports/1");
+        fs::create_dir_all(&port).unwrap();
+        for (state, expected) in [("1: DOWN\n", false), ("4: ACTIVE\n", true)] {
+            fs::write(port.join("state"), state).unwrap();
+            assert_eq!(Sysfs { root: root.path().into() }.has_rdma(), expected);
+        }
+    }
 }

@@ -7,8 +7,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use rsrun_proto::job::Killed;
 
-use crate::process::idle::{self, Idle};
-use crate::process::tree::Process;
+use crate::os::idle::{self, Idle};
+use crate::os::tree::Process;
 
 /// Most end by themselves within this time, as Python's resource tracker does.
 const SETTLING: Duration = Duration::from_millis(20);
@@ -64,7 +64,7 @@ impl Leftovers {
         }
         if killed.working.is_empty() {
             self.note_writes(processes);
-            let is_connected = |process: &Process| idle::has_connection(process.pid, &["tcp", "tcp6"]);
+            let is_connected = |process: &Process| idle::has_tcp_connection(process.pid);
             killed.cuts_work_short = self.has_written || processes.iter().any(is_connected);
             killed.working.extend(processes.iter().filter_map(Process::name));
             killed.after = deadline - self.since;

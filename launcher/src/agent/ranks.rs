@@ -10,17 +10,17 @@ use rsrun_proto::job::{Exit, Killed};
 use rsrun_server::running_time::now;
 
 use super::leftovers::{LAST_GRACE, Leftovers};
-use crate::lookout::hooks::Leaving;
-use crate::process::sentinel::Sentinel;
-use crate::process::tree::Process;
-use crate::process::{tree, user_signals};
+use crate::monitor::hooks::Leaving;
+use crate::os::sentinel::Sentinel;
+use crate::os::tree::{self, Process};
+use crate::os::user_signals;
 
 /// How long after the last sign of it a rank still counts as leaving, and how long such a rank is spared.
 const EXIT_WINDOW: Duration = Duration::from_secs(5);
 /// How uncertain the order of two events on different nodes is, since only their ages travel.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
 
-struct Rank {
+struct RankProcess {
     /// Also its process group. `None` if it could not be started.
     pid: Option<Pid>,
     running: bool,
@@ -31,14 +31,14 @@ struct Rank {
     left_before_stop: Option<Instant>,
 }
 
-impl Rank {
+impl RankProcess {
     fn exiting_since(&self, now: Instant) -> Option<Instant> {
         self.leaving.filter(|leaving| now - leaving.last_seen < EXIT_WINDOW).map(|leaving| leaving.since)
     }
 }
 
 /// A rank that ended badly without being told to stop.
-pub struct Casualty {
+pub struct FailedRank {
     pub index: usize,
     pub exit: Exit,
     pub began: Instant,
@@ -51,7 +51,7 @@ struct Stop {
 }
 
 pub struct Ranks {
-    ranks: Vec<Rank>,
+    ranks: Vec<RankProcess>,
     grace: Duration,
     stop: Option<Stop>,
     /// Set if the grace has been cut short.
@@ -67,10 +67,10 @@ pub struct Ranks {
     pub killed: Killed,
     /// Processes that outlast the attempt.
     spared: Vec<Pid>,
-    pub casualties: Vec<Casualty>,
+    pub failed_ranks: Vec<FailedRank>,
 }
 
-pub enum Progress {
+pub enum StopProgress {
     /// Call [`Ranks::advance`] again after any event, and by this time.
     Waiting(Option<Instant>),
     /// Nothing is left but these processes, which SIGKILL has not ended.
@@ -93,16 +93,16 @@ impl Ranks {
             first_rank,
             killed: Killed::default(),
             spared: Vec::new(),
-            casualties: Vec::new(),
+            failed_ranks: Vec::new(),
         }
     }
 
     /// Adds the next rank: its process, or the exit code that stands for its failure to start.
     pub fn add(&mut self, started: Result<Pid, i32>) {
         if let Err(code) = started {
-            self.casualties.push(Casualty { index: self.ranks.len(), exit: Exit::Code(code), began: now() });
+            self.failed_ranks.push(FailedRank { index: self.ranks.len(), exit: Exit::Code(code), began: now() });
         }
-        self.ranks.push(Rank {
+        self.ranks.push(RankProcess {
             pid: started.ok(),
             running: started.is_ok(),
             exit: None,
@@ -127,7 +127,7 @@ impl Ranks {
     }
 
     pub fn stopped_for_failure(&self) -> bool {
-        self.stop.as_ref().map_or(!self.casualties.is_empty(), |stop| stop.trouble_began.is_some())
+        self.stop.as_ref().map_or(!self.failed_ranks.is_empty(), |stop| stop.trouble_began.is_some())
     }
 
     pub fn exit_of(&self, index: usize) -> Option<&Exit> {
@@ -216,14 +216,14 @@ impl Ranks {
             (rank.running, rank.exit) = (false, Some(exit.clone()));
             ended.push((index, exit.clone()));
             if exit != Exit::Code(0) && !rank.told_to_stop {
-                self.casualties.push(Casualty { index, exit, began: rank.exiting_since(now).unwrap_or(now) });
+                self.failed_ranks.push(FailedRank { index, exit, began: rank.exiting_since(now).unwrap_or(now) });
             }
         }
         ended
     }
 
     /// Sends the signals that are due.
-    pub fn advance(&mut self) -> Progress {
+    pub fn advance(&mut self) -> StopProgress {
         let now = now();
         if self.kill_by.is_some_and(|kill_by| now >= kill_by) {
             self.stop(Signal::SIGTERM, Some(now));
@@ -231,16 +231,16 @@ impl Ranks {
         let next_signal = self.signal_ranks(now);
         let kill_at = self.kill_at();
         if self.ranks.iter().any(|rank| rank.running) && kill_at.is_none_or(|kill_at| now < kill_at) {
-            return Progress::Waiting(next_signal.into_iter().chain(kill_at).min());
+            return StopProgress::Waiting(next_signal.into_iter().chain(kill_at).min());
         }
         self.sentinel = None;
         let processes = tree::descendants(&self.spared);
         let leftovers = self.leftovers.get_or_insert_with(|| Leftovers::new(now));
         let deadline = kill_at.unwrap_or(leftovers.since + self.grace);
-        if processes.is_empty() || now > deadline + LAST_GRACE + tree::KILL_PATIENCE {
+        if processes.is_empty() || now > deadline + LAST_GRACE + tree::KILL_TIMEOUT {
             let mut unkillable: Vec<u32> = processes.iter().map(|process| process.pid.as_raw() as u32).collect();
             unkillable.sort();
-            return Progress::Over { unkillable };
+            return StopProgress::Over { unkillable };
         }
         let next_look = leftovers.next_look(now);
         match &self.stop {
@@ -261,12 +261,12 @@ impl Ranks {
                 processes.iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
             }
         }
-        Progress::Waiting(Some(next_look))
+        StopProgress::Waiting(Some(next_look))
     }
 
     fn note_kills(&mut self, processes: &[Process], after: Duration) {
         let living = || processes.iter().filter(|process| !process.is_dying && process.state != 'Z');
-        let is_of = |rank: &Rank, process: &Process| rank.pid == Some(process.group);
+        let is_of = |rank: &RankProcess, process: &Process| rank.pid == Some(process.group);
         let ranks =
             (self.first_rank..).zip(&self.ranks).filter(|(_, rank)| living().any(|process| is_of(rank, process)));
         self.killed.ranks = ranks.map(|(number, _)| number).collect();

@@ -1,176 +1,186 @@
 //! Starts one attempt's ranks, as new processes or as forks of one that has done their imports.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
-use std::process::Command;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
 use nix::sys::signal::{Signal, killpg};
-use rsrun_proto::job::{Assignment, Order};
+use nix::unistd::Pid;
+use rsrun_proto::job::Assignment;
 
-use super::autopsy::{ERROR_FILE, Record};
+use super::autopsy::{ERROR_FILE, RankOutput};
+use super::join::host_and_port;
+use super::member::Member;
 use super::ranks::Ranks;
-use super::routes::{self, Writer};
-use super::{Member, calling};
-use crate::lookout::{Lookout, hooks};
+use crate::monitor::{Monitor, hooks};
 use crate::output::pump;
-use crate::process::signals::Interruption;
 use crate::rank::environment::Environment;
 use crate::rank::preload::Preloader;
-use crate::rank::{self, command, script};
-use crate::verdict;
+use crate::rank::routes::{self, RankLabel};
+use crate::rank::{RankSpec, StartError, command, script};
+use crate::report::verdict;
 
-impl Member {
-    /// Returns whether the ranks are still wanted. From the first failure on, they start normally.
-    pub(super) async fn preload(&mut self, assignment: &Assignment) -> bool {
-        let modules = std::mem::take(&mut self.agent.options.preload);
-        if !modules.is_empty() && self.check_script(&self.command(assignment, 0).0).is_ok() {
-            let started = Preloader::start(&self.command(assignment, 0).0, &modules, &self.equipment.bundle);
-            self.preloader = started.map_err(|error| self.give_up_preloading(&error)).ok();
-        }
-        while let Some(preloader) = &mut self.preloader {
-            tokio::select! {
-                outcome = preloader.ready() => {
-                    match outcome {
-                        Ok(printed) if printed.is_empty() => {}
-                        Ok(printed) => self.agent.audience.say(&printed),
-                        Err(error) => self.give_up_preloading(&error),
-                    }
-                    break;
+/// Keeps the preloader from one attempt to the next. From its first failure on, ranks start normally.
+#[derive(Default)]
+pub struct RankStarter {
+    preloader: Option<Preloader>,
+    has_tried_preloading: bool,
+}
+
+impl RankStarter {
+    /// Starts the preloader for the first attempt. Returns whether there is one, whose imports must then be awaited.
+    pub fn preload(&mut self, member: &Member, assignment: &Assignment) -> bool {
+        let Member { agent, setup, .. } = member;
+        if !agent.options.preload.is_empty() && !std::mem::replace(&mut self.has_tried_preloading, true) {
+            let argv = command::argv(&agent.options, &agent.vars, assignment.first_local_rank());
+            if script::check(&argv, &agent.options, &agent.vars).is_ok() {
+                let directory = setup.logs.rank(assignment.attempt, assignment.first_local_rank());
+                let env = variables(member, assignment, 0, directory.as_deref());
+                match Preloader::start(&argv, env, &agent.options.preload, &setup.bundle) {
+                    Ok(preloader) => self.preloader = Some(preloader),
+                    Err(error) => self.give_up_preloading(&error, member),
                 }
-                interruption = self.interruptions.next() => if let Interruption::Stop(signal) = interruption {
-                    self.report_interruption(signal as i32);
-                    return false;
-                },
-                order = self.membership.link.orders.recv() => match order {
-                    None | Some(Order::Stop { .. } | Order::Fence) => return false,
-                    Some(order) => self.serve(order),
-                },
             }
         }
-        true
+        self.preloader.is_some()
     }
 
-    fn check_script(&self, command: &Command) -> Result<(), (i32, String)> {
-        script::check(command, &self.agent.options, &self.agent.vars)
-    }
-
-    fn give_up_preloading(&mut self, reason: &Error) {
-        self.preloader.take().into_iter().for_each(|preloader| _ = killpg(preloader.pid, Signal::SIGKILL));
-        if self.speaks() {
-            self.say(&format!("--preload cannot be used, so the ranks start normally: {reason:#}"));
+    /// Waits for the imports, and returns what they have printed.
+    pub async fn imports(&mut self) -> Result<String> {
+        match &mut self.preloader {
+            Some(preloader) => preloader.ready().await,
+            None => Ok(String::new()),
         }
     }
 
-    pub(super) fn announce(&self, assignment: &Assignment) {
-        if !self.agent.place.started_together || assignment.first_rank == 0 {
-            self.agent.place.remark.iter().for_each(|remark| self.say(remark));
-            let store = calling::host_and_port(self.store_host(assignment), assignment.store_port);
-            self.agent.audience.say(&verdict::start_line(assignment, self.agent.place.origin.as_deref(), &store));
+    pub fn take_imports(&mut self, outcome: Result<String>, member: &Member) {
+        match outcome {
+            Ok(printed) if printed.is_empty() => {}
+            Ok(printed) => member.agent.sink.say(&printed),
+            Err(error) => self.give_up_preloading(&error, member),
         }
     }
 
-    pub(super) fn start_ranks(
+    fn give_up_preloading(&mut self, reason: &Error, member: &Member) {
+        if let Some(preloader) = self.preloader.take() {
+            let _ = killpg(preloader.pid, Signal::SIGKILL);
+        }
+        if member.speaks() {
+            member.agent.say(&format!("--preload cannot be used, so the ranks start normally: {reason:#}"));
+        }
+    }
+
+    /// Stops at the first rank that cannot be started.
+    pub fn start_ranks(
         &mut self,
+        member: &Member,
         assignment: &Assignment,
         ranks: &mut Ranks,
-        lookout: &Lookout,
-        progress: &Arc<pump::Progress>,
-    ) -> Result<Vec<Record>> {
-        let mut records = Vec::new();
-        let count = self.equipment.node.slots.len() as u32;
+        monitor: &Monitor,
+        progress: &Arc<pump::AttemptProgress>,
+    ) -> Result<Vec<RankOutput>> {
+        let mut outputs = Vec::new();
+        let count = member.setup.node.slots.len() as u32;
         for index in 0..count {
-            let (agent, (mut command, directory)) = (&self.agent, self.command(assignment, index));
-            if let Some(directory) = &directory {
-                fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
-            }
-            let rank = assignment.first_rank + index;
-            let writer = Writer {
-                rank,
-                local_rank: assignment.first_local_rank() + index,
-                host: &self.host,
-                directory: directory.as_deref(),
-                is_temporary: self.equipment.logs.is_temporary(),
-            };
-            let pumps = routes::plan(&agent.options, &writer, agent.audience.destinations())?.into_iter();
-            let pumps = pumps.map(|route| pump::start(route, agent.audience.clone(), progress.clone()));
-            let (streams, tails): (Vec<_>, _) =
-                pumps.collect::<io::Result<_>>().context("cannot carry the ranks' output")?;
-            let stdin = agent
-                .head
-                .as_ref()
-                .map_or(io::stdin().as_fd().try_clone_to_owned(), |head| head.stdin.as_fd().try_clone_to_owned())?;
-            let (stdout, stderr) = (streams[0].try_clone()?, File::from(streams[streams.len() - 1].try_clone()?));
-            command.env(hooks::VARIABLE, lookout.instructions(index, &stderr));
-
-            let cpus = self.equipment.node.slots[index as usize].cpus.clone();
-            let checked = self.check_script(&command);
-            let fork = |preloader: &mut Preloader| {
-                preloader.fork(
-                    &command,
-                    [stdin.as_fd(), stdout.as_fd(), stderr.as_fd()],
-                    cpus.as_ref(),
-                    index + 1 == count,
-                )
-            };
-            let forked = self
-                .preloader
-                .as_mut()
-                .filter(|_| checked.is_ok())
-                .map(fork)
-                .and_then(|outcome| outcome.map_err(|error| self.give_up_preloading(&error)).ok());
-            let failure_to_start = describe_start_error(&command);
-            command.stdin(stdin).stdout(stdout).stderr(stderr);
-            let spawn = || rank::spawn(command, cpus.as_ref()).map_err(failure_to_start);
-            let started = checked.and_then(|()| forked.map_or_else(spawn, Ok));
-            ranks.add(started.as_ref().copied().map_err(|(code, _)| *code));
-            lookout.started(index as usize, started.as_ref().ok().copied());
-            let start_error = started.err().map(|(_, message)| message);
-            records.push(Record { rank, directory, streams: tails, start_error });
-            if !ranks.casualties.is_empty() {
+            let (spec, mut output) = prepare(member, assignment, index, monitor, progress)?;
+            let started = self.start(spec, index + 1 == count, member);
+            ranks.add(started.as_ref().copied().map_err(|error| error.code));
+            monitor.started(index as usize, started.as_ref().ok().copied());
+            output.start_error = started.err().map(|error| error.message);
+            outputs.push(output);
+            if !ranks.failed_ranks.is_empty() {
                 break;
             }
         }
         ranks.spare(self.preloader.as_ref().map(|preloader| preloader.pid));
-        Ok(records)
+        Ok(outputs)
     }
 
-    /// Also returns the rank's log directory.
-    fn command(&self, assignment: &Assignment, index: u32) -> (Command, Option<PathBuf>) {
-        let (agent, local_rank) = (&self.agent, assignment.first_local_rank() + index);
-        let environment = Environment {
-            options: &agent.options,
-            inherited: &agent.vars,
-            run_id: &agent.place.run_id,
-            assignment,
-            store_host: self.store_host(assignment),
-            node: &self.equipment.node,
-            bundle: &self.equipment.bundle,
-        };
-        let directory = self.equipment.logs.rank(assignment.attempt, local_rank);
-        let settings = environment.settings(index, directory.as_ref().map(|path| path.join(ERROR_FILE)).as_deref());
-        let mut command = command::build(&agent.options, &agent.vars, local_rank);
-        command
-            .env_clear()
-            .envs(agent.vars.iter())
-            .envs(settings.into_iter().map(|setting| (setting.name, setting.value)));
-        command.env_remove(hooks::VARIABLE);
-        (command, directory)
-    }
-
-    fn store_host<'a>(&'a self, assignment: &'a Assignment) -> &'a str {
-        let is_named = assignment.store_is_at_coordinator && self.membership.is_at_endpoint;
-        self.membership.named_host.as_ref().filter(|_| is_named).unwrap_or(&assignment.store_host)
+    fn start(&mut self, spec: RankSpec, is_last: bool, member: &Member) -> Result<Pid, StartError> {
+        script::check(&spec.argv, &member.agent.options, &member.agent.vars)?;
+        if let Some(preloader) = &mut self.preloader {
+            match preloader.fork(&spec, is_last) {
+                Ok(pid) => return Ok(pid),
+                Err(error) => self.give_up_preloading(&error, member),
+            }
+        }
+        spec.spawn()
     }
 }
 
-/// Turns a failure to run `command` into the exit code that a shell would give, and a message.
-fn describe_start_error(command: &Command) -> impl FnOnce(io::Error) -> (i32, String) + use<> {
-    let program = command.get_program().display().to_string();
-    move |error| {
-        (if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }, format!("cannot run {program}: {error}"))
+pub fn announce(member: &Member, assignment: &Assignment) {
+    let agent = &member.agent;
+    if !agent.placement.started_together || assignment.first_rank == 0 {
+        if let Some(remark) = &agent.placement.remark {
+            agent.say(remark);
+        }
+        let store = host_and_port(member.membership.store_host(assignment), assignment.store_port);
+        agent.sink.say(&verdict::start_line(assignment, agent.placement.origin.as_deref(), &store));
     }
+}
+
+/// Makes the log directory of this agent's rank `index`, and starts the pumps for its output.
+fn prepare(
+    member: &Member,
+    assignment: &Assignment,
+    index: u32,
+    monitor: &Monitor,
+    progress: &Arc<pump::AttemptProgress>,
+) -> Result<(RankSpec, RankOutput)> {
+    let Member { agent, host, setup, .. } = member;
+    let (rank, local_rank) = (assignment.first_rank + index, assignment.first_local_rank() + index);
+    let directory = setup.logs.rank(assignment.attempt, local_rank);
+    if let Some(directory) = &directory {
+        fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
+    }
+    let label =
+        RankLabel { rank, local_rank, host, directory: directory.as_deref(), is_temporary: setup.logs.is_temporary() };
+    let routes = routes::plan(&agent.options, &label, agent.sink.destinations())?;
+    let pumps = routes.into_iter().map(|route| pump::start(route, agent.sink.clone(), progress.clone()));
+    let (streams, tails): (Vec<_>, _) = pumps.collect::<io::Result<_>>().context("cannot carry the ranks' output")?;
+    let stdin = match &agent.head {
+        Some(head) => head.stdin.as_fd().try_clone_to_owned()?,
+        None => io::stdin().as_fd().try_clone_to_owned()?,
+    };
+    let stdout = streams[0].try_clone()?;
+    let stderr = File::from(streams[streams.len() - 1].try_clone()?);
+
+    let mut env = variables(member, assignment, index, directory.as_deref());
+    env.insert(hooks::VARIABLE.into(), monitor.instructions(index, &stderr).into());
+    let spec = RankSpec {
+        argv: command::argv(&agent.options, &agent.vars, local_rank),
+        env,
+        cpus: setup.node.slots[index as usize].cpus.clone(),
+        stdio: [stdin, stdout, stderr.into()],
+    };
+    Ok((spec, RankOutput { rank, directory, streams: tails, start_error: None }))
+}
+
+/// All but the one by which the start-up hook finds its agent.
+fn variables(
+    member: &Member,
+    assignment: &Assignment,
+    index: u32,
+    log_directory: Option<&Path>,
+) -> BTreeMap<OsString, OsString> {
+    let Member { agent, setup, membership, .. } = member;
+    let environment = Environment {
+        options: &agent.options,
+        inherited: &agent.vars,
+        run_id: &agent.placement.run_id,
+        assignment,
+        store_host: membership.store_host(assignment),
+        node: &setup.node,
+        bundle: &setup.bundle,
+    };
+    let error_file = log_directory.map(|directory| directory.join(ERROR_FILE));
+    let settings = environment.settings(index, error_file.as_deref());
+    let inherited = agent.vars.iter().map(|(name, value)| (name.clone(), value.clone()));
+    let all = inherited.chain(settings.into_iter().map(|setting| (setting.name.into(), setting.value)));
+    all.filter(|(name, _)| name != hooks::VARIABLE).collect()
 }

@@ -30,7 +30,7 @@ struct Unfinished {
 }
 
 pub struct Lines<S> {
-    patience: Duration,
+    limit: Duration,
     unfinished: BTreeMap<S, Unfinished>,
     /// Whose line is open, and how much of its text has been written.
     open: Option<(S, usize)>,
@@ -42,10 +42,10 @@ pub struct Lines<S> {
 }
 
 impl<S: Copy + Ord> Lines<S> {
-    /// `patience` is how long whole lines wait for an open one.
-    pub fn new(patience: Duration) -> Self {
+    /// `limit` is how long whole lines wait for an open one.
+    pub fn new(limit: Duration) -> Self {
         let (unfinished, waiting, ready) = Default::default();
-        Lines { patience, unfinished, open: None, mid_line: false, waiting, waiting_until: None, ready }
+        Lines { limit, unfinished, open: None, mid_line: false, waiting, waiting_until: None, ready }
     }
 
     /// What to write now.
@@ -146,7 +146,7 @@ impl<S: Copy + Ord> Lines<S> {
         if self.may_show(source) || self.waiting.len() > MAX_BYTES {
             self.break_off();
         } else {
-            self.waiting_until.get_or_insert(now + self.patience);
+            self.waiting_until.get_or_insert(now + self.limit);
         }
     }
 

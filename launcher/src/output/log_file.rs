@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::process::limits;
+use crate::os::limits;
 
 /// Unasked, a long job must not fill the temporary directory, which may be memory. Two files of this size are kept.
 const ROTATION_BYTES: usize = 16 << 20;

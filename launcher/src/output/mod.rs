@@ -1,5 +1,7 @@
 //! The way from a rank's streams to the user's terminal and the log files.
 
+pub mod fault_dump;
+pub mod last_words;
 mod lines;
 pub mod log_file;
 pub mod logs;
@@ -43,12 +45,12 @@ pub struct Destinations {
 }
 
 /// Whoever sees an agent's output: the user, or the rsrun that started the agent. Only `await_room` waits.
-pub trait Audience: Send + Sync {
+pub trait OutputSink: Send + Sync {
     fn destinations(&self) -> Destinations;
     /// An error means that nobody reads this stream any more.
     fn output(&self, source: Source, bytes: &[u8]) -> std::io::Result<()>;
     /// Returns whether the reader keeps up. Whoever has much to write should wait for that.
-    fn await_room(&self, stream: Stream, patience: Duration) -> bool;
+    fn await_room(&self, stream: Stream, limit: Duration) -> bool;
     fn close(&self, source: Source);
     /// A message of rsrun's own, without the final line end.
     fn say(&self, message: &str);

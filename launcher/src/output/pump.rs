@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 
 use super::log_file::LogFile;
 use super::traceback::{Part, Traceback};
-use super::{Audience, Source, Stream};
+use super::{OutputSink, Source, Stream};
 
 const READ_BYTES: usize = 64 << 10;
 const MARK_ROOM: usize = 32;
@@ -31,7 +31,7 @@ const OVERDRAFT_BYTES: usize = 2 << 20;
 const STALL_POLL: Duration = Duration::from_millis(50);
 
 /// How far the attempt has come.
-pub struct Progress {
+pub struct AttemptProgress {
     pub is_ending: AtomicBool,
     /// Closes when no process is left.
     pub all_ended: PipeReader,
@@ -52,7 +52,7 @@ pub struct Route {
 
 /// What a stream leaves behind.
 #[derive(Default)]
-pub struct Remains {
+pub struct StreamTail {
     pub tail: Vec<u8>,
     /// The traceback of an uncaught exception or a crash.
     pub traceback: Vec<u8>,
@@ -64,14 +64,14 @@ pub struct Remains {
 /// the stream, or once all processes have ended and nothing is left: a process outside the job may hold the stream.
 pub fn start(
     route: Route,
-    audience: Arc<dyn Audience>,
-    progress: Arc<Progress>,
-) -> io::Result<(OwnedFd, oneshot::Receiver<Remains>)> {
+    sink: Arc<dyn OutputSink>,
+    progress: Arc<AttemptProgress>,
+) -> io::Result<(OwnedFd, oneshot::Receiver<StreamTail>)> {
     let (ours, theirs) =
         if route.on_terminal { pseudo_terminal()? } else { io::pipe().map(|(a, b)| (a.into(), b.into()))? };
     let pump = Pump {
         route,
-        audience,
+        sink,
         input: ours.into(),
         previous: b'\n',
         line: Vec::new(),
@@ -100,7 +100,7 @@ fn pseudo_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
 
 struct Pump {
     route: Route,
-    audience: Arc<dyn Audience>,
+    sink: Arc<dyn OutputSink>,
     input: File,
     /// The last byte seen, which decides whether a prefix is due.
     previous: u8,
@@ -114,17 +114,17 @@ struct Pump {
 }
 
 impl Pump {
-    fn run(mut self, progress: &Progress) -> Remains {
+    fn run(mut self, progress: &AttemptProgress) -> StreamTail {
         let mut buffer = vec![0; READ_BYTES + MARK_ROOM];
         loop {
-            let patience = self.traceback.due().map(|due| due.saturating_duration_since(now()));
-            if patience.is_some_and(|patience| patience.is_zero()) {
+            let limit = self.traceback.due().map(|due| due.saturating_duration_since(now()));
+            if limit.is_some_and(|limit| limit.is_zero()) {
                 self.release_traceback();
                 continue;
             }
             let mut watched =
                 [self.input.as_fd(), progress.all_ended.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            let timeout = patience.and_then(|patience| patience.try_into().ok()).unwrap_or(PollTimeout::NONE);
+            let timeout = limit.and_then(|limit| limit.try_into().ok()).unwrap_or(PollTimeout::NONE);
             if !matches!(poll(&mut watched, timeout), Ok(1..)) {
                 continue;
             }
@@ -136,8 +136,8 @@ impl Pump {
             // At the end of the stream there is nothing to make room for.
             let is_empty = watched[0].revents().is_some_and(|events| !events.contains(PollFlags::POLLIN));
             let may_overdraw = is_empty || self.overdraft < credits * OVERDRAFT_BYTES;
-            let patience = if may_overdraw { Duration::ZERO } else { STALL_POLL };
-            let has_room = !self.route.shown || self.audience.await_room(self.route.source.stream, patience);
+            let limit = if may_overdraw { Duration::ZERO } else { STALL_POLL };
+            let has_room = !self.route.shown || self.sink.await_room(self.route.source.stream, limit);
             if !has_room && !may_overdraw {
                 continue;
             }
@@ -154,8 +154,8 @@ impl Pump {
             }
         }
         self.copy_line_if_wanted();
-        self.audience.close(self.route.source);
-        Remains { tail: self.tail.into(), traceback: self.traceback.text, is_withheld: self.is_withheld }
+        self.sink.close(self.route.source);
+        StreamTail { tail: self.tail.into(), traceback: self.traceback.text, is_withheld: self.is_withheld }
     }
 
     /// Never ends in the middle of a mark. Those are written whole, so the rest is there.
@@ -184,8 +184,7 @@ impl Pump {
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         if let Some(Err(error)) = self.route.log.as_mut().map(|log| log.write(bytes)) {
             let consequence = if self.route.log_is_requested { "the rest is shown here" } else { "it ends there" };
-            self.audience
-                .say(&format!("rsrun: rank {}'s log failed, so {consequence}: {error:#}", self.route.source.rank));
+            self.sink.say(&format!("rsrun: rank {}'s log failed, so {consequence}: {error:#}", self.route.source.rank));
             self.route.shown |= std::mem::take(&mut self.route.log_is_requested);
             self.route.log = None;
         }
@@ -211,10 +210,10 @@ impl Pump {
     fn show(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.follow_terminal_size();
         let outcome = if self.route.prefix.is_empty() {
-            self.audience.output(self.route.source, bytes)
+            self.sink.output(self.route.source, bytes)
         } else {
             let prefixed = self.with_prefixes(bytes);
-            self.audience.output(self.route.source, &prefixed)
+            self.sink.output(self.route.source, &prefixed)
         };
         if self.route.log_is_requested { Ok(()) } else { outcome }
     }
@@ -245,7 +244,7 @@ impl Pump {
 
     fn follow_terminal_size(&self) {
         if self.route.on_terminal
-            && let Some((rows, columns)) = self.audience.destinations().terminals[self.route.source.stream as usize]
+            && let Some((rows, columns)) = self.sink.destinations().terminals[self.route.source.stream as usize]
         {
             let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
             // SAFETY: the request reads one `winsize`.

@@ -58,9 +58,8 @@ impl WriteQueue {
     }
 
     /// Returns whether at most `bytes` are left to write.
-    pub fn await_backlog(&self, bytes: usize, patience: Duration) -> bool {
-        let (state, _) =
-            self.drained.wait_timeout_while(self.state(), patience, |state| state.backlog > bytes).unwrap();
+    pub fn await_backlog(&self, bytes: usize, limit: Duration) -> bool {
+        let (state, _) = self.drained.wait_timeout_while(self.state(), limit, |state| state.backlog > bytes).unwrap();
         state.backlog <= bytes
     }
 

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use super::lines::Lines;
 use super::queue::{COMFORTABLE_BYTES, WriteQueue};
-use super::{Audience, Destinations, Source, Stream};
+use super::{Destinations, OutputSink, Source, Stream};
 
 /// How long whole lines wait for another rank's unfinished one: briefly if a person is watching.
-const TERMINAL_PATIENCE: Duration = Duration::from_millis(250);
-const FILE_PATIENCE: Duration = Duration::from_secs(2);
+const TERMINAL_TIMEOUT: Duration = Duration::from_millis(250);
+const FILE_TIMEOUT: Duration = Duration::from_secs(2);
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 pub struct Screen {
@@ -62,7 +62,7 @@ impl Screen {
     }
 }
 
-impl Audience for Screen {
+impl OutputSink for Screen {
     fn destinations(&self) -> Destinations {
         Destinations {
             terminals: Stream::BOTH.map(|stream| terminal_size(&self.queue(stream).file)),
@@ -74,8 +74,8 @@ impl Audience for Screen {
         self.console(source.stream).update(|lines| lines.push(source, bytes, Instant::now()))
     }
 
-    fn await_room(&self, stream: Stream, patience: Duration) -> bool {
-        self.queue(stream).await_backlog(COMFORTABLE_BYTES, patience)
+    fn await_room(&self, stream: Stream, limit: Duration) -> bool {
+        self.queue(stream).await_backlog(COMFORTABLE_BYTES, limit)
     }
 
     fn close(&self, source: Source) {
@@ -95,8 +95,8 @@ struct Console {
 
 impl Console {
     fn start(file: File) -> Arc<Console> {
-        let patience = if terminal_size(&file).is_some() { TERMINAL_PATIENCE } else { FILE_PATIENCE };
-        let lines = Mutex::new(Lines::new(patience));
+        let limit = if terminal_size(&file).is_some() { TERMINAL_TIMEOUT } else { FILE_TIMEOUT };
+        let lines = Mutex::new(Lines::new(limit));
         let console = Arc::new(Console { queue: WriteQueue::start(file), lines, deadline_moved: Condvar::new() });
         let timer = console.clone();
         std::thread::spawn(move || timer.keep_deadlines());

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use memchr::memmem::find;
 use rsrun_server::running_time::now;
 
-use crate::lookout::fault_dump::FATAL_ERROR;
+use super::fault_dump::FATAL_ERROR;
 
 /// The start-up hook writes these around an uncaught exception. They are no part of the output.
 const BEGINS: &[u8] = b"\x1b]rsrun;traceback\x07";

@@ -1,29 +1,19 @@
 //! What rsrun adds to a rank's environment, and why.
 
-use std::ffi::{OsStr, OsString};
-use std::path::Path;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 
+use rsrun_comm::algorithm_files;
 use rsrun_proto::job::Assignment;
 use rsrun_sys::ring::TRACE_VARIABLE;
 
-use crate::cli::{Comm, Options};
-use crate::node::Node;
-use crate::topology::slurm::format_counts;
-use crate::vars::Vars;
-use crate::{bundle, gpus, network};
-
-#[derive(Debug, Clone)]
-pub struct Setting {
-    pub name: String,
-    pub value: OsString,
-    pub source: String,
-}
-
-impl Setting {
-    pub fn new(name: &str, value: impl AsRef<OsStr>, source: &str) -> Setting {
-        Setting { name: name.into(), value: value.as_ref().into(), source: source.into() }
-    }
-}
+use crate::bundle;
+use crate::config::{self, Comm, Options, Setting};
+use crate::os::gpus;
+use crate::os::vars::Vars;
+use crate::placement::network;
+use crate::placement::node::Node;
+use crate::schedulers::{self, RankInfo};
 
 /// The sources of values that are not known before the job starts.
 pub const FROM_STORE: &str = "the store";
@@ -48,13 +38,17 @@ impl Environment<'_> {
         let rank = self.assignment.first_rank + index;
         let local_rank = if slot.sees_own_gpu_only { 0 } else { self.assignment.first_local_rank() + index };
         let mut settings = self.node.profile_settings.clone();
-        for name in [gpus::visibility_variable(self.inherited), "CUDA_VISIBLE_DEVICES"] {
-            settings
-                .extend(slot.gpu.as_ref().map(|gpu| Setting::new(name, gpu, "--share-gpus or --virtual-local-rank")));
+        if let Some(gpu) = &slot.gpu {
+            for name in [gpus::visibility_variable(self.inherited), "CUDA_VISIBLE_DEVICES"] {
+                settings.push(Setting::new(name, gpu, "--share-gpus or --virtual-local-rank"));
+            }
         }
         settings.extend(self.as_torchrun(index, local_rank));
         settings.push(Setting::new("TORCHELASTIC_ERROR_FILE", error_file.unwrap_or(Path::new("")), FROM_LOGS));
-        settings.extend(self.as_other_launchers(rank, local_rank));
+        let info = RankInfo { assignment: self.assignment, global: rank, local: local_rank };
+        for (name, value) in schedulers::rank_variables(&info, self.inherited) {
+            settings.push(Setting::new(name, value, "the placement, to agree with RANK"));
+        }
         settings.extend(self.defaults().into_iter().filter(|default| !self.is_users(&default.name)));
         settings.extend(self.for_bundled_library());
         settings
@@ -91,36 +85,6 @@ impl Environment<'_> {
         placement.into_iter().chain(others).map(|(name, value, source)| Setting::new(name, value, source)).collect()
     }
 
-    /// Many programs believe Slurm's or MPI's variables before torchrun's, so those must tell the same story.
-    fn as_other_launchers(&self, rank: u32, local_rank: u32) -> Vec<Setting> {
-        let assignment = self.assignment;
-        let node_ranks: Vec<String> = assignment.node_ranks.iter().map(u32::to_string).collect();
-        let most = assignment.layout.iter().map(|(ranks, _)| *ranks).max().unwrap_or(1);
-        let facts: [(&str, String); 9] = [
-            ("SLURM_PROCID OMPI_COMM_WORLD_RANK PMI_RANK", rank.to_string()),
-            (
-                "SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS OMPI_COMM_WORLD_SIZE PMI_SIZE",
-                assignment.world_size().to_string(),
-            ),
-            ("SLURM_LOCALID OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID", local_rank.to_string()),
-            ("OMPI_COMM_WORLD_LOCAL_SIZE MPI_LOCALNRANKS", node_ranks.len().to_string()),
-            ("SLURM_GTIDS", node_ranks.join(",")),
-            ("SLURM_NODEID", assignment.node_rank.to_string()),
-            ("SLURM_NNODES SLURM_STEP_NUM_NODES", assignment.node_count().to_string()),
-            ("SLURM_TASKS_PER_NODE SLURM_STEP_TASKS_PER_NODE", format_counts(&assignment.layout)),
-            ("SLURM_NTASKS_PER_NODE", most.to_string()),
-        ];
-        let is_in_use =
-            |name: &&str| self.inherited.has(if name.starts_with("SLURM_") { "SLURM_JOB_ID" } else { name });
-        let settings = facts.iter().flat_map(|(names, value)| {
-            names
-                .split(' ')
-                .filter(is_in_use)
-                .map(move |name| Setting::new(name, value, "the placement, to agree with RANK"))
-        });
-        settings.collect()
-    }
-
     /// What is set unless the user has set it.
     fn defaults(&self) -> Vec<Setting> {
         let (interface, source) = match (&self.assignment.network, &self.node.named_interface) {
@@ -148,7 +112,7 @@ impl Environment<'_> {
         let address = self.assignment.network.as_ref().map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
         let mut settings = vec![
             self.put_first("PYTHONPATH", self.bundle, "rsrun's start-up hook"),
-            Setting::new("RSRUN_COMM", format!("{:?}", self.options.comm).to_lowercase(), "--comm"),
+            Setting::new("RSRUN_COMM", config::value_name(&self.options.comm), "--comm"),
             Setting::new("RSRUN_ADDRESS", address, FROM_NETWORK),
             // For the start-up hook, since programs overwrite the originals.
             Setting::new("RSRUN_MASTER_ADDR", self.store_host, FROM_STORE),
@@ -156,7 +120,7 @@ impl Environment<'_> {
         ];
         settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
         settings.extend(self.options.share_gpus.then(|| Setting::new("RSRUN_SHARE_GPUS", "1", "--share-gpus")));
-        settings.extend(crate::algo::setting(&self.options.algo));
+        settings.extend(algorithm_files_setting(&self.options.algo));
         if self.options.comm != Comm::Vendor {
             settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));
         }
@@ -171,4 +135,11 @@ impl Environment<'_> {
         path.extend(rest.filter(|rest| !rest.is_empty()).into_iter().flat_map(|rest| [":".as_ref(), rest]));
         Setting::new(name, path, source)
     }
+}
+
+/// The paths are absolute, because a program may change its directory before it makes a communicator.
+fn algorithm_files_setting(paths: &[PathBuf]) -> Option<Setting> {
+    let absolute = paths.iter().map(|path| std::path::absolute(path).unwrap_or(path.clone()).into_os_string());
+    let lines = absolute.collect::<Vec<_>>().join("\n".as_ref());
+    (!paths.is_empty()).then(|| Setting::new(algorithm_files::VARIABLE, lines, "--algo"))
 }

@@ -1,12 +1,15 @@
-//! What a rank is started with: its command line, environment, GPU and CPUs.
+//! What a rank is started with, and the two ways to start it: as a new process, or as a fork of the preloader.
 
 pub mod command;
 pub mod environment;
 pub mod preload;
+pub mod routes;
 pub mod script;
-pub mod slots;
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
@@ -16,21 +19,56 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Pid, setsid};
 use rsrun_sys::cpus;
 
-use crate::process::{limits, tree};
+use crate::os::{limits, tree};
 
-/// Starts a rank in a session of its own. Call it from the main thread: the rank dies with the calling thread.
-pub fn spawn(mut command: Command, cpus: Option<&cpus::CpuSet>) -> io::Result<Pid> {
-    let mut mask = CpuSet::new();
-    cpus.into_iter().flatten().try_for_each(|&cpu| mask.set(cpu))?;
-    let cpus = cpus.map(|_| mask);
-    let prepare = move || {
-        setsid()?;
-        set_pdeathsig(Signal::SIGKILL)?;
-        limits::restore_open_files()?;
-        Ok(cpus.map_or(Ok(()), |cpus| sched_setaffinity(Pid::from_raw(0), &cpus))?)
-    };
-    // SAFETY: `prepare` makes system calls only, and does not allocate.
-    unsafe { command.pre_exec(prepare) };
-    let _alive = tree::ABANDONED.lock();
-    Ok(Pid::from_raw(command.spawn()?.id() as i32))
+pub struct RankSpec {
+    /// The program comes first.
+    pub argv: Vec<OsString>,
+    /// All of its variables.
+    pub env: BTreeMap<OsString, OsString>,
+    pub cpus: Option<cpus::CpuSet>,
+    /// Its stdin, stdout and stderr.
+    pub stdio: [OwnedFd; 3],
+}
+
+/// Why a rank could not be started.
+pub struct StartError {
+    /// What a shell would give.
+    pub code: i32,
+    pub message: String,
+}
+
+impl RankSpec {
+    /// Starts it in a session of its own. Call this from the main thread: the rank dies with the calling thread.
+    pub fn spawn(self) -> Result<Pid, StartError> {
+        let program = self.argv[0].display().to_string();
+        self.try_spawn().map_err(|error| StartError {
+            code: if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 },
+            message: format!("cannot run {program}: {error}"),
+        })
+    }
+
+    fn try_spawn(self) -> io::Result<Pid> {
+        let mut mask = CpuSet::new();
+        for &cpu in self.cpus.iter().flatten() {
+            mask.set(cpu)?;
+        }
+        let is_bound = self.cpus.is_some();
+        let prepare = move || {
+            setsid()?;
+            set_pdeathsig(Signal::SIGKILL)?;
+            limits::restore_open_files()?;
+            if is_bound {
+                sched_setaffinity(Pid::from_raw(0), &mask)?;
+            }
+            Ok(())
+        };
+        let [stdin, stdout, stderr] = self.stdio;
+        let mut command = Command::new(&self.argv[0]);
+        command.args(&self.argv[1..]).env_clear().envs(self.env).stdin(stdin).stdout(stdout).stderr(stderr);
+        // SAFETY: `prepare` makes system calls only, and does not allocate.
+        unsafe { command.pre_exec(prepare) };
+        let _alive = tree::ABANDONED.lock();
+        Ok(Pid::from_raw(command.spawn()?.id() as i32))
+    }
 }

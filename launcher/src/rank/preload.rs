@@ -1,24 +1,25 @@
-//! `--preload`: a Python process that has done the imports, and forks ranks. `_rsrun/preload.py` is its other half.
+//! `--preload`: a Python process that has done the imports, and forks ranks. `_rsrun/preload/` is its other half.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, IoSlice, Read, Seek, Write};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
-use rsrun_sys::cpus::CpuSet;
 use serde_json::json;
 
-use crate::agent::last_words;
-use crate::process::tree;
+use super::RankSpec;
+use crate::os::tree;
+use crate::output::last_words;
 
-const FORK_PATIENCE: Duration = Duration::from_secs(20);
+const FORK_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Preloader {
     pub pid: Pid,
@@ -28,15 +29,21 @@ pub struct Preloader {
 }
 
 impl Preloader {
-    /// `rank` is the command of one of the ranks that it will stand in for.
-    pub fn start(rank: &Command, modules: &[String], bundle: &Path) -> Result<Preloader> {
-        let ((ours, theirs), output) = (UnixStream::pair()?, tempfile::tempfile()?);
-        ours.set_read_timeout(Some(FORK_PATIENCE))?;
-        let mut python = Command::new(rank.get_program());
-        python.arg("-u").arg(bundle.join("preloader.py")).arg(modules.join(",")).args(rank.get_args().skip(1));
-        python.env_clear().envs(rank.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        python.stdin(OwnedFd::from(theirs)).stdout(output.try_clone()?).stderr(output.try_clone()?);
-        Ok(Preloader { pid: super::spawn(python, None)?, line: BufReader::new(ours), output, is_ready: false })
+    /// The arguments and variables are those of one of the ranks that it will stand in for.
+    pub fn start(
+        rank_argv: &[OsString],
+        env: BTreeMap<OsString, OsString>,
+        modules: &[String],
+        bundle: &Path,
+    ) -> Result<Preloader> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(FORK_TIMEOUT))?;
+        let output = tempfile::tempfile()?;
+        let mut argv = rank_argv.to_vec();
+        argv.splice(1..1, ["-u".into(), bundle.join("preloader.py").into(), modules.join(",").into()]);
+        let stdio = [theirs.into(), output.try_clone()?.into(), output.try_clone()?.into()];
+        let pid = RankSpec { argv, env, cpus: None, stdio }.try_spawn()?;
+        Ok(Preloader { pid, line: BufReader::new(ours), output, is_ready: false })
     }
 
     /// The first time, returns what the imports have printed.
@@ -55,20 +62,14 @@ impl Preloader {
     }
 
     /// The rank becomes a child of this process, in a session of its own. It runs once the last has been forked.
-    pub fn fork(
-        &mut self,
-        rank: &Command,
-        streams: [BorrowedFd; 3],
-        cpus: Option<&CpuSet>,
-        is_last: bool,
-    ) -> Result<Pid> {
-        let arguments: Vec<&[u8]> = rank.get_args().skip(1).map(OsStrExt::as_bytes).collect();
-        let variables: Vec<_> =
-            rank.get_envs().filter_map(|(name, value)| Some((name.as_bytes(), value?.as_bytes()))).collect();
-        let request =
-            json!({ "arguments": arguments, "variables": variables, "cpus": cpus, "is_last": is_last }).to_string();
-        let (mut socket, streams, _alive) =
-            (self.line.get_ref(), streams.map(|fd| fd.as_raw_fd()), tree::ABANDONED.lock());
+    pub fn fork(&mut self, rank: &RankSpec, is_last: bool) -> Result<Pid> {
+        let arguments: Vec<&[u8]> = rank.argv[1..].iter().map(|argument| argument.as_bytes()).collect();
+        let variables: Vec<_> = rank.env.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes())).collect();
+        let request = json!({ "arguments": arguments, "variables": variables, "cpus": rank.cpus, "is_last": is_last })
+            .to_string();
+        let streams = rank.stdio.each_ref().map(AsRawFd::as_raw_fd);
+        let mut socket = self.line.get_ref();
+        let _alive = tree::ABANDONED.lock();
         let length = (request.len() as u64).to_le_bytes();
         sendmsg::<()>(
             socket.as_raw_fd(),

@@ -1,24 +1,22 @@
 //! Notices that Python cannot run what the user has named, and says how to run it.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 use std::path::Path;
-use std::process::Command;
 
-use crate::cli::Options;
-use crate::vars::Vars;
+use super::StartError;
+use crate::config::Options;
+use crate::os::vars::Vars;
 
 const HEAD_BYTES: u64 = 4096;
 
-/// The exit code that a shell would give, and a message. `command` is a rank's.
-pub fn check(command: &Command, options: &Options, vars: &Vars) -> Result<(), (i32, String)> {
+/// `argv` is a rank's.
+pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), StartError> {
     let is_script = options.run_path || !options.no_python && !options.module;
-    let options_of_python = command.get_args().len().saturating_sub(options.command.len());
-    let Some(script) = command.get_args().nth(options_of_python).map(Path::new) else {
-        return Ok(());
-    };
+    let script = Path::new(&argv[argv.len() - options.command.len()]);
     // A wrapper in Python's place may see other files, or take other programs.
-    let interpreter = Path::new(command.get_program());
+    let interpreter = Path::new(&argv[0]);
     let is_wrapped = !is_named_python(interpreter) || head(interpreter).is_ok_and(|text| text.starts_with("#!"));
     let name = script.display().to_string();
     if !is_script || is_wrapped || name.starts_with('-') {
@@ -31,7 +29,7 @@ pub fn check(command: &Command, options: &Options, vars: &Vars) -> Result<(), (i
     match head(script) {
         Ok(text) if is_other_program(script, &text) => {
             let hint = if is_named_python(script) { no_interpreter } else { no_python };
-            Err((126, format!("cannot run {name}: it is not a Python script\n{hint}")))
+            Err(StartError { code: 126, message: format!("cannot run {name}: it is not a Python script\n{hint}") })
         }
         Err(error) if error.kind() == ErrorKind::NotFound && !is_in_archive(script) => {
             let hint = match script.extension().is_some_and(|extension| extension == "py") || name.contains('/') {
@@ -42,7 +40,7 @@ pub fn check(command: &Command, options: &Options, vars: &Vars) -> Result<(), (i
                     format!("hint: the working directory is {}", std::env::current_dir().unwrap_or_default().display())
                 }
             };
-            Err((127, format!("cannot run {name}: there is no such file\n{hint}")))
+            Err(StartError { code: 127, message: format!("cannot run {name}: there is no such file\n{hint}") })
         }
         _ => Ok(()),
     }

@@ -89,12 +89,12 @@ impl<'a> Calls<'a> {
     }
 
     fn add_rank(&mut self, rank: usize, Rank { heading, records, .. }: &'a Rank) {
-        let mut seats = BTreeMap::new();
+        let mut threads_by_member = BTreeMap::new();
         for record in records.iter().filter(|record| record.communicator != UNKNOWN_COMMUNICATOR) {
-            seats.insert((record.communicator, record.member), 0);
+            threads_by_member.insert((record.communicator, record.member), 0);
         }
         let mut before = (UNKNOWN_COMMUNICATOR, 0);
-        for (&(communicator, member), thread) in &mut seats {
+        for (&(communicator, member), thread) in &mut threads_by_member {
             *thread = if communicator == before.0 { before.1 + 1 } else { 0 };
             before = (communicator, *thread);
             self.members.entry(communicator).or_default().insert(member, rank);
@@ -104,7 +104,7 @@ impl<'a> Calls<'a> {
         wholes.sort_by_key(|record| (stream(record), record.call));
         let first = self.all.len();
         for alike in wholes.chunk_by(|a, b| stream(a) == stream(b)) {
-            let thread = seats.get(&(alike[0].communicator, alike[0].member)).copied().unwrap_or(0);
+            let thread = threads_by_member.get(&(alike[0].communicator, alike[0].member)).copied().unwrap_or(0);
             let last_ended = alike.iter().rfind(|record| record.kind == Kind::Ended).map(|record| record.call);
             for numbered in alike.chunk_by(|a, b| a.call == b.call) {
                 let ended = numbered.iter().filter(|record| record.kind == Kind::Ended).map(|record| record.end).max();

@@ -23,7 +23,7 @@ use crate::calls::Calls;
 use crate::lateness::Lateness;
 use crate::links::Links;
 pub use crate::reading::Trace;
-pub use crate::words::{Naming, Words};
+pub use crate::words::{Naming, Summary};
 
 pub struct Analysis<'a> {
     trace: &'a Trace,
@@ -38,15 +38,15 @@ impl<'a> Analysis<'a> {
         Analysis { lateness: Lateness::of(trace, &calls), links: Links::of(trace, &calls), calls, trace }
     }
 
-    pub fn words(&self, naming: Naming) -> Words {
-        Words::of(self, naming)
+    pub fn words(&self, naming: Naming) -> Summary {
+        Summary::of(self, naming)
     }
 
     pub fn write_chrome_trace(&self, path: &Path) -> Result<()> {
         write_file(path, |file| chrome::write(self, file))
     }
 
-    pub fn write_page(&self, words: &Words, path: &Path) -> Result<()> {
+    pub fn write_page(&self, words: &Summary, path: &Path) -> Result<()> {
         write_file(path, |file| file.write_all(page::html(self, words).as_bytes()))
     }
 }

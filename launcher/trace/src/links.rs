@@ -134,14 +134,14 @@ fn measures_link(record: &Record) -> bool {
 }
 
 /// A member's part in a call.
-type Place = (u64, u32, u32, bool);
+type CallPart = (u64, u32, u32, bool);
 
-fn place(record: &Record, member: u32) -> Place {
+fn place(record: &Record, member: u32) -> CallPart {
     (record.communicator, record.call, member, is_matchable(record))
 }
 
 /// A message's sender is not known by its call, so there the sign is that the receiver did not have to wait.
-fn had_head_start(receive: &Record, begins: &HashMap<Place, u64>) -> bool {
+fn had_head_start(receive: &Record, begins: &HashMap<CallPart, u64>) -> bool {
     let begin_of = |member| begins.get(&place(receive, member));
     let Some(&own) = begin_of(receive.member) else { return false };
     let was_ahead = match is_matchable(receive) {

@@ -20,7 +20,7 @@ pub struct Naming {
     pub hosts: fn(&[String]) -> String,
 }
 
-pub struct Words {
+pub struct Summary {
     pub(crate) extent: String,
     pub(crate) arrivals: Answer,
     pub(crate) links: Answer,
@@ -50,14 +50,14 @@ impl Answer {
     }
 }
 
-impl Words {
-    pub(crate) fn of(analysis: &Analysis, naming: Naming) -> Words {
-        let author = Author { analysis, naming };
-        Words { extent: author.extent(), arrivals: author.arrivals(), links: author.links(), notes: author.notes() }
+impl Summary {
+    pub(crate) fn of(analysis: &Analysis, naming: Naming) -> Summary {
+        let author = SummaryWriter { analysis, naming };
+        Summary { extent: author.extent(), arrivals: author.arrivals(), links: author.links(), notes: author.notes() }
     }
 }
 
-impl fmt::Display for Words {
+impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "{}", self.extent)?;
         for (topic, answer) in [("arrivals", &self.arrivals), ("links", &self.links)] {
@@ -68,12 +68,12 @@ impl fmt::Display for Words {
     }
 }
 
-struct Author<'a> {
+struct SummaryWriter<'a> {
     analysis: &'a Analysis<'a>,
     naming: Naming,
 }
 
-impl Author<'_> {
+impl SummaryWriter<'_> {
     fn extent(&self) -> String {
         let Analysis { trace, calls, .. } = self.analysis;
         format!(

@@ -133,14 +133,14 @@ impl Connection {
 
 impl Reader {
     async fn receive<T: DeserializeOwned>(&mut self, limit: u64) -> io::Result<T> {
-        let (mut line, mut patience) = (Vec::new(), self.silence_limit);
+        let (mut line, mut time_left) = (Vec::new(), self.silence_limit);
         // The kernel's own timeout starts anew when something is sent into the silence.
-        while timeout(patience, (&mut self.stream).take(limit - line.len() as u64).read_until(b'\n', &mut line))
+        while timeout(time_left, (&mut self.stream).take(limit - line.len() as u64).read_until(b'\n', &mut line))
             .await
             .map_or(Ok(true), |outcome| outcome.map(|_| false))?
         {
             let silent_for = silence(self.stream.get_ref().as_ref()).unwrap_or_default();
-            patience = self.silence_limit.checked_sub(silent_for).ok_or(ErrorKind::TimedOut)?;
+            time_left = self.silence_limit.checked_sub(silent_for).ok_or(ErrorKind::TimedOut)?;
         }
         if line.last() != Some(&b'\n') && (line.len() as u64) < limit {
             return Err(ErrorKind::UnexpectedEof.into());

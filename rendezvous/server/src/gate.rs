@@ -18,15 +18,15 @@ pub trait Gate: Send + Sync {
     fn say(&self, complaint: String);
 }
 
-pub(crate) struct Entrance {
+pub(crate) struct Gatekeeper {
     gate: Arc<dyn Gate>,
     complaints: AtomicU32,
     waiting: AtomicU32,
 }
 
-impl Entrance {
-    pub fn new(gate: Arc<dyn Gate>) -> Entrance {
-        Entrance { gate, complaints: 0.into(), waiting: 0.into() }
+impl Gatekeeper {
+    pub fn new(gate: Arc<dyn Gate>) -> Gatekeeper {
+        Gatekeeper { gate, complaints: 0.into(), waiting: 0.into() }
     }
 
     pub async fn admits(&self, caller: Caller) -> bool {

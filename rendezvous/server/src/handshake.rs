@@ -1,7 +1,7 @@
 //! How an agent and a coordinator make sure that they are of one job.
 //!
 //! Each sends a [`Hello`] with a random number. The caller then proves that it knows the job's secret, and only a
-//! caller that has done so gets the coordinator's proof. The secret itself travels only between two that a [`Witness`]
+//! caller that has done so gets the coordinator's proof. The secret itself travels only between two that a [`SharedTrust`]
 //! has shown to each other to be of the job.
 
 use std::io;
@@ -19,12 +19,12 @@ use tokio::time::timeout;
 use crate::control::Connection;
 
 const MAX_BYTES: u64 = 64 << 10;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// A caller may be slow to get a core, and a coordinator loses nothing by waiting.
-const PATIENCE_WITH_CALLERS: Duration = Duration::from_secs(60);
+const TIMEOUT_WITH_CALLERS: Duration = Duration::from_secs(60);
 
 /// What the nodes share in place of a secret. Its methods may block.
-pub trait Witness: Send + Sync {
+pub trait SharedTrust: Send + Sync {
     /// Tells another node that the statement comes from this same user.
     fn vouch(&self, statement: &[u8]) -> Option<String>;
     fn confirms(&self, voucher: &str, statement: &[u8]) -> bool;
@@ -49,7 +49,7 @@ pub struct Peer {
 pub struct Secret {
     key: Vec<u8>,
     /// Without one, all of the job's agents have the key. With one, it is a guess until the coordinator hands out its own.
-    witness: Option<Arc<dyn Witness>>,
+    witness: Option<Arc<dyn SharedTrust>>,
     pub job_has_formed: bool,
 }
 
@@ -59,16 +59,16 @@ impl Secret {
     }
 
     /// A new one, for whom the witness accepts.
-    pub fn witnessed_by(witness: Arc<dyn Witness>) -> io::Result<Secret> {
+    pub fn witnessed_by(witness: Arc<dyn SharedTrust>) -> io::Result<Secret> {
         Ok(Secret { witness: Some(witness), ..Secret::given(&nonce()?.to_le_bytes()) })
     }
 
-    fn voucher(&self, role: &str, encounter: &Encounter) -> Option<String> {
+    fn voucher(&self, role: &str, encounter: &Transcript) -> Option<String> {
         self.witness.as_ref()?.vouch(&encounter.for_witness(role))
     }
 
     /// Whether the secret may pass to or from a peer that has shown this, and no proof.
-    async fn may_pass(&self, peer: Peer, voucher: Option<String>, role: &str, encounter: &Encounter) -> bool {
+    async fn may_pass(&self, peer: Peer, voucher: Option<String>, role: &str, encounter: &Transcript) -> bool {
         let Some(witness) = self.witness.clone() else { return false };
         let statement = encounter.for_witness(role);
         let decide = move || voucher.is_some_and(|its| witness.confirms(&its, &statement)) || witness.trusts(&peer);
@@ -80,11 +80,11 @@ impl Secret {
         Peer { host: hello.host.clone(), address, own_address, is_named, job_has_formed: self.job_has_formed }
     }
 
-    fn proof(&self, role: &str, encounter: &Encounter) -> Vec<u8> {
+    fn proof(&self, role: &str, encounter: &Transcript) -> Vec<u8> {
         signed(&self.key, &encounter.for_proof(role)).finalize().into_bytes().to_vec()
     }
 
-    fn confirms(&self, proof: &[u8], role: &str, encounter: &Encounter) -> bool {
+    fn confirms(&self, proof: &[u8], role: &str, encounter: &Transcript) -> bool {
         signed(&self.key, &encounter.for_proof(role)).verify_slice(proof).is_ok()
     }
 }
@@ -111,7 +111,7 @@ fn signed(key: &[u8], statement: &[u8]) -> Hmac<Sha256> {
 }
 
 /// What both sides sign, each as it sees it.
-struct Encounter {
+struct Transcript {
     /// The agent's, and the coordinator's.
     nonces: [u128; 2],
     /// The coordinator's address, if the agent tries several. Another user could listen at one of the others, and pass
@@ -121,9 +121,9 @@ struct Encounter {
     wanted: (String, u16),
 }
 
-impl Encounter {
-    fn new(agent: &Hello, nonces: [u128; 2], coordinator: SocketAddr) -> Encounter {
-        Encounter {
+impl Transcript {
+    fn new(agent: &Hello, nonces: [u128; 2], coordinator: SocketAddr) -> Transcript {
+        Transcript {
             nonces,
             guess: (!agent.insists).then_some(coordinator),
             wanted: (agent.job.clone(), coordinator.port()),
@@ -198,11 +198,11 @@ async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::
 /// The connection fails later if the peer's machine is silent for `silence_limit`.
 pub async fn greet(stream: TcpStream, hello: &Hello, secret: &Secret, silence_limit: Duration) -> io::Result<Greeted> {
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
-    let Opening { hello: peer, nonce, seen_as, address } = timeout(PATIENCE, connection.receive(MAX_BYTES)).await??;
-    let encounter = Encounter::new(hello, [own_nonce, nonce], connection.peer_address);
+    let Opening { hello: peer, nonce, seen_as, address } = timeout(TIMEOUT, connection.receive(MAX_BYTES)).await??;
+    let encounter = Transcript::new(hello, [own_nonce, nonce], connection.peer_address);
     let (proof, voucher) = (secret.proof("agent", &encounter), secret.voucher("agent", &encounter));
     connection.send(&Claim { proof, demands_proof: secret.witness.is_none(), voucher }).await?;
-    let key = match timeout(PATIENCE, connection.receive(MAX_BYTES)).await?? {
+    let key = match timeout(TIMEOUT, connection.receive(MAX_BYTES)).await?? {
         Reply::Proof(proof) => secret.confirms(&proof, "coordinator", &encounter).then(|| secret.key.clone()),
         Reply::Secret(key, voucher) => {
             let coordinator = secret.peer(&peer, &connection, hello.insists);
@@ -224,10 +224,10 @@ pub(crate) async fn answer(
     silence_limit: Duration,
 ) -> io::Result<Option<(Hello, Connection)>> {
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
-    let Opening { hello: peer, nonce, .. } = timeout(PATIENCE_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
+    let Opening { hello: peer, nonce, .. } = timeout(TIMEOUT_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
     let Claim { proof, demands_proof, voucher } =
-        timeout(PATIENCE_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
-    let encounter = Encounter::new(&peer, [nonce, own_nonce], connection.local_address);
+        timeout(TIMEOUT_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
+    let encounter = Transcript::new(&peer, [nonce, own_nonce], connection.local_address);
     let is_proven = secret.confirms(&proof, "agent", &encounter);
     let caller = || secret.peer(&peer, &connection, false);
     let is_trusted = is_proven || !demands_proof && secret.may_pass(caller(), voucher, "agent", &encounter).await;
@@ -252,7 +252,7 @@ mod tests {
     /// Its voucher is the statement itself.
     struct Echo;
 
-    impl Witness for Echo {
+    impl SharedTrust for Echo {
         fn vouch(&self, statement: &[u8]) -> Option<String> {
             String::from_utf8(statement.into()).ok()
         }
@@ -282,8 +282,8 @@ mod tests {
             });
         }
         let (greeted, answered) = tokio::try_join!(
-            async { greet(TcpStream::connect(called).await?, &hello, &secrets[0], PATIENCE).await },
-            async { answer(coordinator.accept().await?.0, &hello, &secrets[1], PATIENCE).await },
+            async { greet(TcpStream::connect(called).await?, &hello, &secrets[0], TIMEOUT).await },
+            async { answer(coordinator.accept().await?.0, &hello, &secrets[1], TIMEOUT).await },
         )
         .unwrap();
         assert_eq!(greeted.secret.is_some(), answered.is_some());

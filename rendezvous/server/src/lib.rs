@@ -17,7 +17,7 @@ mod store;
 pub use control::{Connection, Link, silence_limit};
 pub use coordinator::coordinate;
 pub use gate::{Admission, Gate};
-pub use handshake::{Greeted, Peer, Secret, Translation, Witness, greet, is_signature, signature};
+pub use handshake::{Greeted, Peer, Secret, SharedTrust, Translation, greet, is_signature, signature};
 pub use listener::Listener;
 pub use server::Server;
 pub use store::SharedStore;

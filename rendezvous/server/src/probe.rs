@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use rsrun_proto::job::network::{Finding, Target};
+use rsrun_proto::job::network::{ProbeResult, Target};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -15,11 +15,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 use crate::Listener;
 
 /// Covers two lost SYN packets.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// Once one address has answered, how much longer to wait for one that promises as much, which covers one lost
 /// packet, and for one that promises less.
-const PATIENCE_FOR_RIVAL: Duration = Duration::from_millis(1300);
-const PATIENCE_FOR_LESSER: Duration = Duration::from_millis(300);
+const TIMEOUT_FOR_RIVAL: Duration = Duration::from_millis(1300);
+const TIMEOUT_FOR_LESSER: Duration = Duration::from_millis(300);
 
 static PIECE: [u8; 64 << 10] = [0; 64 << 10];
 /// Well above what a rate limit lets through at once.
@@ -37,7 +37,7 @@ const TRIES_AGAINST_A_SLOW_LEADER: usize = 4;
 pub fn answer(listener: Listener, token: u64) {
     tokio::spawn(async move {
         loop {
-            tokio::spawn(timeout(4 * PATIENCE, acknowledge(listener.accept().await.0, token)));
+            tokio::spawn(timeout(4 * TIMEOUT, acknowledge(listener.accept().await.0, token)));
         }
     });
 }
@@ -72,7 +72,7 @@ pub fn describe(error: &io::Error) -> String {
 }
 
 /// `own` holds this machine's addresses, each with its interface.
-pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<Finding> {
+pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<ProbeResult> {
     let interface_of = |ip: IpAddr| own.iter().find(|(other, _)| *other == ip).map(|(_, name)| name.clone());
     let mut findings = vec![None; target.addresses.len()];
     let mut calls = JoinSet::new();
@@ -88,13 +88,13 @@ pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<Finding> {
     loop {
         let tried = || target.addresses.iter().zip(&findings).filter(|(address, _)| address.eligible);
         let best =
-            tried().filter(|(_, finding)| matches!(finding, Some(Ok(_)))).map(|(address, _)| address.merit).max();
-        let has_rival = tried().any(|(address, finding)| finding.is_none() && Some(address.merit) >= best);
+            tried().filter(|(_, finding)| matches!(finding, Some(Ok(_)))).map(|(address, _)| address.quality).max();
+        let has_rival = tried().any(|(address, finding)| finding.is_none() && Some(address.quality) >= best);
         let deadline = match best {
-            None => start + PATIENCE,
+            None => start + TIMEOUT,
             Some(_) => {
                 *first_answer.get_or_insert(Instant::now())
-                    + if has_rival { PATIENCE_FOR_RIVAL } else { PATIENCE_FOR_LESSER }
+                    + if has_rival { TIMEOUT_FOR_RIVAL } else { TIMEOUT_FOR_LESSER }
             }
         };
         let Ok(Some(Ok((index, outcome)))) = timeout_at(deadline, calls.join_next()).await else { break };
@@ -124,7 +124,7 @@ pub async fn race(target: &Target) -> usize {
 
 /// `None` if the first burst took longer than `limit`.
 async fn best_burst(ip: IpAddr, target: &Target, limit: Duration) -> Option<Duration> {
-    let mut stream = timeout(PATIENCE, reach(ip, target.port, target.token)).await.ok()?.ok()?;
+    let mut stream = timeout(TIMEOUT, reach(ip, target.port, target.token)).await.ok()?.ok()?;
     // What is still queued at the end must not be sent into the job's first seconds.
     let _ = stream.set_zero_linger();
     let mut times = Vec::new();

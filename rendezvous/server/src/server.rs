@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::control::canonical;
-use crate::gate::{Entrance, Gate};
+use crate::gate::{Gate, Gatekeeper};
 use crate::{Listener, SharedStore, listener};
 
 /// Control messages are JSON objects, and this is no operation of the store.
@@ -19,7 +19,7 @@ const CONTROL_FIRST_BYTE: u8 = b'{';
 
 pub struct Server {
     state: Arc<Mutex<State>>,
-    entrance: Arc<Entrance>,
+    entrance: Arc<Gatekeeper>,
     port: u16,
     only_on: BTreeSet<IpAddr>,
     listeners: JoinSet<()>,
@@ -38,7 +38,7 @@ impl Server {
     /// Serves in the background until it is dropped.
     pub fn new(listener: Listener, gate: Arc<dyn Gate>) -> Server {
         let (port, listeners, annex) = (listener.address().port(), JoinSet::new(), JoinSet::new());
-        let entrance = Arc::new(Entrance::new(gate));
+        let entrance = Arc::new(Gatekeeper::new(gate));
         let mut server = Server { state: Arc::default(), entrance, port, only_on: BTreeSet::new(), listeners, annex };
         server.listeners.spawn(server.accept_from(listener));
         server
@@ -107,7 +107,7 @@ impl Server {
 async fn route(
     (stream, from): (TcpStream, SocketAddr),
     state: Arc<Mutex<State>>,
-    entrance: Arc<Entrance>,
+    entrance: Arc<Gatekeeper>,
 ) -> io::Result<()> {
     let (store, mut first) = (state.lock().unwrap().store.clone(), [0]);
     let from = canonical(from);

@@ -8,12 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use rsrun_proto::job::StoreSighting;
+use rsrun_proto::job::StoreSnapshot;
 use rsrun_proto::store::{ClientId, Decoder, Replies, Store, Violation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::gate::Entrance;
+use crate::gate::Gatekeeper;
 use crate::running_time;
 
 #[derive(Clone, Default)]
@@ -33,7 +33,7 @@ struct Client {
     blocked_at: Instant,
 }
 
-struct Conversation {
+struct ClientSession {
     client: ClientId,
     stream: TcpStream,
     decoder: Decoder,
@@ -59,7 +59,7 @@ impl State {
     }
 
     /// Serves the requests that have arrived, until their replies need sending.
-    fn serve(&mut self, Conversation { client, decoder, replies, .. }: &mut Conversation) -> Result<(), End> {
+    fn serve(&mut self, ClientSession { client, decoder, replies, .. }: &mut ClientSession) -> Result<(), End> {
         if self.closed {
             return Err(End::Closed);
         }
@@ -91,14 +91,14 @@ impl SharedStore {
         self.0.lock().unwrap().group_waits().filter_map(|(_, waited)| waited).max()
     }
 
-    pub fn sighting(&self) -> StoreSighting {
+    pub fn node_snapshot(&self) -> StoreSnapshot {
         let state = self.0.lock().unwrap();
         let clients = state.group_waits().map(|(client, waited)| (client.address, waited));
-        StoreSighting { clients: clients.collect(), published: state.store.published_addresses() }
+        StoreSnapshot { clients: clients.collect(), published: state.store.published_addresses() }
     }
 
     /// This must stay in one task, which the store wakes when the client's wait has ended.
-    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, entrance: &Entrance) {
+    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, entrance: &Gatekeeper) {
         let (client, waker) = (stream.as_raw_fd() as ClientId, poll_fn(|task| Poll::Ready(task.waker().clone())).await);
         {
             let clients = &mut self.0.lock().unwrap().clients;
@@ -106,7 +106,7 @@ impl SharedStore {
             clients[client] = Some(Client { waker, address, blocked_at: running_time::now() });
         }
         let mut conversation =
-            Conversation { client, stream, decoder: Decoder::default(), replies: Replies::default() };
+            ClientSession { client, stream, decoder: Decoder::default(), replies: Replies::default() };
         let end = loop {
             let outcome = poll_fn(|task| self.poll_replies(&mut conversation, task)).await;
             conversation.send_replies().await;
@@ -125,7 +125,7 @@ impl SharedStore {
     }
 
     /// Reads and serves until the client is owed something.
-    fn poll_replies(&self, conversation: &mut Conversation, task: &mut Context) -> Poll<Result<(), End>> {
+    fn poll_replies(&self, conversation: &mut ClientSession, task: &mut Context) -> Poll<Result<(), End>> {
         let mut state = self.0.lock().unwrap();
         loop {
             state.serve(conversation)?;
@@ -140,7 +140,7 @@ impl SharedStore {
     }
 }
 
-impl Conversation {
+impl ClientSession {
     /// Nothing is read while a write is blocked, which bounds what a client that never reads can queue.
     async fn send_replies(&mut self) {
         while !self.replies.is_empty() {

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::Path;
 
 use rsrun_kernels::cuda::MAX_RANKS;
 use serde::{Deserialize, Serialize};
@@ -53,7 +52,7 @@ impl GpuLocations {
             node: node_identity()?,
             process: std::process::id(),
             uuid: gpu.uuid()?,
-            has_rdma: !nccl_settings::is_on("NCCL_IB_DISABLE") && has_active_port(Path::new("/sys/class/infiniband")),
+            has_rdma: !nccl_settings::is_on("NCCL_IB_DISABLE") && rsrun_sys::Sysfs::default().has_rdma(),
         };
         communicator.share(&here).map(GpuLocations)
     }
@@ -136,13 +135,6 @@ fn link_between(uuids: [[u8; 16]; 2]) -> Interconnect {
     }
 }
 
-/// InfiniBand, RoCE and EFA adapters are all listed there.
-fn has_active_port(devices: &Path) -> bool {
-    let entries = |directory: &Path| directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut ports = entries(devices).flat_map(|device| entries(&device.join("ports")));
-    ports.any(|port| std::fs::read_to_string(port.join("state")).is_ok_and(|state| state.contains("ACTIVE")))
-}
-
 impl Topology {
     /// Why our kernels must not be tried here. They send between all pairs at once, which PCIe carries badly, and
     /// CUDA promises the atomicity that their flags need only on links with native atomics.
@@ -187,17 +179,6 @@ impl fmt::Display for Interconnect {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn an_adapter_counts_only_with_an_active_port() {
-        let devices = tempfile::tempdir().unwrap();
-        let port = devices.path().join("mlx5_0/ports/1");
-        std::fs::create_dir_all(&port).unwrap();
-        for (state, expected) in [("1: DOWN\n", false), ("4: ACTIVE\n", true)] {
-            std::fs::write(port.join("state"), state).unwrap();
-            assert_eq!(has_active_port(devices.path()), expected);
-        }
-    }
 
     #[test]
     fn containers_on_one_machine_have_no_peer_access() {

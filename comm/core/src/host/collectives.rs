@@ -45,7 +45,7 @@ struct Engine {
 }
 
 /// One call, and the slice of its chunks that is being worked on.
-struct Task<'a> {
+struct CallSlice<'a> {
     call: &'a Call,
     label: Label,
     bounds: Option<&'a Bounds>,
@@ -57,7 +57,7 @@ struct Task<'a> {
     scaled_inputs: Option<usize>,
 }
 
-impl Task<'_> {
+impl CallSlice<'_> {
     /// The slice of a chunk, and its length. Empty chunks are sent once, so that their labels are compared.
     fn piece(&self, span: Span) -> Option<(Operand, usize)> {
         let (start, length) = self.extent(span);
@@ -140,7 +140,8 @@ impl Collectives {
         let question = (call.collective, call.count, call.data_type, bounds.is_none());
         let PlanChoice { cached, chunk, slice } = self.plan_cache.choose(question, connections);
         let (chunk, slice) = (*chunk, *slice.min(chunk));
-        let mut task = Task { call, label, bounds, cached, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
+        let mut task =
+            CallSlice { call, label, bounds, cached, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
         if cached.partial_chunks > 0 {
             let bytes = cached.partial_chunks * slice * host::partial_size(call.data_type);
             task.partials = room(&mut engine.partials, bytes);
@@ -164,7 +165,7 @@ fn room(buffer: &mut Vec<u8>, bytes: usize) -> usize {
 
 // The methods below rely on the promise made to `Collectives::run`, and on a plan staying within its buffers.
 impl Engine {
-    fn perform(&mut self, task: &mut Task) -> Step<()> {
+    fn perform(&mut self, task: &mut CallSlice) -> Step<()> {
         let cached = task.cached;
         // A peer may be waiting for us to dial, whatever it thinks the call is.
         cached.peers.iter().try_for_each(|&peer| self.link_set.open(peer, Direction::Send))?;
@@ -194,7 +195,7 @@ impl Engine {
     }
 
     /// Makes passes until one returns true and all is flushed.
-    fn repeat(&mut self, task: &Task, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
+    fn repeat(&mut self, task: &CallSlice, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
         self.link_set.note_progress();
         loop {
             self.link_set.begin_pass();
@@ -214,7 +215,7 @@ impl Engine {
         }
     }
 
-    fn run_round(&mut self, task: &Task, round: &Round) -> Step<()> {
+    fn run_round(&mut self, task: &CallSlice, round: &Round) -> Step<()> {
         self.open_sends.extend(0..round.sends.len());
         self.open_folds.extend(0..round.folds.len());
         self.repeat(task, |engine| {
@@ -254,7 +255,7 @@ impl Engine {
         Ok(())
     }
 
-    fn send(&mut self, task: &Task, round: &Round, Send { from, peer }: Send) -> Step<bool> {
+    fn send(&mut self, task: &CallSlice, round: &Round, Send { from, peer }: Send) -> Step<bool> {
         let Some((Operand { address, is_partial }, count)) = task.piece(from) else { return Ok(true) };
         let size = if is_partial { host::partial_size(task.call.data_type) } else { task.call.data_type.size() };
         // SAFETY: the piece is within its buffer, and no fold writes to it before it is sent.
@@ -269,7 +270,7 @@ impl Engine {
         Ok(is_sent)
     }
 
-    fn copy(&mut self, task: &Task, fold: &Fold) -> Step<bool> {
+    fn copy(&mut self, task: &CallSlice, fold: &Fold) -> Step<bool> {
         let Some((Operand { address: into, .. }, count)) = task.piece(fold.into) else { return Ok(true) };
         let bytes = count * task.call.data_type.size();
         let peer = match fold.sources[0] {
@@ -293,7 +294,7 @@ impl Engine {
     }
 
     /// Reads the peers' pieces where their links have them.
-    fn reduce(&mut self, task: &Task, fold: &Fold) -> Step<bool> {
+    fn reduce(&mut self, task: &CallSlice, fold: &Fold) -> Step<bool> {
         let Some((into, count)) = task.piece(fold.into) else { return Ok(true) };
         let data_type = task.call.data_type;
         let sizes = [count * data_type.size(), count * host::partial_size(data_type)];
@@ -324,7 +325,7 @@ impl Engine {
     }
 
     /// The length of the peer's next payload, which must be one of `expected`.
-    fn payload_bytes(&mut self, task: &Task, peer: usize, expected: [usize; 2]) -> Step<Option<usize>> {
+    fn payload_bytes(&mut self, task: &CallSlice, peer: usize, expected: [usize; 2]) -> Step<Option<usize>> {
         loop {
             match self.check_next_frame(task, peer)? {
                 Frame::Absent => return Ok(None),
@@ -339,11 +340,11 @@ impl Engine {
     }
 
     /// Whether the peer is known to be in the same call.
-    fn hear(&mut self, task: &Task, peer: usize) -> Step<bool> {
+    fn hear(&mut self, task: &CallSlice, peer: usize) -> Step<bool> {
         Ok(self.heard[peer] == self.calls || self.check_next_frame(task, peer)? != Frame::Absent)
     }
 
-    fn check_next_frame(&mut self, task: &Task, peer: usize) -> Step<Frame> {
+    fn check_next_frame(&mut self, task: &CallSlice, peer: usize) -> Step<Frame> {
         let Some(header) = self.link_set.attempt(peer, Direction::Receive, |link| link.header())? else {
             return Ok(Frame::Absent);
         };
@@ -367,13 +368,13 @@ enum Frame {
 }
 
 /// Multiplies this slice of every chunk of the input, if the sum has a factor.
-fn scale_inputs(task: &Task) {
+fn scale_inputs(task: &CallSlice) {
     let (Some(factor), Some(_)) = (&task.call.reduction.factor, task.scaled_inputs) else { return };
     let factor = match factor {
         Factor::Value(bytes) => bytes.as_ptr(),
         Factor::At(address) => *address as *const u8,
     };
-    let unscaled = Task { scaled_inputs: None, ..*task };
+    let unscaled = CallSlice { scaled_inputs: None, ..*task };
     for span in (0..task.cached.input_chunks).map(|start| Span { buffer: Buffer::Input, start, count: 1 }) {
         if let Some(((from, count), (into, _))) = unscaled.piece(span).zip(task.piece(span)) {
             // SAFETY: the piece is within the input, and there is room for a slice of every chunk.

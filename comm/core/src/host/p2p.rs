@@ -45,7 +45,7 @@ impl P2pOp {
 }
 
 /// A message that was in the way of one with another tag, or that a rank sent to itself.
-struct Early {
+struct UnexpectedMessage {
     peer: usize,
     label: Label,
     contents: Vec<u8>,
@@ -53,7 +53,7 @@ struct Early {
 
 enum Arriving {
     Awaited(P2pOp),
-    Early(Early),
+    UnexpectedMessage(UnexpectedMessage),
 }
 
 pub struct P2pEngine {
@@ -63,7 +63,7 @@ pub struct P2pEngine {
     sends: Vec<(P2pOp, bool)>,
     /// None of these accepts anything in `early`.
     receives: Vec<P2pOp>,
-    early: VecDeque<Early>,
+    early: VecDeque<UnexpectedMessage>,
     arriving: BTreeMap<usize, Arriving>,
     /// Peers that have left in good order, and whose messages have all been read.
     finished: BTreeSet<usize>,
@@ -164,7 +164,7 @@ impl P2pEngine {
             }
         } else if op.peer == Some(rank) {
             // SAFETY: it is a send, and is delivered only afterwards.
-            self.keep(Early { peer: rank, label, contents: unsafe { op.contents() }.to_vec() })?;
+            self.keep(UnexpectedMessage { peer: rank, label, contents: unsafe { op.contents() }.to_vec() })?;
             self.complete(op, rank);
         } else {
             self.sends.push((op, false));
@@ -235,7 +235,7 @@ impl P2pEngine {
             let (label, _) = Label::decode(header.label);
             let arriving = match self.claim(peer, label) {
                 Some(op) => self.check(op, peer, label).map(|()| Arriving::Awaited(op))?,
-                None => Arriving::Early(Early { peer, label, contents: vec![0; header.bytes] }),
+                None => Arriving::UnexpectedMessage(UnexpectedMessage { peer, label, contents: vec![0; header.bytes] }),
             };
             self.p2p_trace.arriving(peer);
             self.arriving.insert(peer, arriving);
@@ -243,12 +243,12 @@ impl P2pEngine {
         let into = match self.arriving.get_mut(&peer).expect("it was just put there") {
             // SAFETY: it is a receive, and is delivered only afterwards.
             Arriving::Awaited(op) => unsafe { op.space() },
-            Arriving::Early(early) => &mut early.contents,
+            Arriving::UnexpectedMessage(early) => &mut early.contents,
         };
         let received = self.link_set.attempt(peer, Direction::Receive, |link| Ok(link.receive(into)?.then_some(())))?;
         match received.and_then(|()| self.arriving.remove(&peer)) {
             Some(Arriving::Awaited(op)) => self.complete(op, peer),
-            Some(Arriving::Early(early)) => self.keep(early)?,
+            Some(Arriving::UnexpectedMessage(early)) => self.keep(early)?,
             None => {}
         }
         Ok(())
@@ -263,7 +263,7 @@ impl P2pEngine {
         if ours == theirs { Ok(()) } else { Err(ours.difference(self.link_set.connections.rank, peer, theirs).into()) }
     }
 
-    fn keep(&mut self, early: Early) -> Result<(), Fault> {
+    fn keep(&mut self, early: UnexpectedMessage) -> Result<(), Fault> {
         match self.claim(early.peer, early.label) {
             Some(op) => self.hand_over(early, op)?,
             None => self.early.push_back(early),
@@ -271,7 +271,7 @@ impl P2pEngine {
         Ok(())
     }
 
-    fn hand_over(&mut self, early: Early, op: P2pOp) -> Result<(), Fault> {
+    fn hand_over(&mut self, early: UnexpectedMessage, op: P2pOp) -> Result<(), Fault> {
         self.check(op, early.peer, early.label)?;
         // SAFETY: it is a receive, and is delivered only afterwards.
         unsafe { op.space() }.copy_from_slice(&early.contents);

@@ -98,13 +98,13 @@ pub struct PlanChoice {
 }
 
 /// The last is whether all ranks have the same count, without which they could choose different files.
-type Question = (Collective, usize, DataType, bool);
+type PlanKey = (Collective, usize, DataType, bool);
 
 pub struct PlanCache {
     files: Vec<(Imported, Option<Arc<CachedPlan>>)>,
     known: HashMap<(Collective, Algorithm), Arc<CachedPlan>>,
     /// Programs repeat themselves, and choosing takes as long as a small collective does.
-    last: Option<(Question, PlanChoice)>,
+    last: Option<(PlanKey, PlanChoice)>,
 }
 
 impl PlanCache {
@@ -125,7 +125,7 @@ impl PlanCache {
         self.last.as_ref().map(|(_, choice)| choice.cached.name.as_str())
     }
 
-    pub fn choose(&mut self, question: Question, connections: &Connections) -> &PlanChoice {
+    pub fn choose(&mut self, question: PlanKey, connections: &Connections) -> &PlanChoice {
         let (collective, count, data_type, is_even) = question;
         self.last.take_if(|(last, _)| *last != question);
         let (_, choice) = self.last.get_or_insert_with(|| {

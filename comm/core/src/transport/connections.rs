@@ -45,7 +45,7 @@ pub enum Purpose {
 }
 
 /// The caller's rank, and the link's purpose unless it is a control connection.
-pub(super) type Caller = (usize, Option<Purpose>);
+pub(super) type PeerIdentity = (usize, Option<Purpose>);
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ControlMessage {
@@ -69,7 +69,7 @@ struct Departure {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub arrivals: BTreeMap<(usize, Purpose), Incoming<Caller>>,
+    pub arrivals: BTreeMap<(usize, Purpose), Incoming<PeerIdentity>>,
     pub controls: Vec<(usize, Arc<PrivateFd>)>,
     /// The peers that have, or had, a control connection.
     pub is_watched: Vec<bool>,
@@ -201,7 +201,7 @@ impl Connections {
     fn connect(&self, peer: usize, purpose: Option<Purpose>, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
         let Contact { address, local_name, .. } = self.directory[peer];
         let address = if self.is_neighbour(peer) { Address::Node(local_name) } else { Address::Network(address) };
-        let caller: Caller = (self.rank, purpose);
+        let caller: PeerIdentity = (self.rank, purpose);
         listener::connect(address, self.secret, &caller, attachment, &self.limits, &format!("rank {peer}"))
     }
 

@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rsrun_sys::fork::PrivateFd;
 
-use super::connections::{Caller, Connections, Contact, ControlMessage};
+use super::connections::{Connections, Contact, ControlMessage, PeerIdentity};
 use super::listener::Listener;
 use super::socket;
 use crate::wait::WaitLimits;
@@ -80,7 +80,7 @@ fn listen(connections: &Connections, mut listener: Listener) {
 }
 
 fn admit_all(connections: &Connections, listener: &mut Listener) -> Result<()> {
-    while let Some(caller) = listener.admit::<Caller>(CONNECTIONS_FROM_A_PEER * connections.layout.ranks())? {
+    while let Some(caller) = listener.admit::<PeerIdentity>(CONNECTIONS_FROM_A_PEER * connections.layout.ranks())? {
         match caller.payload {
             (peer, None) => connections.add_control(peer, caller.socket),
             (peer, Some(purpose)) => {

@@ -54,15 +54,15 @@ struct Contents {
 
 /// Two lines, because CPUs fetch them in pairs.
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 /// What one of the two ranks writes.
 #[repr(C)]
 struct Side {
     slots: [Slot; SLOTS as usize],
     /// Of the peer's slots.
-    taken: Apart<AtomicU32>,
-    state: Apart<State>,
+    taken: CachePadded<AtomicU32>,
+    state: CachePadded<State>,
 }
 
 #[repr(C)]

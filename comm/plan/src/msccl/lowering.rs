@@ -26,7 +26,7 @@ struct Demand {
 }
 
 /// A fold to be: its node, and the nodes that it reads, each on its own rank or straight from a peer.
-struct Task {
+struct PendingFold {
     node: usize,
     operands: Vec<usize>,
 }
@@ -54,7 +54,7 @@ impl Proof<'_> {
         let input = |origin| if let Provenance::Input(index) = origin { index } else { 0 };
         let mut homes: Vec<Home> =
             nodes.iter().map(|node| Home { round: 0, span: chunk(Buffer::Input, input(node.origin)) }).collect();
-        for &Task { node, ref operands } in &tasks {
+        for &PendingFold { node, ref operands } in &tasks {
             let is_finished = matches!(operands[..], [only] if homes[only].span.buffer == Buffer::Output);
             let ready = operands.iter().map(|&operand| homes[operand].round).max().unwrap_or(0);
             let span = match demands[node].output {
@@ -70,7 +70,7 @@ impl Proof<'_> {
         };
 
         let mut saved = HashMap::new();
-        for &Task { node, ref operands } in &tasks {
+        for &PendingFold { node, ref operands } in &tasks {
             let (Home { round, span: into }, rank) = (homes[node], nodes[node].rank);
             let mut sources = Vec::with_capacity(operands.len());
             for &operand in operands {
@@ -112,7 +112,7 @@ pub fn partial_chunks(plan: &Plan) -> usize {
 }
 
 /// Works back from the outputs. A chain of sums becomes one fold, which reads its messages where they arrive.
-fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>) {
+fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<PendingFold>) {
     let mut demands = vec![Demand::default(); nodes.len()];
     for (index, &node) in outputs.iter().flat_map(|chunks| chunks.iter().enumerate()) {
         demands[node] = Demand { uses: 1, output: Some(index), ..Demand::default() };
@@ -135,7 +135,7 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>
             _ if demands[node].uses == 0 || demands[node].is_merged => continue,
             Provenance::Input(_) | Provenance::Garbage(_) => continue,
             Provenance::Received(sent) => {
-                tasks.push(Task { node, operands: vec![sent] });
+                tasks.push(PendingFold { node, operands: vec![sent] });
                 continue;
             }
             Provenance::Sum(a, b) => [a, b],
@@ -161,7 +161,7 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Task>
                 *operand = sent;
             }
         }
-        tasks.push(Task { node, operands });
+        tasks.push(PendingFold { node, operands });
     }
     tasks.reverse();
     (demands, tasks)

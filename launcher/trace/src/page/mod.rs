@@ -8,9 +8,9 @@ mod timeline;
 
 use self::svg::escaped;
 use crate::words::Answer;
-use crate::{Analysis, Words};
+use crate::{Analysis, Summary};
 
-pub fn html(analysis: &Analysis, words: &Words) -> String {
+pub fn html(analysis: &Analysis, words: &Summary) -> String {
     let (style, job) = (include_str!("style.css"), escaped(&analysis.trace.ranks[0].heading.job));
     let (extent, arrivals, links) =
         (escaped(&words.extent), answer("Arrivals", &words.arrivals), answer("Links", &words.links));

@@ -60,9 +60,9 @@ fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, c
 
     let row_height = (256 / rows.count).clamp(4, 16);
     let (bottom, column_width) = ((rows.count * row_height) as f64, WIDTH as usize / columns);
-    let mut paths = BTreeMap::<Paint, String>::new();
+    let mut paths = BTreeMap::<Shading, String>::new();
     for (row, (inside, late)) in inside.into_iter().zip(late).enumerate() {
-        let paints: Vec<Paint> = inside.shares().zip(late.shares()).map(Paint::of).collect();
+        let paints: Vec<Shading> = inside.shares().zip(late.shares()).map(Shading::of).collect();
         let mut x = LEFT as usize;
         for run in paints.chunk_by(|a, b| a == b) {
             let (y, width, height) = (row * row_height, run.len() * column_width, row_height - row_height / 8);
@@ -87,26 +87,26 @@ fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, c
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Paint {
+enum Shading {
     Outside,
     Inside(usize),
     Late,
 }
 
-impl Paint {
-    fn of((inside, late): (f64, f64)) -> Paint {
+impl Shading {
+    fn of((inside, late): (f64, f64)) -> Shading {
         match (inside, late) {
-            (_, 0.25..) => Paint::Late,
-            (0.01.., _) => Paint::Inside(shade(0.55 * inside.min(1.0))),
-            _ => Paint::Outside,
+            (_, 0.25..) => Shading::Late,
+            (0.01.., _) => Shading::Inside(shade(0.55 * inside.min(1.0))),
+            _ => Shading::Outside,
         }
     }
 
     fn class(self) -> String {
         match self {
-            Paint::Outside => "blank".into(),
-            Paint::Inside(shade) => format!("shade{shade}"),
-            Paint::Late => "late".into(),
+            Shading::Outside => "blank".into(),
+            Shading::Inside(shade) => format!("shade{shade}"),
+            Shading::Late => "late".into(),
         }
     }
 }

@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::failures::Evidence;
-use super::watch::{Finding, Watch};
+use super::watch::{Watch, WatchResult};
 use super::{
-    AgentId, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Killed, Loss,
-    Notice, Order, RankSighting, Rules, Seat, Sighting, Snapshot, Status,
+    AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Killed,
+    Loss, NodeSnapshot, Notice, Order, RankSnapshot, Rules, Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
 /// An agent needs up to a second to look at its ranks.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// A rank that is stuck in a call runs no signal handler, and nor do those that wait for it.
 const GRACE_WHEN_STUCK: Duration = Duration::from_millis(1500);
 /// Connections that fall silent together are given up within this time of each other.
@@ -22,8 +22,8 @@ const MAX_NOTICES_OF_WAITING: usize = 4;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A question to all agents about their ranks.
-struct Inquiry {
-    sightings: HashMap<AgentId, Sighting>,
+struct SnapshotRequest {
+    node_snapshots: HashMap<AgentId, NodeSnapshot>,
     until: Instant,
 }
 
@@ -31,7 +31,7 @@ pub(super) struct Attempt {
     number: u32,
     started: Instant,
     store: String,
-    seats: Vec<(AgentId, Seat)>,
+    agent_infos: Vec<(AgentId, AgentInfo)>,
     connected: BTreeSet<AgentId>,
     unfinished: BTreeSet<AgentId>,
     stopping: bool,
@@ -41,7 +41,7 @@ pub(super) struct Attempt {
     watch: Watch,
     diagnose: fn(&Snapshot) -> Option<Diagnosis>,
     inquiries: u32,
-    inquiry: Option<Inquiry>,
+    snapshot_request: Option<SnapshotRequest>,
     /// The agents through which `rsrun status` is asking.
     askers: BTreeSet<AgentId>,
     /// When a rank began to fail for want of a peer. The others run on until they have been looked at.
@@ -64,25 +64,25 @@ impl Attempt {
     pub fn new(
         rules: &Rules,
         first: &Assignment,
-        seats: Vec<(AgentId, Seat)>,
+        agent_infos: Vec<(AgentId, AgentInfo)>,
         own_host: String,
         now: Instant,
     ) -> Attempt {
-        let members: BTreeSet<AgentId> = seats.iter().map(|(agent, _)| *agent).collect();
+        let members: BTreeSet<AgentId> = agent_infos.iter().map(|(agent, _)| *agent).collect();
         Attempt {
             number: first.attempt,
             started: now,
             store: format!("{}:{}", first.store_host, first.store_port),
-            seats,
+            agent_infos,
             connected: members.clone(),
             unfinished: members,
             stopping: false,
             cause: None,
             failures: Failures::default(),
-            watch: Watch::new(rules.patience),
+            watch: Watch::new(rules.wait_limits),
             diagnose: rules.diagnose,
             inquiries: 0,
-            inquiry: None,
+            snapshot_request: None,
             askers: BTreeSet::new(),
             unexplained: None,
             explanation: None,
@@ -103,7 +103,7 @@ impl Attempt {
     }
 
     pub fn is_running_everywhere(&self) -> bool {
-        self.unfinished.len() == self.seats.len()
+        self.unfinished.len() == self.agent_infos.len()
     }
 
     pub fn is_stopping(&self) -> bool {
@@ -111,7 +111,7 @@ impl Attempt {
     }
 
     pub fn agents(&self) -> u32 {
-        self.seats.len() as u32
+        self.agent_infos.len() as u32
     }
 
     /// The one node that the cause points to, if it does not lie with all alike.
@@ -124,9 +124,10 @@ impl Attempt {
             Cause::RankFailed { failure, .. }
                 if !failure.kind.blames_peer() && failure.kind != FailureKind::Mismatch =>
             {
-                let (_, seat) = self.seats.iter().rfind(|(_, seat)| seat.first_rank <= failure.rank)?;
-                let its_ranks = seat.first_rank..seat.first_rank + seat.ranks;
-                failure.ranks.iter().all(|rank| its_ranks.contains(&rank)).then(|| seat.host.clone())
+                let (_, agent_info) =
+                    self.agent_infos.iter().rfind(|(_, agent_info)| agent_info.first_rank <= failure.rank)?;
+                let its_ranks = agent_info.first_rank..agent_info.first_rank + agent_info.ranks;
+                failure.ranks.iter().all(|rank| its_ranks.contains(&rank)).then(|| agent_info.host.clone())
             }
             _ => None,
         }
@@ -141,8 +142,8 @@ impl Attempt {
     }
 
     fn next_look(&self) -> Option<Instant> {
-        match &self.inquiry {
-            Some(inquiry) => Some(inquiry.until),
+        match &self.snapshot_request {
+            Some(snapshot_request) => Some(snapshot_request.until),
             None => self.watch.next_look().filter(|_| !self.stopping),
         }
     }
@@ -171,7 +172,7 @@ impl Attempt {
 
     fn cut_off(&self) -> Option<CutOff> {
         let first_silent = self.silent_hosts.first()?.clone();
-        let hosts = self.seats.iter().map(|(_, seat)| &seat.host).chain([&self.own_host]);
+        let hosts = self.agent_infos.iter().map(|(_, agent_info)| &agent_info.host).chain([&self.own_host]);
         let heard: BTreeSet<&String> = hosts.filter(|host| !self.silent_hosts.contains(*host)).collect();
         let silent = self.silent_hosts.len();
         (silent >= heard.len()).then(|| CutOff { host: self.own_host.clone(), first_silent, silent: silent as u32 })
@@ -233,17 +234,17 @@ impl Attempt {
 
     pub fn asked_by(&mut self, agent: AgentId, now: Instant) {
         self.askers.insert(agent);
-        if self.inquiry.is_none() {
+        if self.snapshot_request.is_none() {
             self.inquire(now);
         }
     }
 
-    pub fn seen(&mut self, agent: AgentId, number: (u32, u32), sighting: Sighting) {
-        if let Some(inquiry) = &mut self.inquiry
+    pub fn seen(&mut self, agent: AgentId, number: (u32, u32), node_snapshot: NodeSnapshot) {
+        if let Some(snapshot_request) = &mut self.snapshot_request
             && number == (self.number, self.inquiries)
             && self.connected.contains(&agent)
         {
-            inquiry.sightings.insert(agent, sighting);
+            snapshot_request.node_snapshots.insert(agent, node_snapshot);
         }
     }
 
@@ -253,14 +254,16 @@ impl Attempt {
             self.notices
                 .push(self.cut_off().filter(|its| its.silent > 1).map_or(Notice::NodeLost(host), Notice::CutOff));
         }
-        let is_done = |inquiry: &mut Inquiry| inquiry.sightings.len() >= self.connected.len() || now >= inquiry.until;
-        if let Some(inquiry) = self.inquiry.take_if(is_done) {
-            let snapshot = self.snapshot(inquiry.sightings, now);
+        let is_done = |snapshot_request: &mut SnapshotRequest| {
+            snapshot_request.node_snapshots.len() >= self.connected.len() || now >= snapshot_request.until
+        };
+        if let Some(snapshot_request) = self.snapshot_request.take_if(is_done) {
+            let snapshot = self.snapshot(snapshot_request.node_snapshots, now);
             self.act_on(&snapshot, now);
             let askers = std::mem::take(&mut self.askers).into_iter();
             self.orders.extend(askers.map(|agent| (agent, Order::Answer(Status::Running(snapshot.clone())))));
         }
-        if self.inquiry.is_none() && self.next_look().is_some_and(|look| now >= look) {
+        if self.snapshot_request.is_none() && self.next_look().is_some_and(|look| now >= look) {
             self.inquire(now);
         }
     }
@@ -273,7 +276,7 @@ impl Attempt {
             cut_off: self.cut_off(),
             has_cut_work_short: self.killed.iter().any(|killed| killed.cuts_work_short),
             wait: self.explanation.take().or(self.watch.standing().cloned()),
-            world_size: self.seats.iter().map(|(_, seat)| seat.ranks).sum(),
+            world_size: self.agent_infos.iter().map(|(_, agent_info)| agent_info.ranks).sum(),
         };
         let (cause, rest) = evidence.blame(now);
         let killed = std::mem::take(&mut self.killed);
@@ -295,16 +298,16 @@ impl Attempt {
 
     fn inquire(&mut self, now: Instant) {
         self.inquiries += 1;
-        self.inquiry = Some(Inquiry { sightings: HashMap::new(), until: now + ANSWER_PATIENCE });
+        self.snapshot_request = Some(SnapshotRequest { node_snapshots: HashMap::new(), until: now + ANSWER_TIMEOUT });
         self.orders.extend(self.connected.iter().map(|&agent| (agent, Order::Look((self.number, self.inquiries)))));
     }
 
-    fn snapshot(&self, mut sightings: HashMap<AgentId, Sighting>, now: Instant) -> Snapshot {
-        let agents = self.seats.iter().map(|(agent, seat)| {
+    fn snapshot(&self, mut node_snapshots: HashMap<AgentId, NodeSnapshot>, now: Instant) -> Snapshot {
+        let agents = self.agent_infos.iter().map(|(agent, agent_info)| {
             let has_left = !self.connected.contains(agent) && !self.stopping;
-            let done = RankSighting { condition: Condition::Exited(Exit::Code(0)), ..RankSighting::default() };
-            let all_done = || Sighting { ranks: vec![done; seat.ranks as usize], ..Sighting::default() };
-            (seat.clone(), sightings.remove(agent).or(has_left.then(all_done)))
+            let done = RankSnapshot { condition: Condition::Exited(Exit::Code(0)), ..RankSnapshot::default() };
+            let all_done = || NodeSnapshot { ranks: vec![done; agent_info.ranks as usize], ..NodeSnapshot::default() };
+            (agent_info.clone(), node_snapshots.remove(agent).or(has_left.then(all_done)))
         });
         let (attempt, running_for, store) = (self.number, now - self.started, self.store.clone());
         Snapshot { attempt, running_for, store, agents: agents.collect() }
@@ -316,9 +319,9 @@ impl Attempt {
             self.stop(SIGTERM, Some(now - began));
         } else if self.next_look().is_some_and(|look| now >= look) {
             match self.watch.consider((self.diagnose)(snapshot), now) {
-                Finding::Nothing => {}
-                Finding::Tell(notice) => self.notices.push(notice),
-                Finding::Hung(waited, diagnosis) => self.stop_for(Cause::Hung { waited, diagnosis }, SIGTERM, now),
+                WatchResult::Nothing => {}
+                WatchResult::Tell(notice) => self.notices.push(notice),
+                WatchResult::Hung(waited, diagnosis) => self.stop_for(Cause::Hung { waited, diagnosis }, SIGTERM, now),
             }
         }
     }

@@ -7,14 +7,14 @@ use super::{Cause, CutOff, Diagnosis, Failure, FailureKind};
 
 const MAX_OTHER_FAILURES: usize = 8;
 
-struct Kind {
+struct FailureGroup {
     first: Failure,
     began: Instant,
     ranks: Vec<u32>,
 }
 
 #[derive(Default)]
-pub struct Failures(HashMap<String, Kind>);
+pub struct Failures(HashMap<String, FailureGroup>);
 
 fn order(failure: &Failure, began: Instant) -> impl Ord + use<> {
     // The library's own words name the peer.
@@ -84,7 +84,7 @@ impl Evidence {
 impl Failures {
     pub fn add(&mut self, failure: Failure, now: Instant) {
         let began = now.checked_sub(failure.ago).unwrap_or(now);
-        let fresh = || Kind { first: failure.clone(), began, ranks: Vec::new() };
+        let fresh = || FailureGroup { first: failure.clone(), began, ranks: Vec::new() };
         let kind = self.0.entry(signature(&failure)).or_insert_with(fresh);
         kind.ranks.extend(failure.ranks.iter());
         if order(&failure, began) < order(&kind.first, kind.began) {
@@ -94,10 +94,13 @@ impl Failures {
 
     /// The first failure of each kind, with all ranks that share it. The likeliest cause comes first.
     pub fn folded(self, now: Instant) -> Vec<Failure> {
-        let mut kinds: Vec<Kind> = self.0.into_values().collect();
+        let mut kinds: Vec<FailureGroup> = self.0.into_values().collect();
         kinds.sort_by_key(|kind| order(&kind.first, kind.began));
-        let fold =
-            |kind: Kind| Failure { ranks: kind.ranks.into_iter().collect(), ago: now - kind.began, ..kind.first };
+        let fold = |kind: FailureGroup| Failure {
+            ranks: kind.ranks.into_iter().collect(),
+            ago: now - kind.began,
+            ..kind.first
+        };
         kinds.into_iter().map(fold).collect()
     }
 }

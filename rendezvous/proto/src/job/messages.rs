@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::network::{Attachment, Finding, Interface, Target};
-use super::{AgentId, Charter, Diagnosis, Identity, Past, RankSet, Sighting, Status};
+use super::network::{Interface, NetworkInfo, ProbeResult, Target};
+use super::{AgentId, Diagnosis, FailoverState, Identity, NodeSnapshot, PriorState, RankSet, Status};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +40,12 @@ pub struct NodeRange {
     pub max: u32,
 }
 
+impl NodeRange {
+    pub fn exactly(count: u32) -> NodeRange {
+        NodeRange { min: count, max: count }
+    }
+}
+
 impl fmt::Display for NodeRange {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if self.min == self.max { write!(f, "{}", self.min) } else { write!(f, "{}:{}", self.min, self.max) }
@@ -58,7 +64,7 @@ pub struct Offer {
     pub role: String,
     /// Agents that name the same machine make up one node. Without a name, each is a node of its own.
     pub machine: Option<String>,
-    pub attachment: Attachment,
+    pub network_info: NetworkInfo,
     /// Why this agent cannot run its ranks. It joins all the same, so that the others learn of it.
     pub fault: Option<String>,
     /// What `--local-addr` said.
@@ -68,7 +74,7 @@ pub struct Offer {
     pub addresses: Vec<IpAddr>,
     /// Where it will coordinate if it has to.
     pub contact: Option<SocketAddr>,
-    pub past: Option<Past>,
+    pub past: Option<PriorState>,
 }
 
 /// A connection to the store.
@@ -94,7 +100,7 @@ pub enum Report {
     /// Answers [`Order::Probe`], with a finding for each address.
     Probed {
         survey: u32,
-        findings: Vec<Finding>,
+        findings: Vec<ProbeResult>,
     },
     /// Answers [`Order::Race`], with the index of the fastest address.
     Raced {
@@ -106,8 +112,8 @@ pub enum Report {
         survey: u32,
         port: u16,
     },
-    /// Answers an [`Order::Charter`] that asks for it.
-    CharterKept {
+    /// Answers an [`Order::FailoverState`] that asks for it.
+    FailoverStateKept {
         survey: u32,
     },
     /// The store wants to know whose connection this is.
@@ -138,7 +144,7 @@ pub enum Report {
     /// For how long the longest wait here has lasted. Sent when that is another wait than before.
     Waiting(Option<Duration>),
     /// Answers [`Order::Look`].
-    Seen((u32, u32), Sighting),
+    Seen((u32, u32), NodeSnapshot),
     /// The job's owner wants its [`Status`].
     Ask,
     /// What time is it? It carries the agent's own. The server answers, since the coordinator has no clock.
@@ -161,8 +167,8 @@ pub enum Order {
         assignment: Assignment,
     },
     /// With the number of a survey, if the agent is to confirm it.
-    Charter {
-        charter: Charter,
+    FailoverState {
+        failover_state: FailoverState,
         survey: Option<u32>,
     },
     /// That agent's store asks whether one of this node's ranks is the caller.
@@ -197,6 +203,14 @@ pub enum Order {
     Finishers(Finishers),
     /// The agent's part is over. No cause means success.
     End(Option<Cause>),
+}
+
+impl Order {
+    /// Whether it is given only to an agent that has reported the end of all ranks that it was told to start.
+    pub fn is_between_attempts(&self) -> bool {
+        use Order::*;
+        matches!(self, Probe(_) | Race(_) | OpenStore { .. } | Start(_) | Restarting(_) | Move(_) | End(_))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -322,6 +336,16 @@ impl Assignment {
 pub enum Exit {
     Code(i32),
     Signal(i32),
+}
+
+impl Exit {
+    /// What a shell would put into `$?`.
+    pub fn shell_code(&self) -> i32 {
+        match self {
+            Exit::Code(code) => *code,
+            Exit::Signal(signal) => 128 + signal,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]

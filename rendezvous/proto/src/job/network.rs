@@ -14,7 +14,7 @@ use super::{AgentId, Offer, Order};
 
 /// What sysfs promises of an interface. It orders the networks until a measurement says otherwise.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Merit {
+pub struct LinkQuality {
     pub infiniband: bool,
     pub megabits: u32,
     pub mtu: u32,
@@ -24,14 +24,14 @@ pub struct Merit {
 pub struct Interface {
     pub name: String,
     pub ip: IpAddr,
-    pub merit: Merit,
+    pub quality: LinkQuality,
     /// The user's settings allow the job to use it.
     pub eligible: bool,
 }
 
 /// How a node is connected.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Attachment {
+pub struct NetworkInfo {
     /// Equal for agents that share their interfaces.
     pub stack: String,
     pub interfaces: Vec<Interface>,
@@ -52,9 +52,9 @@ pub struct Target {
 }
 
 /// The interface of the caller's that a connection left by, or what was seen instead.
-pub type Finding = Result<String, String>;
+pub type ProbeResult = Result<String, String>;
 
-pub(super) enum Progress {
+pub(super) enum SurveyStep {
     Asking(Vec<(AgentId, Order)>),
     /// By stack. Empty if there is only one.
     Chosen(HashMap<String, Interface>),
@@ -64,15 +64,15 @@ pub(super) enum Progress {
 struct Node {
     agent: AgentId,
     host: String,
-    attachment: Attachment,
+    network_info: NetworkInfo,
     /// What the node before this one found, for each interface.
-    reached: Option<Vec<Finding>>,
+    reached: Option<Vec<ProbeResult>>,
 }
 
 impl Node {
     /// The interfaces that were tried, with what was found.
-    fn findings(&self) -> impl Iterator<Item = (&Interface, &Finding)> {
-        self.attachment.interfaces.iter().zip(self.reached.iter().flatten())
+    fn findings(&self) -> impl Iterator<Item = (&Interface, &ProbeResult)> {
+        self.network_info.interfaces.iter().zip(self.reached.iter().flatten())
     }
 
     fn usable(&self) -> impl Iterator<Item = (&Interface, &String)> {
@@ -90,14 +90,14 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub fn begin<'a>(number: u32, members: impl Iterator<Item = (AgentId, &'a Offer)>) -> (Survey, Progress) {
+    pub fn begin<'a>(number: u32, members: impl Iterator<Item = (AgentId, &'a Offer)>) -> (Survey, SurveyStep) {
         let mut stacks = HashSet::new();
         let ring: Vec<Node> = members
-            .filter(|(_, offer)| stacks.insert(&offer.attachment.stack))
+            .filter(|(_, offer)| stacks.insert(&offer.network_info.stack))
             .map(|(agent, offer)| Node {
                 agent,
                 host: offer.host.clone(),
-                attachment: offer.attachment.clone(),
+                network_info: offer.network_info.clone(),
                 reached: None,
             })
             .collect();
@@ -105,28 +105,31 @@ impl Survey {
         let survey = Survey { number, ring, positions, networks: Vec::new() };
         let probes = survey
             .pairs()
-            .map(|(caller, node)| (caller.agent, Order::Probe(survey.target(node, node.attachment.interfaces.clone()))))
+            .map(|(caller, node)| {
+                (caller.agent, Order::Probe(survey.target(node, node.network_info.interfaces.clone())))
+            })
             .collect();
-        let progress = if survey.ring.len() == 1 { Progress::Chosen(HashMap::new()) } else { Progress::Asking(probes) };
+        let progress =
+            if survey.ring.len() == 1 { SurveyStep::Chosen(HashMap::new()) } else { SurveyStep::Asking(probes) };
         (survey, progress)
     }
 
-    pub fn probed(&mut self, caller: AgentId, findings: Vec<Finding>) -> Progress {
-        let Some(position) = self.positions.remove(&caller) else { return Progress::Asking(Vec::new()) };
+    pub fn probed(&mut self, caller: AgentId, findings: Vec<ProbeResult>) -> SurveyStep {
+        let Some(position) = self.positions.remove(&caller) else { return SurveyStep::Asking(Vec::new()) };
         let next = (position + 1) % self.ring.len();
         self.ring[next].reached = Some(findings);
         if !self.positions.is_empty() {
-            return Progress::Asking(Vec::new());
+            return SurveyStep::Asking(Vec::new());
         }
         if let Some(obstacle) = self.pairs().find_map(|(caller, node)| obstacle(caller, node)) {
-            return Progress::Failed(obstacle);
+            return SurveyStep::Failed(obstacle);
         }
         let mut networks: Vec<_> = self.ring[0].usable().filter_map(|(first, _)| self.chain_from(first)).collect();
-        networks.sort_by_cached_key(|network| Reverse(network.iter().map(|interface| interface.merit).min()));
+        networks.sort_by_cached_key(|network| Reverse(network.iter().map(|interface| interface.quality).min()));
         if networks.is_empty() {
-            let settled = |node: &Node| node.attachment.interfaces.iter().any(|interface| !interface.eligible);
+            let settled = |node: &Node| node.network_info.interfaces.iter().any(|interface| !interface.eligible);
             if !self.ring.iter().any(settled) {
-                return Progress::Failed(self.broken_chain());
+                return SurveyStep::Failed(self.broken_chain());
             }
             // The user has named the interfaces, and they answer. That calls leave by others, as they do where
             // several share a subnet, does no harm.
@@ -137,13 +140,13 @@ impl Survey {
             return self.raced(0);
         }
         let runners = self.networks.iter().map(|network| network[1].clone()).collect();
-        Progress::Asking(vec![(self.ring[0].agent, Order::Race(self.target(&self.ring[1], runners)))])
+        SurveyStep::Asking(vec![(self.ring[0].agent, Order::Race(self.target(&self.ring[1], runners)))])
     }
 
-    pub fn raced(&self, winner: usize) -> Progress {
-        let Some(network) = self.networks.get(winner) else { return Progress::Asking(Vec::new()) };
-        Progress::Chosen(
-            self.ring.iter().map(|node| node.attachment.stack.clone()).zip(network.iter().cloned()).collect(),
+    pub fn raced(&self, winner: usize) -> SurveyStep {
+        let Some(network) = self.networks.get(winner) else { return SurveyStep::Asking(Vec::new()) };
+        SurveyStep::Chosen(
+            self.ring.iter().map(|node| node.network_info.stack.clone()).zip(network.iter().cloned()).collect(),
         )
     }
 
@@ -153,7 +156,7 @@ impl Survey {
     }
 
     fn target(&self, node: &Node, addresses: Vec<Interface>) -> Target {
-        Target { survey: self.number, port: node.attachment.probe_port, token: node.attachment.token, addresses }
+        Target { survey: self.number, port: node.network_info.probe_port, token: node.network_info.token, addresses }
     }
 
     /// Says where each of the first node's networks ends.
@@ -197,7 +200,7 @@ fn obstacle(caller: &Node, node: &Node) -> Option<String> {
         });
         failed.take(6).map(|(interface, seen)| format!("{} ({}) {seen}", interface.name, interface.ip)).collect()
     };
-    for (setting, name) in &node.attachment.demands {
+    for (setting, name) in &node.network_info.demands {
         if let Some(failure) = failures(&|interface| interface.name == *name).first() {
             return Some(format!(
                 "{setting} cannot work: from {from}, {to}'s {failure}\nhint: without it, rsrun picks a network that does"
@@ -206,7 +209,7 @@ fn obstacle(caller: &Node, node: &Node) -> Option<String> {
     }
     node.usable().next().is_none().then(|| {
         let tried: String = failures(&|interface| interface.eligible).iter().map(|failure| format!("\n  {failure}")).collect();
-        let port = node.attachment.probe_port;
+        let port = node.network_info.probe_port;
         format!("no network joins the nodes: {from} cannot reach {to} on port {port}{tried}\nhint: ranks need all high ports open between the nodes")
     })
 }
@@ -243,18 +246,18 @@ mod tests {
             // The higher its number, the faster a network really is.
             let offers: Vec<Offer> = (0..alive.len() as u64).map(|agent| {
                 let mut offer = offer(agent, NodeRange { min: 1, max: 9 }, None);
-                offer.attachment.token = agent;
-                offer.attachment.interfaces = (0..NETWORKS).map(|network| Interface {
+                offer.network_info.token = agent;
+                offer.network_info.interfaces = (0..NETWORKS).map(|network| Interface {
                     name: name(agent, network),
                     ip: [192, 0, network as u8, agent as u8].into(),
-                    merit: Merit { mtu: promised[network], ..Merit::default() },
+                    quality: LinkQuality { mtu: promised[network], ..LinkQuality::default() },
                     eligible: true,
                 }).collect();
                 offer
             }).collect();
             let (mut survey, mut progress) = Survey::begin(1, (0..).zip(&offers));
             let mut questions = 0;
-            while let Progress::Asking(orders) = progress {
+            while let SurveyStep::Asking(orders) = progress {
                 prop_assert!(!orders.is_empty());
                 questions += orders.len();
                 let answers = orders.into_iter().map(|(caller, order)| match order {
@@ -271,10 +274,10 @@ mod tests {
             prop_assert!(questions <= alive.len() + 1);
             let best = (0..NETWORKS).rfind(|&network| alive.iter().all(|node| node[network]));
             match progress {
-                Progress::Chosen(chosen) if best.is_some() => {
+                SurveyStep::Chosen(chosen) if best.is_some() => {
                     prop_assert_eq!(chosen.values().map(network_of).collect::<Vec<_>>(), vec![best.unwrap(); alive.len()]);
                 }
-                Progress::Failed(reason) => prop_assert!(best.is_none() && reason.contains("is dead")),
+                SurveyStep::Failed(reason) => prop_assert!(best.is_none() && reason.contains("is dead")),
                 _ => prop_assert!(false, "the nodes were given no common network"),
             }
         }

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::network::Interface;
-use super::{Absence, AgentId, Assignment, HOST, Identity, NodeRange, Offer, Rules, Seat};
+use super::{Absence, AgentId, AgentInfo, Assignment, HOST, Identity, NodeRange, Offer, Rules};
 
 /// A node is left out once it has been the cause of so many failures.
 const MAX_STRIKES: u32 = 2;
-const HEIRS: usize = 4;
+const SUCCESSORS: usize = 4;
 
 /// Agent ids grow with time, so their order is seniority, and the coordinator's own agent is first.
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Roster {
         }
         self.identities.insert(offer.identity, agent);
         offer.addresses.iter().for_each(|ip| _ = self.addresses.entry(*ip).or_default().insert(agent));
-        self.places.extend(offer.past.as_ref().and_then(|past| Some((agent, past.charter.place?))));
+        self.places.extend(offer.past.as_ref().and_then(|past| Some((agent, past.failover_state.place?))));
         self.offers.insert(agent, offer);
         Ok(())
     }
@@ -105,13 +105,13 @@ impl Roster {
     }
 
     /// Spread over the job, since neighbours tend to fail together. The coordinator's machine comes last.
-    pub fn heirs(&self) -> Vec<(Identity, SocketAddr)> {
+    pub fn successors(&self) -> Vec<(Identity, SocketAddr)> {
         let reachable = self.offers.iter().filter(|(agent, offer)| **agent != HOST && offer.contact.is_some());
         let (near, far): (Vec<&Offer>, Vec<&Offer>) = reachable
             .map(|(_, offer)| offer)
-            .partition(|offer| offer.attachment.stack == self.offer(HOST).attachment.stack);
+            .partition(|offer| offer.network_info.stack == self.offer(HOST).network_info.stack);
         let candidates = if far.is_empty() { near } else { far };
-        let spread = candidates.iter().step_by(candidates.len().div_ceil(HEIRS).max(1));
+        let spread = candidates.iter().step_by(candidates.len().div_ceil(SUCCESSORS).max(1));
         spread.filter_map(|offer| Some((offer.identity, offer.contact?))).collect()
     }
 
@@ -137,10 +137,17 @@ impl Roster {
         Absence { waited, present, needed: nodes.min, missing_node_ranks, missing_hosts, minority }
     }
 
-    pub fn seat(&self, agent: AgentId, first_rank: u32) -> Seat {
-        let Offer { host, ranks, attachment, .. } = self.offer(agent);
-        let addresses = attachment.interfaces.iter().map(|interface| (interface.name.clone(), interface.ip)).collect();
-        Seat { host: host.clone(), first_rank, ranks: *ranks, network_stack: attachment.stack.clone(), addresses }
+    pub fn agent_info(&self, agent: AgentId, first_rank: u32) -> AgentInfo {
+        let Offer { host, ranks, network_info, .. } = self.offer(agent);
+        let addresses =
+            network_info.interfaces.iter().map(|interface| (interface.name.clone(), interface.ip)).collect();
+        AgentInfo {
+            host: host.clone(),
+            first_rank,
+            ranks: *ranks,
+            network_stack: network_info.stack.clone(),
+            addresses,
+        }
     }
 
     /// The agents of the next attempt, in rank order. A place goes to the agent that named it as its node rank, else
@@ -185,7 +192,7 @@ impl Roster {
             *role_size += offer.ranks;
         }
         let layout = Assignment::layout_of(&nodes, |(_, ranks)| ranks.len() as u32);
-        let network_of = |offer: &Offer| networks.get(&offer.attachment.stack).cloned();
+        let network_of = |offer: &Offer| networks.get(&offer.network_info.stack).cloned();
         let store = offers[0];
         let store_address = network_of(store).map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
 

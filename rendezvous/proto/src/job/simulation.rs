@@ -40,7 +40,7 @@ struct Connection {
 struct Node {
     is_dead: bool,
     side: bool,
-    charter: Charter,
+    failover_state: FailoverState,
     connection: Option<usize>,
     last_contact: Option<Instant>,
     /// Where the job was, or has moved.
@@ -79,7 +79,9 @@ impl World {
 
     fn offer(&self, index: usize) -> Offer {
         let node = &self.nodes[index];
-        let past = node.last_contact.map(|then| Past { charter: node.charter.clone(), silence: self.now - then });
+        let past = node
+            .last_contact
+            .map(|then| PriorState { failover_state: node.failover_state.clone(), silence: self.now - then });
         Offer { contact: Some(address(index)), past, ..offer(index as u64, self.rules.nodes, None) }
     }
 
@@ -198,7 +200,7 @@ impl World {
             }
         }
         if let (Some(loss), true) = (loss[0], self.connections[index].is_open[0]) {
-            self.nodes[agent].charter.note_loss(loss);
+            self.nodes[agent].failover_state.note_loss(loss);
             self.leave(agent, if let Loss::CutOff(silence) = loss { silence } else { Duration::ZERO });
         }
     }
@@ -216,21 +218,22 @@ impl World {
     }
 
     fn obey(&mut self, node: usize, coordinator: usize, order: Order) {
+        assert!(self.nodes[node].ranks.is_none() || !order.is_between_attempts(), "{order:?} came while ranks ran");
         match order {
             Order::Probe(target) => {
                 self.report(node, Report::Probed { survey: target.survey, findings: vec![Ok("eth0".into())] })
             }
             Order::OpenStore { survey, .. } => self.report(node, Report::StoreOpen { survey, port: 1 }),
-            Order::Charter { charter, survey } => {
-                self.nodes[node].charter = charter;
-                survey.into_iter().for_each(|survey| self.report(node, Report::CharterKept { survey }));
+            Order::FailoverState { failover_state, survey } => {
+                self.nodes[node].failover_state = failover_state;
+                survey.into_iter().for_each(|survey| self.report(node, Report::FailoverStateKept { survey }));
             }
             Order::Start(assignment) => self.start(node, coordinator, &assignment),
             Order::Stop { .. } => self.stop(node, SLOW_STOP),
             Order::Fence => self.stop(node, FENCE_GRACE.div_duration_f32(TICK) as u32),
-            Order::Restarting(cause) => self.nodes[node].charter.note_restart(&cause),
+            Order::Restarting(cause) => self.nodes[node].failover_state.note_restart(&cause),
             Order::Move(senior) => {
-                self.nodes[node].charter.note_move();
+                self.nodes[node].failover_state.note_move();
                 self.nodes[node].likeliest = Some(senior);
                 self.leave(node, Duration::ZERO);
             }
@@ -286,13 +289,13 @@ impl World {
 
     fn look_for_the_job(&mut self, index: usize) {
         let node = &mut self.nodes[index];
-        if !node.charter.job_may_go_on(self.rules.max_restarts) {
+        if !node.failover_state.job_may_go_on(self.rules.max_restarts) {
             return self.end_process(index, true);
         }
         if node.search_ends.is_none() {
             let silence = self.now - node.last_contact.expect("it has had a coordinator");
-            let search = Search::new(index as u64, &node.charter, &self.rules, node.likeliest, silence);
-            (node.search_ends, node.search) = (Some(self.now + search.patience), Some(search));
+            let search = Search::new(index as u64, &node.failover_state, &self.rules, node.likeliest, silence);
+            (node.search_ends, node.search) = (Some(self.now + search.limit), Some(search));
         }
         // What runs out before the next tick does so now.
         let has_run_out = node.search_ends < Some(self.now + TICK);

@@ -28,15 +28,15 @@ pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) ->
         ranks: agent as u32 % 3 + 1,
         role: "default".into(),
         machine: None,
-        attachment: Attachment {
+        network_info: NetworkInfo {
             stack: agent.to_string(),
             interfaces: vec![Interface {
                 name: "eth0".into(),
                 ip: [192, 0, 2, agent as u8].into(),
-                merit: Merit::default(),
+                quality: LinkQuality::default(),
                 eligible: true,
             }],
-            ..Attachment::default()
+            ..NetworkInfo::default()
         },
         fault: None,
         advertised: None,
@@ -72,7 +72,13 @@ pub(super) const DONE: Report = Report::Finished { failures: Vec::new() };
 
 /// Blames the first rank that is stopped, or else busy.
 fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
-    let ranks = || snapshot.agents.iter().flat_map(|(_, sighting)| sighting).flat_map(|sighting| &sighting.ranks);
+    let ranks = || {
+        snapshot
+            .agents
+            .iter()
+            .flat_map(|(_, node_snapshot)| node_snapshot)
+            .flat_map(|node_snapshot| &node_snapshot.ranks)
+    };
     let is_suspicious = ranks().any(|rank| rank.condition == Condition::Stopped);
     let reason = if is_suspicious { "stopped" } else { "busy" };
     Some(Diagnosis { line: reason.into(), reason: reason.into(), is_suspicious, ..Diagnosis::default() })
@@ -88,7 +94,7 @@ pub(super) fn rules(nodes: NodeRange) -> Rules {
         last_call: 30 * SECOND,
         silence_limit: 12 * SECOND,
         started_together: false,
-        patience: Patience { first_notice: 10 * SECOND, hang_timeout: None },
+        wait_limits: WaitLimits { first_notice: 10 * SECOND, hang_timeout: None },
         diagnose,
         describe_absence: |absence| format!("{} s, {:?}", absence.waited.as_secs(), absence.missing_node_ranks),
     }
@@ -107,8 +113,8 @@ impl Job {
         hang_timeout: Option<Duration>,
     ) -> Job {
         let (nodes, now) = (NodeRange { min, max }, Instant::now() + 100 * SECOND);
-        let patience = Patience { first_notice: 10 * SECOND, hang_timeout };
-        let rules = Rules { max_restarts, patience, ..rules(nodes) };
+        let wait_limits = WaitLimits { first_notice: 10 * SECOND, hang_timeout };
+        let rules = Rules { max_restarts, wait_limits, ..rules(nodes) };
         let coordinator = Coordinator::new(rules, offer(HOST, nodes, own_node_rank), now);
         let mut job = Job { coordinator, nodes, now, inboxes: BTreeMap::new(), condition: Some(Condition::Busy) };
         job.deliver();
@@ -124,13 +130,13 @@ impl Job {
                 Order::OpenStore { survey, .. } => {
                     self.report(agent, Report::StoreOpen { survey, port: 1000 + agent as u16 })
                 }
-                Order::Charter { survey, .. } => {
-                    survey.into_iter().for_each(|survey| self.report(agent, Report::CharterKept { survey }))
+                Order::FailoverState { survey, .. } => {
+                    survey.into_iter().for_each(|survey| self.report(agent, Report::FailoverStateKept { survey }))
                 }
                 Order::Look(number) => {
                     if let Some(condition) = self.condition.clone() {
-                        let ranks = vec![RankSighting { condition, ..RankSighting::default() }];
-                        self.report(agent, Report::Seen(number, Sighting { ranks, ..Sighting::default() }));
+                        let ranks = vec![RankSnapshot { condition, ..RankSnapshot::default() }];
+                        self.report(agent, Report::Seen(number, NodeSnapshot { ranks, ..NodeSnapshot::default() }));
                     }
                 }
                 order => self.inboxes.entry(agent).or_default().push_back(order),

@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use super::{AgentId, Diagnosis, Notice};
 
 /// A wait that looks like work gets its full report only after this many times the first notice.
-const PATIENCE_WITH_WORK: u32 = 10;
+const WORK_FACTOR: u32 = 10;
 const MAX_FAMILIAR_REASONS: usize = 1000;
 
 #[derive(Debug, Clone, Copy)]
-pub struct Patience {
+pub struct WaitLimits {
     pub first_notice: Duration,
     pub hang_timeout: Option<Duration>,
 }
 
-pub(super) enum Finding {
+pub(super) enum WatchResult {
     Nothing,
     Tell(Notice),
     Hung(Duration, Diagnosis),
@@ -32,7 +32,7 @@ struct Episode {
 }
 
 pub(super) struct Watch {
-    patience: Patience,
+    wait_limits: WaitLimits,
     since: HashMap<AgentId, Instant>,
     oldest_first: BTreeSet<(Instant, AgentId)>,
     episode: Episode,
@@ -42,12 +42,12 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub fn new(patience: Patience) -> Watch {
+    pub fn new(wait_limits: WaitLimits) -> Watch {
         Watch {
-            patience,
+            wait_limits,
             since: HashMap::new(),
             oldest_first: BTreeSet::new(),
-            episode: Episode { next_look: patience.first_notice, ..Episode::default() },
+            episode: Episode { next_look: wait_limits.first_notice, ..Episode::default() },
             not_before: None,
             familiar: HashMap::new(),
         }
@@ -64,10 +64,10 @@ impl Watch {
             self.oldest_first.insert((since, agent));
         }
         // The wait that was looked into is over, even if a younger one has followed it.
-        if self.waited(now) >= waited.min(self.patience.first_notice) {
+        if self.waited(now) >= waited.min(self.wait_limits.first_notice) {
             return None;
         }
-        let fresh = Episode { next_look: self.patience.first_notice, ..Episode::default() };
+        let fresh = Episode { next_look: self.wait_limits.first_notice, ..Episode::default() };
         let ended = std::mem::replace(&mut self.episode, fresh);
         if let Some(diagnosis) = ended.diagnosis.filter(|_| self.familiar.len() < MAX_FAMILIAR_REASONS) {
             let longest = self.familiar.entry(diagnosis.reason).or_default();
@@ -77,7 +77,7 @@ impl Watch {
     }
 
     pub fn next_look(&self) -> Option<Instant> {
-        let after = self.episode.next_look.min(self.patience.hang_timeout.unwrap_or(Duration::MAX));
+        let after = self.episode.next_look.min(self.wait_limits.hang_timeout.unwrap_or(Duration::MAX));
         self.oldest_first.first().and_then(|(since, _)| since.checked_add(after).max(self.not_before))
     }
 
@@ -87,30 +87,30 @@ impl Watch {
     }
 
     /// Takes what a look has found.
-    pub fn consider(&mut self, diagnosis: Option<Diagnosis>, now: Instant) -> Finding {
-        let (waited, first_notice) = (self.waited(now), self.patience.first_notice);
+    pub fn consider(&mut self, diagnosis: Option<Diagnosis>, now: Instant) -> WatchResult {
+        let (waited, first_notice) = (self.waited(now), self.wait_limits.first_notice);
         let Some(diagnosis) = diagnosis else {
             self.not_before = Some(now + Duration::from_secs(1));
-            return Finding::Nothing;
+            return WatchResult::Nothing;
         };
-        if self.patience.hang_timeout.is_some_and(|timeout| waited >= timeout) {
-            return Finding::Hung(waited, diagnosis);
+        if self.wait_limits.hang_timeout.is_some_and(|timeout| waited >= timeout) {
+            return WatchResult::Hung(waited, diagnosis);
         }
         let episode = &mut self.episode;
         episode.diagnosis = Some(diagnosis.clone());
         if let Some(&usual) = self.familiar.get(&diagnosis.reason).filter(|&&usual| waited < 2 * usual) {
             episode.next_look = 2 * usual;
-            return Finding::Nothing;
+            return WatchResult::Nothing;
         }
         episode.next_look = waited * if episode.told { 4 } else { 3 };
         if !std::mem::replace(&mut episode.told, true) {
-            return Finding::Tell(Notice::Wait { waited, diagnosis, in_full: false });
+            return WatchResult::Tell(Notice::Wait { waited, diagnosis, in_full: false });
         }
-        if !diagnosis.is_suspicious && waited < PATIENCE_WITH_WORK * first_notice {
-            return Finding::Nothing;
+        if !diagnosis.is_suspicious && waited < WORK_FACTOR * first_notice {
+            return WatchResult::Nothing;
         }
         let in_full = episode.reported.replace(diagnosis.reason.clone()).is_none_or(|last| last != diagnosis.reason);
-        Finding::Tell(Notice::Wait { waited, diagnosis, in_full })
+        WatchResult::Tell(Notice::Wait { waited, diagnosis, in_full })
     }
 
     fn waited(&self, now: Instant) -> Duration {

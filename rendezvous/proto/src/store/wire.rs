@@ -1,6 +1,7 @@
 //! Turns a connection's bytes into requests. Requests carry no total length and may be split anywhere.
 
 use bytes::{Buf, BytesMut};
+use rsrun_sys::c10d;
 
 use super::{Key, Violation};
 
@@ -10,8 +11,6 @@ const MAX_VALUE_BYTES: usize = 8 << 20;
 const MAX_LIST_LENGTH: usize = 131_072;
 const MAX_LIST_BYTES: usize = 1 << 30;
 
-/// The VALIDATE request, which opens every connection from torch 2.2 on.
-const GREETING: [u8; 5] = [0, 0xCE, 0xF7, 0x85, 0x3C];
 const TLS_HANDSHAKE: u8 = 0x16;
 const READ_SIZE: usize = 2048;
 
@@ -77,12 +76,12 @@ impl Decoder {
         }
         match self.decode() {
             Ok(request) => Ok(Some(request)),
-            Err(Stop::Incomplete) => Ok(None),
-            Err(Stop::Invalid(violation)) => Err(violation),
+            Err(DecodeError::Incomplete) => Ok(None),
+            Err(DecodeError::Invalid(violation)) => Err(violation),
         }
     }
 
-    fn decode(&mut self) -> Result<Request, Stop> {
+    fn decode(&mut self) -> Result<Request, DecodeError> {
         let mut list = match self.list.take() {
             Some(list) => list,
             None => {
@@ -104,17 +103,17 @@ impl Decoder {
         Ok(list.request)
     }
 
-    fn dialect(&mut self) -> Result<Dialect, Stop> {
+    fn dialect(&mut self) -> Result<Dialect, DecodeError> {
         if let Some(dialect) = self.dialect {
             return Ok(dialect);
         }
-        let dialect = if self.input.starts_with(&GREETING) {
-            self.input.advance(GREETING.len());
+        let dialect = if self.input.starts_with(&c10d::VALIDATE) {
+            self.input.advance(c10d::VALIDATE.len());
             Dialect::Current
-        } else if GREETING.starts_with(&self.input) {
-            return Err(Stop::Incomplete);
+        } else if c10d::VALIDATE.starts_with(&self.input) {
+            return Err(DecodeError::Incomplete);
         } else if self.input[0] == TLS_HANDSHAKE {
-            return Err(Stop::Invalid(Violation::Tls));
+            return Err(DecodeError::Invalid(Violation::Tls));
         } else {
             Dialect::Torch21
         };
@@ -122,7 +121,7 @@ impl Decoder {
     }
 
     /// Runs `read` on the input, and drops what it read only if it succeeds.
-    fn consume<T>(&mut self, read: impl FnOnce(&mut Fields) -> Result<T, Stop>) -> Result<T, Stop> {
+    fn consume<T>(&mut self, read: impl FnOnce(&mut Fields) -> Result<T, DecodeError>) -> Result<T, DecodeError> {
         let mut fields = Fields(&self.input);
         let value = read(&mut fields)?;
         let used = self.input.len() - fields.0.len();
@@ -131,56 +130,60 @@ impl Decoder {
     }
 }
 
-enum Stop {
+enum DecodeError {
     Incomplete,
     Invalid(Violation),
 }
 
-fn within(what: &'static str, size: u64, limit: usize) -> Result<usize, Stop> {
-    if size > limit as u64 { Err(Stop::Invalid(Violation::TooLarge { what, size, limit })) } else { Ok(size as usize) }
+fn within(what: &'static str, size: u64, limit: usize) -> Result<usize, DecodeError> {
+    if size > limit as u64 {
+        Err(DecodeError::Invalid(Violation::TooLarge { what, size, limit }))
+    } else {
+        Ok(size as usize)
+    }
 }
 
 struct Fields<'a>(&'a [u8]);
 
 impl<'a> Fields<'a> {
     /// A request without its list items, and how many of those follow.
-    fn head(&mut self, dialect: Dialect) -> Result<(Request, usize), Stop> {
+    fn head(&mut self, dialect: Dialect) -> Result<(Request, usize), DecodeError> {
         let [code] = self.array()?;
-        let unknown = Stop::Invalid(Violation::UnknownOperation(code));
+        let unknown = DecodeError::Invalid(Violation::UnknownOperation(code));
         let operation = match dialect {
             Dialect::Current => code,
-            Dialect::Torch21 if code < 12 => code + 1,
+            Dialect::Torch21 if code < c10d::CANCEL_WAIT => code + 1,
             Dialect::Torch21 => return Err(unknown),
         };
         let request = match operation {
-            1 => Request::Set(self.key()?, self.value()?.into()),
-            2 => {
+            c10d::SET => Request::Set(self.key()?, self.value()?.into()),
+            c10d::COMPARE_SET => {
                 // Copy only once all has arrived: this runs again for every read.
                 let (key, expected, desired) = (self.key()?, self.value()?, self.value()?);
                 Request::CompareSet { key, expected: expected.into(), desired: desired.into() }
             }
-            3 => Request::Get(self.key()?),
-            4 => Request::Add(self.key()?, i64::from_ne_bytes(self.array()?)),
-            5 => return Ok((Request::Check(Vec::new()), self.list_length()?)),
-            6 => return Ok((Request::Wait(Vec::new()), self.list_length()?)),
-            7 => Request::CountKeys,
-            8 => Request::Delete(self.key()?),
-            9 => Request::Append(self.key()?, self.value()?.into()),
-            10 => return Ok((Request::MultiGet(Vec::new()), self.list_length()?)),
-            11 => return Ok((Request::MultiSet(Vec::new()), self.list_length()?)),
-            12 => Request::CancelWait,
-            13 => Request::Ping(self.array()?),
-            14 => Request::QueuePush(self.key()?, self.value()?.into()),
-            15 => Request::QueuePop(self.key()?),
-            16 => Request::QueueLength(self.key()?),
-            17 => Request::ListKeys,
-            18 => Request::Barrier(self.key()?, i64::from_ne_bytes(self.array()?)),
+            c10d::GET => Request::Get(self.key()?),
+            c10d::ADD => Request::Add(self.key()?, i64::from_ne_bytes(self.array()?)),
+            c10d::CHECK => return Ok((Request::Check(Vec::new()), self.list_length()?)),
+            c10d::WAIT => return Ok((Request::Wait(Vec::new()), self.list_length()?)),
+            c10d::COUNT_KEYS => Request::CountKeys,
+            c10d::DELETE => Request::Delete(self.key()?),
+            c10d::APPEND => Request::Append(self.key()?, self.value()?.into()),
+            c10d::MULTI_GET => return Ok((Request::MultiGet(Vec::new()), self.list_length()?)),
+            c10d::MULTI_SET => return Ok((Request::MultiSet(Vec::new()), self.list_length()?)),
+            c10d::CANCEL_WAIT => Request::CancelWait,
+            c10d::PING => Request::Ping(self.array()?),
+            c10d::QUEUE_PUSH => Request::QueuePush(self.key()?, self.value()?.into()),
+            c10d::QUEUE_POP => Request::QueuePop(self.key()?),
+            c10d::QUEUE_LENGTH => Request::QueueLength(self.key()?),
+            c10d::LIST_KEYS => Request::ListKeys,
+            c10d::BARRIER => Request::Barrier(self.key()?, i64::from_ne_bytes(self.array()?)),
             _ => return Err(unknown),
         };
         Ok((request, 0))
     }
 
-    fn item(&mut self, request: &mut Request) -> Result<(), Stop> {
+    fn item(&mut self, request: &mut Request) -> Result<(), DecodeError> {
         match request {
             Request::Check(keys) | Request::Wait(keys) | Request::MultiGet(keys) => keys.push(self.key()?),
             Request::MultiSet(pairs) => pairs.push((self.key()?, self.value()?.into())),
@@ -189,25 +192,25 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
-    fn key(&mut self) -> Result<Key, Stop> {
+    fn key(&mut self) -> Result<Key, DecodeError> {
         self.sized("a key size", MAX_KEY_BYTES).map(Key::from)
     }
 
-    fn value(&mut self) -> Result<&'a [u8], Stop> {
+    fn value(&mut self) -> Result<&'a [u8], DecodeError> {
         self.sized("a value size", MAX_VALUE_BYTES)
     }
 
-    fn list_length(&mut self) -> Result<usize, Stop> {
+    fn list_length(&mut self) -> Result<usize, DecodeError> {
         within("a list length", u64::from_ne_bytes(self.array()?), MAX_LIST_LENGTH)
     }
 
-    fn sized(&mut self, what: &'static str, limit: usize) -> Result<&'a [u8], Stop> {
+    fn sized(&mut self, what: &'static str, limit: usize) -> Result<&'a [u8], DecodeError> {
         let size = within(what, u64::from_ne_bytes(self.array()?), limit)?;
-        self.0.split_off(..size).ok_or(Stop::Incomplete)
+        self.0.split_off(..size).ok_or(DecodeError::Incomplete)
     }
 
-    fn array<const N: usize>(&mut self) -> Result<[u8; N], Stop> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(Stop::Incomplete)?;
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], DecodeError> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(DecodeError::Incomplete)?;
         self.0 = rest;
         Ok(*array)
     }

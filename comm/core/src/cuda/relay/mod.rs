@@ -154,7 +154,7 @@ struct Connection {
 }
 
 /// Whether anything moved. An error ends the connection.
-type Progress = nix::Result<bool>;
+type Moved = nix::Result<bool>;
 
 impl Connection {
     fn interest(&self) -> PollFd<'_> {
@@ -162,7 +162,7 @@ impl Connection {
         PollFd::new(self.socket.as_fd(), PollFlags::POLLIN | writing)
     }
 
-    fn progress(&mut self, flag_table: &FlagTable) -> Progress {
+    fn progress(&mut self, flag_table: &FlagTable) -> Moved {
         for kind in [FILLED, FREE] {
             // No kernel sets a flag again before the peer has answered it.
             for (slot, flag) in self.proxy_buffer.flags()[kind as usize].iter().enumerate() {
@@ -176,7 +176,7 @@ impl Connection {
         Ok(self.receive(flag_table)? | self.send()?)
     }
 
-    fn send(&mut self) -> Progress {
+    fn send(&mut self) -> Moved {
         let Some(frame) = self.queue.front() else { return Ok(false) };
         let header = frame.encode();
         let bytes = match self.sent.checked_sub(HEADER_BYTES) {
@@ -195,7 +195,7 @@ impl Connection {
         Ok(true)
     }
 
-    fn receive(&mut self, flag_table: &FlagTable) -> Progress {
+    fn receive(&mut self, flag_table: &FlagTable) -> Moved {
         let proxy_buffer = &self.proxy_buffer;
         let room = match self.received.checked_sub(HEADER_BYTES) {
             None => &mut self.header.as_flattened_mut()[self.received..],

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Coordinator, HOST, Phase, Rules};
 use crate::job::attempt::Attempt;
-use crate::job::network::{Progress, Survey};
+use crate::job::network::{Survey, SurveyStep};
 use crate::job::{AgentId, Assignment, Cause, Finishers, Notice, Order};
 
 const SETTLING: Duration = Duration::from_secs(1);
@@ -14,7 +14,7 @@ const SURVEY_RETRIES: u32 = 4;
 
 impl Phase {
     pub(super) fn forming(rules: &Rules, since: Instant) -> Phase {
-        Phase::Forming { since, last_call_ends: None, next_notice: rules.patience.first_notice, wake_at: since }
+        Phase::Forming { since, last_call_ends: None, next_notice: rules.wait_limits.first_notice, wake_at: since }
     }
 }
 
@@ -27,11 +27,11 @@ impl Coordinator {
             return;
         }
         let (rules, present, waited) = (&self.rules, self.roster.len(), now - *since);
-        if present >= rules.nodes.min && self.electorate.shortfall().is_none() {
+        if present >= rules.nodes.min && self.quorum.shortfall().is_none() {
             // After the first attempt nobody is known to be on the way, and a latecomer restarts the job anyway.
             let awaits_more = self.attempts == 0 && present < rules.nodes.max.max(rules.hosts.len() as u32);
             let last_call = awaits_more.then(|| *last_call_ends.get_or_insert(now + rules.last_call));
-            *wake_at = last_call.max(self.electorate.quiet_at(rules.silence_limit)).unwrap_or(now).max(self.settled_at);
+            *wake_at = last_call.max(self.quorum.quiet_at(rules.silence_limit)).unwrap_or(now).max(self.settled_at);
             if now >= *wake_at {
                 self.survey(now);
             }
@@ -53,13 +53,13 @@ impl Coordinator {
     }
 
     pub(super) fn absence(&self, waited: Duration) -> String {
-        (self.rules.describe_absence)(&self.roster.absence(&self.rules, waited, self.electorate.shortfall()))
+        (self.rules.describe_absence)(&self.roster.absence(&self.rules, waited, self.quorum.shortfall()))
     }
 
     /// Drops an attempt that has not started yet.
     pub(super) fn form_again(&mut self, now: Instant) {
         if matches!(self.phase, Phase::Surveying(..) | Phase::Preparing { .. }) {
-            self.electorate.withdraw_proposal();
+            self.quorum.withdraw_proposal();
             self.settled_at = now + SETTLING;
             self.phase = Phase::forming(&self.rules, now);
             // The last call has been made.
@@ -79,16 +79,16 @@ impl Coordinator {
     }
 
     /// An answer to an earlier survey, which a change of members has cut short, is dropped.
-    pub(super) fn continue_survey(&mut self, number: u32, now: Instant, step: impl FnOnce(&mut Survey) -> Progress) {
+    pub(super) fn continue_survey(&mut self, number: u32, now: Instant, step: impl FnOnce(&mut Survey) -> SurveyStep) {
         let (Phase::Surveying(members, survey), true) = (&mut self.phase, number == self.surveys) else { return };
         match step(survey) {
-            Progress::Asking(orders) => self.orders.extend(orders),
-            Progress::Failed(_) if self.attempts > 0 && self.failed_surveys < SURVEY_RETRIES => {
+            SurveyStep::Asking(orders) => self.orders.extend(orders),
+            SurveyStep::Failed(_) if self.attempts > 0 && self.failed_surveys < SURVEY_RETRIES => {
                 self.failed_surveys += 1;
                 self.form_again(now);
             }
-            Progress::Failed(reason) => self.end(Some(Cause::Conflict(reason))),
-            Progress::Chosen(networks) => {
+            SurveyStep::Failed(reason) => self.end(Some(Cause::Conflict(reason))),
+            SurveyStep::Chosen(networks) => {
                 let assignments = self.roster.assign(members, &networks, self.attempts, self.restarts);
                 let found = assignments[0].node_count();
                 if let Some(expected) = self.rules.machines.filter(|&expected| expected != found) {
@@ -107,7 +107,7 @@ impl Coordinator {
         self.orders.push((store_holder, Order::OpenStore { survey: self.surveys, assignment }));
         let unconfirmed = if self.rules.max_restarts > 0 { self.propose_view() } else { HashSet::new() };
         self.phase = Phase::Preparing { assignments, store_port: None, unconfirmed };
-        self.send_charters(Some(self.surveys));
+        self.send_failover_states(Some(self.surveys));
     }
 
     pub(super) fn prepared(&mut self, survey: u32, confirmer: Option<AgentId>, port: Option<u16>, now: Instant) {
@@ -122,13 +122,19 @@ impl Coordinator {
         let mut assignments = std::mem::take(assignments);
         assignments.iter_mut().for_each(|(_, assignment)| assignment.store_port = port);
         let own_host = self.roster.offer(HOST).host.clone();
-        let seats = assignments.iter().map(|(agent, its)| (*agent, self.roster.seat(*agent, its.first_rank)));
-        self.phase =
-            Phase::Running(Box::new(Attempt::new(&self.rules, &assignments[0].1, seats.collect(), own_host, now)));
+        let agent_infos =
+            assignments.iter().map(|(agent, its)| (*agent, self.roster.agent_info(*agent, its.first_rank)));
+        self.phase = Phase::Running(Box::new(Attempt::new(
+            &self.rules,
+            &assignments[0].1,
+            agent_infos.collect(),
+            own_host,
+            now,
+        )));
         self.finishers = Finishers { attempt: self.attempts, ..Finishers::default() };
         (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
-        self.electorate.commit_proposal();
-        self.send_charters(None);
+        self.quorum.commit_proposal();
+        self.send_failover_states(None);
         self.orders.extend(assignments.into_iter().map(|(agent, assignment)| (agent, Order::Start(assignment))));
         let idle: Vec<AgentId> = self.roster.agents().filter(|&agent| self.roster.place_of(agent).is_none()).collect();
         idle.into_iter().for_each(|agent| self.tell_to_stand_by(agent));

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use super::{Coordinator, HOST, Phase};
 use crate::job::attempt::SIGTERM;
-use crate::job::{AgentId, Cause, Charter, Loss, Notice, Offer, Order};
+use crate::job::{AgentId, Cause, FailoverState, Loss, Notice, Offer, Order};
 
 /// How long a job that cannot start waits to tell that to agents which are still on their way.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Coordinator {
     pub(super) fn join(&mut self, agent: AgentId, offer: Offer, now: Instant) {
@@ -39,17 +39,17 @@ impl Coordinator {
             self.form_again(now);
         }
         if let Some(past) = past {
-            self.electorate.admit(identity, &past, now);
+            self.quorum.admit(identity, &past, now);
             if matches!(self.phase, Phase::Forming { .. }) {
-                self.attempts = self.attempts.max(past.charter.attempts);
-                self.restarts = self.restarts.max(past.charter.restarts);
+                self.attempts = self.attempts.max(past.failover_state.attempts);
+                self.restarts = self.restarts.max(past.failover_state.restarts);
             }
-            if self.heirs.is_empty() {
-                self.heirs = past.charter.heirs;
+            if self.successors.is_empty() {
+                self.successors = past.failover_state.successors;
             }
         }
         self.plan_revision(now);
-        self.send_charter(agent, None);
+        self.send_failover_state(agent, None);
         if let Phase::Running(attempt) = &mut self.phase {
             if attempt.agents() >= self.rules.nodes.max || self.roster.keeps_failing(agent) {
                 self.tell_to_stand_by(agent);
@@ -68,10 +68,10 @@ impl Coordinator {
     }
 
     pub fn disconnected(&mut self, agent: AgentId, loss: Loss, now: Instant) {
-        let (had_quorum, had_place) = (self.electorate.shortfall().is_none(), self.roster.place_of(agent).is_some());
+        let (had_quorum, had_place) = (self.quorum.shortfall().is_none(), self.roster.place_of(agent).is_some());
         let Some(host) = self.forget(agent, loss, now) else { return };
         self.plan_revision(now);
-        let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.electorate.shortfall().is_some());
+        let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.quorum.shortfall().is_some());
         match &mut self.phase {
             Phase::Running(attempt) => {
                 attempt.disconnected(agent, host.clone(), loss, now);
@@ -118,12 +118,12 @@ impl Coordinator {
     /// Returns its host, if it was there.
     pub(super) fn forget(&mut self, agent: AgentId, loss: Loss, now: Instant) -> Option<String> {
         let offer = self.roster.remove(agent)?;
-        self.electorate.remove(offer.identity, loss, now);
+        self.quorum.remove(offer.identity, loss, now);
         Some(offer.host)
     }
 
     pub(super) fn can_form(&self) -> bool {
-        !self.rules.started_together || self.roster.len() + self.electorate.absent() >= self.rules.nodes.min
+        !self.rules.started_together || self.roster.len() + self.quorum.absent() >= self.rules.nodes.min
     }
 
     pub(super) fn tell_to_stand_by(&mut self, agent: AgentId) {
@@ -131,32 +131,32 @@ impl Coordinator {
         self.orders.push((agent, Order::Tell(notice(self.roster.offer(agent).host.clone()))));
     }
 
-    pub(super) fn send_charters(&mut self, survey: Option<u32>) {
-        self.roster.agents().collect::<Vec<_>>().into_iter().for_each(|agent| self.send_charter(agent, survey));
+    pub(super) fn send_failover_states(&mut self, survey: Option<u32>) {
+        self.roster.agents().collect::<Vec<_>>().into_iter().for_each(|agent| self.send_failover_state(agent, survey));
     }
 
     /// Without restarts, a job ends with its coordinator, and needs none.
-    fn send_charter(&mut self, agent: AgentId, survey: Option<u32>) {
+    fn send_failover_state(&mut self, agent: AgentId, survey: Option<u32>) {
         if self.rules.max_restarts == 0 {
             return;
         }
-        let charter = Charter {
-            views: self.electorate.views_of(self.roster.offer(agent).identity),
+        let failover_state = FailoverState {
+            views: self.quorum.views_of(self.roster.offer(agent).identity),
             coordinator: Some(self.roster.offer(HOST).identity),
-            heirs: self.heirs.clone(),
+            successors: self.successors.clone(),
             // The attempt that is being prepared may start without this agent hearing of it.
             attempts: self.attempts + u32::from(matches!(self.phase, Phase::Preparing { .. })),
             restarts: self.restarts,
             is_running: matches!(self.phase, Phase::Running(_)),
             place: self.roster.place_of(agent),
         };
-        self.orders.push((agent, Order::Charter { charter, survey }));
+        self.orders.push((agent, Order::FailoverState { failover_state, survey }));
     }
 
     /// Dismisses the agents that have joined. The one that the conflict is with already knows.
     fn refuse(&mut self, cause: Cause, now: Instant) {
         let others = self.roster.agents().filter(|&agent| agent != HOST);
         self.orders.extend(others.map(|agent| (agent, Order::End(Some(cause.clone())))));
-        self.phase = Phase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_PATIENCE };
+        self.phase = Phase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_TIMEOUT };
     }
 }

@@ -9,12 +9,12 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::attempt::Attempt;
-use super::electorate::Electorate;
 use super::network::Survey;
+use super::quorum::Quorum;
 use super::roster::Roster;
 use super::{
     Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Finishers, Identity, Loss, NodeRange, Notice, Offer,
-    Order, Patience, Refusal, Report, Snapshot, Status,
+    Order, Refusal, Report, Snapshot, Status, WaitLimits,
 };
 use revision::Revision;
 
@@ -37,7 +37,7 @@ pub struct Rules {
     pub silence_limit: Duration,
     /// The agents were started as one. So a lost one cannot be replaced, and they share their output.
     pub started_together: bool,
-    pub patience: Patience,
+    pub wait_limits: WaitLimits,
     /// Says why ranks wait, if any do.
     pub diagnose: fn(&Snapshot) -> Option<Diagnosis>,
     /// In words whose length does not grow with the job, since all agents may be told.
@@ -79,8 +79,8 @@ enum Phase {
 pub struct Coordinator {
     rules: Rules,
     roster: Roster,
-    electorate: Electorate,
-    heirs: Vec<(Identity, SocketAddr)>,
+    quorum: Quorum,
+    successors: Vec<(Identity, SocketAddr)>,
     phase: Phase,
     revision: Option<Revision>,
     /// Numbers the surveys and revisions, so that a late answer is known.
@@ -104,8 +104,8 @@ impl Coordinator {
             phase: Phase::forming(&rules, now),
             rules,
             roster: Roster::default(),
-            electorate: Electorate::new(own_offer.identity),
-            heirs: Vec::new(),
+            quorum: Quorum::new(own_offer.identity),
+            successors: Vec::new(),
             revision: None,
             surveys: 0,
             failed_surveys: 0,
@@ -157,7 +157,7 @@ impl Coordinator {
             }
             (Report::Raced { survey, winner }, _) => self.continue_survey(survey, now, |survey| survey.raced(winner)),
             (Report::StoreOpen { survey, port }, _) => self.prepared(survey, None, Some(port), now),
-            (Report::CharterKept { survey }, _) => match &mut self.revision {
+            (Report::FailoverStateKept { survey }, _) => match &mut self.revision {
                 Some(Revision::Unconfirmed(agents)) if survey == self.surveys => drop(agents.remove(&agent)),
                 _ => self.prepared(survey, Some(agent), None, now),
             },
@@ -220,7 +220,9 @@ impl Coordinator {
             }
             (Report::Killed(killed), Phase::Running(attempt)) => attempt.killed(killed),
             (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
-            (Report::Seen(number, sighting), Phase::Running(attempt)) => attempt.seen(agent, number, sighting),
+            (Report::Seen(number, node_snapshot), Phase::Running(attempt)) => {
+                attempt.seen(agent, number, node_snapshot)
+            }
             (Report::Ask, Phase::Running(attempt)) => attempt.asked_by(agent, now),
             (Report::Ask, phase) => {
                 let waited = if let Phase::Forming { since, .. } = phase { now - *since } else { Duration::ZERO };

@@ -1,4 +1,4 @@
-//! A new view for a running attempt whose spares have changed, so that those count and can be heirs.
+//! A new view for a running attempt whose spares have changed, so that those count and can be successors.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -24,7 +24,7 @@ impl Coordinator {
 
     fn drop_revision(&mut self) {
         if self.revision.take().is_some() {
-            self.electorate.withdraw_proposal();
+            self.quorum.withdraw_proposal();
         }
     }
 
@@ -33,16 +33,16 @@ impl Coordinator {
         let is_calm = matches!(&self.phase, Phase::Running(attempt) if !attempt.is_stopping());
         match &self.revision {
             None => {}
-            _ if !is_calm || self.electorate.shortfall().is_some() => self.drop_revision(),
+            _ if !is_calm || self.quorum.shortfall().is_some() => self.drop_revision(),
             Some(Revision::Due(due)) if now >= *due => {
                 self.surveys += 1;
                 self.revision = Some(Revision::Unconfirmed(self.propose_view()));
-                self.send_charters(Some(self.surveys));
+                self.send_failover_states(Some(self.surveys));
             }
             Some(Revision::Unconfirmed(agents)) if agents.is_empty() => {
                 self.revision = None;
-                self.electorate.commit_proposal();
-                self.send_charters(None);
+                self.quorum.commit_proposal();
+                self.send_failover_states(None);
             }
             Some(_) => {}
         }
@@ -50,8 +50,8 @@ impl Coordinator {
 
     /// Returns the agents that must confirm it.
     pub(super) fn propose_view(&mut self) -> HashSet<AgentId> {
-        self.electorate.propose(self.roster.agents().map(|agent| self.roster.offer(agent).identity).collect());
-        self.heirs = self.roster.heirs();
+        self.quorum.propose(self.roster.agents().map(|agent| self.roster.offer(agent).identity).collect());
+        self.successors = self.roster.successors();
         self.roster.agents().collect()
     }
 }

@@ -1,0 +1,1 @@
+"""The "rsrun" backend of torch.distributed, for CPU tensors."""

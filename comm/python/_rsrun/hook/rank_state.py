@@ -1,0 +1,134 @@
+"""Where a rank is: its stage, its stack, and the call in which it waits for others. It only reads."""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import os
+import sys
+import time
+
+from _rsrun import BUNDLE
+from _rsrun.errors import MAX_FRAMES, Errors
+from _rsrun.hook.records import Records, as_runs, in_group
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Any
+
+
+C10D = "torch.distributed.distributed_c10d"
+# The functions of that module which wait for other ranks start with one of these.
+WAITING_CALLS = tuple(
+    "init_process_group new_group new_subgroups split_group destroy_process_group barrier monitored_barrier "
+    "all_ broadcast reduce gather scatter send recv batch_isend_irecv".split()
+)
+# Reading the flight recorder's entries can take 0.1 s, so it is done only once nothing has moved for this long.
+SECONDS_BEFORE_READING_ENTRIES = 1.5
+
+
+class RankState:
+    def __init__(self) -> None:
+        self.main_thread = _thread.get_ident()
+        self.rank_and_size: tuple[str | None, str | None] = None, None
+        self.stage = "Started"
+        self.counters: list[object] = []
+        self.moved_at = time.monotonic()
+        self.unfinished: dict[str, object] | None = None
+        self.has_read_entries = False
+        self.errors = Errors()
+
+    def now(self) -> dict[str, object]:
+        frames = []
+        frame = of_thread("_current_frames", self.main_thread)
+        while frame:
+            frames.append((frame, frame.f_lineno))
+            frame = frame.f_back
+        counters, state = self.counters, self.describe(frames[::-1], ended=False)
+        handled = of_thread("_current_exceptions", self.main_thread)
+        # Before Python 3.12 it is what sys.exc_info() gives.
+        error = handled[1] if isinstance(handled, tuple) else handled
+        state["handling"] = self.errors.handling(error, has_moved=counters != self.counters)
+        return state
+
+    def at_exit(self, traceback: TracebackType | None) -> dict[str, object]:
+        frames = []
+        while traceback:
+            frames.append((traceback.tb_frame, traceback.tb_lineno))
+            traceback = traceback.tb_next
+        return self.describe(frames, ended=True)
+
+    def describe(self, frames: list[tuple[FrameType, int]], ended: bool) -> dict[str, object]:
+        """`frames` has the outermost first."""
+        shown = [(frame.f_code, line) for frame, line in frames if not is_machinery(frame)][-MAX_FRAMES:]
+        stack = [{"file": code.co_filename, "line": line or 0, "function": code.co_name} for code, line in shown]
+        state: dict[str, object] = {"stage": self.stage, "stack": stack, "moved": True}
+        c10d: Any = sys.modules.get(C10D)
+        if c10d is None or self.stage != "Imported":
+            return state
+        if c10d.is_initialized():
+            if (str(c10d.get_rank()), str(c10d.get_world_size())) != self.rank_and_size:
+                # The program has made a world of its own, whose ranks are not the job's.
+                return state
+            state["stage"] = "Joined"
+
+        records = Records(c10d)
+        call = next((frame for frame, _ in frames if is_waiting_call(frame)), None)
+        # A frame's address is reused at once, and to keep the frame would keep its tensors. So it gets a mark,
+        # which matters only to a debugger that steps through this one call.
+        state["moved"] = records.counters != self.counters or bool(call and call.f_trace_lines)
+        if call:
+            call.f_trace_lines = False
+        if state["moved"]:
+            self.counters, self.moved_at = records.counters, time.monotonic()
+            self.unfinished, self.has_read_entries = None, False
+        quiet_for = time.monotonic() - self.moved_at
+        if not (call or ended or self.has_read_entries) and quiet_for > SECONDS_BEFORE_READING_ENTRIES:
+            self.unfinished, self.has_read_entries = records.oldest_unfinished(), True
+        state["call"] = self.describe_call(c10d, call) if call else self.unfinished
+        state["is_waiting"] = bool(call or records.behind)
+        state["collectives"] = records.collectives
+        if records.collectives and not c10d.is_initialized():
+            state["stage"] = "Left"
+        return state
+
+    def describe_call(self, c10d: Any, frame: FrameType) -> dict[str, object] | None:
+        name, variables = frame.f_code.co_name, frame.f_locals
+        if name == "init_process_group":
+            if str(variables.get("world_size")) not in ("-1", self.rank_and_size[1]):
+                return None
+            method = variables.get("init_method") or "env://"
+            named = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            return {"name": name, "store": named if method == "env://" else method.replace("tcp://", "")}
+        if name.startswith(("send", "recv")):
+            peer = variables.get("dst", variables.get("src"))
+            return {"name": name, "members": as_runs([] if peer is None else [peer]), "is_pairwise": True}
+        if name == "new_group" and variables.get("ranks") is not None:
+            return {"name": name, "members": as_runs(sorted(variables["ranks"]))}
+        return in_group(c10d, name, variables.get("group"))
+
+
+def of_thread(table: str, thread: int) -> Any:
+    """The thread's entry in what that function of `sys` returns. Python 3.9 has only frames, and no exceptions."""
+    read: Any = getattr(sys, table, dict)
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        # The frames of a thread that runs meanwhile may be freed while they are read.
+        return None
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return read().get(thread)
+    # There the call can start a collection while it holds the lock on the threads, which may deadlock.
+    gc.disable()
+    try:
+        return read().get(thread)
+    finally:
+        gc.enable()
+
+
+def is_waiting_call(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == C10D and frame.f_code.co_name.startswith(WAITING_CALLS)
+
+
+def is_machinery(frame: FrameType) -> bool:
+    file = frame.f_code.co_filename
+    return file.startswith(("<frozen ", BUNDLE)) or file.endswith("c10d_logger.py")

@@ -1,0 +1,1 @@
+"""--preload: a process that does the imports once, and forks the ranks."""

@@ -1,0 +1,53 @@
+//! Tries each visible GPU through NVIDIA's driver.
+
+use anyhow::{Context, Result, ensure};
+use cudarc::driver::{CudaContext, result, sys};
+use serde::{Deserialize, Serialize};
+
+use crate::os::gpus;
+use crate::os::vars::Vars;
+
+const PATTERN_WORDS: u32 = 1 << 22;
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Devices {
+    /// The newest CUDA that the driver supports, and its own version where that can be read.
+    pub driver: Option<String>,
+    pub gpus: Vec<Device>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Device {
+    pub name: String,
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+}
+
+impl Devices {
+    pub fn try_each(vars: &Vars) -> Result<Devices> {
+        let visible = gpus::visible(vars)?;
+        if visible.iter().all(|gpu| gpu.pci_address.is_none()) {
+            let (variable, is_amd) = (gpus::visibility_variable(vars), std::path::Path::new("/dev/kfd").exists());
+            ensure!(visible.is_empty() || is_amd, "{variable} lists GPUs, but no driver is loaded");
+            return Ok(Devices::default());
+        }
+        let try_one = |(ordinal, gpu): (usize, &gpus::Gpu)| try_gpu(ordinal).with_context(|| format!("GPU {}", gpu.id));
+        let gpus = visible.iter().enumerate().map(try_one).collect::<Result<_>>()?;
+        let mut cuda = 0;
+        // SAFETY: the driver is loaded, and writes one integer.
+        unsafe { sys::cuDriverGetVersion(&mut cuda) }.result()?;
+        let module = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().replace('\n', " ");
+        Ok(Devices { driver: Some(format!("driver {module}for CUDA {}.{}", cuda / 1000, cuda % 1000 / 10)), gpus })
+    }
+}
+
+fn try_gpu(ordinal: usize) -> Result<Device> {
+    let context = CudaContext::new(ordinal)?;
+    let (free_bytes, total_bytes) = result::mem_get_info()?;
+    let pattern: Vec<u32> = (0..PATTERN_WORDS).map(|index| index.wrapping_mul(0x9E37_79B9)).collect();
+    let stream = context.default_stream();
+    let copy = stream.clone_dtoh(&stream.clone_htod(&pattern)?)?;
+    stream.synchronize()?;
+    ensure!(copy == pattern, "it gave back other data than it was given");
+    Ok(Device { name: context.name()?, free_bytes, total_bytes })
+}

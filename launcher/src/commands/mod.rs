@@ -1,0 +1,65 @@
+//! What a command line asks for: a job, a subcommand, or one of the roles in which rsrun starts itself.
+
+mod algo;
+mod bench;
+mod builtin;
+mod completion;
+mod doctor;
+mod dry_run;
+mod manual;
+mod run;
+mod status;
+mod store;
+mod submit;
+mod trace;
+mod tune;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use anyhow::{Result, bail};
+use clap::Parser;
+
+use crate::agent::uplink::protocol::AGENT_ARGUMENT;
+use crate::config;
+use crate::config::builtin::RANK_ARGUMENT;
+use crate::os::gpus;
+use crate::os::vars::Vars;
+
+/// Returns the exit code. A subcommand is picked by hand, so that a script may have any name and any arguments.
+pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
+    let vars = Vars::capture();
+    let line = match arguments {
+        [name, ..] if name == gpus::PROBE_NAME => return gpus::probe(),
+        [_, flag, signals] if flag == AGENT_ARGUMENT => return run::as_agent_of_head(signals),
+        [_, flag, program @ ..] if flag == RANK_ARGUMENT => return run_builtin_rank(program, &vars),
+        _ => arguments.get(1..).unwrap_or_default(),
+    };
+    match line.first().and_then(|first| first.to_str()) {
+        Some("algo") => algo::run(&Parser::parse_from(line)),
+        Some("bench") => bench::launch(&line[1..], vars),
+        Some("doctor") => doctor::launch(&line[1..], vars),
+        Some("status") => status::run(&Parser::parse_from(line)),
+        Some("store") => store::run(&Parser::parse_from(line)),
+        Some("submit") => submit::run(&Parser::parse_from(line), &vars),
+        Some("trace") => trace::run(&Parser::parse_from(line)),
+        Some("tune") => tune::launch(&line[1..], vars),
+        _ => {
+            let options = config::parse_launch(line, &vars).unwrap_or_else(|error| error.exit());
+            match options.print_completion.map(completion::script).or(options.print_manual.map(manual::render)) {
+                Some(text) => Ok(std::io::stdout().write_all(text.as_bytes()).is_err().into()),
+                None => run::start_job(options, vars),
+            }
+        }
+    }
+}
+
+/// `program` is the subcommand's name and its own arguments.
+fn run_builtin_rank(program: &[OsString], vars: &Vars) -> Result<i32> {
+    match program.first().and_then(|name| name.to_str()) {
+        Some("bench") => bench::run_rank(&Parser::parse_from(program)),
+        Some("doctor") => doctor::run_rank(vars),
+        Some("tune") => tune::run_rank(&Parser::parse_from(program)),
+        _ => bail!("{RANK_ARGUMENT} is for rsrun's own use"),
+    }
+}

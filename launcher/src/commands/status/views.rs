@@ -1,0 +1,165 @@
+//! A job's status as a table, a grid and JSON.
+
+use std::time::Duration;
+
+use rsrun_proto::job::{Condition, Snapshot, Stage, Status};
+use serde_json::{Value, json};
+
+use super::StatusOptions;
+use crate::report::diagnosis::ranks::{self, Rank, fold, frame_text, named, numbers_and_hosts};
+use crate::report::diagnosis::{diagnose, stacks, stragglers, waits};
+use crate::report::verdict;
+
+const JSON_VERSION: u32 = 1;
+/// A healthy job is full of shorter waits.
+const NOTABLE_WAIT: Duration = Duration::from_secs(2);
+/// A larger job's ranks are folded by what they do, and the rarest are shown.
+const MAX_ROWS: usize = 16;
+const MAX_LIBRARIES: usize = 3;
+const GRID_COLUMNS: usize = 64;
+const MAX_GRID_ROWS: usize = 16;
+
+/// With their letters in the grid. Where ranks share a cell, the earliest of these shows.
+const STATES: [(&str, char); 8] = [
+    ("silent", '?'),
+    ("stopped", 'S'),
+    ("uninterruptible", 'D'),
+    ("exited", 'x'),
+    ("exiting", 'e'),
+    ("asleep", 'z'),
+    ("busy", '#'),
+    ("waiting", '.'),
+];
+
+/// An index into [`STATES`].
+fn state(rank: &Rank) -> usize {
+    match rank.seen.map(|seen| &seen.condition) {
+        None => 0,
+        Some(Condition::Stopped) => 1,
+        Some(Condition::Uninterruptible) => 2,
+        Some(Condition::Exited(_)) => 3,
+        Some(Condition::Exiting) => 4,
+        _ if rank.wait.is_some() => 7,
+        Some(Condition::Asleep) => 5,
+        Some(Condition::Busy) => 6,
+    }
+}
+
+fn notable_wait(snapshot: &Snapshot, ranks: &[Rank]) -> Option<String> {
+    let longest =
+        ranks.iter().filter_map(|rank| Some(rank.wait.as_ref()?.1)).max().filter(|&wait| wait >= NOTABLE_WAIT)?;
+    Some(format!("for {}, {}", verdict::duration(longest), diagnose(snapshot)?.line))
+}
+
+pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String> {
+    let snapshot = match status {
+        Status::Forming(absence) => return vec![format!("{title} is forming: {absence}")],
+        Status::Running(snapshot) => snapshot,
+    };
+    let ranks = ranks::all(snapshot);
+    let (count, hosts) = (ranks.len(), numbers_and_hosts(&ranks.iter().collect::<Vec<_>>()).1);
+    let (time, attempt) = (verdict::duration(snapshot.running_for), snapshot.attempt + 1);
+    let mut lines = vec![format!("{title}: {count} ranks on {hosts}, running for {time}, attempt {attempt}")];
+    let wait = notable_wait(snapshot, &ranks);
+    let culprits = wait.as_ref().and_then(|_| waits::follow(&ranks)).map(|chain| chain.roots).unwrap_or_default();
+    lines.extend(wait);
+    lines.extend(stragglers::find(&ranks).map(|stragglers| stragglers.line));
+    lines.extend(libraries(&ranks));
+    let sections = [
+        options.watch.then(|| grid(&ranks)),
+        Some(table(&ranks)),
+        options.stacks.then(|| stacks::all(&ranks, &culprits)),
+    ];
+    lines.extend(sections.into_iter().flatten().flat_map(|section| [String::new()].into_iter().chain(section)));
+    lines
+}
+
+/// A line for each library that serves NCCL calls.
+fn libraries(ranks: &[Rank]) -> Vec<String> {
+    let library = |rank: &Rank| rank.seen?.library.clone();
+    let line = |group: &Vec<&Rank>| Some(format!("NCCL calls of {} go to {}", named(group), library(group[0])?));
+    fold(ranks, library).iter().filter_map(line).take(MAX_LIBRARIES).collect()
+}
+
+fn table(ranks: &[Rank]) -> Vec<String> {
+    let groups = if ranks.len() <= MAX_ROWS {
+        ranks.iter().map(|rank| vec![rank]).collect()
+    } else {
+        fold(ranks, |rank| (state(rank), rank.call().map(|call| &call.name), rank.place()))
+    };
+    let mut rows = vec![["RANK", "HOST", "PID", "COLLECTIVES", "STATE", "WHERE"].map(String::from)];
+    for group in groups.iter().take(MAX_ROWS) {
+        let ((numbers, hosts), first) = (numbers_and_hosts(group), group[0]);
+        let or_dash = |text: Option<String>| text.unwrap_or("-".into());
+        let pid = first.seen.and_then(|seen| seen.pid).filter(|_| group.len() == 1).map(|pid| pid.to_string());
+        let collectives = group.iter().filter_map(|rank| rank.collectives()).min().map(|count| count.to_string());
+        let doing = first.doing().split_once(' ').map(|(_, doing)| doing.to_string());
+        rows.push([
+            numbers,
+            hosts,
+            or_dash(pid),
+            or_dash(collectives),
+            or_dash(doing),
+            or_dash(first.place().map(frame_text)),
+        ]);
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let padded = |row: &[String; 6]| {
+        row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect::<String>()
+    };
+    let cut: usize = groups.iter().skip(MAX_ROWS).map(Vec::len).sum();
+    rows.iter()
+        .map(|row| padded(row).trim_end().into())
+        .chain((cut > 0).then(|| format!("and {cut} more ranks; --json has all")))
+        .collect()
+}
+
+fn grid(ranks: &[Rank]) -> Vec<String> {
+    let per_cell = ranks.len().div_ceil(GRID_COLUMNS * MAX_GRID_ROWS);
+    let cell = |ranks: &[Rank]| ranks.iter().map(state).min().map(|state| STATES[state].1);
+    let row = |ranks: &[Rank]| {
+        format!("{:>6} {}", ranks[0].number, ranks.chunks(per_cell).filter_map(cell).collect::<String>())
+    };
+    let count = |wanted: usize| ranks.iter().filter(|rank| state(rank) == wanted).count();
+    let present = STATES.iter().enumerate().filter(|(state, _)| count(*state) > 0);
+    let legend: Vec<String> =
+        present.map(|(state, (name, letter))| format!("{letter} {name} ({})", count(state))).collect();
+    ranks.chunks(GRID_COLUMNS * per_cell).map(row).chain([format!("{:>6} {}", "", legend.join("   "))]).collect()
+}
+
+pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
+    let snapshot = match status {
+        Status::Forming(absence) => {
+            return json!({ "version": JSON_VERSION, "job": title, "state": "forming", "wait": absence, "ranks": [] });
+        }
+        Status::Running(snapshot) => snapshot,
+    };
+    let ranks = ranks::all(snapshot);
+    let describe = |rank: &Rank| {
+        let mut description = json!({
+            "rank": rank.number,
+            "host": rank.agent_info.host,
+            "pid": rank.seen.and_then(|seen| seen.pid),
+            "state": STATES[state(rank)].0,
+            "stage": Some(rank.stage()).filter(|&stage| stage != Stage::Unknown).map(|stage| format!("{stage:?}").to_lowercase()),
+            "call": rank.call().map(|call| &call.name),
+            "waiting_seconds": rank.wait.as_ref().map(|(_, waited)| waited.as_secs_f64()),
+            "collectives": rank.collectives(),
+            "nccl": rank.seen.and_then(|seen| seen.library.as_ref()),
+        });
+        if with_stacks {
+            description["stack"] = json!(rank.stack);
+        }
+        description
+    };
+    json!({
+        "version": JSON_VERSION,
+        "job": title,
+        "state": "running",
+        "attempt": snapshot.attempt + 1,
+        "running_seconds": snapshot.running_for.as_secs_f64(),
+        "wait": notable_wait(snapshot, &ranks),
+        "stragglers": stragglers::find(&ranks).map(|stragglers| stragglers.ranks).unwrap_or_default(),
+        "ranks": ranks.iter().map(describe).collect::<Vec<_>>(),
+    })
+}

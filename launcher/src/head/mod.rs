@@ -1,0 +1,391 @@
+//! A head starts an agent on each node, shows their output, and passes on stdin and signals. It talks to them over
+//! their standard streams.
+//!
+//! That needs no port and no route from the head to the nodes. It also lets the head merge all ranks' output
+//! itself: `srun` would cut long lines and hold back prompts.
+
+mod agents;
+mod connection;
+mod reader;
+mod ssh;
+mod stdin;
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc as blocking};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use nix::sys::signal::{Signal, kill};
+use rsrun_proto::job::Cause;
+use rsrun_server::running_time::{now, sleep_until};
+use rsrun_sys::random;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+use tokio::time::MissedTickBehavior;
+
+use crate::agent::uplink::protocol::{AGENT_ARGUMENT, FromHead, HEARTBEAT, HeadHello, JobSpec, ToHead, link_limit};
+use crate::config::Options;
+use crate::config::values::Signals;
+use crate::os::python::interpreter_beside_binary;
+use crate::os::signals::{Interruption, Interruptions};
+use crate::os::vars::Vars;
+use crate::os::{hostlist, tree};
+use crate::output::OutputSink;
+use crate::output::screen::Screen;
+use crate::report::verdict::{self, Ending};
+use crate::schedulers::slurm::srun;
+use crate::schedulers::{NodeSet, Spawner};
+use agents::{AgentState, AgentTable};
+use connection::Connection;
+use reader::{AgentReader, Event};
+
+/// Once the outcome is known, how many beats each agent gets at least, and one that owes no output at most.
+const CLOSING_BEATS: u32 = 3;
+pub async fn run(
+    node_set: &NodeSet,
+    options: &Options,
+    vars: &Vars,
+    job: String,
+    screen: Arc<Screen>,
+    mut interruptions: Interruptions,
+) -> Result<Ending> {
+    let count = node_set.hosts.len() as u32;
+    let (events, mut incoming) = mpsc::unbounded_channel();
+    let reader = AgentReader::new(screen.clone(), events, count);
+    let mut head = Head {
+        node_set,
+        reader,
+        inputs: Vec::new(),
+        open: 0,
+        agents: AgentTable::new(count as usize),
+        owe_stdin: None,
+        stdin_overdue: None,
+        first_notice: options.wait_limits().first_notice,
+        ending: None,
+        local_ending: None,
+        interrupted: None,
+        user_signal_ago: None,
+        is_hurried: false,
+        closing_beats: 0,
+        has_dismissed: false,
+        may_restart: options.max_restarts > 0,
+    };
+    let secret = random::id()?;
+    let job_spec = |nodes: Range<u32>, directory, vars| JobSpec {
+        arguments: options.arguments.clone(),
+        job: job.clone(),
+        secret: secret.clone(),
+        origin: node_set.origin.clone(),
+        nodes: node_set.nodes,
+        has_spares: count > node_set.nodes.max,
+        hosts: node_set.hosts.iter().filter(|_| nodes.contains(&0)).map(|(host, _)| host.clone()).collect(),
+        ranks: nodes.map(|node| (node, node_set.hosts[node as usize].1)).collect(),
+        destinations: screen.destinations(),
+        directory,
+        vars,
+        interpreter: interpreter_beside_binary().map(Into::into),
+    };
+    let signals = Signals(options.handled_signals()).to_string();
+    match &node_set.spawner {
+        Spawner::Srun(parts) => {
+            let arguments = [AGENT_ARGUMENT.into(), signals];
+            for (command, nodes) in srun::commands(parts, node_set.hosts.len(), &arguments, vars)? {
+                let screen = screen.clone();
+                let show = move |line: String| (!srun::is_noise(&line)).then(|| screen.say(&line)).and(None);
+                let job_spec = job_spec(nodes.clone(), None, srun::withheld(vars));
+                head.connect(nodes, move || Ok((Connection::to_command(command, show)?, job_spec)));
+            }
+        }
+        &Spawner::Ssh { under_scheduler } => {
+            let (directory, carried) = (ssh::working_directory(vars)?, ssh::carried_variables(vars, under_scheduler));
+            for (node, (host, _)) in (0..).zip(&node_set.hosts) {
+                let mut job_spec = job_spec(node..node + 1, Some(directory.clone()), carried.clone());
+                let limit = link_limit(options);
+                let (host, client, signals, vars) = (host.clone(), options.ssh, signals.clone(), vars.clone());
+                head.connect(node..node + 1, move || {
+                    let (connection, spawner) = ssh::start_agent(&host, client, limit, &signals, &vars)?;
+                    job_spec.origin += &format!(", {spawner}");
+                    Ok((connection, job_spec))
+                });
+            }
+        }
+    }
+
+    head.read_stdin();
+    head.serve(options, &mut incoming, &mut interruptions).await;
+    // srun takes its step down when it is asked, but not when it is killed.
+    tree::descendants(&[]).iter().for_each(|process| _ = kill(process.pid, Signal::SIGTERM));
+    tree::clear(&[], CLOSING_BEATS * HEARTBEAT);
+    head.conclude()
+}
+
+struct Head<'a> {
+    node_set: &'a NodeSet,
+    reader: AgentReader,
+    inputs: Vec<blocking::Sender<Arc<String>>>,
+    /// How many connections have not closed.
+    open: usize,
+    agents: AgentTable,
+    /// The agents that have not yet taken the last part of stdin.
+    owe_stdin: Option<BTreeSet<u32>>,
+    /// When to name them, once another has taken it.
+    stdin_overdue: Option<Instant>,
+    first_notice: Duration,
+    ending: Option<Ending>,
+    /// That of the first agent which has lost the job. It counts only if no other has an outcome.
+    local_ending: Option<Ending>,
+    interrupted: Option<Signal>,
+    user_signal_ago: Option<Duration>,
+    /// The user does not want to wait any longer.
+    is_hurried: bool,
+    /// How many have passed since the job began to end.
+    closing_beats: u32,
+    has_dismissed: bool,
+    may_restart: bool,
+}
+
+impl Head<'_> {
+    /// Returns when every agent has ended, or counts as lost.
+    async fn serve(
+        &mut self,
+        options: &Options,
+        incoming: &mut UnboundedReceiver<Event>,
+        interruptions: &mut Interruptions,
+    ) {
+        let mut latecomers_due = Some(now() + self.first_notice);
+        let mut heartbeat = tokio::time::interval(HEARTBEAT);
+        heartbeat.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while self.open > 0 {
+            tokio::select! {
+                Some(event) = incoming.recv() => self.handle(event),
+                _ = heartbeat.tick() => if !self.beat(options) {
+                    return;
+                },
+                interruption = interruptions.next() => {
+                    let signal = match interruption {
+                        Interruption::Stop(signal) => signal,
+                        Interruption::Kill => Signal::SIGKILL,
+                        Interruption::Pass { signal, .. } => {
+                            self.send(&FromHead::Signal(signal as i32));
+                            continue;
+                        }
+                    };
+                    self.interrupted.get_or_insert(signal);
+                    if self.agents.such_that(|node| node.is_present).is_empty() {
+                        // A step that waits for its resources has no agent to tell.
+                        return;
+                    }
+                    self.send(&FromHead::Signal(signal as i32));
+                    if signal == Signal::SIGKILL && !std::mem::replace(&mut self.is_hurried, true) {
+                        self.closing_beats = 0;
+                    }
+                }
+                () = sleep_until(latecomers_due) => {
+                    latecomers_due = None;
+                    self.name_the_absent();
+                }
+                () = sleep_until(self.stdin_overdue) => self.name_who_holds_up_stdin(),
+            }
+        }
+    }
+
+    /// Returns whether any agent is still worth waiting for.
+    fn beat(&mut self, options: &Options) -> bool {
+        if matches!(self.node_set.spawner, Spawner::Ssh { .. }) {
+            self.send(&FromHead::Alive);
+        }
+        for (node, heard) in self.agents.nodes.iter_mut().zip(self.reader.heard.iter()) {
+            node.silent_beats = if heard.swap(false, Relaxed) { 0 } else { node.silent_beats + 1 };
+        }
+        if self.ending.is_none() && self.local_ending.is_none() && self.interrupted.is_none() {
+            return true;
+        }
+        self.closing_beats += 1;
+        if self.closing_beats <= CLOSING_BEATS {
+            return true;
+        }
+        // An agent that has missed the verdict would go on looking for the job.
+        if self.ending.is_some() && !std::mem::replace(&mut self.has_dismissed, true) {
+            self.send(&FromHead::Signal(Signal::SIGTERM as i32));
+        }
+        // A job that has failed may have done so because a node is dead.
+        let has_succeeded = self.ending.as_ref().is_some_and(|ending| ending.code == 0);
+        let limit = if has_succeeded { link_limit(options) } else { options.rdzv_conf.silence_limit };
+        let owing = self.agents.owing();
+        let is_awaited = |(number, node): (u32, &AgentState)| {
+            let limit = if owing.contains(&number) { limit } else { CLOSING_BEATS * HEARTBEAT };
+            node.is_live() && node.silent_beats * HEARTBEAT < limit
+        };
+        !self.is_hurried && (0..).zip(&self.agents.nodes).any(is_awaited)
+    }
+
+    fn conclude(mut self) -> Result<Ending> {
+        let host = hostname::get()?.to_string_lossy().into_owned();
+        let interrupted =
+            self.interrupted.map(|signal| Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
+        let ending = self.ending.take().or(interrupted).or(self.local_ending.take());
+        let mut ending = ending.ok_or_else(|| anyhow!("the agents ended without an outcome"))?;
+        let (incomplete, owing) = (self.agents.incomplete(), self.agents.owing());
+        if ending.code == 0 && !owing.is_empty() {
+            let hosts = self.hosts_of(owing.iter());
+            ending = anyhow!("the ranks have ended well, but output was lost: the connection to {hosts} ended before its last lines came").into();
+        } else if !incomplete.is_empty() {
+            self.reader
+                .screen
+                .say(&format!("rsrun: the last output of {} may be missing", self.hosts_of(incomplete.iter())));
+        }
+        Ok(Ending { user_signal_ago: self.user_signal_ago, ..ending })
+    }
+
+    /// Opens and serves a connection on threads of its own. What is sent meanwhile waits behind the job's description.
+    fn connect(&mut self, nodes: Range<u32>, open: impl FnOnce() -> Result<(Connection, JobSpec)> + Send + 'static) {
+        let (input, lines) = blocking::channel::<Arc<String>>();
+        self.inputs.push(input);
+        self.open += 1;
+        let reader = self.reader.clone();
+        let through_ssh = matches!(self.node_set.spawner, Spawner::Ssh { .. });
+        let hello = HeadHello { build: crate::config::BUILD.into(), first_node: nodes.start, through_ssh };
+        std::thread::spawn(move || {
+            let how = open().map_or_else(
+                |error| format!("{error:#}"),
+                |(Connection { mut input, output, finish }, job_spec)| {
+                    let first = [line_of(&hello), line_of(&job_spec)];
+                    std::thread::spawn(move || {
+                        first.into_iter().chain(lines).try_for_each(|line| input.write_all(line.as_bytes()))
+                    });
+                    reader.read(output);
+                    finish()
+                },
+            );
+            reader.events.send(Event::Closed(nodes, how))
+        });
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Stdin(part) if part.is_empty() => self.send(&FromHead::StdinEnd),
+            Event::Stdin(part) => {
+                self.send(&FromHead::Stdin(BASE64_STANDARD.encode(part)));
+                self.owe_stdin = Some(self.agents.such_that(AgentState::is_live));
+            }
+            Event::ReaderLeft(stream) => self.send(&FromHead::ReaderLeft(stream)),
+            Event::Full(stream, is_full) => self.send(&FromHead::Full(stream, is_full)),
+            Event::Closed(nodes, how) => self.closed(nodes, &how),
+            Event::From(node, ToHead::Present) => self.node(node).is_present = true,
+            Event::From(node, ToHead::Joined(identity)) => self.node(node).identity = Some(identity),
+            Event::From(node, ToHead::OutputEnded(attempt)) => self.node(node).delivered = Some(attempt),
+            Event::From(_, ToHead::Listening(announced_address)) => {
+                self.send(&FromHead::Coordinator(announced_address))
+            }
+            Event::From(node, ToHead::StdinTaken) => {
+                self.stdin_overdue = Some(now() + self.first_notice);
+                self.settle_stdin(node);
+            }
+            Event::From(node, ToHead::Ended { ending, gave_up }) => {
+                self.node(node).has_ended = true;
+                self.settle_stdin(node);
+                self.note_ending(ending, gave_up);
+            }
+            Event::From(..) => {}
+        }
+    }
+
+    fn node(&mut self, node: u32) -> &mut AgentState {
+        &mut self.agents.nodes[node as usize]
+    }
+
+    fn closed(&mut self, nodes: Range<u32>, how: &str) {
+        self.open -= 1;
+        let lost: Vec<u32> = nodes.filter(|&node| self.node(node).is_live()).collect();
+        for &node in &lost {
+            self.node(node).is_closed = true;
+            self.settle_stdin(node);
+        }
+        let Some(&node) = lost.first() else { return };
+        let (was_present, live) = (self.node(node).is_present, self.agents.such_that(AgentState::is_live).len());
+        let host = &self.node_set.hosts[node as usize].0;
+        let complaint = match self.node_set.spawner {
+            Spawner::Srun(_) => format!("the step in {} ended before the job did: {how}", self.node_set.origin),
+            Spawner::Ssh { .. } if was_present => format!("the connection to {host} was lost: {how}"),
+            Spawner::Ssh { .. } => format!("cannot start rsrun on {host}: {how}"),
+        };
+        // An elastic job goes on, or not, as its coordinator decides.
+        if (node != 0 || self.may_restart) && live >= self.node_set.nodes.min as usize && self.ending.is_none() {
+            self.reader.screen.say(&format!("rsrun: {complaint}"));
+        } else {
+            self.note_ending(anyhow!(complaint).into(), true);
+        }
+    }
+
+    fn hosts_of<'n>(&self, nodes: impl Iterator<Item = &'n u32>) -> String {
+        hostlist::summarize(&nodes.map(|&node| self.node_set.hosts[node as usize].0.clone()).collect::<Vec<_>>())
+    }
+
+    fn name_who_holds_up_stdin(&mut self) {
+        self.stdin_overdue = None;
+        let (hosts, waited) = (self.hosts_of(self.owe_stdin.iter().flatten()), verdict::duration(self.first_notice));
+        let hint = "hint: each node gets a copy, at the pace of the slowest; give a large input as a file";
+        let notice = format!("rsrun: after {waited}, stdin waits for {hosts} to read on\n{hint}");
+        self.reader.screen.say(&notice);
+    }
+
+    fn name_the_absent(&self) {
+        let (hosts, waited) = (
+            self.hosts_of(self.agents.such_that(|node| node.is_live() && !node.is_present).iter()),
+            verdict::duration(self.first_notice),
+        );
+        let hint = if matches!(self.node_set.spawner, Spawner::Srun(_)) {
+            "\nhint: another step may hold the job's resources"
+        } else {
+            ""
+        };
+        if !hosts.is_empty() {
+            let notice = format!("rsrun: after {waited}, rsrun has not started on {hosts}{hint}");
+            self.reader.screen.say(&notice);
+        }
+    }
+
+    fn note_ending(&mut self, mut ending: Ending, gave_up: bool) {
+        self.agents.finishers = ending.finishers.take().or(self.agents.finishers.take());
+        self.user_signal_ago = self.user_signal_ago.or(ending.user_signal_ago);
+        if ending.is_local && ending.code == 0 {
+            return;
+        } else if ending.is_local {
+            self.local_ending.take_if(|known| known.message.is_none());
+            self.local_ending.get_or_insert(ending);
+            return;
+        }
+        if gave_up && self.ending.is_none() {
+            self.send(&FromHead::Signal(Signal::SIGTERM as i32));
+        }
+        // Of the agents that are told the verdict, only the coordinator's puts it into words.
+        if ending.message.is_some() || ending.code == 0 {
+            self.ending.get_or_insert(ending);
+        }
+    }
+
+    fn settle_stdin(&mut self, node: u32) {
+        if self.owe_stdin.take_if(|nodes| nodes.remove(&node) && nodes.is_empty()).is_some() {
+            self.stdin_overdue = None;
+            self.read_stdin();
+        }
+    }
+
+    fn read_stdin(&self) {
+        let events = self.reader.events.clone();
+        std::thread::spawn(move || events.send(Event::Stdin(stdin::next_part())));
+    }
+
+    fn send(&self, message: &FromHead) {
+        let line = line_of(message);
+        self.inputs.iter().for_each(|input| _ = input.send(line.clone()));
+    }
+}
+
+fn line_of(message: &impl serde::Serialize) -> Arc<String> {
+    Arc::new(serde_json::to_string(message).expect("messages are plain data") + "\n")
+}

@@ -1,0 +1,291 @@
+//! Talks with the start-up hook in the ranks' Python processes.
+//!
+//! An interpreter that has loaded torch takes a good part of a second to end, and closes its connections on the
+//! way. Its peers then fail too, and may be gone first. The time of its exit notice tells the cause from the victims.
+
+use std::fs::{File, Metadata};
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::socket::UnixAddr;
+use rsrun_proto::job::{Call, Frame, Stage};
+use rsrun_server::running_time::{now, since};
+use rsrun_sys::descriptors::{self, Received};
+use rsrun_sys::random;
+use rsrun_sys::ring::Ring;
+use rsrun_sys::shared_memory::SharedMemory;
+use serde::Deserialize;
+
+use super::errors::{Exception, LibraryFailure};
+use super::pace::Pacer;
+use super::recorder::{Inbox, RecordSource, gloo};
+use super::stack_dump::StackDump;
+
+pub const VARIABLE: &str = "RSRUN_AGENT";
+/// More than the kernel lets a datagram hold by default.
+const MAX_MESSAGE_BYTES: usize = 256 << 10;
+/// A hook that has not answered for this long cannot get the GIL, or does not run.
+const SILENCE: Duration = Duration::from_millis(1500);
+/// How much older than the answer that shows it an exception is taken to be, at most.
+const LONGEST_GUESS: Duration = Duration::from_millis(500);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct RankState {
+    pub stage: Stage,
+    pub stack: Vec<Frame>,
+    /// Since the last answer, it has begun or finished a collective, or entered another call.
+    pub moved: bool,
+    /// It is in a collective or has one to finish, however briefly.
+    pub is_waiting: bool,
+    pub call: Option<Call>,
+    pub collectives: Option<u64>,
+    /// The main thread is in a `finally`, `__exit__` or `except` because of this.
+    pub handling: Option<Exception>,
+}
+
+#[derive(Deserialize)]
+enum HookMessage {
+    Hello(StackDump),
+    Answer(Option<RankState>),
+    /// From the collective library, in any program.
+    ServedBy(String),
+    /// Likewise. It comes with the memory.
+    Ring,
+    /// Likewise.
+    Failed(LibraryFailure),
+    GlooCalls(gloo::Calls),
+    Exiting {
+        raised: Option<Exception>,
+        /// What ends it is what the last answer showed it handling.
+        was_seen: bool,
+        state: RankState,
+    },
+}
+
+#[derive(Deserialize)]
+struct Envelope {
+    key: String,
+    pid: i32,
+    news: serde_json::Value,
+}
+
+/// Signs that a rank is on its way out.
+#[derive(Clone, Copy)]
+pub struct Leaving {
+    pub since: Instant,
+    pub last_seen: Instant,
+}
+
+/// One Python process.
+pub struct Hook {
+    pub pid: i32,
+    address: SocketAddr,
+    pub dump: Option<StackDump>,
+    pub state: RankState,
+    pub still_since: Instant,
+    asked: Option<Instant>,
+    answered: Instant,
+    pub is_exiting: bool,
+    pub raised: Option<Exception>,
+    /// As of the last answer.
+    pub handling: Option<Exception>,
+    /// When it began to exit, or raised what it is handling.
+    leaving_since: Option<Instant>,
+    pub is_gone: bool,
+}
+
+impl Hook {
+    pub fn owes_answer(&self) -> bool {
+        self.asked.is_some() && !self.is_gone && !self.is_exiting
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.owes_answer() && self.asked.is_some_and(|asked| since(asked) >= SILENCE)
+    }
+
+    fn take(&mut self, state: RankState) {
+        if state.moved {
+            self.still_since = now();
+        }
+        self.state = state;
+    }
+
+    fn take_answer(&mut self, state: Option<RankState>) {
+        // A rank that waits answers at once, so this one has not been running.
+        if let Some(asked) = self.asked.take().filter(|&asked| since(asked) >= SILENCE) {
+            self.still_since = now().min(self.still_since + since(asked));
+        }
+        // After an exception, the place where that was raised says more.
+        if self.raised.is_some() {
+            return;
+        }
+        // The last answer must not stand for a lost one: its wait may be over, and would grow into a hang.
+        let Some(mut state) = state else {
+            return self.take(RankState { stage: self.state.stage, moved: true, ..RankState::default() });
+        };
+        let unseen = since(std::mem::replace(&mut self.answered, now()));
+        if !self.is_exiting {
+            self.handling = state.handling.take();
+            // It was raised between the last answer and this one.
+            let guess = now() - LONGEST_GUESS.min(unseen / 2);
+            let own = self.handling.as_ref().filter(|error| !error.kind().blames_peer());
+            self.leaving_since = own.map(|error| self.leaving_since.filter(|_| error.was_seen).unwrap_or(guess));
+        }
+        self.take(state);
+    }
+}
+
+pub struct Hooks {
+    socket: UnixDatagram,
+    name: String,
+    /// Anyone on the machine can see the socket's name, but only the ranks know this.
+    secret: String,
+    by_rank: Vec<Vec<Hook>>,
+    /// Which library serves each rank's NCCL calls, once it has made a communicator.
+    pub libraries: Vec<Option<String>>,
+    pub pacers: Vec<Pacer>,
+    pub leaving: Vec<Option<Leaving>>,
+    /// The first of each rank, and when it came.
+    pub library_failures: Vec<Option<(LibraryFailure, Instant)>>,
+    /// Set when a rank has an uncaught exception.
+    pub has_raised: bool,
+    /// Present if the job is traced.
+    recorder: Option<Inbox>,
+    buffer: Vec<u8>,
+}
+
+impl Hooks {
+    pub fn open(ranks: usize, recorder: Option<Inbox>) -> Result<Hooks> {
+        let name = format!("rsrun-{}", random::id()?);
+        let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+        socket.set_nonblocking(true)?;
+        let by_rank = (0..ranks).map(|_| Vec::new()).collect();
+        Ok(Hooks {
+            socket,
+            name,
+            secret: random::id()?,
+            by_rank,
+            libraries: vec![None; ranks],
+            pacers: vec![Pacer::default(); ranks],
+            leaving: vec![None; ranks],
+            library_failures: vec![None; ranks],
+            has_raised: false,
+            recorder,
+            buffer: vec![0; MAX_MESSAGE_BYTES],
+        })
+    }
+
+    pub fn socket(&self) -> &UnixDatagram {
+        &self.socket
+    }
+
+    /// The value of [`VARIABLE`]. The hook marks its tracebacks only if its stderr is still `stderr`.
+    pub fn instructions(&self, index: u32, stderr: &File) -> String {
+        format!("{} {}:{index} {}", self.name, self.secret, stderr.metadata().map_or("unknown".into(), identity))
+    }
+
+    /// Of the rank's processes, the one that takes part in the job or has come closest. A wrapper may be Python too.
+    pub fn of(&self, index: usize) -> Option<&Hook> {
+        let takes_part = |hook: &Hook| hook.state.stage >= Stage::Joined || hook.state.call.is_some();
+        self.by_rank[index].iter().rev().max_by_key(|hook| (takes_part(hook), !hook.is_gone, hook.state.stage))
+    }
+
+    pub fn ask_all(&mut self) {
+        for hook in self.by_rank.iter_mut().flatten().filter(|hook| !hook.is_gone) {
+            // Questions that a stopped process does not read would fill our socket's buffer.
+            let outcome = match hook.asked {
+                None => self.socket.send_to_addr(b"?", &hook.address).map(|_| hook.asked = Some(now())),
+                Some(_) => UnixDatagram::unbound().and_then(|probe| probe.connect_addr(&hook.address)),
+            };
+            hook.is_gone = outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+        }
+    }
+
+    /// Reads what has arrived.
+    pub fn receive(&mut self) {
+        while let Ok(Received { bytes, sender, attachment }) = descriptors::receive(&self.socket, &mut self.buffer) {
+            if let Ok(message) = serde_json::from_slice(&self.buffer[..bytes]) {
+                self.note(message, sender, attachment);
+            }
+        }
+    }
+
+    fn note(&mut self, message: Envelope, sender: Option<UnixAddr>, attachment: Option<OwnedFd>) -> Option<()> {
+        let index: usize = message.key.strip_prefix(&self.secret)?.strip_prefix(':')?.parse().ok()?;
+        // A hook is not asked again until it has answered, so even an answer that cannot be read must count.
+        let source = match serde_json::from_value(message.news).unwrap_or(HookMessage::Answer(None)) {
+            _ if index >= self.by_rank.len() => return None,
+            HookMessage::ServedBy(library) => {
+                self.libraries[index] = Some(library);
+                return None;
+            }
+            HookMessage::Failed(failure) => {
+                let known = &mut self.library_failures[index];
+                if known.as_ref().is_none_or(|(known, _)| known.may_be_handled) {
+                    *known = Some((failure, now()));
+                }
+                return None;
+            }
+            HookMessage::Ring => {
+                let ring = SharedMemory::adopt(attachment?).and_then(Ring::of).ok()?;
+                self.pacers[index].add(ring.clone());
+                RecordSource::Ring(ring)
+            }
+            HookMessage::GlooCalls(calls) => calls.into(),
+            news => {
+                let address = SocketAddr::from_abstract_name(sender?.as_abstract()?).ok()?;
+                return self.note_from_hook(index, message.pid, address, news);
+            }
+        };
+        self.recorder.as_ref()?.send(Some((index, source))).ok()
+    }
+
+    fn note_from_hook(&mut self, index: usize, pid: i32, address: SocketAddr, news: HookMessage) -> Option<()> {
+        let hooks = &mut self.by_rank[index];
+        let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
+        if !hooks.iter().any(is_sender) {
+            // A process that has replaced itself keeps its pid.
+            hooks.retain(|hook| !hook.is_gone && hook.pid != pid);
+            hooks.push(Hook {
+                pid,
+                address: address.clone(),
+                dump: None,
+                state: RankState { stage: Stage::Started, ..RankState::default() },
+                still_since: now(),
+                asked: None,
+                answered: now(),
+                is_exiting: false,
+                raised: None,
+                handling: None,
+                leaving_since: None,
+                is_gone: false,
+            });
+        }
+        let hook = hooks.iter_mut().find(|hook| is_sender(hook))?;
+        match news {
+            HookMessage::Hello(dump) => hook.dump = Some(dump),
+            HookMessage::Answer(state) => hook.take_answer(state),
+            HookMessage::Exiting { raised, was_seen, state } if !hook.is_exiting => {
+                hook.take(state);
+                hook.leaving_since = hook.leaving_since.filter(|_| was_seen).or(Some(now()));
+                self.has_raised |= raised.is_some();
+                (hook.is_exiting, hook.raised) = (true, raised);
+            }
+            _ => {}
+        }
+        let speaker = self.of(index).filter(|speaker| speaker.pid == pid)?;
+        self.leaving[index] = speaker.leaving_since.map(|since| Leaving { since, last_seen: now() });
+        Some(())
+    }
+}
+
+/// How the hook names an open file.
+pub fn identity(file: Metadata) -> String {
+    format!("{}:{}", file.dev(), file.ino())
+}

@@ -1,0 +1,280 @@
+//! Keeps an eye on one attempt's ranks. It only observes: what a wait means is for the coordinator to say.
+
+mod activity;
+pub mod errors;
+pub mod hooks;
+mod out_of_memory;
+mod pace;
+pub mod recorder;
+mod shim;
+mod sockets;
+mod stack_dump;
+
+use std::fs::File;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::unistd::Pid;
+use rsrun_proto::job::{Condition, Exit, Frame, NodeSnapshot, RankSnapshot, Stage};
+use rsrun_server::SharedStore;
+use rsrun_server::running_time::{now, since};
+use tokio::io::Interest;
+use tokio::net::UnixDatagram;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use crate::output::fault_dump;
+use activity::Families;
+use errors::{Exception, LibraryFailure};
+use hooks::{Hook, Hooks, Leaving};
+use out_of_memory::KillCounter;
+use recorder::Inbox;
+use shim::ShimWatch;
+
+const CPU_SAMPLE: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(800);
+/// Waits that seem to have begun this close together are the same one.
+const SAME_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Clone)]
+pub struct Monitor {
+    shared: Arc<Mutex<MonitorState>>,
+    news: Arc<UnixDatagram>,
+    store: SharedStore,
+    store_port: u16,
+}
+
+struct MonitorState {
+    hooks: Hooks,
+    ranks: Vec<WatchedRank>,
+    kills: KillCounter,
+    shim: ShimWatch,
+    reported_wait: Option<Instant>,
+}
+
+#[derive(Clone, Default)]
+struct WatchedRank {
+    pid: Option<Pid>,
+    exit: Option<Exit>,
+    out_of_memory: bool,
+}
+
+impl Monitor {
+    pub fn new(ranks: usize, store: SharedStore, store_port: u16, recorder: Option<Inbox>) -> Result<Monitor> {
+        let hooks = Hooks::open(ranks, recorder)?;
+        let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
+        let (ranks, kills) = (vec![WatchedRank::default(); ranks], KillCounter::open());
+        let shared = MonitorState { hooks, ranks, kills, shim: ShimWatch::default(), reported_wait: None };
+        Ok(Monitor { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
+    }
+
+    pub fn instructions(&self, index: u32, stderr: &File) -> String {
+        self.lock().hooks.instructions(index, stderr)
+    }
+
+    pub fn started(&self, index: usize, pid: Option<Pid>) {
+        self.lock().ranks[index].pid = pid;
+    }
+
+    pub fn ended(&self, index: usize, exit: Exit) {
+        let mut shared = self.lock();
+        // A shell gives 128 + the signal for a child that was killed.
+        let was_killed = [Exit::Signal(libc::SIGKILL), Exit::Code(128 + libc::SIGKILL)].contains(&exit);
+        shared.ranks[index].out_of_memory = was_killed && shared.kills.has_just_risen();
+        shared.ranks[index].exit = Some(exit);
+    }
+
+    /// Returns when a hook has said something.
+    pub async fn listen(&self) {
+        let _ = self.news.readable().await;
+        // The next lock reads all that there is.
+        let _ = self.news.try_io(Interest::READABLE, || Err::<(), _>(std::io::ErrorKind::WouldBlock.into()));
+    }
+
+    /// Reads what the hooks have said.
+    pub fn catch_up(&self) {
+        drop(self.lock());
+    }
+
+    /// Asks the hooks out of turn.
+    pub fn poll(&self) {
+        self.lock().hooks.ask_all();
+    }
+
+    pub fn awaits_answers(&self) -> bool {
+        let shared = self.lock();
+        let mut hooks = (0..shared.ranks.len()).filter_map(|index| shared.hooks.of(index));
+        hooks.any(|hook| hook.owes_answer() && !hook.is_silent())
+    }
+
+    /// For each rank.
+    pub fn leaving(&self) -> Vec<Option<Leaving>> {
+        self.lock().hooks.leaving.clone()
+    }
+
+    /// Whether a rank has raised an uncaught exception since the last call.
+    pub fn take_has_raised(&self) -> bool {
+        std::mem::take(&mut self.lock().hooks.has_raised)
+    }
+
+    /// The rank's uncaught exception.
+    pub fn raised(&self, index: usize) -> Option<Exception> {
+        self.lock().hooks.of(index)?.raised.clone()
+    }
+
+    /// The exception that the rank was last seen handling, and whether its interpreter has begun to end since.
+    pub fn handling(&self, index: usize) -> Option<(Exception, bool)> {
+        self.lock().hooks.of(index).and_then(|hook| Some((hook.handling.clone()?, hook.is_exiting)))
+    }
+
+    /// One that the program may have handled counts only if the rank `died` soon after.
+    pub fn library_failure(&self, index: usize, died: Option<Instant>) -> Option<(LibraryFailure, Instant)> {
+        const SOON: Duration = Duration::from_secs(10);
+        let failure = self.lock().hooks.library_failures[index].clone();
+        failure.filter(|(failure, came)| !failure.may_be_handled || died.is_some_and(|died| died < *came + SOON))
+    }
+
+    pub fn first_library_failure(&self) -> Option<(LibraryFailure, Instant)> {
+        let state = self.lock();
+        let unhandled = state.hooks.library_failures.iter().flatten().filter(|(failure, _)| !failure.may_be_handled);
+        unhandled.min_by_key(|(_, came)| *came).cloned()
+    }
+
+    pub fn ran_out_of_memory(&self, index: usize) -> bool {
+        self.lock().ranks[index].out_of_memory
+    }
+
+    /// Asks the hooks again. If the longest wait of at least `shortest` is another than before, returns its length.
+    pub fn sample(&self, shortest: Duration) -> Option<Option<Duration>> {
+        let mut shared = self.lock();
+        shared.kills.sample();
+        for index in 0..shared.ranks.len() {
+            let state = shared.hooks.of(index).map(|hook| &hook.state).filter(|state| state.stage == Stage::Joined);
+            let glimpse = state.map(|state| (state.is_waiting, state.moved));
+            shared.hooks.pacers[index].sample(glimpse);
+        }
+        let in_hooks = (0..shared.ranks.len()).filter_map(|index| shared.waiting_hook(index));
+        let waits = in_hooks.map(|hook| since(hook.still_since)).chain(self.store.longest_wait());
+        let longest = waits.max().filter(|&longest| longest >= shortest);
+        shared.hooks.ask_all();
+        let began = longest.map(|longest| now() - longest);
+        let is_news = match (shared.reported_wait, began) {
+            (Some(before), Some(began)) => (began - before).max(before - began) > SAME_WAIT,
+            (before, began) => before != began,
+        };
+        is_news.then(|| {
+            shared.reported_wait = began;
+            longest
+        })
+    }
+
+    /// Returns, once, why the first rank's NCCL calls pass our library by. It is to be called on each sample.
+    pub fn check_shim(&self) -> Option<String> {
+        let mut shared = self.lock();
+        let rank = shared.ranks.first()?.pid.filter(|_| shared.hooks.libraries[0].is_none())?;
+        shared.shim.sample(rank)
+    }
+
+    /// Takes at most a second.
+    pub async fn look(&self) -> NodeSnapshot {
+        let start = now();
+        self.lock().hooks.ask_all();
+        let leaders: Vec<Option<Pid>> =
+            self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
+        let before = Families::sample(&leaders);
+        sleep(CPU_SAMPLE).await;
+        let families = Families::sample(&leaders);
+        let interval = since(start);
+        while self.awaits_answers() && since(start) < ANSWER_TIMEOUT {
+            sleep(Duration::from_millis(20)).await;
+        }
+
+        let (mut ranks, mut stacks, mut dumps) = (Vec::new(), Vec::new(), JoinSet::new());
+        let table = sockets::SocketTable::read();
+        for (index, leader) in leaders.into_iter().enumerate() {
+            let shared = self.lock();
+            let (hook, family) = (shared.hooks.of(index), families.of(index));
+            // A container may number its processes in its own way.
+            let hook_pid = hook.map(|hook| Pid::from_raw(hook.pid)).filter(|pid| family.contains(pid));
+            let condition = match (&shared.ranks[index].exit, families.condition(index, hook_pid, &before, interval)) {
+                (Some(exit), _) => Condition::Exited(exit.clone()),
+                (None, Condition::Asleep | Condition::Busy) if hook.is_some_and(is_ending) => Condition::Exiting,
+                (None, condition) => condition,
+            };
+            let (silent, current) = (hook.filter(|hook| hook.is_silent()), hook.filter(|hook| !hook.is_silent()));
+            if let Some((hook, pid)) = silent.zip(hook_pid)
+                && let Some(dump) = hook.dump.clone().filter(|_| condition != Condition::Stopped)
+            {
+                dumps.spawn(async move { (index, dump.take(pid.as_raw()).await) });
+            }
+            let raised = hook.and_then(|hook| hook.raised.as_ref());
+            let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
+            stacks.push(current.map(|hook| hook.state.stack.clone()).unwrap_or_default());
+            ranks.push(RankSnapshot {
+                pid: hook_pid.or(leader).map(|pid| pid.as_raw() as u32),
+                // A silent rank may have come further since it last spoke.
+                stage: hook
+                    .map(|hook| hook.state.stage)
+                    .filter(|&stage| silent.is_none() || stage >= Stage::Joined)
+                    .unwrap_or_default(),
+                wait: shared.waiting_hook(index).and_then(wait),
+                collectives: hook.and_then(|hook| hook.state.collectives),
+                stack: None,
+                blames_peer: raised.is_some_and(|raised| raised.kind().blames_peer()),
+                raised: raised.map(|raised| raised.text.clone()),
+                library: shared.hooks.libraries[index].clone(),
+                sockets: table.of(&family, self.store_port),
+                paces: shared.hooks.pacers[index].paces(),
+                condition,
+            });
+        }
+        for (index, text) in dumps.join_all().await {
+            stacks[index] = text.as_deref().and_then(fault_dump::main_stack).unwrap_or_default();
+            if stacks[index]
+                .iter()
+                .any(|frame| frame.file.ends_with("/torch/__init__.py") && frame.function == "<module>")
+            {
+                ranks[index].stage = Stage::Importing;
+            }
+        }
+        NodeSnapshot { stacks: intern(stacks, &mut ranks), ranks, store: self.store.node_snapshot() }
+    }
+
+    /// Whoever looks must know all that the hooks have said by now.
+    fn lock(&self) -> MutexGuard<'_, MonitorState> {
+        let mut shared = self.shared.lock().unwrap();
+        shared.hooks.receive();
+        shared
+    }
+}
+
+impl MonitorState {
+    /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.
+    fn waiting_hook(&self, index: usize) -> Option<&Hook> {
+        let hook = self.hooks.of(index).filter(|hook| hook.state.call.is_some() && !hook.is_silent())?;
+        let exit = &self.ranks[index].exit;
+        let counts = match &hook.raised {
+            Some(raised) if exit.is_some() => raised.kind().blames_peer() && *exit != Some(Exit::Code(0)),
+            Some(raised) => raised.kind().blames_peer() && !hook.is_gone,
+            None => exit.is_none() && !hook.is_gone && !hook.is_exiting,
+        };
+        counts.then_some(hook)
+    }
+}
+
+fn is_ending(hook: &Hook) -> bool {
+    hook.is_exiting && !hook.is_gone
+}
+
+/// The distinct stacks. Each rank is given the index of its own.
+fn intern(stacks: Vec<Vec<Frame>>, ranks: &mut [RankSnapshot]) -> Vec<Vec<Frame>> {
+    let mut distinct = Vec::new();
+    for (stack, rank) in stacks.into_iter().zip(ranks).filter(|(stack, _)| !stack.is_empty()) {
+        rank.stack = Some(distinct.iter().position(|known| *known == stack).unwrap_or_else(|| {
+            distinct.push(stack);
+            distinct.len() - 1
+        }));
+    }
+    distinct
+}

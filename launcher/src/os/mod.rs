@@ -1,0 +1,23 @@
+//! The operating system: processes, signals, limits, variables, files, host names and devices.
+
+pub mod gpus;
+pub mod guard;
+pub mod hostlist;
+pub mod idle;
+pub mod limits;
+pub mod python;
+pub mod sentinel;
+pub mod signals;
+pub mod text_file;
+pub mod tree;
+pub mod user_signals;
+pub mod vars;
+
+/// Runs `future` on an event loop in this thread.
+pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(future);
+    // A name lookup that never returns must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

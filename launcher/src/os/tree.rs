@@ -1,0 +1,165 @@
+//! This process's descendants. It is a subreaper, so none can leave the tree, not even a daemon.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
+use procfs::process::{FDTarget, StatFlags};
+use rsrun_proto::job::Exit;
+
+/// How long SIGKILL may take. A process in uninterruptible I/O dies only when that ends.
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Locked for good by [`abandon`]. Whoever starts or reaps a rank takes it first, so that from then on no rank
+/// starts, and none is blamed for being killed.
+pub static ABANDONED: Mutex<()> = Mutex::new(());
+
+#[derive(Debug, Clone, Copy)]
+pub struct Process {
+    pub pid: Pid,
+    pub parent: Pid,
+    pub group: Pid,
+    /// The group that holds the process's terminal, if it has one.
+    pub foreground_group: Option<Pid>,
+    /// The letter that `ps` shows.
+    pub state: char,
+    pub cpu_time: Duration,
+    /// Since the machine did.
+    pub started: Duration,
+    /// The kernel is taking it down, or dumping its core.
+    pub is_dying: bool,
+    caught_signals: u64,
+}
+
+impl Process {
+    pub fn inspect(pid: Pid) -> Option<Process> {
+        Process::read(&procfs::process::Process::new(pid.as_raw()).ok()?)
+    }
+
+    fn read(process: &procfs::process::Process) -> Option<Process> {
+        let stat = process.stat().ok()?;
+        let flags = StatFlags::from_bits_retain(stat.flags);
+        // A main thread may exit and leave other threads running.
+        let is_exiting = flags.contains(StatFlags::PF_EXITING) && stat.num_threads == 1;
+        Some(Process {
+            pid: Pid::from_raw(stat.pid),
+            parent: Pid::from_raw(stat.ppid),
+            group: Pid::from_raw(stat.pgrp),
+            foreground_group: (stat.tpgid > 0).then(|| Pid::from_raw(stat.tpgid)),
+            state: stat.state,
+            cpu_time: from_ticks(stat.utime + stat.stime),
+            started: from_ticks(stat.starttime),
+            is_dying: is_exiting || flags.intersects(StatFlags::PF_DUMPCORE | StatFlags::PF_SIGNALED),
+            caught_signals: stat.sigcatch,
+        })
+    }
+
+    pub fn has_handler_for(&self, signal: Signal) -> bool {
+        is_in_mask(signal, self.caught_signals)
+    }
+
+    /// Its program, and the first argument unless that is an option, as in `python upload.py`.
+    pub fn name(&self) -> Option<String> {
+        let line = fs::read(format!("/proc/{}/cmdline", self.pid)).ok()?;
+        let line = String::from_utf8_lossy(&line);
+        let words = line.split('\0').take(2).filter(|word| !word.is_empty() && !word.starts_with('-'));
+        let name = words.filter_map(|word| word.rsplit('/').next()).collect::<Vec<_>>().join(" ");
+        Some(name.chars().take_while(|letter| !letter.is_control()).take(60).collect::<String>())
+            .filter(|name| !name.is_empty())
+    }
+}
+
+fn from_ticks(ticks: u64) -> Duration {
+    Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
+}
+
+pub fn is_in_mask(signal: Signal, mask: u64) -> bool {
+    mask >> (signal as u32 - 1) & 1 == 1
+}
+
+/// The inodes of a process's sockets, other than its standard streams.
+pub fn sockets_of(pid: Pid) -> Vec<u64> {
+    let descriptors = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.fd());
+    let others = descriptors.into_iter().flatten().flatten().filter(|descriptor| descriptor.fd > 2);
+    others.filter_map(|its| if let FDTarget::Socket(inode) = its.target { Some(inode) } else { None }).collect()
+}
+
+fn has_children() -> bool {
+    waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(nix::Error::ECHILD)
+}
+
+/// All descendants but those in `spared` and theirs.
+pub fn descendants(spared: &[Pid]) -> Vec<Process> {
+    if !has_children() {
+        return Vec::new();
+    }
+    let mut children = HashMap::<Pid, Vec<Process>>::new();
+    let all = procfs::process::all_processes().into_iter().flatten().flatten();
+    for process in all.filter_map(|process| Process::read(&process)) {
+        if !spared.contains(&process.pid) {
+            children.entry(process.parent).or_default().push(process);
+        }
+    }
+    let mut found = children.remove(&Pid::this()).unwrap_or_default();
+    let mut visited = 0;
+    while let Some(process) = found.get(visited) {
+        found.extend(children.remove(&process.pid).unwrap_or_default());
+        visited += 1;
+    }
+    found
+}
+
+/// Each leader, followed by all that descend from it. Parents come before their children.
+pub fn families(leaders: &[Option<Pid>]) -> Vec<Vec<Process>> {
+    let mut family_of: HashMap<Pid, usize> =
+        leaders.iter().enumerate().filter_map(|(index, pid)| Some(((*pid)?, index))).collect();
+    let mut families = vec![Vec::new(); leaders.len()];
+    for process in descendants(&[]) {
+        if let Some(&index) = family_of.get(&process.pid).or(family_of.get(&process.parent)) {
+            family_of.insert(process.pid, index);
+            families[index].push(process);
+        }
+    }
+    families
+}
+
+/// Collects the children that have ended.
+pub fn reap() -> impl Iterator<Item = (Pid, Exit)> {
+    std::iter::from_fn(|| {
+        let mut status = 0;
+        // SAFETY: `status` is a valid place for the result. nix's wrapper would lose a death by a real-time signal.
+        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+        let status = ExitStatus::from_raw(status);
+        (pid > 0)
+            .then(|| (Pid::from_raw(pid), status.signal().map_or(Exit::Code(status.code().unwrap_or(1)), Exit::Signal)))
+    })
+}
+
+/// Kills the descendants that have not ended by themselves after `limit`.
+pub fn clear(spared: &[Pid], limit: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < limit + KILL_TIMEOUT {
+        reap().for_each(drop);
+        let remaining = descendants(spared);
+        if remaining.is_empty() {
+            return;
+        }
+        if start.elapsed() >= limit {
+            remaining.iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Kills all descendants and exits, because whoever this process works for has gone.
+pub fn abandon() -> ! {
+    let _for_good = ABANDONED.lock();
+    clear(&[], Duration::ZERO);
+    std::process::exit(1)
+}

@@ -1,0 +1,22 @@
+//! IBM's LSF.
+
+use anyhow::{Context, Result};
+
+use super::NodeSet;
+use super::host_slots::Slots;
+use crate::os::vars::Vars;
+
+pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
+    let (list, words_per_host) = match (vars.text("LSB_MCPU_HOSTS"), vars.text("LSB_HOSTS")) {
+        (Some(hosts_with_counts), _) => (hosts_with_counts, 2),
+        (None, Some(hosts)) => (hosts, 1),
+        (None, None) => return Ok(None),
+    };
+    let words: Vec<&str> = list.split_whitespace().collect();
+    let mut slots = Slots::default();
+    for entry in words.chunks(words_per_host) {
+        slots.add_line(&entry.join(" ")).context("LSF's list of hosts")?;
+    }
+    let origin = vars.text("LSB_JOBID").map_or("LSF job".into(), |id| format!("LSF job {id}"));
+    slots.into_node_set(origin, true).map(Some)
+}

@@ -1,0 +1,72 @@
+//! All that rsrun knows of each scheduler, launcher and platform.
+
+pub mod host_slots;
+mod lsf;
+mod mpi;
+mod node_set;
+mod pbs;
+mod platforms;
+pub mod slurm;
+mod task;
+mod torchrun;
+
+use anyhow::Result;
+use rsrun_proto::job::Assignment;
+
+pub use node_set::{NodeSet, Spawner, StepPart};
+pub use task::{Contact, Task, stable_hash};
+
+use crate::os::vars::Vars;
+
+/// Gives `None` if its scheduler or launcher is not present.
+type Detector<T> = fn(&Vars) -> Result<Option<T>>;
+
+/// Launchers nest, and the outer ones' variables stay set and wrong. So all facts come from the first that is present.
+const LAUNCHERS: &[Detector<Task>] = &[
+    torchrun::task,
+    mpi::open_mpi,
+    mpi::hydra,
+    mpi::pals,
+    mpi::jsrun,
+    mpi::flux,
+    slurm::task,
+    platforms::sagemaker,
+    platforms::skypilot,
+    torchrun::task_from_variables,
+];
+
+/// Their nodes are reached through ssh.
+const SCHEDULERS_WITHOUT_SRUN: &[Detector<NodeSet>] = &[pbs::allocation, lsf::allocation];
+
+fn detect<T>(detectors: &[Detector<T>], vars: &Vars) -> Result<Option<T>> {
+    detectors.iter().find_map(|detector| detector(vars).transpose()).transpose()
+}
+
+/// This process, as the launcher that started it sees it.
+pub fn innermost(vars: &Vars) -> Result<Option<Task>> {
+    detect(LAUNCHERS, vars)
+}
+
+pub fn allocation_without_srun(vars: &Vars) -> Result<Option<NodeSet>> {
+    detect(SCHEDULERS_WITHOUT_SRUN, vars)
+}
+
+/// The nodes of the scheduler's job, if there is one that can be read.
+pub fn allocated_hosts(vars: &Vars) -> Vec<String> {
+    let nodes = match slurm::Allocation::read(vars) {
+        Some(allocation) => allocation.whole().ok(),
+        None => allocation_without_srun(vars).ok().flatten(),
+    };
+    nodes.map(NodeSet::into_hosts).unwrap_or_default()
+}
+
+pub struct RankInfo<'a> {
+    pub assignment: &'a Assignment,
+    pub global: u32,
+    pub local: u32,
+}
+
+/// Many programs believe Slurm's or MPI's variables before torchrun's, so those must tell the same story.
+pub fn rank_variables(rank: &RankInfo, inherited: &Vars) -> Vec<(&'static str, String)> {
+    [slurm::rank_variables(rank, inherited), mpi::rank_variables(rank, inherited)].concat()
+}
