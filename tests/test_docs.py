@@ -1,4 +1,7 @@
-"""The manual and the examples in configs/: their commands run, their links lead somewhere, and nothing is stale."""
+"""The manual and the examples in configs/: their commands run, their links lead somewhere, and nothing is stale.
+
+test_docs_output.py compares the output that the pages show.
+"""
 
 import contextlib
 import re
@@ -6,9 +9,8 @@ import sys
 
 import pytest
 from harness import ROOT, RSRUN, TRAIN, finish, lines, read_until, rsrun, run, started, wait_until
+from pages import BLOCK, PAGES, blocks, write_algorithm_files
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 CALL = re.compile(r"(?<![\w/.=-])rsrun(?= +[^\s#])")
 # What needs a GPU, hosts that the test cluster lacks, a framework or many seconds.
 ONLY_DRY = re.compile(r"rsrun tune|rsrun doctor|--share-gpus|gpu\[|--preload| -m ")
@@ -16,29 +18,19 @@ NEVER_ENDS = re.compile(r"rsrun store|--watch")
 STAND_IN = "import os; print('rank {RANK} of {WORLD_SIZE}'.format(**os.environ))"
 
 
-def blocks(page, *languages):
-    return [text for language, text in BLOCK.findall(page.read_text()) if language in languages]
-
-
 def commands(page):
-    """Each line that calls rsrun or prepares for it, and whether the page shows it failing."""
+    """Each line that calls rsrun or prepares for it, and for which the page shows no output."""
     for text in blocks(page, "sh"):
         if not text.startswith("#!"):
             typed = text.replace("\\\n", " ").splitlines()
-            yield from ((line, False) for line in typed if CALL.search(line) or line.startswith("mkdir"))
-    for text in blocks(page, "console"):
-        for line, *output in (entry.splitlines() for entry in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]):
-            if CALL.search(line):
-                yield line, any(said.startswith("error: ") for said in output)
+            yield from (line for line in typed if CALL.search(line) or line.startswith("mkdir"))
 
 
 @pytest.fixture
 def login(cluster, tmp_path):
     """Runs a shell line among the files that the pages name. If it submits a job, returns that job's output."""
-    ring = (ROOT / "examples/algorithms/allreduce-ring.xml").read_text()
+    write_algorithm_files(tmp_path)
     files = {
-        "ring.xml": ring,
-        "edited.xml": ring.replace('type="rrcs"', 'type="rcs"', 1),
         "hosts": "node1 slots=2\nnode2\n",
         "job.yaml": "command: train.py\nslurm: {nodes: 2}\n",
         "train.py": STAND_IN,
@@ -46,10 +38,10 @@ def login(cluster, tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
 
-    def run_line(line, code=0):
+    def run_line(line):
         env = {"HOME": tmp_path, "OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
         result = run(*cluster.on("login"), "bash", "-c", line, cwd=tmp_path, env=env, code=None)
-        assert result.returncode == code, f"{line}\n{result.stdout}{result.stderr}"
+        assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
         if not (submitted := re.search(r"Submitted batch job (\d+)", result.stdout)):
             return result.stdout
         wait_until(lambda: not run_line(f"squeue --noheader --job {submitted[1]}"), "the job has ended")
@@ -62,7 +54,7 @@ def login(cluster, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run(page, login, cluster, tmp_path):
-    for line, fails in commands(page):
+    for line in commands(page):
         for script in re.findall(r"(?<= )\w+\.py", line):
             (tmp_path / script).write_text(TRAIN.read_text() if "--trace" in line else STAND_IN)
         line = line.split("  # ")[0]
@@ -80,7 +72,7 @@ def test_the_commands_of_a_page_run(page, login, cluster, tmp_path):
                 read_until(job.stdout, "ready")
                 stack.callback(finish, job, code=None)
                 stack.callback(cluster.signal_rsrun, "login", "TERM")
-            login(line, code=int(fails))
+            login(line)
 
 
 def ranks_in(output):

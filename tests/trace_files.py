@@ -5,6 +5,7 @@ import struct
 from collections import namedtuple
 
 Record = namedtuple("Record", "communicator call member kind operation venue peer bytes begin end busy")
+LAYOUT = "<QIIBBBxIQQQQ"
 KINDS = "began ended send receive reduce wait".split()
 OPERATIONS = "all_reduce reduce broadcast all_gather reduce_scatter all_to_all gather scatter barrier send_recv".split()
 VENUES = "host gpu relay forwarded gloo".split()
@@ -13,7 +14,7 @@ VENUES = "host gpu relay forwarded gloo".split()
 class Rank:
     def __init__(self, heading):
         self.heading = json.loads(heading.read_text())
-        rows = struct.iter_unpack("<QIIBBBxIQQQQ", heading.with_suffix(".records").read_bytes())
+        rows = struct.iter_unpack(LAYOUT, heading.with_suffix(".records").read_bytes())
         records = (Record(*row[:3], KINDS[row[3]], OPERATIONS[row[4]], VENUES[row[5]], *row[6:]) for row in rows)
         self.records = sorted(records, key=lambda record: record.begin)
 
