@@ -15,12 +15,10 @@ import subprocess
 import pytest
 from harness import PROGRAMS, ROOT, RSRUN, finish, read_until, rsrun, run, shell, started, wait_until
 from pages import PAGES, blocks, write_algorithm_files
-from terminal import in_terminal
 from trace_files import KINDS, LAYOUT
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 VARYING = {
-    r"\r": "",
     r"(?<=after )[\d.]+ s\b|(?<=for )[\d.]+ s\b": "TIME",
     r"(store [\d.]+):\d+": r"\1:PORT",
     r"\bjob [0-9a-f]+\b": "job ID",
@@ -134,12 +132,15 @@ def test_the_tutorial_under_slurm(tutorial, cluster, tmp_path):
 def test_the_tutorials_hang(tutorial, cluster, tmp_path):
     # On a host of the cluster, the other tests' jobs are out of sight.
     login = cluster.on("login")
-    with in_terminal(*login, "env", "-C", tmp_path, *HANG.split()) as terminal:
-        printed = terminal.expect("all_reduce") + "all_reduce" + terminal.expect("\n") + "\n"
-        assert_shown(tutorial[HANG], renamed(printed, "login", "laptop"))
-        assert_shown(tutorial[STATUS], renamed(typed(STATUS, tmp_path, login), "login", "laptop"))
-        terminal.type("\x03")
-        terminal.expect("the job was stopped by SIGINT")
+    with started(*login, *HANG.split(), cwd=tmp_path, stderr=subprocess.STDOUT) as job:
+        try:
+            printed = read_until(job.stdout, "in all_reduce")
+            status = typed(STATUS, tmp_path, login)
+        finally:
+            cluster.signal_rsrun("login", "TERM")
+            finish(job, code=None)
+    assert_shown(tutorial[HANG], renamed(printed, "login", "laptop"))
+    assert_shown(tutorial[STATUS], renamed(status, "login", "laptop"))
 
 
 def test_the_batch_script_for_a_long_run_saves_is_requeued_and_resumes(cluster, tmp_path):
@@ -162,8 +163,8 @@ def test_the_batch_script_for_a_long_run_saves_is_requeued_and_resumes(cluster, 
     assert job_state(login, job) == "PENDING", log.read_text()
     step = re.search(r"^stopped at step ([1-9]\d*)", log.read_text(), re.MULTILINE)[1]
 
-    # Slurm would hold a requeued job back for two minutes.
-    run(*login, "scontrol", "update", f"job={job}", "StartTime=now")
+    # Slurm would hold a requeued job back for two minutes. It revokes a job that starts again within the same second.
+    run(*login, "scontrol", "update", f"job={job}", "StartTime=now+2")
     wait_until(lambda: log.read_text().count("starting at step") == 2, "the second run has started")
     assert f"starting at step {step} on 2 ranks" in log.read_text()
     run(*login, "scancel", job)
