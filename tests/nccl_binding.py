@@ -113,7 +113,7 @@ class Ranks:
 
 
 def reduced(inputs, operator):
-    """What the reduction is specified to be: in rank order, narrow floats in f32, rounded once, saturating in fp8."""
+    """What the reduction is specified to be: in rank order, narrow floats in f32, and rounded once."""
     dtype, ranks = inputs.dtype, len(inputs)
     wide = inputs.to(torch.int64 if not dtype.is_floating_point else dtype if dtype.itemsize >= 4 else torch.float32)
     total = wide[0]
@@ -123,7 +123,8 @@ def reduced(inputs, operator):
         total = total / torch.full_like(total, ranks)
     elif operator == AVERAGE:
         total = total.to(dtype).to(torch.int64).div(ranks, rounding_mode="trunc")
-    if dtype.is_floating_point and dtype.itemsize == 1:
+    # On a GPU both 8-bit formats saturate, as in NCCL. On the host only the one without an infinity does.
+    if dtype == torch.float8_e4m3fn or (dtype == torch.float8_e5m2 and inputs.is_cuda):
         total = total.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
     return total.to(dtype)
 

@@ -37,16 +37,22 @@ def draw(chance, kinds):
 
 @contextlib.contextmanager
 def suspended(processes):
-    def send(sent):
-        for pid in processes:
+    def send(sent, order):
+        for pid in order:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, sent)
 
-    send(signal.SIGSTOP)
+    def is_nsenter(pid):
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{pid}/comm").read_text() == "nsenter\n"
+
+    # The test cluster's nsenter stops itself for good if it ever runs while its child is stopped.
+    nsenter_first = sorted(processes, key=lambda pid: not is_nsenter(pid))
+    send(signal.SIGSTOP, nsenter_first)
     try:
         yield
     finally:
-        send(signal.SIGCONT)
+        send(signal.SIGCONT, reversed(nsenter_first))
 
 
 class Job:

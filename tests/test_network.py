@@ -24,9 +24,10 @@ def test_the_fast_network_is_taken_unasked(cluster):
 
 
 def test_a_job_of_one_node_stays_on_loopback(cluster):
+    # NCCL is left to choose, because its communicators may include processes on other hosts.
     program = shell(f"{CHOICE[-1]}; ss -Hltn src :$MASTER_PORT | grep -c 127.0.0.1")
     for launcher in ["srun", "-N1", "-n2", RSRUN], [RSRUN, "--nproc-per-node=2"]:
-        assert set(lines(run(*cluster.on("node1"), *launcher, *program).stdout)) == {"lo lo 127.0.0.1 127.0.0.1", "1"}
+        assert set(lines(run(*cluster.on("node1"), *launcher, *program).stdout)) == {"lo 127.0.0.1 127.0.0.1", "1"}
 
 
 @pytest.mark.parametrize(

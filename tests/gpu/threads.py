@@ -58,7 +58,7 @@ def fp8_sums():
             inputs = torch.cartesian_prod(every, every).T.contiguous().view(TYPES[code])
             data = inputs.to(GPU)
             group.run("AllReduce", lambda rank, d=data, code=code: (d[rank], d[rank], c_size_t(1 << 16), code, SUM))
-            expected = reduced(inputs, SUM).float()
+            expected = reduced(inputs.to(GPU), SUM).float().cpu()
             torch.testing.assert_close(data[1].cpu().float(), expected, rtol=0, atol=0, equal_nan=True)
 
 

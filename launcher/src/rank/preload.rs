@@ -21,6 +21,9 @@ use crate::output::last_words;
 
 const FORK_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A rank's command begins with `python -u`.
+const PYTHON_WORDS: usize = 2;
+
 pub struct Preloader {
     pub pid: Pid,
     line: BufReader<UnixStream>,
@@ -40,7 +43,7 @@ impl Preloader {
         ours.set_read_timeout(Some(FORK_TIMEOUT))?;
         let output = tempfile::tempfile()?;
         let mut argv = rank_argv.to_vec();
-        argv.splice(1..1, ["-u".into(), bundle.join("preloader.py").into(), modules.join(",").into()]);
+        argv.splice(PYTHON_WORDS..PYTHON_WORDS, [bundle.join("preloader.py").into(), modules.join(",").into()]);
         let stdio = [theirs.into(), output.try_clone()?.into(), output.try_clone()?.into()];
         let pid = RankSpec { argv, env, cpus: None, stdio }.try_spawn()?;
         Ok(Preloader { pid, line: BufReader::new(ours), output, is_ready: false })
@@ -63,7 +66,7 @@ impl Preloader {
 
     /// The rank becomes a child of this process, in a session of its own. It runs once the last has been forked.
     pub fn fork(&mut self, rank: &RankSpec, is_last: bool) -> Result<Pid> {
-        let arguments: Vec<&[u8]> = rank.argv[1..].iter().map(|argument| argument.as_bytes()).collect();
+        let arguments: Vec<&[u8]> = rank.argv[PYTHON_WORDS..].iter().map(|argument| argument.as_bytes()).collect();
         let variables: Vec<_> = rank.env.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes())).collect();
         let request = json!({ "arguments": arguments, "variables": variables, "cpus": rank.cpus, "is_last": is_last })
             .to_string();

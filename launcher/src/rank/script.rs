@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::StartError;
 use crate::config::Options;
@@ -16,16 +16,14 @@ pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), St
     let is_script = options.run_path || !options.no_python && !options.module;
     let script = Path::new(&argv[argv.len() - options.command.len()]);
     // A wrapper in Python's place may see other files, or take other programs.
-    let interpreter = Path::new(&argv[0]);
-    let is_wrapped = !is_named_python(interpreter) || head(interpreter).is_ok_and(|text| text.starts_with("#!"));
+    let interpreter = on_path(Path::new(&argv[0]), vars).unwrap_or(argv[0].clone().into());
+    let is_wrapped = !is_named_python(&interpreter) || head(&interpreter).is_ok_and(|text| text.starts_with("#!"));
     let name = script.display().to_string();
     if !is_script || is_wrapped || name.starts_with('-') {
         return Ok(());
     }
     let no_python = format!("hint: to run a program that is not Python, give --no-python before {name}");
     let no_interpreter = format!("hint: leave out {name}: rsrun starts Python itself, and PYTHON_EXEC says which");
-    let is_on_path =
-        || std::env::split_paths(vars.raw("PATH").unwrap_or_default()).any(|path| path.join(script).is_file());
     match head(script) {
         Ok(text) if is_other_program(script, &text) => {
             let hint = if is_named_python(script) { no_interpreter } else { no_python };
@@ -34,7 +32,7 @@ pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), St
         Err(error) if error.kind() == ErrorKind::NotFound && !is_in_archive(script) => {
             let hint = match script.extension().is_some_and(|extension| extension == "py") || name.contains('/') {
                 false if is_named_python(script) => no_interpreter,
-                false if is_on_path() => no_python,
+                false if on_path(script, vars).is_some() => no_python,
                 false => format!("hint: to run a module, give -m before {name}"),
                 true => {
                     format!("hint: the working directory is {}", std::env::current_dir().unwrap_or_default().display())
@@ -44,6 +42,11 @@ pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), St
         }
         _ => Ok(()),
     }
+}
+
+fn on_path(program: &Path, vars: &Vars) -> Option<PathBuf> {
+    let directories = std::env::split_paths(vars.raw("PATH")?);
+    directories.map(|directory| directory.join(program)).find(|path| path.is_file())
 }
 
 /// Empty for a directory or a pipe, which must not be read here.
