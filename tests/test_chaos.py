@@ -46,13 +46,12 @@ def suspended(processes):
         with contextlib.suppress(OSError):
             return Path(f"/proc/{pid}/comm").read_text() == "nsenter\n"
 
-    # The test cluster's nsenter stops itself for good if it ever runs while its child is stopped.
-    nsenter_first = sorted(processes, key=lambda pid: not is_nsenter(pid))
-    send(signal.SIGSTOP, nsenter_first)
+    # The test cluster's nsenter stops itself when its child does. If it were stopped too, it might do so after SIGCONT.
+    send(signal.SIGSTOP, [pid for pid in processes if not is_nsenter(pid)])
     try:
         yield
     finally:
-        send(signal.SIGCONT, reversed(nsenter_first))
+        send(signal.SIGCONT, processes)
 
 
 class Job:

@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-import time
 
 import pytest
 from harness import ROOT, RSRUN, finish, lines, read_until, rsrun, run, shell, slow, started, wait_until

@@ -103,7 +103,7 @@ pub struct Options {
     /// Show each rank its own GPU only, with LOCAL_RANK=0
     #[arg(long, help_heading = "Program")]
     pub virtual_local_rank: bool,
-    /// Bind each rank to CPUs near its GPU: node, socket, exclusive, core-complex or none [default: node, where known]
+    /// Bind each rank to CPUs near its GPU: node, socket, exclusive, core-complex or none [default: node or socket, if that leaves no CPU unused]
     #[arg(long, value_name = "MODE", help_heading = "Program")]
     pub numa_binding: Option<NumaBinding>,
 
@@ -116,7 +116,7 @@ pub struct Options {
     /// Signals that are passed to the ranks and end the job
     #[arg(long, value_name = "LIST", default_value = "SIGTERM,SIGINT,SIGHUP,SIGQUIT", help_heading = "Supervision")]
     pub signals_to_handle: Signals,
-    /// Time that ranks have to stop, and that what they leave behind has to finish [default: 30; after Slurm's signal, what Slurm allows]
+    /// Time between the stop signal and SIGKILL, and for processes that ranks leave behind to finish [default: 30; after Slurm's signal, what Slurm allows]
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Supervision")]
     pub shutdown_timeout: Option<Duration>,
     /// How long a node that has finished waits for the job's outcome [default: 300; no limit if the nodes were started together]
@@ -151,7 +151,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME", value_parser = values::no_plug_in("default"), help_heading = "Output")]
     logs_specs: Option<String>,
 
-    /// Which library serves PyTorch's NCCL calls
+    /// Which library runs NCCL calls; bundled also replaces gloo
     #[arg(long, value_name = "LIBRARY", default_value = "auto", ignore_case = true, help_heading = OWN_HEADING)]
     pub comm: Comm,
     /// Run collectives with these MSCCL XML files, or directories of them; may be repeated
@@ -163,7 +163,7 @@ pub struct Options {
     /// The disk space for an attempt's trace, which its ranks share; the newest records are kept
     #[arg(long, value_name = "MIB", default_value_t = 512, value_parser = clap::value_parser!(u32).range(1..), help_heading = OWN_HEADING)]
     pub trace_size: u32,
-    /// Deal the ranks onto the visible GPUs in turn, each as its device 0
+    /// Let ranks share the visible GPUs; each sees its GPU as device 0
     #[arg(long, help_heading = OWN_HEADING)]
     pub share_gpus: bool,
     /// Start the job on these hosts through ssh, as in 'node[1-3]' or a:2,b:4

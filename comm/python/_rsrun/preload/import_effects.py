@@ -30,7 +30,7 @@ GLOBAL_INSTANCES = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("tor
 # They draw while they are imported, for names of files and for the order in which they try things.
 HARMLESS_DRAWERS = ("tempfile", "sympy")
 # rsrun's own, which nobody reads again.
-SHIM = "/memfd:libnccl"
+SHIM = "/memfd:rsrun-stubs"
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 

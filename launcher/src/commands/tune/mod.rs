@@ -34,7 +34,7 @@ const TIMEOUT: Duration = Duration::from_secs(600);
     name = "rsrun tune",
     bin_name = "rsrun tune",
     after_help = "The flags of a launch, such as --nproc-per-node and --hosts, say where the ranks run.\n\
-                  The table is ~/.config/rsrun/tuning.json, or what RSRUN_TUNING names."
+                  The records go to ~/.config/rsrun/tuning.json, or what RSRUN_TUNING names."
 )]
 pub struct TuneOptions {
     /// The largest buffer to check and time, in MiB
