@@ -20,7 +20,9 @@ def check(program, ranks, flags, env, comm="bundled", under=(), first_on_path=()
     env = {"NCCL_TESTS_DEVICE": 0, **DETAILS, **library_path(*first_on_path, NCCL.parent), **env}
     command = ["mpiexec", "-n", ranks, *under, BUILD / f"{program}_perf", *ONCE, *flags.split()]
     result = rsrun(f"--comm={comm}", "--share-gpus", *launch, "--no-python", *command, env=env)
-    rows = [line.split() for line in result.stdout.splitlines() if re.match(r" +\d+ +\d+ +[a-z]", line)]
+    # NVIDIA's library logs to stdout, also in the middle of a row.
+    table = re.sub(r"[a-z][\w.-]*:\d+:\d+ \[\d+\] NCCL .*\n", "", result.stdout)
+    rows = [line.split() for line in table.splitlines() if re.match(r" +\d+ +\d+ +[a-z]", line)]
     assert rows and all(row[-5] == "0" and row[-1] in ("0", "N/A") for row in rows), result.stdout
     assert "Out of bounds values : 0 OK" in result.stdout
     return result
