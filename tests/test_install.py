@@ -81,6 +81,22 @@ def test_hundreds_unpack_at_once_and_no_file_that_a_rank_has_seen_is_replaced(tm
     assert not list(tmp_path.glob("cache/**/.tmp*"))
 
 
+@pytest.mark.parametrize("deleted", ["$RSRUN_CACHE_DIR", "$RSRUN_CACHE_DIR/*/_rsrun/*.so"], ids=["all", "the library"])
+def test_a_deleted_cache_harms_neither_the_rank_nor_its_restart(deleted, tmp_path):
+    (tmp_path / "job.py").write_text(f"""
+import os
+os.system("rm -r {deleted}")
+import torch.distributed as dist
+dist.init_process_group("rsrun")
+print("joined")
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os.system("rm -r $RSRUN_CACHE_DIR")
+    os._exit(1)
+""")
+    result = rsrun("--max-restarts=1", tmp_path / "job.py", env={"RSRUN_CACHE_DIR": tmp_path / "cache"})
+    assert result.stdout == "joined\n" * 2, result.stderr
+
+
 def complete(line):
     """What bash offers for the last word."""
     words = ["rsrun", *line.split(" ")]
@@ -94,7 +110,7 @@ def test_completions_and_the_man_page_cover_every_subcommand():
     assert "status" in subcommands
     man_page = rsrun("--print-manual=man").stdout
     for subcommand in subcommands:
-        assert subcommand in complete(""), "add it to launcher/src/cli/commands.rs"
+        assert subcommand in complete(""), "add it to launcher/src/commands/completion.rs"
         assert f'.SH "RSRUN {subcommand.upper()}' in man_page
     assert complete("status --st") == ["--stacks"]
     assert complete("algo ex") == ["export"]

@@ -36,6 +36,12 @@ pub fn likely_directory(vars: &Vars) -> PathBuf {
     caches(vars)[0].join(env!("RSRUN_BUNDLE_ID"))
 }
 
+/// Puts back what a cleaner or the user has deleted from a directory that [`extract`] has returned.
+pub fn restore(directory: &Path) -> Result<()> {
+    let cache = directory.parent().context("the library has not been unpacked")?;
+    extract_into(cache).map(drop).with_context(|| format!("cannot unpack rsrun's library again in {}", cache.display()))
+}
+
 fn caches(vars: &Vars) -> Vec<PathBuf> {
     if let Some(chosen) = vars.text("RSRUN_CACHE_DIR") {
         return vec![chosen.into()];

@@ -127,6 +127,9 @@ impl Attempt {
         if let Some(signal) = self.ranks.outside_signal() {
             self.interrupt(signal, member);
         }
+        if self.monitor.take_misses_bundle() {
+            member.restore_bundle();
+        }
         self.report_failures(member);
         if self.is_polling && !self.monitor.awaits_answers() {
             self.is_polling = false;

@@ -250,6 +250,9 @@ impl EventLoop {
             self.report_end(&assignment, Vec::new(), false);
             return Ok(());
         }
+        if assignment.attempt > 0 {
+            self.member.restore_bundle();
+        }
         let awaits_imports = self.starter.preload(&self.member, &assignment);
         self.phase = Phase::Preloading(assignment, monitor);
         if awaits_imports { Ok(()) } else { self.start_ranks(Ok(String::new())) }

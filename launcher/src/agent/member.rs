@@ -9,6 +9,7 @@ use rsrun_server::running_time::now;
 
 use super::join::Membership;
 use super::{Agent, NodeSetup};
+use crate::bundle;
 use crate::os::signals::Interruptions;
 use crate::report::verdict::{self, Ending};
 
@@ -57,6 +58,13 @@ impl Member {
     pub fn announce_restart(&self, cause: &Cause) {
         if self.speaks() {
             self.agent.sink.say(&verdict::screen("rsrun: restarting: ", cause));
+        }
+    }
+
+    /// The ranks may be able to do without it.
+    pub fn restore_bundle(&self) {
+        if let Err(error) = bundle::restore(&self.setup.bundle) {
+            self.agent.say(&format!("on {}: {error:#}", self.host));
         }
     }
 

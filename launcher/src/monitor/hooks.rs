@@ -60,6 +60,8 @@ enum HookMessage {
     /// Likewise.
     Failed(LibraryFailure),
     GlooCalls(gloo::Calls),
+    /// The hook waits for a file of rsrun's that has been deleted.
+    BundleIsMissing,
     Exiting {
         raised: Option<Exception>,
         /// What ends it is what the last answer showed it handling.
@@ -155,6 +157,7 @@ pub struct Hooks {
     pub library_failures: Vec<Option<(LibraryFailure, Instant)>>,
     /// Set when a rank has an uncaught exception.
     pub has_raised: bool,
+    pub misses_bundle: bool,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
     buffer: Vec<u8>,
@@ -176,6 +179,7 @@ impl Hooks {
             leaving: vec![None; ranks],
             library_failures: vec![None; ranks],
             has_raised: false,
+            misses_bundle: false,
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
         })
@@ -230,6 +234,10 @@ impl Hooks {
                 if known.as_ref().is_none_or(|(known, _)| known.may_be_handled) {
                     *known = Some((failure, now()));
                 }
+                return None;
+            }
+            HookMessage::BundleIsMissing => {
+                self.misses_bundle = true;
                 return None;
             }
             HookMessage::Ring => {

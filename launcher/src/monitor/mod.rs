@@ -118,6 +118,11 @@ impl Monitor {
         std::mem::take(&mut self.lock().hooks.has_raised)
     }
 
+    /// Whether a rank has missed one of rsrun's files since the last call.
+    pub fn take_misses_bundle(&self) -> bool {
+        std::mem::take(&mut self.lock().hooks.misses_bundle)
+    }
+
     /// The rank's uncaught exception.
     pub fn raised(&self, index: usize) -> Option<Exception> {
         self.lock().hooks.of(index)?.raised.clone()

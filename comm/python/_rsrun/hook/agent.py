@@ -131,6 +131,9 @@ class Agent:
             return
         self.send({"Exiting": {"raised": raised, "was_seen": was_seen, "state": state}})
 
+    def report_missing_bundle(self) -> None:
+        self.send({"BundleIsMissing": None})
+
     def is_connected(self) -> bool:
         """A program that closes all descriptors may have reused ours."""
         return identity(self.socket.fileno()) == self.socket_identity

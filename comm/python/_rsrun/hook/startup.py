@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from _rsrun import BUNDLE
 from _rsrun.frameworks import ADAPTERS, TRAINING_FRAMEWORKS
 from _rsrun.hook.agent import Agent
+from _rsrun.hook.bundle import await_module
 from _rsrun.hook.rank_state import RankState
 
 TYPE_CHECKING = False
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 
 rank_state = RankState()
+agent: Agent | None = None
 
 
 def run() -> None:
@@ -39,9 +41,11 @@ def connect_if_a_rank() -> list[str]:
 
 
 def connect_to_agent(instructions: list[str]) -> None:
+    global agent
     try:
         address, key, stderr = instructions[:3]
-        Agent(address, key, stderr, rank_state).start()
+        agent = Agent(address, key, stderr, rank_state)
+        agent.start()
     except (OSError, RuntimeError):
         # In a container with a network of its own, the rank runs without being watched.
         return
@@ -66,6 +70,8 @@ class ImportWatcher:
         self.is_searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name.startswith("_rsrun.") and agent and agent.is_connected():
+            await_module(name, agent.report_missing_bundle)
         if name not in ADAPTERS or self.is_searching:
             return None
         import importlib.util
@@ -89,12 +95,12 @@ class ImportWatcher:
     def load(self, name: str, directory: str, loader: Loader, module: ModuleType) -> None:
         import importlib
 
-        adapter = importlib.import_module(f"_rsrun.frameworks.{ADAPTERS[name]}")
         if name in TRAINING_FRAMEWORKS:
             if self.instructions:
                 connect_to_agent(self.instructions)
             self.instructions = []
             rank_state.stage = "Importing"
+        adapter = importlib.import_module(f"_rsrun.frameworks.{ADAPTERS[name]}")
         if hasattr(adapter, "before_import"):
             adapter.before_import(directory)
         loader.exec_module(module)
