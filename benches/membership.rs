@@ -21,6 +21,7 @@ fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
     let interface =
         Interface { name: "ib0".into(), ip: address(agent), quality: LinkQuality::default(), eligible: true };
     Offer {
+        gpus: None,
         host: format!("gpu{agent}"),
         nodes,
         node_rank: Some(agent as u32),

@@ -22,8 +22,8 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  # rsrun restarts the ranks by itself.
-  backoffLimit: 0
+  # rsrun restarts the ranks by itself, but a kill for memory takes the whole pod. Its replacement joins the job again.
+  backoffLimit: 6
   template:
     spec:
       subdomain: train

@@ -65,10 +65,10 @@ def test_a_heterogeneous_step(cluster):
     assert lines(run(*cluster.on("login"), *command).stdout) == places("node1:0", "node2:1,2", "node3:3,4")
 
 
-def test_a_task_with_its_own_gpu_calls_it_0(cluster):
+def test_a_task_with_its_own_gpu_calls_it_0_and_keeps_its_local_id(cluster):
     program = shell("echo $RANK $LOCAL_RANK $SLURM_LOCALID $CUDA_VISIBLE_DEVICES")
     result = run(*cluster.on("login"), "srun", "-N1", "-n2", "--gpus-per-task=1", RSRUN, *program)
-    assert lines(result.stdout) == ["0 0 0 0", "1 0 0 1"]
+    assert lines(result.stdout) == ["0 0 0 0", "1 0 1 1"]
 
 
 @pytest.mark.parametrize(

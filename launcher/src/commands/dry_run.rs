@@ -14,15 +14,17 @@ use crate::config::{Options, Setting};
 use crate::os::hostlist;
 use crate::os::vars::Vars;
 use crate::placement::node::Node;
-use crate::placement::slots::{self, Slot};
+use crate::placement::slots::{self, LocalRank, Slot};
 use crate::placement::{self, Discovery, Placement, Role};
 use crate::rank::command;
 use crate::rank::environment::{Environment, FROM_LOGS, FROM_NETWORK, FROM_STORE};
-use crate::schedulers::{self, NodeSet, Spawner, Task, slurm};
+use crate::report::verdict::counted;
+use crate::schedulers::{self, NodeSet, Task, slurm};
 
 const FORMAT_VERSION: u32 = 1;
 /// Of the inherited variables, those that bear on a distributed job.
-const RELEVANT: [&str; 9] = ["NCCL_", "GLOO_", "TP_SOCKET", "FI_", "UCX_", "CUDA_", "HIP_", "OMP_", "TORCH_"];
+const RELEVANT: [&str; 11] =
+    ["NCCL_", "GLOO_", "TP_SOCKET", "FI_", "UCX_", "CUDA_", "HIP_", "ROCR_", "ZE_", "OMP_", "TORCH_"];
 const SECRET: [&str; 4] = ["TOKEN", "SECRET", "PASSWORD", "_KEY"];
 const MADE_UP_ID: &str = "(made up at launch)";
 
@@ -75,9 +77,7 @@ fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
                 node_set.hosts.drain(node_set.nodes.max as usize..).map(|(host, _)| host).collect();
             notes.extend((!spares.is_empty()).then(|| format!("spares: {}", hostlist::summarize(&spares))));
             (nodes, here) = (launched_nodes(&node_set, vars, &mut notes), 0);
-            started_by =
-                if matches!(node_set.spawner, Spawner::Srun(_)) { "rsrun, through srun" } else { "rsrun, through ssh" }
-                    .to_string();
+            started_by = format!("rsrun, through {}", node_set.spawner.name());
             let first = Placement::under_head(
                 options,
                 0,
@@ -90,8 +90,9 @@ fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
             notes.push(
                 "the profile and the variables are worked out on this machine, which need not be like the nodes".into(),
             );
-            let sees_own_gpu_only = options.share_gpus || options.virtual_local_rank;
-            let slots = (0..nodes[0].ranks).map(|_| Slot { sees_own_gpu_only, gpu: None, cpus: None }).collect();
+            let slots = (0..nodes[0].ranks)
+                .map(|_| Slot { local_rank: LocalRank::PlaceOnNode, gpu: None, cpus: None })
+                .collect();
             node = Node { slots, ..Node::from_settings(options, &mut vars.clone())? };
         }
         Role::Agent(own) => {
@@ -140,16 +141,16 @@ fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
 }
 
 fn launched_nodes(node_set: &NodeSet, vars: &Vars, notes: &mut Vec<String>) -> Vec<PlannedNode> {
-    let counts_itself = |ranks: &RankCount| !matches!(ranks, RankCount::Exactly(_));
+    let counts_itself = |ranks: &RankCount| !matches!(ranks, RankCount::Exactly(_) | RankCount::SlotsOrGpus(_));
     let guessed = node_set.hosts.iter().map(|(_, ranks)| *ranks).find(counts_itself);
     let by_slurm = guessed.filter(|ranks| *ranks != RankCount::PerCpu).and_then(|_| slurm::gpus_per_node(vars));
     let guess = by_slurm.or(guessed.and_then(|ranks| slots::count(ranks, vars).ok())).unwrap_or(1);
-    notes.extend(
-        guessed.map(|_| format!("each node counts its own devices at launch; {guess} ranks for each is an estimate")),
-    );
+    notes.extend(guessed.map(|_| {
+        format!("each node counts its own devices at launch; {} for each is an estimate", counted(guess, "rank"))
+    }));
     let node = |(host, ranks): &(String, RankCount)| PlannedNode {
         host: Some(host.clone()),
-        ranks: if let RankCount::Exactly(ranks) = ranks { *ranks } else { guess },
+        ranks: if counts_itself(ranks) { guess } else { slots::count(*ranks, vars).unwrap_or(guess) },
     };
     node_set.hosts.iter().map(node).collect()
 }
@@ -208,6 +209,7 @@ fn assignment(placement: &Placement, nodes: &[PlannedNode], here: usize, node: &
         node_rank: here as u32,
         first_rank,
         node_ranks: told.unwrap_or_else(|| (first_on_node..first_on_node + nodes[here].ranks).collect()),
+        earlier_gpu_sharers: placement.first_local_rank,
         role_first_rank: first_rank,
         role_size: nodes.iter().map(|node| node.ranks).sum(),
         layout: Assignment::layout_of(nodes, |node| node.ranks),

@@ -22,6 +22,7 @@ use crate::output::screen::Screen;
 use crate::output::{OutputSink, Stream};
 use crate::placement::{self, Role};
 use crate::report::verdict::Ending;
+use crate::schedulers::kubernetes;
 use crate::schedulers::slurm::requeue::Requeue;
 use crate::{head, schedulers};
 
@@ -66,8 +67,12 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
                 }
             });
         }
-        let ending =
-            play_role(guard_pipe, options, vars, screen.clone(), interruptions).await.unwrap_or_else(Ending::from);
+        let ending = play_role(guard_pipe, options, vars.clone(), screen.clone(), interruptions)
+            .await
+            .unwrap_or_else(Ending::from);
+        if let Some(message) = &ending.message {
+            kubernetes::leave_termination_message(message, &vars);
+        }
         // The event loop goes on noting signals.
         let concluding = tokio::task::spawn_blocking(move || {
             if let Some(requeue) = requeue {

@@ -41,7 +41,7 @@ pub struct Options {
     /// Number of nodes, or MIN:MAX [default: all that the scheduler or the host list gives, else 1]
     #[arg(long, value_name = "N", value_parser = values::node_range, help_heading = "Size")]
     pub nnodes: Option<NodeRange>,
-    /// Ranks on each node: a number, gpu, cpu, xpu or auto [default: from the scheduler or the host list, else 1]
+    /// Ranks on each node: a number, gpu, cpu, xpu, npu or auto [default: from the scheduler or the host list, else 1]
     #[arg(long, value_name = "N", help_heading = "Size")]
     pub nproc_per_node: Option<RankCount>,
     /// This node's place among the nodes

@@ -122,11 +122,15 @@ pub enum RankCount {
     Exactly(u32),
     PerGpu,
     PerXpu,
+    /// One for each device of an accelerator that a plug-in has added to torch.
+    PerAccelerator,
     PerCpu,
-    /// One per GPU, or without any one per CPU.
+    /// One per GPU or other accelerator, or without any one per CPU.
     Auto,
     /// One per GPU, or without any a single one. No flag says this: it is the default under a scheduler.
     PerGpuOrOne,
+    /// A scheduler's slots, which may be cores: so many, but no more than one per GPU if there are any.
+    SlotsOrGpus(u32),
 }
 
 impl FromStr for RankCount {
@@ -136,6 +140,7 @@ impl FromStr for RankCount {
         Ok(match text.trim().to_lowercase().as_str() {
             "gpu" => RankCount::PerGpu,
             "xpu" => RankCount::PerXpu,
+            "npu" | "hpu" | "mlu" | "musa" | "mtia" | "gcu" | "sdaa" => RankCount::PerAccelerator,
             "cpu" => RankCount::PerCpu,
             "auto" => RankCount::Auto,
             _ => RankCount::Exactly(

@@ -5,6 +5,7 @@
 //! itself: `srun` would cut long lines and hold back prompts.
 
 mod agents;
+mod bootstrap;
 mod connection;
 mod reader;
 mod ssh;
@@ -13,11 +14,12 @@ mod stdin;
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc as blocking};
+use std::sync::{Arc, Once, mpsc as blocking};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
@@ -27,12 +29,14 @@ use rsrun_sys::random;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::time::MissedTickBehavior;
 
-use crate::agent::uplink::protocol::{AGENT_ARGUMENT, FromHead, HEARTBEAT, HeadHello, JobSpec, ToHead, link_limit};
+use crate::agent::uplink::protocol::{FromHead, HEARTBEAT, HeadHello, JobSpec, ToHead, link_limit};
 use crate::config::Options;
 use crate::config::values::Signals;
+use crate::os::gpus;
 use crate::os::python::interpreter_beside_binary;
 use crate::os::signals::{Interruption, Interruptions};
 use crate::os::vars::Vars;
+use crate::os::vars::on_path;
 use crate::os::{hostlist, tree};
 use crate::output::OutputSink;
 use crate::output::screen::Screen;
@@ -87,28 +91,33 @@ pub async fn run(
         destinations: screen.destinations(),
         directory,
         vars,
+        gpus_of_head: None,
         interpreter: interpreter_beside_binary().map(Into::into),
     };
     let signals = Signals(options.handled_signals()).to_string();
     match &node_set.spawner {
         Spawner::Srun(parts) => {
-            let arguments = [AGENT_ARGUMENT.into(), signals];
-            for (command, nodes) in srun::commands(parts, node_set.hosts.len(), &arguments, vars)? {
-                let screen = screen.clone();
-                let show = move |line: String| (!srun::is_noise(&line)).then(|| screen.say(&line)).and(None);
-                let job_spec = job_spec(nodes.clone(), None, srun::withheld(vars));
-                head.connect(nodes, move || Ok((Connection::to_command(command, show)?, job_spec)));
+            ensure!(
+                on_path(Path::new("srun"), vars).is_some(),
+                "cannot start the nodes of {}, because there is no srun here\n\
+                 hint: if rsrun runs in a container, put srun in front of the container's command",
+                node_set.origin
+            );
+            for step in srun::steps(parts, node_set.hosts.len(), vars)? {
+                let job_spec = job_spec(step.nodes.clone(), None, srun::withheld(vars));
+                head.start_step(step, job_spec, &signals)?;
             }
         }
-        &Spawner::Ssh { under_scheduler } => {
+        &Spawner::RemoteShell { under_scheduler, program } => {
             let (directory, carried) = (ssh::working_directory(vars)?, ssh::carried_variables(vars, under_scheduler));
             for (node, (host, _)) in (0..).zip(&node_set.hosts) {
                 let mut job_spec = job_spec(node..node + 1, Some(directory.clone()), carried.clone());
+                job_spec.gpus_of_head = gpus::listed(vars).filter(|_| under_scheduler).map(|ids| ids.len() as u32);
                 let limit = link_limit(options);
                 let (host, client, signals, vars) = (host.clone(), options.ssh, signals.clone(), vars.clone());
                 head.connect(node..node + 1, move || {
-                    let (connection, spawner) = ssh::start_agent(&host, client, limit, &signals, &vars)?;
-                    job_spec.origin += &format!(", {spawner}");
+                    let (connection, client_used) = ssh::start_agent(&host, client, program, limit, &signals, &vars)?;
+                    job_spec.origin += &format!(", {client_used}");
                     Ok((connection, job_spec))
                 });
             }
@@ -195,7 +204,7 @@ impl Head<'_> {
 
     /// Returns whether any agent is still worth waiting for.
     fn beat(&mut self, options: &Options) -> bool {
-        if matches!(self.node_set.spawner, Spawner::Ssh { .. }) {
+        if matches!(self.node_set.spawner, Spawner::RemoteShell { .. }) {
             self.send(&FromHead::Alive);
         }
         for (node, heard) in self.agents.nodes.iter_mut().zip(self.reader.heard.iter()) {
@@ -241,13 +250,34 @@ impl Head<'_> {
         Ok(Ending { user_signal_ago: self.user_signal_ago, ..ending })
     }
 
+    fn start_step(&mut self, step: srun::Step, job_spec: JobSpec, signals: &str) -> Result<()> {
+        let mut command = step.command();
+        command.args(bootstrap::task_command(signals)?);
+        let (nodes, reader, sending) = (step.nodes.clone(), self.reader.clone(), Once::new());
+        let take_complaint = move |line: String| {
+            if line == bootstrap::REQUEST {
+                sending.call_once(|| {
+                    let (srun, events) = (step.command_beside(), reader.events.clone());
+                    std::thread::spawn(move || {
+                        bootstrap::send_to_all(srun).map_err(|error| events.send(Event::NotSent(error)))
+                    });
+                });
+            } else if !srun::is_noise(&line) {
+                reader.screen.say(&line);
+            }
+            None
+        };
+        self.connect(nodes, move || Ok((Connection::to_command(command, take_complaint)?, job_spec)));
+        Ok(())
+    }
+
     /// Opens and serves a connection on threads of its own. What is sent meanwhile waits behind the job's description.
     fn connect(&mut self, nodes: Range<u32>, open: impl FnOnce() -> Result<(Connection, JobSpec)> + Send + 'static) {
         let (input, lines) = blocking::channel::<Arc<String>>();
         self.inputs.push(input);
         self.open += 1;
         let reader = self.reader.clone();
-        let through_ssh = matches!(self.node_set.spawner, Spawner::Ssh { .. });
+        let through_ssh = matches!(self.node_set.spawner, Spawner::RemoteShell { .. });
         let hello = HeadHello { build: crate::config::BUILD.into(), first_node: nodes.start, through_ssh };
         std::thread::spawn(move || {
             let how = open().map_or_else(
@@ -274,6 +304,9 @@ impl Head<'_> {
             }
             Event::ReaderLeft(stream) => self.send(&FromHead::ReaderLeft(stream)),
             Event::Full(stream, is_full) => self.send(&FromHead::Full(stream, is_full)),
+            Event::NotSent(error) => {
+                self.note_ending(error.context("cannot send rsrun to the nodes that do not have it").into(), true)
+            }
             Event::Closed(nodes, how) => self.closed(nodes, &how),
             Event::From(node, ToHead::Present) => self.node(node).is_present = true,
             Event::From(node, ToHead::Joined(identity)) => self.node(node).identity = Some(identity),
@@ -310,8 +343,8 @@ impl Head<'_> {
         let host = &self.node_set.hosts[node as usize].0;
         let complaint = match self.node_set.spawner {
             Spawner::Srun(_) => format!("the step in {} ended before the job did: {how}", self.node_set.origin),
-            Spawner::Ssh { .. } if was_present => format!("the connection to {host} was lost: {how}"),
-            Spawner::Ssh { .. } => format!("cannot start rsrun on {host}: {how}"),
+            Spawner::RemoteShell { .. } if was_present => format!("the connection to {host} was lost: {how}"),
+            Spawner::RemoteShell { .. } => format!("cannot start rsrun on {host}: {how}"),
         };
         // An elastic job goes on, or not, as its coordinator decides.
         if (node != 0 || self.may_restart) && live >= self.node_set.nodes.min as usize && self.ending.is_none() {
@@ -339,7 +372,7 @@ impl Head<'_> {
             verdict::duration(self.first_notice),
         );
         let hint = if matches!(self.node_set.spawner, Spawner::Srun(_)) {
-            "\nhint: another step may hold the job's resources"
+            "\nhint: unless the nodes are just slow, squeue --steps shows whether another step holds the job's resources"
         } else {
             ""
         };

@@ -22,6 +22,8 @@ pub enum Event {
     From(u32, ToHead),
     /// The connection to these nodes has ended, or could not be made.
     Closed(Range<u32>, String),
+    /// The binary could not be sent to the nodes that wait for it.
+    NotSent(anyhow::Error),
     Stdin(Vec<u8>),
     ReaderLeft(Stream),
     Full(Stream, bool),

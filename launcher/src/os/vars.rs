@@ -13,6 +13,11 @@ pub fn is_name(name: &str) -> bool {
         && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_')
 }
 
+pub fn on_path(program: &Path, vars: &Vars) -> Option<PathBuf> {
+    let directories = std::env::split_paths(vars.raw("PATH")?);
+    directories.map(|directory| directory.join(program)).find(|path| path.is_file())
+}
+
 #[derive(Debug, Clone)]
 pub struct Vars {
     values: BTreeMap<OsString, OsString>,

@@ -2,6 +2,7 @@
 //! starts the agents. Then, for an agent, how many ranks it runs, on which GPUs and CPUs, and over which networks.
 
 mod by_hand;
+mod gpu_view;
 pub mod network;
 pub mod node;
 pub mod notes;
@@ -46,6 +47,8 @@ pub struct Placement {
     pub first_local_rank: u32,
     /// The launcher has shown this agent's rank the GPUs that are its own, and no others.
     pub has_own_gpus: bool,
+    /// The launcher has started several tasks on this node, and each runs one rank.
+    pub is_one_of_local_tasks: bool,
     pub is_on_one_machine: bool,
     pub discovery: Discovery,
     /// What only this job's agents say of themselves.
@@ -156,7 +159,7 @@ fn hosts_from_options(options: &Options) -> Result<Option<NodeSet>> {
         }
         (None, None) => return Ok(None),
     };
-    narrow(slots.into_node_set(origin, false)?, options).map(Some)
+    narrow(slots.into_node_set(origin)?, options).map(Some)
 }
 
 /// The hosts on which the launcher, the platform or the scheduler says that the job's agents are.
@@ -213,6 +216,7 @@ impl Placement {
             machines: None,
             first_local_rank: 0,
             has_own_gpus: false,
+            is_one_of_local_tasks: false,
             is_on_one_machine: agents.max == 1,
             discovery,
             job: format!("--rdzv-id {run_id}"),
@@ -254,7 +258,7 @@ fn named_endpoint(options: &Options) -> (Option<String>, Option<u16>) {
     }
 }
 
-/// The meeting at the host that the user named, for agents that were started together. Loopback means no host.
+/// Discovery at the host that the user named, for agents that were started together. Loopback means no host.
 fn named_discovery(options: &Options, job: &str, is_first_on_machine: bool) -> Option<Discovery> {
     let (host, port) = named_endpoint(options);
     let ports = match port.filter(|&port| port != 0) {

@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rsrun_comm::nccl_settings;
+use rsrun_proto::job::GpuView;
 use rsrun_proto::job::network::{Interface, NetworkInfo};
 use rsrun_sys::Sysfs;
 use rsrun_sys::interfaces::{self, Address};
 
+use super::gpu_view;
 use super::slots::{self, Slot};
 use super::{Placement, network};
 use crate::config::profile::{self, Profile};
@@ -20,6 +22,7 @@ const INTERFACE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAM
 #[derive(Default)]
 pub struct Node {
     pub slots: Vec<Slot>,
+    pub gpus: Option<GpuView>,
     pub addresses: Vec<Address>,
     pub network_info: NetworkInfo,
     pub profile: Profile,
@@ -69,7 +72,8 @@ impl Node {
             .iter()
             .find(|interface| interface.eligible && options.interface.is_some())
             .cloned();
-        node.slots = slots::plan(placement, options, vars, &sysfs)?;
+        node.gpus = gpu_view::of(placement, options, vars);
+        node.slots = slots::plan(placement, options, vars, node.gpus.as_ref(), &sysfs)?;
         Ok(node)
     }
 

@@ -12,7 +12,18 @@ pub fn of(options: &Options, vars: &Vars, task: Option<&Task>, role: &Role) -> V
     if task.is_some_and(|task| task.rank != 0) {
         return Vec::new();
     }
-    missing_nodes(options, vars, task, role).into_iter().chain(task_counts(options, vars, task)).collect()
+    let notes = [missing_nodes(options, vars, task, role), task_counts(options, vars, task), lone_task(options, task)];
+    notes.into_iter().flatten().collect()
+}
+
+fn lone_task(options: &Options, task: Option<&Task>) -> Option<String> {
+    let launcher = task.filter(|task| !task.knows_its_place)?.launcher;
+    (options.nnodes.is_none() && !options.standalone).then(|| {
+        format!(
+            "{launcher} does not tell its tasks of each other, so each runs a job of its own\n\
+             hint: for one job, leave {launcher} out, and rsrun starts the nodes itself"
+        )
+    })
 }
 
 /// For an agent that waits for others which nothing in the allocation is known to start.

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use nix::sched::sched_getaffinity;
 use nix::unistd::Pid;
+use rsrun_proto::job::GpuView;
 use rsrun_sys::Sysfs;
 use rsrun_sys::cpus::{Binding, CpuSet};
 
@@ -11,13 +12,23 @@ use crate::config::Options;
 use crate::config::values::{NumaBinding, RankCount};
 use crate::os::gpus::{self, Gpu};
 use crate::os::vars::Vars;
+use crate::schedulers::slurm;
 
 pub struct Slot {
     /// The GPU that rsrun shows the rank, if it does not leave that as it is.
     pub gpu: Option<String>,
-    /// The rank's GPU is its device 0, so its `LOCAL_RANK` must be 0.
-    pub sees_own_gpu_only: bool,
+    pub local_rank: LocalRank,
     pub cpus: Option<CpuSet>,
+}
+
+/// Programs take `LOCAL_RANK` for the index of their GPU.
+#[derive(Clone, Copy)]
+pub enum LocalRank {
+    /// The rank's place on its node, as under torchrun.
+    PlaceOnNode,
+    Gpu(u32),
+    /// Its place among the tasks that see the same GPUs, of which there are so many.
+    AmongGpus(u32),
 }
 
 pub fn count(count: RankCount, vars: &Vars) -> Result<u32> {
@@ -26,49 +37,102 @@ pub fn count(count: RankCount, vars: &Vars) -> Result<u32> {
     let ranks = match count {
         RankCount::Exactly(ranks) => ranks,
         RankCount::PerXpu => gpus::count_by_torch("xpu", vars)?,
+        RankCount::PerAccelerator => gpus::count_by_torch("accelerator", vars)?,
         RankCount::PerGpuOrOne => gpus()?.max(1),
+        RankCount::SlotsOrGpus(slots) => Some(gpus()?).filter(|&gpus| gpus > 0).map_or(slots, |gpus| gpus.min(slots)),
         RankCount::PerGpu => gpus()?,
-        RankCount::Auto => Some(gpus()?).filter(|&gpus| gpus > 0).map_or_else(cpus, Ok)?,
         RankCount::PerCpu => cpus()?,
+        RankCount::Auto => match gpus()? {
+            // The program need not be one of torch's, and an old torch knows no accelerators.
+            0 => gpus::count_by_torch("accelerator", vars).ok().filter(|&count| count > 0).map_or_else(cpus, Ok)?,
+            gpus => gpus,
+        },
     };
     ensure!(ranks > 0, "--nproc-per-node asks for one rank per accelerator, but none is visible");
     Ok(ranks)
 }
 
-pub fn plan(placement: &Placement, options: &Options, vars: &Vars, sysfs: &Sysfs) -> Result<Vec<Slot>> {
+/// `view` is of the GPUs that the job was given.
+pub fn plan(
+    placement: &Placement,
+    options: &Options,
+    vars: &Vars,
+    view: Option<&GpuView>,
+    sysfs: &Sysfs,
+) -> Result<Vec<Slot>> {
     let ranks = count(placement.ranks, vars)? as usize;
-    let binds_if_known = options.numa_binding.is_none() && sysfs.has_several_nodes();
     let gpus = match options.numa_binding {
         Some(NumaBinding(Some(_))) => gpus::visible(vars)?,
         _ if options.share_gpus => gpus::visible(vars)?,
-        _ if binds_if_known => gpus::visible(vars).unwrap_or_default(),
+        None if sysfs.has_several_nodes() => gpus::visible_if_cheap(vars),
         _ => &[],
     };
     ensure!(!options.share_gpus || !gpus.is_empty(), "--share-gpus needs a GPU, but none is visible");
+    let task_gpus = view.filter(|view| placement.is_one_of_local_tasks && view.count > 0).map(|view| view.count);
+    let tasks_per_gpu = slurm::tasks_per_gpu(vars).filter(|_| stands_for_tasks(placement, options));
     let first = if placement.has_own_gpus { 0 } else { placement.first_local_rank as usize };
-    let devices: Vec<usize> =
-        (first..first + ranks).map(|local| if options.share_gpus { local % gpus.len() } else { local }).collect();
+    let device_of = |local: usize| match (task_gpus, tasks_per_gpu) {
+        _ if options.share_gpus => local % gpus.len(),
+        (Some(count), _) if !options.virtual_local_rank => local % count as usize,
+        (None, Some(tasks)) => local / tasks as usize,
+        _ => local,
+    };
+    let devices: Vec<usize> = (first..first + ranks).map(device_of).collect();
 
     let addresses: Vec<String> = gpus.iter().map_while(|gpu| gpu.pci_address.clone()).collect();
+    let granted = granted_cpus()?;
     let cpus = match options.numa_binding {
         Some(NumaBinding(Some(binding))) => {
-            Some(bind(&addresses, &devices, binding, &granted_cpus()?, sysfs).context("--numa-binding")?)
+            Some(bind(&addresses, &devices, binding, &granted, sysfs).context("--numa-binding")?)
         }
-        // A rank with several GPUs has no one place to be.
-        None if binds_if_known && ranks >= gpus.len() => {
-            bind_if_harmless(&addresses, &devices, &granted_cpus()?, sysfs)
+        Some(NumaBinding(None)) => None,
+        None => {
+            // A rank with several GPUs has no one place to be.
+            let near = (ranks >= gpus.len() && sysfs.has_several_nodes())
+                .then(|| bind_if_harmless(&addresses, &devices, &granted, sysfs))
+                .flatten();
+            let cpus_each = slurm::cpus_per_rank(vars, stands_for_tasks(placement, options));
+            match cpus_each.filter(|&each| ranks > 1 && granted.len() >= ranks * each as usize) {
+                Some(_) => Some(divide(&near.unwrap_or(vec![granted; ranks]), sysfs)),
+                None => near,
+            }
         }
-        _ => None,
     };
     let slots = devices.iter().enumerate().map(|(index, &device)| {
         let gpu = shown_gpu(device, gpus, options, vars)?;
-        Ok(Slot {
-            sees_own_gpu_only: gpu.is_some() || placement.has_own_gpus,
-            gpu,
-            cpus: cpus.as_ref().map(|cpus| cpus[index].clone()),
-        })
+        let local_rank = match (task_gpus, tasks_per_gpu) {
+            _ if gpu.is_some() || placement.has_own_gpus => LocalRank::Gpu(0),
+            (Some(count), _) => LocalRank::AmongGpus(count),
+            (None, Some(_)) => LocalRank::Gpu(device as u32),
+            (None, None) => LocalRank::PlaceOnNode,
+        };
+        Ok(Slot { gpu, local_rank, cpus: cpus.as_ref().map(|cpus| cpus[index].clone()) })
     });
     slots.collect()
+}
+
+/// Whether this agent runs a rank for each of the tasks that the job has asked for on its node.
+fn stands_for_tasks(placement: &Placement, options: &Options) -> bool {
+    options.nproc_per_node.is_none() && matches!(placement.ranks, RankCount::Exactly(2..))
+}
+
+/// Gives the ranks that have the same CPUs a part each, as Slurm does with tasks. A core's threads stay together.
+fn divide(sets: &[CpuSet], sysfs: &Sysfs) -> Vec<CpuSet> {
+    let first_thread_of_core = |cpu: usize| {
+        let threads = sysfs.read(&format!("devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+        threads.ok().and_then(|list| list.split([',', '-']).next()?.parse().ok()).unwrap_or(cpu)
+    };
+    let part = |(index, set): (usize, &CpuSet)| {
+        let sharers = |among: &[CpuSet]| among.iter().filter(|other| *other == set).count();
+        let (position, parts) = (sharers(&sets[..index]), sharers(sets));
+        if set.len() < parts {
+            return set.clone();
+        }
+        let mut cpus = Vec::from_iter(set.iter().copied());
+        cpus.sort_by_cached_key(|&cpu| first_thread_of_core(cpu));
+        cpus[position * cpus.len() / parts..(position + 1) * cpus.len() / parts].iter().copied().collect()
+    };
+    sets.iter().enumerate().map(part).collect()
 }
 
 fn shown_gpu(device: usize, gpus: &[Gpu], options: &Options, vars: &Vars) -> Result<Option<String>> {
@@ -90,7 +154,7 @@ fn bind(
     sysfs: &Sysfs,
 ) -> Result<Vec<CpuSet>> {
     let near = |&device: &usize| {
-        ensure!(device < addresses.len(), "the CUDA driver shows no GPU {device}");
+        ensure!(device < addresses.len(), "no driver says where GPU {device} is");
         Ok(sysfs.cpus_near(addresses, device, binding, granted)?)
     };
     devices.iter().map(near).collect()
@@ -144,6 +208,19 @@ mod tests {
         assert_eq!(bound(["a", "a"], 0..16), None);
         assert_eq!(bound(["a", "unknown"], 0..16), None);
         assert_eq!(bound(["a", "unreadable"], 0..16), None);
+    }
+
+    #[test]
+    fn shares_of_cpus_are_whole_cores_near_the_gpu() {
+        let root = tempfile::tempdir().unwrap();
+        for cpu in 0..16 {
+            let topology = root.path().join(format!("devices/system/cpu/cpu{cpu}/topology"));
+            std::fs::create_dir_all(&topology).unwrap();
+            std::fs::write(topology.join("thread_siblings_list"), format!("{},{}", cpu % 8, cpu % 8 + 8)).unwrap();
+        }
+        let [left, right] = [0, 4].map(|first| (first..first + 4).flat_map(|cpu| [cpu, cpu + 8]).collect::<CpuSet>());
+        let shares = divide(&[right.clone(), left.clone(), right, left], &Sysfs { root: root.path().into() });
+        assert_eq!(shares, [[4, 5, 12, 13], [0, 1, 8, 9], [6, 7, 14, 15], [2, 3, 10, 11]].map(CpuSet::from));
     }
 
     /// A DGX A100 has its GPUs on every other one of eight NUMA nodes.

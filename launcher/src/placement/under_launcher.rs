@@ -88,7 +88,13 @@ pub fn placement(options: &Options, vars: &Vars, task: &Task) -> Result<Option<P
             task.layout_option,
         ),
     };
-    Ok(Some(Placement { ranks: RankCount::Exactly(1), has_own_gpus: task.has_own_gpus, remark, ..placement }))
+    Ok(Some(Placement {
+        ranks: RankCount::Exactly(1),
+        has_own_gpus: task.has_own_gpus,
+        is_one_of_local_tasks: true,
+        remark,
+        ..placement
+    }))
 }
 
 fn own_discovery(options: &Options, task: &Task, job: &str) -> Discovery {

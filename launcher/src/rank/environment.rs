@@ -13,6 +13,7 @@ use crate::os::gpus;
 use crate::os::vars::Vars;
 use crate::placement::network;
 use crate::placement::node::Node;
+use crate::placement::slots::LocalRank;
 use crate::schedulers::{self, RankInfo};
 
 /// The sources of values that are not known before the job starts.
@@ -36,16 +37,21 @@ impl Environment<'_> {
     pub fn settings(&self, index: u32, error_file: Option<&Path>) -> Vec<Setting> {
         let slot = &self.node.slots[index as usize];
         let rank = self.assignment.first_rank + index;
-        let local_rank = if slot.sees_own_gpu_only { 0 } else { self.assignment.first_local_rank() + index };
+        let place_on_node = self.assignment.first_local_rank() + index;
+        let local_rank = match slot.local_rank {
+            LocalRank::PlaceOnNode => place_on_node,
+            LocalRank::Gpu(index) => index,
+            LocalRank::AmongGpus(count) => self.assignment.earlier_gpu_sharers % count,
+        };
         let mut settings = self.node.profile_settings.clone();
         if let Some(gpu) = &slot.gpu {
-            for name in [gpus::visibility_variable(self.inherited), "CUDA_VISIBLE_DEVICES"] {
+            for name in gpus::variables_to_narrow(self.inherited) {
                 settings.push(Setting::new(name, gpu, "--share-gpus or --virtual-local-rank"));
             }
         }
         settings.extend(self.as_torchrun(index, local_rank));
         settings.push(Setting::new("TORCHELASTIC_ERROR_FILE", error_file.unwrap_or(Path::new("")), FROM_LOGS));
-        let info = RankInfo { assignment: self.assignment, global: rank, local: local_rank };
+        let info = RankInfo { assignment: self.assignment, global: rank, local: place_on_node };
         for (name, value) in schedulers::rank_variables(&info, self.inherited) {
             settings.push(Setting::new(name, value, "the placement, to agree with RANK"));
         }

@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{ErrorKind, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::StartError;
 use crate::config::Options;
-use crate::os::vars::Vars;
+use crate::os::vars::{Vars, on_path};
 
 const HEAD_BYTES: u64 = 4096;
 
@@ -42,11 +42,6 @@ pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), St
         }
         _ => Ok(()),
     }
-}
-
-fn on_path(program: &Path, vars: &Vars) -> Option<PathBuf> {
-    let directories = std::env::split_paths(vars.raw("PATH")?);
-    directories.map(|directory| directory.join(program)).find(|path| path.is_file())
 }
 
 /// Empty for a directory or a pipe, which must not be read here.

@@ -81,13 +81,22 @@ impl Slots {
         hostlist::terms(hosts).try_for_each(|term| self.add(term, slots.or(most)))
     }
 
-    pub fn into_node_set(self, origin: String, under_scheduler: bool) -> Result<NodeSet> {
-        // As under Slurm, a scheduler's one slot for each node leaves the number of ranks to the GPUs.
-        let by_gpus = under_scheduler && self.hosts.iter().all(|(_, slots)| *slots <= 1);
+    /// For hosts that the user has listed.
+    pub fn into_node_set(self, origin: String) -> Result<NodeSet> {
+        self.with_ranks(origin, RankCount::Exactly, Spawner::RemoteShell { under_scheduler: false, program: None })
+    }
+
+    /// `program` is the scheduler's stand-in for ssh.
+    pub fn into_allocation(self, origin: String, program: Option<&'static str>) -> Result<NodeSet> {
+        // As under Slurm, one slot for each node leaves the number of ranks to the GPUs.
+        let by_gpus = self.hosts.iter().all(|(_, slots)| *slots <= 1);
+        let ranks = |slots| if by_gpus { RankCount::PerGpuOrOne } else { RankCount::SlotsOrGpus(slots) };
+        self.with_ranks(origin, ranks, Spawner::RemoteShell { under_scheduler: true, program })
+    }
+
+    fn with_ranks(self, origin: String, ranks: impl Fn(u32) -> RankCount, spawner: Spawner) -> Result<NodeSet> {
         let used = self.hosts.into_iter().filter(|(_, slots)| *slots > 0);
-        let hosts =
-            used.map(|(host, slots)| (host, if by_gpus { RankCount::PerGpuOrOne } else { RankCount::Exactly(slots) }));
-        NodeSet::new(origin, hosts.collect(), Spawner::Ssh { under_scheduler })
+        NodeSet::new(origin, used.map(|(host, slots)| (host, ranks(slots))).collect(), spawner)
     }
 }
 

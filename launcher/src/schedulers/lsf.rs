@@ -1,10 +1,12 @@
 //! IBM's LSF.
 
+use std::path::Path;
+
 use anyhow::{Context, Result};
 
-use super::NodeSet;
 use super::host_slots::Slots;
-use crate::os::vars::Vars;
+use super::{NodeSet, Task};
+use crate::os::vars::{Vars, on_path};
 
 pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
     let (list, words_per_host) = match (vars.text("LSB_MCPU_HOSTS"), vars.text("LSB_HOSTS")) {
@@ -18,5 +20,9 @@ pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
         slots.add_line(&entry.join(" ")).context("LSF's list of hosts")?;
     }
     let origin = vars.text("LSB_JOBID").map_or("LSF job".into(), |id| format!("LSF job {id}"));
-    slots.into_node_set(origin, true).map(Some)
+    slots.into_allocation(origin, on_path(Path::new("blaunch"), vars).map(|_| "blaunch")).map(Some)
+}
+
+pub fn task(vars: &Vars) -> Result<Option<Task>> {
+    vars.has("LSF_PM_TASKID").then(|| Task::without_place("blaunch")).transpose()
 }

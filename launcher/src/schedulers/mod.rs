@@ -1,6 +1,7 @@
 //! All that rsrun knows of each scheduler, launcher and platform.
 
 pub mod host_slots;
+pub mod kubernetes;
 mod lsf;
 mod mpi;
 mod node_set;
@@ -33,9 +34,11 @@ const LAUNCHERS: &[Detector<Task>] = &[
     platforms::sagemaker,
     platforms::skypilot,
     torchrun::task_from_variables,
+    lsf::task,
+    pbs::task,
 ];
 
-/// Their nodes are reached through ssh.
+/// Their nodes are reached through ssh or a stand-in for it.
 const SCHEDULERS_WITHOUT_SRUN: &[Detector<NodeSet>] = &[pbs::allocation, lsf::allocation];
 
 fn detect<T>(detectors: &[Detector<T>], vars: &Vars) -> Result<Option<T>> {
@@ -58,6 +61,11 @@ pub fn allocated_hosts(vars: &Vars) -> Vec<String> {
         None => allocation_without_srun(vars).ok().flatten(),
     };
     nodes.map(NodeSet::into_hosts).unwrap_or_default()
+}
+
+/// Whether a scheduler has decided which GPUs this process may open.
+pub fn assigns_gpus(vars: &Vars) -> bool {
+    slurm::has_assigned_gpus(vars) || kubernetes::is_in_pod(vars) && vars.has("NVIDIA_VISIBLE_DEVICES")
 }
 
 pub struct RankInfo<'a> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::task::{Contact, Task, joined, pair};
-use super::{NodeSet, RankInfo, allocation_without_srun};
+use super::{NodeSet, RankInfo, allocation_without_srun, slurm};
 use crate::config::values::RankCount;
 use crate::os::hostlist;
 use crate::os::vars::Vars;
@@ -45,11 +45,14 @@ pub fn hydra(vars: &Vars) -> Result<Option<Task>> {
         world.1 == 1 || vars.has("PMI_FD"),
         "mpiexec has set no PMI_FD, which is rsrun's only way to find the other ranks"
     );
-    with_pmi(Task::new("MPICH", String::new(), world, local, Vec::new())?, vars)
+    let name = if vars.has("I_MPI_HYDRA_UUID") { "Intel MPI" } else { "MPICH" };
+    with_pmi(Task::new(name, String::new(), world, local, Vec::new())?, vars)
 }
 
 pub fn pals(vars: &Vars) -> Result<Option<Task>> {
-    let Some(rank) = vars.number("PALS_RANKID")? else { return Ok(None) };
+    let Some(rank) = vars.number("PALS_RANKID")?.filter(|_| !slurm::has_set_pals_variables(vars)) else {
+        return Ok(None);
+    };
     let hosts = scheduler_hosts(vars)?;
     let local = pair(vars, "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")?
         .or(pair(vars, "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")?)

@@ -18,8 +18,21 @@ pub struct NodeSet {
 pub enum Spawner {
     /// One part for each component of the job.
     Srun(Vec<StepPart>),
-    /// Under a scheduler, the GPUs that this shell sees say nothing of other nodes.
-    Ssh { under_scheduler: bool },
+    RemoteShell {
+        /// Then the GPUs that this shell sees say nothing of other nodes.
+        under_scheduler: bool,
+        /// The scheduler's stand-in for ssh, under which its assignment of GPUs and its accounting hold.
+        program: Option<&'static str>,
+    },
+}
+
+impl Spawner {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Spawner::Srun(_) => "srun",
+            Spawner::RemoteShell { program, .. } => program.unwrap_or("ssh"),
+        }
+    }
 }
 
 /// What a step needs to know of one component of a Slurm job.

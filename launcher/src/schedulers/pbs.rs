@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::NodeSet;
 use super::host_slots::Slots;
+use super::{NodeSet, Task};
 use crate::os::vars::Vars;
 
 pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
@@ -13,5 +13,11 @@ pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
     let mut slots = Slots::default();
     slots.add_file(Path::new(path)).context("PBS_NODEFILE")?;
     let origin = vars.text("PBS_JOBID").map_or("PBS job".into(), |id| format!("PBS job {id}"));
-    slots.into_node_set(origin, true).map(Some)
+    slots.into_allocation(origin, None).map(Some)
+}
+
+/// What `pbsdsh` or `pbs_tmrsh` has started. The job's script is task 1 on node 0.
+pub fn task(vars: &Vars) -> Result<Option<Task>> {
+    let differs = |name, usual: &str| vars.text(name).is_some_and(|number| number.trim_start_matches('0') != usual);
+    (differs("PBS_TASKNUM", "1") || differs("PBS_NODENUM", "")).then(|| Task::without_place("pbsdsh")).transpose()
 }

@@ -18,6 +18,8 @@ pub struct Task {
     pub run_id: String,
     pub rank: u32,
     pub size: u32,
+    /// Otherwise it counts as the only task, though there may be others.
+    pub knows_its_place: bool,
     pub local_rank: u32,
     /// 0 if the launcher does not tell.
     pub local_size: u32,
@@ -71,6 +73,7 @@ impl Task {
             key_is_unique: true,
             rank,
             size,
+            knows_its_place: true,
             local_rank: local.0,
             local_size: local.1,
             node_count: (local.1 == size).then_some(1),
@@ -84,6 +87,12 @@ impl Task {
             shares_output: true,
             contact: Contact::Hosts { hosts, coordinates: rank == 0 },
         })
+    }
+
+    /// Of a launcher that does not say how many tasks it has started, so that only torchrun's flags can join them.
+    pub(super) fn without_place(launcher: &'static str) -> Result<Task> {
+        let task = Task::new(launcher, String::new(), (0, 1), (0, 1), Vec::new())?;
+        Ok(Task { ranks_if_alone: RankCount::PerGpuOrOne, knows_its_place: false, ..task })
     }
 
     /// A platform starts one container on each node, and lists them.

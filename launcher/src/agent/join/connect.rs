@@ -95,7 +95,7 @@ pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates
                 let seen: Vec<&str> = findings.values().take(3).map(String::as_str).collect();
                 let mut state = format!("after {}, {} cannot reach the coordinator: {}", verdict::duration(since(start)), hello.host, seen.join("; "));
                 if candidates.address_file.is_some() && posted.is_none() {
-                    state += "\nhint: the nodes seem to share no home directory to pass its address through; --master-addr names rank 0's node";
+                    state += "\nhint: if that node is not just slow, give its name as --master-addr; without that, its address must pass through a shared home directory";
                 }
                 ensure!(since(start) < settings.join_timeout, "giving up: {state}");
                 // One voice for each machine is enough.

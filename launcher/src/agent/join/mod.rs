@@ -118,6 +118,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         role: options.role.clone(),
         machine: placement.shares_machine.then(|| host.into()),
         network_info,
+        gpus: node.gpus.clone(),
         fault,
         advertised: options.local_addr.clone().filter(|_| !placement.is_on_one_machine),
         identity: random::word()?,

@@ -24,6 +24,7 @@ use tokio::sync::mpsc;
 use super::Agent;
 use super::join::CoordinatorAddress;
 use crate::config;
+use crate::os::gpus;
 use crate::os::python::interpreter_beside_binary;
 use crate::os::signals::{Interruptions, SignalSender};
 use crate::os::tree;
@@ -93,6 +94,14 @@ async fn run_agent(
         .filter(|path| !vars.has("PYTHON_EXEC") && interpreter_beside_binary().is_none() && Path::new(path).is_file())
     {
         vars.set("PYTHON_EXEC", interpreter);
+    }
+    if let Some((given, here)) = job_spec.gpus_of_head.zip(gpus::count_by_device_files()) {
+        ensure!(
+            gpus::listed(&vars).is_some() || here <= given,
+            "{} has {given} of the GPUs of its first node, but nothing tells rsrun which of the {here} here are the job's\n\
+             hint: start rsrun on each node with the scheduler's mpiexec, or ask for whole nodes",
+            job_spec.origin
+        );
     }
     let placement = Placement::under_head(
         &options,

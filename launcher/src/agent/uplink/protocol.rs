@@ -52,6 +52,8 @@ pub struct JobSpec {
     /// The working directory and the variables, as far as the way of starting agents does not carry them.
     pub directory: Option<OsString>,
     pub vars: Vec<(OsString, OsString)>,
+    /// How many GPUs a scheduler has shown the head, if the agent is started in a way that may not tell it its own.
+    pub gpus_of_head: Option<u32>,
     /// The one beside the head's binary. The agent's may be a copy that stands elsewhere.
     pub interpreter: Option<OsString>,
 }

@@ -13,6 +13,7 @@ use super::links::LinkResults;
 use super::python;
 use crate::os::hostlist;
 use crate::os::vars::Vars;
+use crate::report::verdict::counted;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MEBIBYTES: usize = 4;
@@ -74,7 +75,7 @@ pub fn judge(plan: &AllReducePlan, by_rank: &[Sums]) -> Vec<Finding> {
         check(
             "all-reduce",
             failed.into_iter().map(complaint).collect(),
-            format!("right on {} ranks, {how}", by_rank.len()),
+            format!("right on {}, {how}", counted(by_rank.len() as u32, "rank")),
         )
     };
     by_rank[0].iter().enumerate().flat_map(judge_one).collect()

@@ -1,10 +1,10 @@
-//! Tries each visible GPU through NVIDIA's driver.
+//! Tries each visible GPU through NVIDIA's driver. Those of other makers are only counted.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::{CudaContext, result, sys};
 use serde::{Deserialize, Serialize};
 
-use crate::os::gpus;
+use crate::os::gpus::{self, Maker};
 use crate::os::vars::Vars;
 
 const PATTERN_WORDS: u32 = 1 << 22;
@@ -26,10 +26,15 @@ pub struct Device {
 impl Devices {
     pub fn try_each(vars: &Vars) -> Result<Devices> {
         let visible = gpus::visible(vars)?;
-        if visible.iter().all(|gpu| gpu.pci_address.is_none()) {
-            let (variable, is_amd) = (gpus::visibility_variable(vars), std::path::Path::new("/dev/kfd").exists());
-            ensure!(visible.is_empty() || is_amd, "{variable} lists GPUs, but no driver is loaded");
-            return Ok(Devices::default());
+        match visible.first().map(|gpu| gpu.maker) {
+            None => return Ok(Devices::default()),
+            Some(None) => bail!("{} lists GPUs, but no driver is loaded", gpus::visibility_variable(vars)),
+            Some(Some(Maker::Nvidia)) => {}
+            Some(Some(maker)) => {
+                let name = if maker == Maker::Amd { "AMD GPU" } else { "Intel GPU" };
+                let untried = || Device { name: name.into(), free_bytes: 0, total_bytes: 0 };
+                return Ok(Devices { driver: None, gpus: visible.iter().map(|_| untried()).collect() });
+            }
         }
         let try_one = |(ordinal, gpu): (usize, &gpus::Gpu)| try_gpu(ordinal).with_context(|| format!("GPU {}", gpu.id));
         let gpus = visible.iter().enumerate().map(try_one).collect::<Result<_>>()?;

@@ -34,7 +34,7 @@ fn shared_memory(nodes: &[Facts]) -> Vec<Finding> {
 
 fn limits(nodes: &[Facts]) -> Vec<Finding> {
     let needed_files = FILES_OF_A_RANK + FILES_PER_PEER * nodes.iter().map(|node| node.ranks).sum::<u64>();
-    let hint = "Slurm passes on the limits of the shell that submits the job";
+    let hint = "raise it where the job starts; a scheduler may pass on the limits of the shell that submits the job";
     let complain = |node: &Facts| {
         let needed_threads = node.ranks * THREADS_PER_RANK;
         let files = node.open_files.filter(|&limit| limit < needed_files);
@@ -69,7 +69,7 @@ fn gpus(nodes: &[Facts]) -> Vec<Finding> {
     let models = |node: &Facts| {
         let gpus = &node.devices.as_ref().ok()?.gpus;
         let runs = gpus.chunk_by(|a, b| a.name == b.name).map(|run| format!("{} × {}", run.len(), run[0].name));
-        Some(if gpus.is_empty() { "none from NVIDIA".into() } else { runs.collect::<Vec<_>>().join(" and ") })
+        Some(if gpus.is_empty() { "none".into() } else { runs.collect::<Vec<_>>().join(" and ") })
     };
     let driver = |node: &Facts| node.devices.as_ref().ok()?.driver.clone();
     let mut complaints = of_each(nodes, complain);

@@ -54,7 +54,7 @@ pub fn connect(settings: &SshSettings, command: &str, silence_limit: Duration) -
         return Err(SshError::Final(anyhow!("its host key is revoked in known_hosts")));
     } else if known.trusted.iter().all(|(_, trusted)| *trusted != key) {
         let complaint = "its host key is not the one in known_hosts";
-        return Err(if known.has_authority {
+        return Err(if known.has_authority || settings.tolerates_changed_keys {
             SshError::BeyondUs(complaint.into())
         } else {
             SshError::Final(anyhow!(complaint))

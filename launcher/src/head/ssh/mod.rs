@@ -1,4 +1,4 @@
-//! Starts an agent on another host through ssh.
+//! Starts an agent on another host through ssh, or through a scheduler's stand-in for it.
 //!
 //! The remote command is always the same short script. All that varies, the environment and the user's arguments
 //! included, goes through its stdin, where no shell reads it and `ps` does not show it.
@@ -8,8 +8,8 @@ mod known_hosts;
 mod settings;
 
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::io::{self, BufRead, Write};
+use std::fs;
+use std::net::{ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
@@ -17,15 +17,14 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
+use super::bootstrap;
 use super::connection::Connection;
 use crate::config::SshClient;
+use crate::os::gpus::VISIBILITY_VARIABLES;
 use crate::os::vars::Vars;
 use crate::placement::is_loopback;
 use builtin::SshError;
 
-/// Reads a binary's path, its build, its size and the signals to handle. Runs that binary or a cached copy, and
-/// asks for one if it has neither. It has no quote or `!`, so that it passes any login shell as one quoted word.
-const BOOTSTRAP: &str = include_str!("bootstrap.sh");
 const CONNECT_SECONDS: u64 = 15;
 
 /// What belongs to a login session or a machine, and is set anew on each host.
@@ -36,7 +35,9 @@ pub fn carried_variables(vars: &Vars, under_scheduler: bool) -> Vec<(OsString, O
     let stays = |name: &str| {
         let is_listed =
             OF_THE_SESSION.iter().any(|entry| name == *entry || entry.ends_with('_') && name.starts_with(entry));
-        is_listed || name == "USER" || under_scheduler && name.ends_with("_VISIBLE_DEVICES")
+        is_listed
+            || name == "USER"
+            || under_scheduler && (name.contains("_VISIBLE_DEVICES") || VISIBILITY_VARIABLES.contains(&name))
     };
     vars.iter()
         .filter(|(name, _)| !stays(&name.to_string_lossy()))
@@ -56,13 +57,14 @@ pub fn working_directory(vars: &Vars) -> Result<OsString> {
 pub fn start_agent(
     host: &str,
     client: SshClient,
+    schedulers_shell: Option<&str>,
     silence_limit: Duration,
     signals: &str,
     vars: &Vars,
 ) -> Result<(Connection, String)> {
-    let (mut connection, spawner) = connect(host, client, silence_limit, vars)?;
-    match introduce_binary(&mut connection, signals) {
-        Ok(true) => Ok((connection, spawner)),
+    let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars)?;
+    match bootstrap::introduce_binary(&mut connection, signals) {
+        Ok(true) => Ok((connection, client_used)),
         Ok(false) | Err(_) => {
             drop(connection.input);
             Err(anyhow!((connection.finish)()))
@@ -70,21 +72,48 @@ pub fn start_agent(
     }
 }
 
-fn connect(host: &str, client: SshClient, silence_limit: Duration, vars: &Vars) -> Result<(Connection, String)> {
-    let script = BOOTSTRAP.replace('\n', " ");
-    if client == SshClient::Auto && (is_loopback(host) || hostname::get()?.eq_ignore_ascii_case(host)) {
+/// A scheduler may list a node by its full name where `hostname` gives the short one, or the other way round.
+fn is_this_machine(host: &str) -> Result<bool> {
+    let (own, host) = (hostname::get()?.to_string_lossy().to_lowercase(), host.to_lowercase());
+    let is_short_for = |short: &str, full: &str| full.strip_prefix(short).is_some_and(|rest| rest.starts_with('.'));
+    let has_an_address_here = || {
+        let mut addresses = (host.as_str(), 0).to_socket_addrs().into_iter().flatten();
+        addresses.any(|address| UdpSocket::bind(address).is_ok())
+    };
+    Ok(is_loopback(&host)
+        || own == host
+        || (is_short_for(&own, &host) || is_short_for(&host, &own)) && has_an_address_here())
+}
+
+fn connect(
+    host: &str,
+    client: SshClient,
+    schedulers_shell: Option<&str>,
+    silence_limit: Duration,
+    vars: &Vars,
+) -> Result<(Connection, String)> {
+    let script = bootstrap::install_script();
+    if client == SshClient::Auto && is_this_machine(host)? {
         let mut shell = Command::new("sh");
         shell.args(["-c", &script]);
-        return Ok((Connection::to_command(shell, Some)?, "ssh to the others".into()));
+        return Ok((
+            Connection::to_command(shell, Some)?,
+            format!("{} to the others", schedulers_shell.unwrap_or("ssh")),
+        ));
     }
     let remote_command = format!("exec sh -c '{script}'");
-    let mut spawner = "the system's ssh".to_string();
+    if let Some(program) = schedulers_shell.filter(|_| client == SshClient::Auto) {
+        let mut command = Command::new(program);
+        command.args([host, &remote_command]);
+        return Ok((Connection::to_command(command, Some)?, program.into()));
+    }
+    let mut client_used = "the system's ssh".to_string();
     if client != SshClient::System {
         let (settings, has_system_ssh) = settings::resolve(host, vars)?;
         match builtin::connect(&settings, &remote_command, silence_limit) {
             Ok(connection) => return Ok((connection, "built-in ssh".into())),
             Err(SshError::BeyondUs(reason)) if client == SshClient::Auto && has_system_ssh => {
-                spawner += &format!(": {reason}")
+                client_used += &format!(": {reason}")
             }
             Err(SshError::BeyondUs(reason)) => bail!("the built-in ssh client cannot log in: {reason}"),
             Err(SshError::Final(error)) => return Err(error),
@@ -95,22 +124,5 @@ fn connect(host: &str, client: SshClient, silence_limit: Duration, vars: &Vars) 
     ssh.args(["-T", "-x", "-oBatchMode=yes", "-oRemoteCommand=none", "-oServerAliveInterval=5"]);
     ssh.arg(format!("-oServerAliveCountMax={}", silence_limit.as_secs() / 5));
     ssh.arg(format!("-oConnectTimeout={CONNECT_SECONDS}")).args(["--", host, &remote_command]);
-    Ok((Connection::to_command(ssh, Some)?, spawner))
-}
-
-/// Returns whether the agent has started.
-fn introduce_binary(connection: &mut Connection, signals: &str) -> io::Result<bool> {
-    let mut binary = File::open("/proc/self/exe")?;
-    let path = std::env::current_exe()?.to_string_lossy().replace('\n', "");
-    let size = binary.metadata()?.len();
-    connection.input.write_all(format!("{path}\n{}\n{size}\n{signals}\n", crate::config::BUILD).as_bytes())?;
-    // Other lines come from the login shell's start-up files.
-    for line in (&mut connection.output).split(b'\n') {
-        match &line?[..] {
-            b"@rsrun-ready" => return Ok(true),
-            b"@rsrun-send" => drop(io::copy(&mut binary, &mut connection.input)?),
-            _ => {}
-        }
-    }
-    Ok(false)
+    Ok((Connection::to_command(ssh, Some)?, client_used))
 }

@@ -39,6 +39,8 @@ pub struct SshSettings {
     pub identities: Vec<PathBuf>,
     pub may_use_agent: bool,
     pub known_hosts: Vec<PathBuf>,
+    /// The user lets OpenSSH go on when a host key has changed, as after a node has been reinstalled.
+    pub tolerates_changed_keys: bool,
     pub beyond_us: Option<&'static str>,
 }
 
@@ -80,6 +82,7 @@ pub fn resolve(host: &str, vars: &Vars) -> Result<(SshSettings, bool)> {
             .flat_map(str::split_whitespace)
             .map(path)
             .collect(),
+        tolerates_changed_keys: matches!(one("stricthostkeychecking"), Some("false" | "no" | "off")),
         beyond_us: BEYOND_US.into_iter().find(|key| one(key).is_some()),
     };
     Ok((settings, has_ssh))

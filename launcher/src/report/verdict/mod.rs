@@ -10,6 +10,7 @@ use rsrun_proto::job::{Absence, Assignment, Cause, CutOff, Exit, Failure, Failur
 
 pub use self::ending::Ending;
 use crate::os::{hostlist, signals};
+use rsrun_proto::job::GpuShortage;
 
 const MAX_LIBRARY_LINES: usize = 8;
 const MAX_PROCESS_NAMES: usize = 6;
@@ -137,6 +138,7 @@ pub fn notice(notice: &Notice) -> String {
             names(processes)
         ),
         Notice::Killed(killed) => kills(killed),
+        Notice::GpuShortage(shortage) => gpu_shortage(shortage),
         Notice::AlsoFailed(failures) => {
             let line = |failure: &Failure| {
                 let ranks = hostlist::summarize_numbers(&failure.ranks.iter().collect::<Vec<_>>());
@@ -146,6 +148,21 @@ pub fn notice(notice: &Notice) -> String {
             failures.iter().map(line).collect::<Vec<_>>().join("\n")
         }
     }
+}
+
+fn gpu_shortage(GpuShortage { hosts, ranks, view }: &GpuShortage) -> String {
+    let hosts = hostlist::summarize(hosts);
+    let (who, gpus) = (counted(*ranks, "rank"), counted(view.count, "GPU"));
+    format!(
+        "rsrun: on {hosts}, {who} can open only {gpus} ({})\n\
+         hint: ask for a GPU for each rank, or start fewer ranks; --share-gpus lets them share on purpose",
+        view.settings
+    )
+}
+
+/// As in "1 rank" and "2 ranks".
+pub fn counted(count: u32, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn kills(Killed { hosts, ranks, working, after, idle, .. }: &Killed) -> String {

@@ -19,6 +19,20 @@ use crate::os::vars::Vars;
 /// Step ids from here up stand for the batch script, `salloc`'s interactive shell and the like.
 const FIRST_SPECIAL_STEP: u32 = 0xFFFF_FFF0;
 
+/// What a message about too few GPUs should show, of those that are set.
+pub const GPU_SETTINGS: [&str; 10] = [
+    "SLURM_GPUS",
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_TRES_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_TRES_BIND",
+    "SLURM_NTASKS",
+    "SLURM_NTASKS_PER_NODE",
+    "SLURM_NTASKS_PER_GPU",
+];
+
 pub struct Allocation<'a> {
     vars: &'a Vars,
     job_id: &'a str,
@@ -49,11 +63,11 @@ impl<'a> Allocation<'a> {
         for suffix in suffixes {
             let name = |stem: &str| format!("SLURM_{stem}{suffix}");
             // Unless tasks were asked for, the list only counts CPUs.
-            let asked = self.vars.has(&name("NTASKS")) || self.vars.has(&name("NTASKS_PER_NODE"));
+            let asked = ["NTASKS", "NTASKS_PER_NODE"].iter().any(|stem| self.vars.has(&name(stem)));
             let counts = Some(name("TASKS_PER_NODE")).filter(|counts| asked && self.vars.has(counts));
             let layout = layout(self.vars, &name("JOB_NODELIST"), counts.as_deref())?;
             let by_gpus = layout.iter().all(|(_, tasks)| *tasks == 1);
-            let gpus_per_task = self.vars.text(&name("GPUS_PER_TASK")).map(String::from);
+            let gpus_per_task = gpus_per_task(self.vars, &suffix);
             parts.push(StepPart { tasks: layout.iter().map(|(_, tasks)| *tasks).collect(), gpus_per_task });
             hosts.extend(
                 layout.into_iter().map(|(host, tasks)| {
@@ -172,7 +186,7 @@ pub fn task(vars: &Vars) -> Result<Option<Task>> {
         layout_text: format_counts(&runs[..runs.len().min(6)]),
         layout_option: " (--ntasks-per-node)",
         ranks_if_alone: RankCount::PerGpuOrOne,
-        has_own_gpus: visible == 1 || (1..on_node).contains(&visible) || vars.has("SLURM_GPUS_PER_TASK"),
+        has_own_gpus: visible > 0 && (is_bound_per_task(vars) || visible * layout[node].1 as usize <= on_node),
         // Rank 0 need not be on the first node, but every task knows which node that is.
         contact: Contact::Hosts { hosts: vec![layout[0].0.clone()], coordinates: node == 0 && local_rank == 0 },
         layout: Some(layout.clone()),
@@ -180,11 +194,50 @@ pub fn task(vars: &Vars) -> Result<Option<Task>> {
     }))
 }
 
+/// As `--gpus-per-task` takes it. From Slurm 23.11 on, it is only one entry in a list such as `cpu=8,gres/gpu:a100=2`.
+fn gpus_per_task(vars: &Vars, component: &str) -> Option<String> {
+    if let Some(request) = vars.text(&format!("SLURM_GPUS_PER_TASK{component}")) {
+        return Some(request.into());
+    }
+    let entries = vars.text(&format!("SLURM_TRES_PER_TASK{component}"))?.split(',');
+    let request = |entry: &str| {
+        let rest = entry.strip_prefix("gres")?.strip_prefix(['/', ':'])?.strip_prefix("gpu")?;
+        Some(rest.strip_prefix([':', '='])?.replace('=', ":"))
+    };
+    let requests: Vec<String> = entries.filter_map(request).collect();
+    (!requests.is_empty()).then(|| requests.join(","))
+}
+
+fn is_bound_per_task(vars: &Vars) -> bool {
+    let bindings = ["SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND"].map(|name| vars.text(name));
+    bindings.into_iter().flatten().next().is_some_and(|binding| binding.contains("per_task"))
+}
+
+pub fn has_assigned_gpus(vars: &Vars) -> bool {
+    vars.number::<u32>("SLURM_GPUS_ON_NODE").is_ok_and(|gpus| gpus > Some(0))
+}
+
+/// If the job has asked for several.
+pub fn tasks_per_gpu(vars: &Vars) -> Option<u32> {
+    vars.number("SLURM_NTASKS_PER_GPU").ok()?.filter(|&tasks| tasks > 1)
+}
+
+/// How many CPUs the job has asked for to go with each rank, if it has.
+pub fn cpus_per_rank(vars: &Vars, ranks_are_tasks: bool) -> Option<u32> {
+    let number = |name| vars.number(name).ok().flatten();
+    number("SLURM_CPUS_PER_TASK").filter(|_| ranks_are_tasks).or(number("SLURM_CPUS_PER_GPU"))
+}
+
+/// Whether Slurm's plug-in for Cray's MPI has set the variables of Cray's own launcher.
+pub fn has_set_pals_variables(vars: &Vars) -> bool {
+    let step = job_id(vars).zip(vars.text("SLURM_STEP_ID")).map(|(job, step)| format!("{job}.{step}"));
+    step.is_some() && step.as_deref() == vars.text("PALS_APID")
+}
+
 /// What the job's variables say, for a shell that is not on the node.
 pub fn gpus_per_node(vars: &Vars) -> Option<u32> {
-    let request = ["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"]
-        .into_iter()
-        .find_map(|name| vars.text(name))?;
+    let per_node = ["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"].into_iter().find_map(|name| vars.text(name));
+    let request = per_node.map(String::from).or(gpus_per_task(vars, ""))?;
     request
         .split(',')
         .map(|kind| kind.rsplit(':').next()?.parse::<u32>().ok())
@@ -198,7 +251,10 @@ fn multiply_gpus(each: &str, tasks: u32) -> Result<String> {
         let (kind, count) = request.split_at(request.rfind(':').map_or(0, |colon| colon + 1));
         Some(format!("{kind}{}", count.parse::<u32>().ok()?.checked_mul(tasks)?))
     });
-    Ok(totals.collect::<Option<Vec<_>>>().with_context(|| format!("cannot read SLURM_GPUS_PER_TASK={each}"))?.join(","))
+    Ok(totals
+        .collect::<Option<Vec<_>>>()
+        .with_context(|| format!("cannot read the GPUs for each task, {each}"))?
+        .join(","))
 }
 
 /// Reads Slurm's lists of counts: `2(x3),1` is 2, 2, 2, 1.

@@ -7,11 +7,11 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::{multiply_gpus, step_id};
-use crate::os::vars::Vars;
+use crate::os::vars::{Vars, is_name};
 use crate::schedulers::StepPart;
 
 /// `srun` takes these as options. They describe the job's own tasks, or would change how the streams are carried.
-const OPTION_VARIABLES: [&str; 19] = [
+const OPTION_VARIABLES: [&str; 20] = [
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -20,6 +20,7 @@ const OPTION_VARIABLES: [&str; 19] = [
     "SLURM_NTASKS_PER_CORE",
     "SLURM_NTASKS_PER_SOCKET",
     "SLURM_NTASKS_PER_GPU",
+    "SLURM_NTASKS_PER_TRES",
     "SLURM_GPU_BIND",
     "SLURM_TRES_BIND",
     "SLURM_DISTRIBUTION",
@@ -33,45 +34,69 @@ const OPTION_VARIABLES: [&str; 19] = [
     "SRUN_ERROR",
 ];
 
-/// A job's components each get a step of their own, because one `srun` gives its stdin to only one of them.
-/// Returns a command for each, with its nodes among the first `count` of the job.
-pub fn commands(
-    parts: &[StepPart],
-    count: usize,
-    agent_arguments: &[String],
-    vars: &Vars,
-) -> Result<Vec<(Command, Range<u32>)>> {
-    let (mut commands, mut first) = (Vec::new(), 0);
+/// The step that starts the agents of one component of a job. Each has its own, because one `srun` gives its stdin to
+/// only one component.
+pub struct Step {
+    pub nodes: Range<u32>,
+    options: Vec<String>,
+    withheld: Vec<OsString>,
+}
+
+/// The steps for the first `count` nodes of the job.
+pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    let mut first = 0;
     for (component, part) in parts.iter().enumerate() {
         let tasks = &part.tasks[..part.tasks.len().min(count - first)];
         if tasks.is_empty() {
             break;
         }
-        let mut command = Command::new("srun");
-        command.args((parts.len() > 1).then(|| format!("--het-group={component}")));
-        command.args([format!("--nodes={}", tasks.len()), format!("--ntasks={}", tasks.len())]);
+        let mut options = vec![format!("--nodes={}", tasks.len()), format!("--ntasks={}", tasks.len())];
+        options.extend((parts.len() > 1).then(|| format!("--het-group={component}")));
         // Each agent gets all that the job has on its node, even GPUs that are tied to tasks which this step lacks.
-        command.args(["--ntasks-per-node=1", "--relative=0", "--whole", "--cpu-bind=none", "--export=ALL"]);
+        options.push("--whole".into());
         if let Some(each) = &part.gpus_per_task {
-            command.arg(format!("--gpus={}", multiply_gpus(each, tasks.iter().sum())?));
+            options.push(format!("--gpus={}", multiply_gpus(each, tasks.iter().sum())?));
         }
         // The step of an interactive shell holds the same resources.
-        command.args(step_id(vars).map(|_| "--overlap"));
-        // rsrun, not Slurm, decides what a failure means.
-        command.args(["--wait=0", "--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
-        command.arg(std::env::current_exe()?).args(agent_arguments);
-        withheld(vars).iter().for_each(|(name, _)| _ = command.env_remove(name));
-        commands.push((command, first as u32..(first + tasks.len()) as u32));
+        options.extend(step_id(vars).map(|_| "--overlap".into()));
+        let nodes = first as u32..(first + tasks.len()) as u32;
+        let withheld = withheld(vars).into_iter().map(|(name, _)| name).collect();
+        steps.push(Step { nodes, options, withheld });
         first += tasks.len();
     }
-    Ok(commands)
+    Ok(steps)
 }
 
-/// The variables that `srun` is not shown, and that the ranks get back.
+impl Step {
+    /// `srun` with its options. The program is still to be added.
+    pub fn command(&self) -> Command {
+        let mut command = Command::new("srun");
+        command.args(&self.options);
+        command.args(["--ntasks-per-node=1", "--relative=0", "--cpu-bind=none", "--export=ALL", "--job-name=rsrun"]);
+        // rsrun, not Slurm, decides what a failure means.
+        command.args(["--wait=0", "--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
+        for name in &self.withheld {
+            command.env_remove(name);
+        }
+        command
+    }
+
+    /// The same for a second step, which runs on these nodes while the first does.
+    pub fn command_beside(&self) -> Command {
+        let mut command = self.command();
+        command.arg("--overlap");
+        command
+    }
+}
+
+/// The variables that the ranks get back: those that `srun` is not shown, and those such as Bash's exported functions,
+/// which the shell that starts an agent would drop.
 pub fn withheld(vars: &Vars) -> Vec<(OsString, OsString)> {
     let is_option = |name: &str| name.split("_HET_GROUP_").next().is_some_and(|stem| OPTION_VARIABLES.contains(&stem));
+    let is_withheld = |name: &str| is_option(name) || !is_name(name);
     vars.iter()
-        .filter(|(name, _)| is_option(&name.to_string_lossy()))
+        .filter(|(name, _)| is_withheld(&name.to_string_lossy()))
         .map(|(name, value)| (name.clone(), value.clone()))
         .collect()
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::{Interface, NetworkInfo, ProbeResult, Target};
 use super::{AgentId, Diagnosis, FailoverState, Identity, NodeSnapshot, PriorState, RankSet, Status};
+use super::{GpuShortage, GpuView};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +66,7 @@ pub struct Offer {
     /// Agents that name the same machine make up one node. Without a name, each is a node of its own.
     pub machine: Option<String>,
     pub network_info: NetworkInfo,
+    pub gpus: Option<GpuView>,
     /// Why this agent cannot run its ranks. It joins all the same, so that the others learn of it.
     pub fault: Option<String>,
     /// What `--local-addr` said.
@@ -242,6 +244,7 @@ pub enum Notice {
         limit: Duration,
     },
     Killed(Killed),
+    GpuShortage(GpuShortage),
     /// Ranks' own errors for which the attempt's cause has no room.
     AlsoFailed(Vec<Failure>),
 }
@@ -303,6 +306,8 @@ pub struct Assignment {
     pub first_rank: u32,
     /// All ranks on this node, which may belong to several agents.
     pub node_ranks: Vec<u32>,
+    /// How many of them belong to earlier agents, and see the same GPUs as this one.
+    pub earlier_gpu_sharers: u32,
     pub role_first_rank: u32,
     pub role_size: u32,
     /// Ranks on each node in order, as runs of (ranks, nodes).

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use super::gpus;
 use super::network::Interface;
 use super::{Absence, AgentId, AgentInfo, Assignment, HOST, Identity, NodeRange, Offer, Rules};
 
@@ -196,21 +197,28 @@ impl Roster {
         let store = offers[0];
         let store_address = network_of(store).map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
 
-        let assignments = offers.iter().zip(places).map(|(offer, (node, first_rank, role_first_rank))| Assignment {
-            attempt,
-            restarts,
-            node_rank: node as u32,
-            first_rank,
-            node_ranks: nodes[node].1.clone(),
-            role_first_rank,
-            role_size: role_sizes[offer.role.as_str()],
-            layout: layout.clone(),
-            hosts: if first_rank == 0 { nodes.iter().map(|(host, _)| host.to_string()).collect() } else { Vec::new() },
-            store_host: store.advertised.clone().unwrap_or(store_address.clone()),
-            store_port: 0,
-            store_is_at_coordinator: order[0] == HOST && store.advertised.is_none(),
-            network: network_of(offer),
-        });
+        let assignments = offers.iter().zip(places).zip(gpus::earlier_sharers(&offers));
+        let assignments =
+            assignments.map(|((offer, (node, first_rank, role_first_rank)), earlier_gpu_sharers)| Assignment {
+                earlier_gpu_sharers,
+                attempt,
+                restarts,
+                node_rank: node as u32,
+                first_rank,
+                node_ranks: nodes[node].1.clone(),
+                role_first_rank,
+                role_size: role_sizes[offer.role.as_str()],
+                layout: layout.clone(),
+                hosts: if first_rank == 0 {
+                    nodes.iter().map(|(host, _)| host.to_string()).collect()
+                } else {
+                    Vec::new()
+                },
+                store_host: store.advertised.clone().unwrap_or(store_address.clone()),
+                store_port: 0,
+                store_is_at_coordinator: order[0] == HOST && store.advertised.is_none(),
+                network: network_of(offer),
+            });
         assignments.collect()
     }
 }

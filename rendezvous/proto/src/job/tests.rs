@@ -21,6 +21,7 @@ struct Job {
 
 pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) -> Offer {
     Offer {
+        gpus: None,
         host: format!("n{agent}"),
         nodes,
         node_rank,

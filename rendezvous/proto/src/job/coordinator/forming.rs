@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Coordinator, HOST, Phase, Rules};
 use crate::job::attempt::Attempt;
 use crate::job::network::{Survey, SurveyStep};
-use crate::job::{AgentId, Assignment, Cause, Finishers, Notice, Order};
+use crate::job::{AgentId, Assignment, Cause, Finishers, Notice, Order, gpus};
 
 const SETTLING: Duration = Duration::from_secs(1);
 /// After an attempt, a survey may fail just because a node has died and is not missed yet.
@@ -96,7 +96,12 @@ impl Coordinator {
                         format!("--nnodes is {expected}, but the launcher has started rsrun on {found} nodes");
                     return self.end(Some(Cause::Conflict(conflict)));
                 }
+                let offers: Vec<_> = members.iter().map(|&agent| self.roster.offer(agent)).collect();
+                let shortage = gpus::shortage(&offers).filter(|_| self.attempts == 0);
                 let assignments = members.iter().copied().zip(assignments).collect();
+                if let Some(shortage) = shortage {
+                    self.tell(Notice::GpuShortage(shortage));
+                }
                 self.prepare(assignments);
             }
         }

@@ -1,11 +1,9 @@
 read -r binary; read -r build; read -r size; read -r signals;
-fits() { [ "$("$1" --version 2>/dev/null </dev/null)" = "rsrun $build" ]; };
-start() { echo; echo @rsrun-ready; exec "$1" --agent-of-head "$signals"; };
+start() { [ "$signals" = none ] && exec cat >/dev/null; echo; echo @rsrun-ready; exec "$1" --agent-of-head "$signals"; };
 fits "$binary" && start "$binary";
 usable=;
-for base in "${XDG_CACHE_HOME:-$HOME/.cache}/rsrun" "${TMPDIR:-/tmp}/rsrun-$(id -u)" "/dev/shm/rsrun-$(id -u)"; do
-(umask 077; mkdir -p "$base") 2>/dev/null && base=$(cd "$base" && pwd -P) && [ -O "$base" ] || continue;
-[ -z "$(find "$base" -maxdepth 0 -perm /022)" ] || continue;
+for base in "$home_cache" "$temporary_cache" "$memory_cache"; do
+(umask 077; mkdir -p "$base") 2>/dev/null && is_private || continue;
 cache=$base/$build;
 fits "$cache/rsrun" && start "$cache/rsrun";
 draft=$(umask 077; exec 2>/dev/null; mkdir -p "$cache" && mktemp "$cache/draft.XXXXXX") || continue;
