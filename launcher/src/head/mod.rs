@@ -49,6 +49,8 @@ use reader::{AgentReader, Event};
 
 /// Once the outcome is known, how many beats each agent gets at least, and one that owes no output at most.
 const CLOSING_BEATS: u32 = 3;
+const RECEIPT_DELAY: Duration = Duration::from_millis(10);
+
 pub async fn run(
     node_set: &NodeSet,
     options: &Options,
@@ -68,6 +70,8 @@ pub async fn run(
         agents: AgentTable::new(count as usize),
         owe_stdin: None,
         stdin_overdue: None,
+        owed_receipts: Vec::new(),
+        receipts_due: None,
         first_notice: options.wait_limits().first_notice,
         ending: None,
         local_ending: None,
@@ -143,6 +147,9 @@ struct Head<'a> {
     owe_stdin: Option<BTreeSet<u32>>,
     /// When to name them, once another has taken it.
     stdin_overdue: Option<Instant>,
+    /// The nodes that have ended and have not been told that the head knows, and when to tell them.
+    owed_receipts: Vec<u32>,
+    receipts_due: Option<Instant>,
     first_notice: Duration,
     ending: Option<Ending>,
     /// That of the first agent which has lost the job. It counts only if no other has an outcome.
@@ -197,6 +204,7 @@ impl Head<'_> {
                     latecomers_due = None;
                     self.name_the_absent();
                 }
+                () = sleep_until(self.receipts_due) => self.send_receipts(),
                 () = sleep_until(self.stdin_overdue) => self.name_who_holds_up_stdin(),
             }
         }
@@ -320,6 +328,7 @@ impl Head<'_> {
             }
             Event::From(node, ToHead::Ended { ending, gave_up }) => {
                 self.node(node).has_ended = true;
+                self.owe_receipt(node);
                 self.settle_stdin(node);
                 self.note_ending(ending, gave_up);
             }
@@ -399,6 +408,21 @@ impl Head<'_> {
         if ending.message.is_some() || ending.code == 0 {
             self.ending.get_or_insert(ending);
         }
+    }
+
+    /// Every node gets every message, so one receipt serves all that end at about the same time.
+    fn owe_receipt(&mut self, node: u32) {
+        self.owed_receipts.push(node);
+        self.receipts_due.get_or_insert(now() + RECEIPT_DELAY);
+        if self.owed_receipts.len() >= self.agents.nodes.len() {
+            self.send_receipts();
+        }
+    }
+
+    fn send_receipts(&mut self) {
+        self.receipts_due = None;
+        let nodes = std::mem::take(&mut self.owed_receipts);
+        self.send(&FromHead::Received(nodes));
     }
 
     fn settle_stdin(&mut self, node: u32) {

@@ -36,6 +36,10 @@ use crate::report::verdict::Ending;
 use crate::schedulers::slurm;
 use protocol::{FromHead, HEARTBEAT, HeadHello, JobSpec, ToHead, link_limit};
 
+const RECEIPT_TIMEOUT: Duration = Duration::from_secs(60);
+/// The head may be what has failed.
+const RECEIPT_TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
 /// Runs as an agent of the head that is behind stdin and stdout.
 pub async fn serve_head(interruptions: Interruptions) -> Result<i32> {
     let vars = Vars::capture();
@@ -53,13 +57,17 @@ pub async fn serve_head(interruptions: Interruptions) -> Result<i32> {
             }
         }
     });
-    let outcome = run_agent(sender.clone(), hello, vars, interruptions).await;
+    let (receipts, receipt) = blocking::channel();
+    let outcome = run_agent(sender.clone(), hello, vars, interruptions, receipts).await;
     tree::clear(&[], Duration::ZERO);
     let gave_up = outcome.is_err();
     let host = hostname::get()?;
     let ending = outcome.with_context(|| format!("on {}", host.display())).unwrap_or_else(Ending::from);
+    let receipt_timeout = if ending.code == 0 { RECEIPT_TIMEOUT } else { RECEIPT_TIMEOUT_AFTER_FAILURE };
     sender.send(&ToHead::Ended { ending, gave_up })?;
     while !sender.queue.await_backlog(0, HEARTBEAT) {}
+    // Once a task has been killed, srun exits with the last task, and drops the output that is still on its way.
+    let _ = receipt.recv_timeout(receipt_timeout);
     // The head has the outcome. Any other code would make srun add a line for each node.
     Ok(0)
 }
@@ -69,6 +77,7 @@ async fn run_agent(
     HeadHello { build, through_ssh, .. }: HeadHello,
     mut vars: Vars,
     interruptions: Interruptions,
+    receipts: blocking::Sender<()>,
 ) -> Result<Ending> {
     ensure!(
         build == crate::config::BUILD,
@@ -133,7 +142,7 @@ async fn run_agent(
         });
     }
     let uplink = sink.clone();
-    std::thread::spawn(move || obey_head(&uplink, stdin_feed, &announcements, &signals));
+    std::thread::spawn(move || obey_head(&uplink, stdin_feed, &announcements, &signals, &receipts));
     let head = Some(HeadConnection { sender, secret: job_spec.secret, stdin, coordinator });
     Agent {
         options,
@@ -169,6 +178,7 @@ fn obey_head(
     mut stdin_feed: PipeWriter,
     announcements: &mpsc::UnboundedSender<CoordinatorAddress>,
     signals: &SignalSender,
+    receipts: &blocking::Sender<()>,
 ) {
     let sender = uplink.sender.clone();
     // On a thread of its own, because the ranks may never read.
@@ -184,6 +194,7 @@ fn obey_head(
         uplink.missed_beats.store(0, Ordering::Relaxed);
         match message {
             FromHead::Alive => {}
+            FromHead::Received(nodes) => drop(nodes.contains(&uplink.sender.node).then(|| receipts.send(()))),
             FromHead::Full(stream, is_full) => {
                 uplink.is_full.lock().unwrap()[stream as usize] = is_full;
                 uplink.has_room.notify_all();

@@ -71,6 +71,8 @@ pub enum FromHead {
     /// Whether the reader of this stream has fallen behind. The head goes on reading, to hear the other messages.
     Full(Stream, bool),
     Alive,
+    /// All that these nodes have sent has arrived, so they may exit.
+    Received(Vec<u32>),
 }
 
 /// From an agent to the head.
