@@ -185,3 +185,30 @@ def test_a_pbs_job_starts_its_nodes_through_ssh(cluster, tmp_path):
     (tmp_path / "nodes").write_text("node2\nnode2\nnode3\n")
     result = run(*cluster.on("node2"), RSRUN, *PLACE, env={"PBS_NODEFILE": tmp_path / "nodes", "PBS_JOBID": "7"})
     assert lines(result.stdout) == places("node2:0,1", "node3:2")
+
+
+def test_a_pbs_job_keeps_off_other_jobs_gpus(scratch_cluster, tmp_path):
+    """ssh does not carry the scheduler's assignment, so node3 sees all of its GPUs."""
+    scratch_cluster.change(
+        ["node3"], "mkdir /run/dev; cp -a /dev/null /dev/urandom /run/dev; touch /run/dev/nvidia{0,1}"
+    )
+    scratch_cluster.change(["node3"], "mkdir /run/dev/{pts,shm}; mount --bind /run/dev /dev")
+    (tmp_path / "nodes").write_text("node2\nnode3\n")
+    job = {"PBS_NODEFILE": tmp_path / "nodes", "PBS_JOBID": "7"}
+    said = run(*scratch_cluster.on("node2"), RSRUN, *PLACE, env=job | {"CUDA_VISIBLE_DEVICES": "1"}, code=1).stderr
+    assert "on node3: PBS job 7" in said and "nothing tells rsrun which of the 2 here are the job's" in said
+    run(*scratch_cluster.on("node2"), RSRUN, *PLACE, env=job | {"CUDA_VISIBLE_DEVICES": "0,1"})
+
+
+def test_an_lsf_job_starts_its_nodes_through_blaunch(cluster, tmp_path):
+    """The stand-in gives each host GPUs of its own, as LSF does."""
+    (tmp_path / "blaunch").write_text('#!/bin/sh\nexec ssh "$1" "export CUDA_VISIBLE_DEVICES=5,6; $2"\n')
+    (tmp_path / "blaunch").chmod(0o755)
+    job = {
+        "LSB_MCPU_HOSTS": "node2 8 node3 8",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "PATH": f"{tmp_path}:/usr/bin:/bin:/usr/sbin",
+    }
+    result = run(*cluster.on("node2"), RSRUN, *shell("echo $RANK $(hostname) $CUDA_VISIBLE_DEVICES"), env=job)
+    assert lines(result.stdout) == ["0 node2 0,1", "1 node2 0,1", "2 node3 5,6", "3 node3 5,6"]
+    assert "blaunch to the others" in result.stderr

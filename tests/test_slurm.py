@@ -200,3 +200,30 @@ def test_an_elastic_job_in_an_allocation_of_one_node_makes_no_last_call(cluster,
     named = f"{elastic} --rdzv-backend c10d --rdzv-endpoint $(hostname)"
     text = "\n".join(f"{line} {SIZES}" for line in (elastic, named, f"srun {elastic}", f"srun {named}"))
     assert ranks_in(script(cluster, tmp_path, "-N1", text)) == ["node1:0/1"] * 4
+
+
+def test_ranks_that_stand_for_tasks_get_their_share_of_the_cores(cluster):
+    program = shell("echo $(taskset -pc $$ | cut -d: -f2)")
+
+    def cpus(*request_):
+        two_cores = ["taskset", "-c", "0,1"]
+        batch = ["env", "SLURMD_NODENAME=node1", *two_cores, RSRUN, *program]
+        return lines(run(*cluster.salloc("-N1", *request_), *batch).stdout)
+
+    assert cpus("-n2", "--cpus-per-task=1") == ["0", "1"]
+    assert cpus("-n2") == ["0,1", "0,1"]
+
+
+def test_nodes_that_lack_the_binary_are_sent_it(scratch_cluster, tmp_path):
+    scratch_cluster.change(["login", "node1"], f"cp {RSRUN} /run/rsrun")
+    function = "greet() { echo hello; }; export -f greet"
+    line = f"{function}; /run/rsrun --no-python bash -c 'echo $(hostname) $(greet) $(readlink /proc/$PPID/exe)'"
+    result = run(*scratch_cluster.salloc("-N3"), "bash", "-c", line, env={"XDG_CACHE_HOME": tmp_path})
+    (copy,) = tmp_path.glob("rsrun/*/rsrun")
+    assert lines(result.stdout) == ["node1 hello /run/rsrun", f"node2 hello {copy}", f"node3 hello {copy}"]
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_container_without_srun_is_told_where_to_put_it(cluster):
+    said = run(*cluster.salloc("-N2"), "env", "PATH=/nowhere", RSRUN, *PLACE, code=1).stderr
+    assert "there is no srun here\nhint: if rsrun runs in a container, put srun in front" in said

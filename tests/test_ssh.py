@@ -127,6 +127,13 @@ def test_host_keys_are_verified(login, ssh_files, client, node2, tmp_path):
     assert "key" in result.stderr
 
 
+def test_a_changed_host_key_is_left_to_openssh_if_the_user_has_turned_its_check_off(login, ssh_files, tmp_path):
+    (ssh_files / "ssh_known_hosts").write_text(f"node2 {other_key(tmp_path)}")
+    config = ssh_files / "ssh_config"
+    config.write_text(f"StrictHostKeyChecking no\n{config.read_text()}")
+    assert login("--hosts=node2", *HOSTNAME).stdout == "node2\n"
+
+
 @both_clients
 def test_a_host_that_cannot_be_used_is_named(login, client, survivors):
     assert "cannot start rsrun on node9: " in login("--hosts=node1,node9", client, *HOSTNAME, code=1).stderr

@@ -20,6 +20,9 @@ TOPOLOGIES = {
     "salloc-shell": "node1:0,1 node2:2,3 node3:4,5",
     "sbatch-body": "node1:0,1 node2:2,3 node3:4,5",
     "sbatch-body-nodes-only": "node1:0,1 node2:2,3",
+    "slurm24-sbatch-gpus-per-task": "node1:0,1 node2:2,3",
+    "slurm24-srun-cpus-per-task": "node1:0,1 node2:2,3",
+    "slurm24-srun-gpus-per-task": "node1:0,1 node2:2,3",
     "srun-arbitrary": "node3:0,2 node1:1",
     "srun-cyclic": "node1:0,3 node2:1,4 node3:2,5",
     "srun-gpus-per-task": "node1:0,1 node2:2,3",
@@ -37,6 +40,7 @@ TOPOLOGIES = {
     "torchrun-static": "node1:0,1 node2:2,3",
 }
 STARTS_SEVERAL = {"hetjob-body", "salloc-shell", "sbatch-body", "sbatch-body-nodes-only", "srun-one-per-node"}
+STARTS_SEVERAL.add("slurm24-sbatch-gpus-per-task")
 HERE = socket.gethostname()
 
 
@@ -58,12 +62,28 @@ def test_captures(capture):
         plan = dry_run("train.py", env=env)
         ranks = nodes.get(host, nodes.get("node1"))
         assert plan["world_size"] == sum(map(len, nodes.values()))
-        local_rank = 0 if capture == "srun-gpus-per-task" else ranks.index(value(plan, "RANK"))
+        local_rank = 0 if capture.endswith("srun-gpus-per-task") else ranks.index(value(plan, "RANK"))
         assert (value(plan, "LOCAL_RANK"), value(plan, "LOCAL_WORLD_SIZE")) == (str(local_rank), str(len(ranks)))
         if not capture.startswith(("mpich", "openmpi", "torchrun", "ssh")):
             assert sorted(placement(plan).split()) == sorted(f"{host}:{len(ranks)}" for host, ranks in nodes.items())
         seen.add(plan["rank"])
     assert capture in STARTS_SEVERAL or seen == set(range(plan["world_size"]))
+
+
+@pytest.mark.parametrize("capture", ["srun-one-per-node", "srun-gpus-per-task"])
+def test_slurms_plug_in_for_crays_mpi_changes_nothing(capture):
+    for _, env in processes(capture):
+        as_pals = {"PALS_APID": f"{env['SLURM_JOB_ID']}.{env['SLURM_STEP_ID']}", "PALS_RANKID": env["SLURM_PROCID"]}
+        assert dry_run("x", env=env | as_pals) == dry_run("x", env=env)
+
+
+@pytest.mark.parametrize("env", [{"LSB_HOSTS": "a b", "LSF_PM_TASKID": 2}, {"PBS_TASKNUM": "00000002"}])
+def test_a_task_of_lsf_or_pbs_starts_no_other_node(env, tmp_path):
+    (tmp_path / "nodes").write_text("a\nb\n")
+    env = env | {"PBS_NODEFILE": tmp_path / "nodes"} if "PBS_TASKNUM" in env else env
+    plan = dry_run("--nnodes=2", "--rdzv-backend=c10d", "--rdzv-endpoint=a", "--nproc-per-node=2", "x", env=env)
+    assert (plan["started_by"], plan["world_size"]) == ("rsrun on each node", 4)
+    assert "each runs a job of its own" in dry_run("x", env=env)["notes"][0]
 
 
 def test_jobs_of_an_array_have_ids_of_their_own():
@@ -85,6 +105,8 @@ def test_jobs_of_an_array_have_ids_of_their_own():
         ("PBS_NODEFILE=nodes PALS_RANKID=5 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4", "", 8, 5, 4),
         ("PBS_NODEFILE=nodes PALS_RANKID=1 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=3 PMI_SIZE=3", "", 3, 1, 3),
         ("LSB_MCPU_HOSTS=a\t3\tb\t2 LSB_JOBID=7", "", 5, 0, 3),
+        ("LSB_MCPU_HOSTS=a\t8\tb\t8 CUDA_VISIBLE_DEVICES=0,1", "", 4, 0, 2),
+        ("PBS_NODEFILE=nodes CUDA_VISIBLE_DEVICES=0", "", 2, 0, 1),
         ("LSB_HOSTS=a\tb CUDA_VISIBLE_DEVICES=0,1", "", 4, 0, 2),
         (
             "JSM_NAMESPACE_RANK=7 JSM_NAMESPACE_SIZE=12 JSM_NAMESPACE_LOCAL_RANK=1 JSM_NAMESPACE_LOCAL_SIZE=6",

@@ -129,3 +129,14 @@ def test_a_node_that_loses_power(scratch_cluster, lost):
 def test_a_python_without_torch_gets_a_hint():
     verdict = screen_of(rsrun("--no-python", sys.executable, "-Sc", "import torch", code=1).stderr)
     assert "\nhint: activate your environment, or set PYTHON_EXEC" in verdict
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_the_verdict_is_a_pods_termination_message(tmp_path):
+    (tmp_path / "dev").mkdir()
+    devices = (
+        f"cp -a /dev/null {tmp_path}/dev && touch {tmp_path}/dev/termination-log && mount --bind {tmp_path}/dev /dev"
+    )
+    pod = ["unshare", "--mount", "sh", "-c", f'{devices} && exec "$@"', "sh"]
+    result = run(*pod, RSRUN, *shell("echo no data >&2; exit 3"), env={"KUBERNETES_SERVICE_HOST": "10.0.0.1"}, code=3)
+    assert (tmp_path / "dev/termination-log").read_text() + "\n" == screen_of(result.stderr)
