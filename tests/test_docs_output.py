@@ -82,6 +82,7 @@ CHECK = "rsrun algo check ring.xml edited.xml"
 # The excerpts that have a test of their own. All others must come from the tutorial.
 LEFT_BEHIND = "docs/restarts.md", "rsrun: waiting up to"
 LIBRARY = "docs/library.md", "NCCL calls of"
+FEW_GPUS = "docs/clusters.md", "rsrun: on node1"
 TRACE = "docs/traces.md", "6 ranks on"
 
 
@@ -90,7 +91,7 @@ def test_no_output_in_the_manual_goes_unchecked():
     tested = [START, CRASH, RESTART, EXIT_CODE, HANG, STATUS, SUBMIT, READ_LOG, CHECK]
     assert commands == sorted(tested), "each command in a console block needs a test here"
 
-    tested = [excerpt(*place) for place in (LEFT_BEHIND, LIBRARY, TRACE)]
+    tested = [excerpt(*place) for place in (LEFT_BEHIND, LIBRARY, FEW_GPUS, TRACE)]
     # The reference is generated, and the architecture page has drawings.
     pages = [page for page in PAGES if page.name not in ("reference.md", "architecture.md", "extending.md")]
     for page in pages:
@@ -184,6 +185,11 @@ def test_the_wait_for_what_a_rank_leaves_behind(tmp_path):
         (tmp_path / "done").write_text("\n")
         finish(job)
     assert_shown("...\n" + excerpt(*LEFT_BEHIND), renamed(printed, socket.gethostname(), "node1"))
+
+
+def test_the_report_of_too_few_gpus():
+    printed = rsrun("--nproc-per-node=3", "--no-python", "true", env={"CUDA_VISIBLE_DEVICES": "0,1"}).stderr
+    assert_shown(excerpt(*FEW_GPUS) + "...\n", renamed(printed, socket.gethostname(), "node1"))
 
 
 def test_the_status_names_the_library(tmp_path):
