@@ -35,7 +35,7 @@ fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
         identity: agent,
         addresses: vec![address(agent)],
         contact: Some((address(agent), 1).into()),
-        past: None,
+        prior_state: None,
     }
 }
 

@@ -137,7 +137,8 @@ proptest! {
         include_str!("../../configs/job.yaml"),
         "version: 1\ninterface: ib0\nenv:\n  NCCL_IB_HCA: mlx5\n",
     ])) {
-        let (file, vars) = (in_a_file(&text), variables(""));
+let file = in_a_file(&text);
+let vars = variables("");
         let errors = [JobFile::load(file.path(), &vars).err(), profile::choose(file.path().to_str(), &vars, &Default::default()).err()];
         let name = file.path().to_str().unwrap();
         prop_assert!(errors.iter().flatten().all(|error| format!("{error:#}").contains(name)), "{errors:?}");

@@ -190,7 +190,8 @@ impl Attempt {
 
     fn close(&mut self, unkillable: &[u32], member: &Member) {
         if !unkillable.is_empty() {
-            let (pids, host) = (hostlist::summarize_numbers(unkillable), &member.host);
+            let pids = hostlist::summarize_numbers(unkillable);
+            let host = &member.host;
             member.agent.say(&format!("processes {pids} on {host} outlast SIGKILL, probably in uninterruptible I/O"));
         }
         self.end_of_ranks = None;

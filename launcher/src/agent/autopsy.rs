@@ -42,7 +42,8 @@ pub async fn failures(
     started: Instant,
     member: &Member,
 ) -> Vec<Failure> {
-    let (mut failures, mut shown) = (Failures::default(), HashSet::new());
+    let mut failures = Failures::default();
+    let mut shown = HashSet::new();
     for (index, mut output) in outputs.into_iter().enumerate() {
         let mut stream_tail = StreamTail::default();
         for stream in output.streams.drain(..) {

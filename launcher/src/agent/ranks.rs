@@ -204,7 +204,8 @@ impl Ranks {
 
     /// Returns the ranks that have ended.
     pub fn reap(&mut self) -> Vec<(usize, Exit)> {
-        let (_alive, mut ended) = (tree::ABANDONED.lock(), Vec::new());
+        let _alive = tree::ABANDONED.lock();
+        let mut ended = Vec::new();
         for (pid, exit) in tree::reap() {
             let Some(index) = self.ranks.iter().position(|rank| rank.running && rank.pid == Some(pid)) else {
                 continue;
@@ -212,7 +213,8 @@ impl Ranks {
             if exit != Exit::Code(0) {
                 self.consult_sentinel();
             }
-            let (rank, now) = (&mut self.ranks[index], now());
+            let rank = &mut self.ranks[index];
+            let now = now();
             (rank.running, rank.exit) = (false, Some(exit.clone()));
             ended.push((index, exit.clone()));
             if exit != Exit::Code(0) && !rank.told_to_stop {
@@ -258,7 +260,9 @@ impl Ranks {
                 if self.killed.ranks.iter().next().is_none() && self.killed.working.is_empty() {
                     self.note_kills(&processes, deadline - stop.began);
                 }
-                processes.iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
+                for process in processes.iter() {
+                    let _ = kill(process.pid, Signal::SIGKILL);
+                }
             }
         }
         StopProgress::Waiting(Some(next_look))

@@ -133,7 +133,8 @@ fn prepare(
     progress: &Arc<pump::AttemptProgress>,
 ) -> Result<(RankSpec, RankOutput)> {
     let Member { agent, host, setup, .. } = member;
-    let (rank, local_rank) = (assignment.first_rank + index, assignment.first_local_rank() + index);
+    let rank = assignment.first_rank + index;
+    let local_rank = assignment.first_local_rank() + index;
     let directory = setup.logs.rank(assignment.attempt, local_rank);
     if let Some(directory) = &directory {
         fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;

@@ -41,8 +41,10 @@ impl StatusServer {
         let listener =
             std::os::unix::net::UnixListener::bind_addr(&address).context("cannot listen for rsrun status")?;
         listener.set_nonblocking(true)?;
-        let (listener, answers) = (UnixListener::from_std(listener)?, watch::Sender::new(String::new()));
-        let (job_info, subscription) = (Arc::new(line(&job_info(placement, vars))), answers.subscribe());
+        let listener = UnixListener::from_std(listener)?;
+        let answers = watch::Sender::new(String::new());
+        let job_info = Arc::new(line(&job_info(placement, vars)));
+        let subscription = answers.subscribe();
         tokio::spawn(async move {
             loop {
                 match listener.accept().await {

@@ -106,11 +106,14 @@ fn check_all(path: &Path) -> Vec<Result<String>> {
 }
 
 fn check(file: &Path) -> Result<String> {
-    let (program, file) = (parse(file)?, file.display());
+    let program = parse(file)?;
+    let file = file.display();
     let proof = program.verify().with_context(|| file.to_string())?;
     let Program { name, collective, chunks, bytes, .. } = &program;
     let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
-    let (collective, ranks, steps) = (msccl::collective_name(*collective), program.ranks(), program.steps());
+    let collective = msccl::collective_name(*collective);
+    let ranks = program.ranks();
+    let steps = program.steps();
     let sizes = match (*bytes.start(), *bytes.end()) {
         (0, u64::MAX) => "any size".into(),
         (fewest, u64::MAX) => format!("{fewest} bytes or more"),
@@ -126,7 +129,8 @@ fn check(file: &Path) -> Result<String> {
 }
 
 fn built_in(&Export { ref collective, ranks, nodes, root, ref algorithm, .. }: &Export) -> Result<Program> {
-    let (ranks, nodes) = (usize::from(ranks), usize::from(nodes));
+    let ranks = usize::from(ranks);
+    let nodes = usize::from(nodes);
     ensure!(nodes <= ranks, "--nodes is {nodes}, but there are only {ranks} ranks");
     ensure!(root < ranks, "--root is {root}, but there are only {ranks} ranks");
     let collective = msccl::collective_named(collective, root).map_err(anyhow::Error::msg)?;

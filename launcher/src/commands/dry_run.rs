@@ -162,7 +162,8 @@ fn joined_nodes(
     own_ranks: u32,
     notes: &mut Vec<String>,
 ) -> Result<(Vec<PlannedNode>, usize)> {
-    let (agents, position) = (placement.agents.max, placement.position.unwrap_or(0));
+    let agents = placement.agents.max;
+    let position = placement.position.unwrap_or(0);
     if let Some((task, layout)) = task.and_then(|task| Some((task, task.layout.as_ref()?)))
         && (placement.shares_machine || layout.len() == agents as usize)
     {
@@ -178,7 +179,8 @@ fn joined_nodes(
         .max(1);
     let here = (position / per_node).min(count - 1);
     // The other agents are spread as evenly as they can be.
-    let (others, other_nodes) = (agents.saturating_sub(per_node), count - 1);
+    let others = agents.saturating_sub(per_node);
+    let other_nodes = count - 1;
     let share = |index: u32| PlannedNode {
         host: None,
         ranks: (others / other_nodes + u32::from(index < others % other_nodes)) * own_ranks,

@@ -76,7 +76,9 @@ struct Section {
 
 pub fn render(format: ManualFormat) -> String {
     let mut sections = launch_sections();
-    completion::subcommands().into_iter().for_each(|command| add_subcommand(command, "rsrun", &mut sections));
+    for command in completion::subcommands() {
+        add_subcommand(command, "rsrun", &mut sections);
+    }
     sections.extend([
         table("Variables that rsrun reads", "Besides those of the scheduler or launcher that started it.", VARIABLES),
         table("Variables that the ranks get", "`--dry-run` shows each with its value and source.", RANKS_VARIABLES),

@@ -58,7 +58,8 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
         let interruptions = Interruptions::watch(&options.handled_signals())?;
         let (signals, grace) = (interruptions.signal_sender(), options.shutdown_timeout());
         if let Some(requeue) = requeue.clone() {
-            let (mut sigterm, checker) = (signal(SignalKind::terminate())?, requeue.clone());
+            let mut sigterm = signal(SignalKind::terminate())?;
+            let checker = requeue.clone();
             std::thread::spawn(move || checker.warn_if_forbidden());
             tokio::spawn(async move {
                 while sigterm.recv().await.is_some() {
@@ -142,7 +143,8 @@ async fn play_role(
     for key in &options.rdzv_conf.unknown_keys {
         screen.say(&format!("rsrun: --rdzv-conf {key} means nothing to rsrun or to torchrun"));
     }
-    let (fresh_id, task) = (random::id()?, schedulers::innermost(&vars)?);
+    let fresh_id = random::id()?;
+    let task = schedulers::innermost(&vars)?;
     let vars = options.with_env(&vars);
     let role = placement::resolve(&options, &vars, task.as_ref(), &fresh_id);
     for note in role.iter().flat_map(|role| placement::notes::of(&options, &vars, task.as_ref(), role)) {

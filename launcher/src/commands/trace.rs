@@ -23,7 +23,8 @@ pub fn run(TraceOptions { directory }: &TraceOptions) -> Result<i32> {
     let analysis = Analysis::of(&trace);
     let words = analysis.words(Naming { numbers: hostlist::summarize_numbers, hosts: hostlist::summarize });
     write!(std::io::stdout(), "{words}")?;
-    let (page, chrome_trace) = (directory.join("report.html"), directory.join("trace.json"));
+    let page = directory.join("report.html");
+    let chrome_trace = directory.join("trace.json");
     analysis.write_page(&words, &page)?;
     analysis.write_chrome_trace(&chrome_trace)?;
     eprintln!("rsrun: wrote {}, and {} for Perfetto", page.display(), chrome_trace.display());

@@ -98,7 +98,9 @@ fn command(document: &Document, key: &str, value: &YamlNode) -> Result<Vec<Strin
 
 /// Drops each backslash that only continues the line. YAML may have folded the line break after it into a space.
 fn without_continuations(line: &str) -> String {
-    let (mut kept, mut letters, mut quote) = (String::new(), line.chars(), None);
+    let mut kept = String::new();
+    let mut letters = line.chars();
+    let mut quote = None;
     let mut is_between_words = true;
     while let Some(letter) = letters.next() {
         let (rest, was_between_words) = (letters.as_str(), is_between_words);

@@ -113,12 +113,16 @@ pub async fn run(
             }
         }
         &Spawner::RemoteShell { under_scheduler, program } => {
-            let (directory, carried) = (ssh::working_directory(vars)?, ssh::carried_variables(vars, under_scheduler));
+            let directory = ssh::working_directory(vars)?;
+            let carried = ssh::carried_variables(vars, under_scheduler);
             for (node, (host, _)) in (0..).zip(&node_set.hosts) {
                 let mut job_spec = job_spec(node..node + 1, Some(directory.clone()), carried.clone());
                 job_spec.gpus_of_head = gpus::listed(vars).filter(|_| under_scheduler).map(|ids| ids.len() as u32);
                 let limit = link_limit(options);
-                let (host, client, signals, vars) = (host.clone(), options.ssh, signals.clone(), vars.clone());
+                let host = host.clone();
+                let client = options.ssh;
+                let signals = signals.clone();
+                let vars = vars.clone();
                 head.connect(node..node + 1, move || {
                     let (connection, client_used) = ssh::start_agent(&host, client, program, limit, &signals, &vars)?;
                     job_spec.origin += &format!(", {client_used}");
@@ -131,7 +135,9 @@ pub async fn run(
     head.read_stdin();
     head.serve(options, &mut incoming, &mut interruptions).await;
     // srun takes its step down when it is asked, but not when it is killed.
-    tree::descendants(&[]).iter().for_each(|process| _ = kill(process.pid, Signal::SIGTERM));
+    for process in tree::descendants(&[]).iter() {
+        let _ = kill(process.pid, Signal::SIGTERM);
+    }
     tree::clear(&[], CLOSING_BEATS * HEARTBEAT);
     head.conclude()
 }
@@ -261,13 +267,17 @@ impl Head<'_> {
     fn start_step(&mut self, step: srun::Step, job_spec: JobSpec, signals: &str) -> Result<()> {
         let mut command = step.command();
         command.args(bootstrap::task_command(signals)?);
-        let (nodes, reader, sending) = (step.nodes.clone(), self.reader.clone(), Once::new());
+        let nodes = step.nodes.clone();
+        let reader = self.reader.clone();
+        let sending = Once::new();
         let take_complaint = move |line: String| {
             if line == bootstrap::REQUEST {
                 sending.call_once(|| {
                     let (srun, events) = (step.command_beside(), reader.events.clone());
                     std::thread::spawn(move || {
-                        bootstrap::send_to_all(srun).map_err(|error| events.send(Event::NotSent(error)))
+                        if let Err(error) = bootstrap::send_to_all(srun) {
+                            let _ = events.send(Event::NotSent(error));
+                        }
                     });
                 });
             } else if !srun::is_noise(&line) {
@@ -299,7 +309,7 @@ impl Head<'_> {
                     finish()
                 },
             );
-            reader.events.send(Event::Closed(nodes, how))
+            let _ = reader.events.send(Event::Closed(nodes, how));
         });
     }
 
@@ -348,7 +358,8 @@ impl Head<'_> {
             self.settle_stdin(node);
         }
         let Some(&node) = lost.first() else { return };
-        let (was_present, live) = (self.node(node).is_present, self.agents.such_that(AgentState::is_live).len());
+        let was_present = self.node(node).is_present;
+        let live = self.agents.such_that(AgentState::is_live).len();
         let host = &self.node_set.hosts[node as usize].0;
         let complaint = match self.node_set.spawner {
             Spawner::Srun(_) => format!("the step in {} ended before the job did: {how}", self.node_set.origin),
@@ -369,17 +380,16 @@ impl Head<'_> {
 
     fn name_who_holds_up_stdin(&mut self) {
         self.stdin_overdue = None;
-        let (hosts, waited) = (self.hosts_of(self.owe_stdin.iter().flatten()), verdict::duration(self.first_notice));
+        let hosts = self.hosts_of(self.owe_stdin.iter().flatten());
+        let waited = verdict::duration(self.first_notice);
         let hint = "hint: each node gets a copy, at the pace of the slowest; give a large input as a file";
         let notice = format!("rsrun: after {waited}, stdin waits for {hosts} to read on\n{hint}");
         self.reader.screen.say(&notice);
     }
 
     fn name_the_absent(&self) {
-        let (hosts, waited) = (
-            self.hosts_of(self.agents.such_that(|node| node.is_live() && !node.is_present).iter()),
-            verdict::duration(self.first_notice),
-        );
+        let hosts = self.hosts_of(self.agents.such_that(|node| node.is_live() && !node.is_present).iter());
+        let waited = verdict::duration(self.first_notice);
         let hint = if matches!(self.node_set.spawner, Spawner::Srun(_)) {
             "\nhint: unless the nodes are just slow, squeue --steps shows whether another step holds the job's resources"
         } else {
@@ -434,12 +444,14 @@ impl Head<'_> {
 
     fn read_stdin(&self) {
         let events = self.reader.events.clone();
-        std::thread::spawn(move || events.send(Event::Stdin(stdin::next_part())));
+        std::thread::spawn(move || drop(events.send(Event::Stdin(stdin::next_part()))));
     }
 
     fn send(&self, message: &FromHead) {
         let line = line_of(message);
-        self.inputs.iter().for_each(|input| _ = input.send(line.clone()));
+        for input in &self.inputs {
+            let _ = input.send(line.clone());
+        }
     }
 }
 

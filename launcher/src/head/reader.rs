@@ -90,7 +90,9 @@ impl AgentReader {
         }
         while !self.screen.queue(stream).await_backlog(MAX_BACKLOG_BYTES, HEARTBEAT / 2) {
             // The silence is our own doing.
-            self.heard.iter().for_each(|heard| heard.store(true, Relaxed));
+            for heard in self.heard.iter() {
+                heard.store(true, Relaxed);
+            }
         }
     }
 }

@@ -64,7 +64,8 @@ impl Monitor {
     pub fn new(ranks: usize, store: SharedStore, store_port: u16, recorder: Option<Inbox>) -> Result<Monitor> {
         let hooks = Hooks::open(ranks, recorder)?;
         let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
-        let (ranks, kills) = (vec![WatchedRank::default(); ranks], KillCounter::open());
+        let ranks = vec![WatchedRank::default(); ranks];
+        let kills = KillCounter::open();
         let shared = MonitorState { hooks, ranks, kills, shim: ShimWatch::default(), reported_wait: None };
         Ok(Monitor { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
     }
@@ -195,11 +196,14 @@ impl Monitor {
             sleep(Duration::from_millis(20)).await;
         }
 
-        let (mut ranks, mut stacks, mut dumps) = (Vec::new(), Vec::new(), JoinSet::new());
+        let mut ranks = Vec::new();
+        let mut stacks = Vec::new();
+        let mut dumps = JoinSet::new();
         let table = sockets::SocketTable::read();
         for (index, leader) in leaders.into_iter().enumerate() {
             let shared = self.lock();
-            let (hook, family) = (shared.hooks.of(index), families.of(index));
+            let hook = shared.hooks.of(index);
+            let family = families.of(index);
             // A container may number its processes in its own way.
             let hook_pid = hook.map(|hook| Pid::from_raw(hook.pid)).filter(|pid| family.contains(pid));
             let condition = match (&shared.ranks[index].exit, families.condition(index, hook_pid, &before, interval)) {
@@ -207,7 +211,8 @@ impl Monitor {
                 (None, Condition::Asleep | Condition::Busy) if hook.is_some_and(is_ending) => Condition::Exiting,
                 (None, condition) => condition,
             };
-            let (silent, current) = (hook.filter(|hook| hook.is_silent()), hook.filter(|hook| !hook.is_silent()));
+            let silent = hook.filter(|hook| hook.is_silent());
+            let current = hook.filter(|hook| !hook.is_silent());
             if let Some((hook, pid)) = silent.zip(hook_pid)
                 && let Some(dump) = hook.dump.clone().filter(|_| condition != Condition::Stopped)
             {

@@ -72,7 +72,8 @@ pub fn run(handled: &[Signal], supervise: impl FnOnce(GuardPipe) -> Result<i32>)
 /// Overwrites the memory that `ps` shows.
 fn replace_command_line() -> Option<()> {
     let stat = procfs::process::Process::myself().ok()?.stat().ok()?;
-    let (start, end) = (stat.arg_start?, stat.arg_end?);
+    let start = stat.arg_start?;
+    let end = stat.arg_end?;
     let mut text = SUPERVISOR_NAME.to_bytes().to_vec();
     text.resize(end.checked_sub(start + 1)? as usize, 0);
     File::options().write(true).open("/proc/self/mem").ok()?.write_all_at(&text, start).ok()
@@ -87,7 +88,9 @@ impl GuardPipe {
         std::thread::spawn(move || {
             let mut relayed = [0];
             while self.0.read_exact(&mut relayed).is_ok() {
-                Signal::try_from(i32::from(relayed[0])).into_iter().for_each(|signal| signal_sender.send(signal));
+                if let Ok(signal) = Signal::try_from(i32::from(relayed[0])) {
+                    signal_sender.send(signal);
+                }
             }
             last_act()
         });

@@ -27,7 +27,8 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
 }
 
 fn expand_term(term: &str, room: usize) -> Result<Vec<String>> {
-    let (mut names, mut rest) = (vec![String::new()], term);
+    let mut names = vec![String::new()];
+    let mut rest = term;
     while let Some((literal, group)) = rest.split_once('[') {
         let (group, after) = group.split_once(']').context("a bracket is not closed")?;
         let mut numbers = Vec::new();

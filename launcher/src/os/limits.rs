@@ -42,7 +42,8 @@ fn open_files() -> u64 {
 }
 
 pub fn too_few_for_agents(agents: u32) -> Option<String> {
-    let (limit, needed) = (open_files(), OWN_FILES + u64::from(agents));
+    let limit = open_files();
+    let needed = OWN_FILES + u64::from(agents);
     (limit < needed)
         .then(|| format!("coordinating {agents} agents takes {needed} open files, but ulimit -Hn is {limit}"))
 }
@@ -50,7 +51,8 @@ pub fn too_few_for_agents(agents: u32) -> Option<String> {
 /// What may keep this node from serving the store, as the rest of a sentence. Not every program uses the store.
 pub fn shortfalls(ranks: u32, agents: u32) -> impl Iterator<Item = String> {
     // With NCCL, each rank has a second connection for its watchdog.
-    let (limit, needed) = (open_files(), OWN_FILES + u64::from(agents) + 2 * u64::from(ranks));
+    let limit = open_files();
+    let needed = OWN_FILES + u64::from(agents) + 2 * u64::from(ranks);
     let files = (limit < needed).then(|| {
         format!("may open only {limit} files, but the store of {ranks} ranks can take {needed}\nhint: raise ulimit -Hn")
     });

@@ -70,7 +70,8 @@ impl Interruptions {
             signal_sender.passed.insert(signal, gatherer);
         }
         for &kind in handled.iter().chain(signal_sender.passed.keys()) {
-            let (mut stream, signal_sender) = (signal(SignalKind::from_raw(kind as i32))?, signal_sender.clone());
+            let mut stream = signal(SignalKind::from_raw(kind as i32))?;
+            let signal_sender = signal_sender.clone();
             tokio::spawn(async move {
                 while stream.recv().await.is_some() {
                     signal_sender.send_by(kind, Delivery::Direct);

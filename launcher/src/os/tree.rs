@@ -151,7 +151,9 @@ pub fn clear(spared: &[Pid], limit: Duration) {
             return;
         }
         if start.elapsed() >= limit {
-            remaining.iter().for_each(|process| _ = kill(process.pid, Signal::SIGKILL));
+            for process in remaining.iter() {
+                let _ = kill(process.pid, Signal::SIGKILL);
+            }
         }
         std::thread::sleep(Duration::from_millis(2));
     }

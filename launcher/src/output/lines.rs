@@ -191,7 +191,8 @@ mod tests {
 
     /// Plays (source, text, milliseconds that then pass), closes the sources and returns the output.
     fn play(script: &[(u8, &str, u64)]) -> String {
-        let (mut lines, mut now) = (Lines::new(Duration::from_secs(1)), Instant::now());
+        let mut lines = Lines::new(Duration::from_secs(1));
+        let mut now = Instant::now();
         for &(source, text, pause) in script {
             lines.push(source, text.as_bytes(), now);
             now += Duration::from_millis(pause);

@@ -74,7 +74,8 @@ mod tests {
 
     #[test]
     fn marks_vanish_and_a_crash_keeps_its_first_words() {
-        let (mut traceback, stream) = (Traceback::default(), [b"a", BEGINS, b"b", ENDS, b"c"].concat());
+        let mut traceback = Traceback::default();
+        let stream = [b"a", BEGINS, b"b", ENDS, b"c"].concat();
         assert_eq!(traceback.sift(&stream), [Ordinary(b"a"), Withheld(b"b"), Ordinary(b"c")]);
         assert_eq!(traceback.sift(b"dFatal Python error: x")[0], Ordinary(b"d"));
         assert_eq!(traceback.release(), b"bFatal Python error: x");

@@ -26,6 +26,7 @@ pub fn placement(options: &Options, nodes: NodeRange, ranks: RankCount, fresh_id
         RendezvousBackend::Static => (node_rank.or(Some(0)), Some(node_rank.unwrap_or(0) == 0)),
         RendezvousBackend::C10d => (node_rank, options.rdzv_conf.is_host),
     };
-    let (hosts, ports) = (vec![host.unwrap_or("127.0.0.1".into())], vec![port.unwrap_or(default_port(options))]);
+    let hosts = vec![host.unwrap_or("127.0.0.1".into())];
+    let ports = vec![port.unwrap_or(default_port(options))];
     Ok(Placement::new(nodes, position, ranks, Discovery::Search { hosts, ports, coordinates, named: true }, run_id))
 }

@@ -40,7 +40,8 @@ pub fn network_info(
         anyhow!("{setting} matches no running interface; there are {}", present.join(", "))
     };
 
-    let (mut demands, mut allowed) = (Vec::new(), None);
+    let mut demands = Vec::new();
+    let mut allowed = None;
     if let Some(list) = vars.text("GLOO_SOCKET_IFNAME") {
         let setting = format!("GLOO_SOCKET_IFNAME={list}");
         let wanted: Vec<&str> = list.split(',').collect();

@@ -38,7 +38,8 @@ pub struct Node {
 
 impl Node {
     pub fn inspect(options: &Options, placement: &Placement, vars: &Vars) -> Result<Node> {
-        let (sysfs, mut effective) = (Sysfs::default(), vars.clone());
+        let sysfs = Sysfs::default();
+        let mut effective = vars.clone();
         let mut node = Node::from_settings(options, &mut effective)?;
         node.addresses = interfaces::addresses()?;
 

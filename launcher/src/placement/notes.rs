@@ -36,8 +36,9 @@ fn missing_nodes(options: &Options, vars: &Vars, task: Option<&Task>, role: &Rol
     {
         return None;
     }
-    let (origin, nnodes, allocated) =
-        (placement.origin.as_ref()?, placement.agents, allocated_hosts(vars).len() as u32);
+    let origin = placement.origin.as_ref()?;
+    let nnodes = placement.agents;
+    let allocated = allocated_hosts(vars).len() as u32;
     if names_loopback(options) {
         return (allocated >= nnodes.max).then(|| {
             format!(

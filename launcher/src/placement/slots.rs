@@ -124,7 +124,8 @@ fn divide(sets: &[CpuSet], sysfs: &Sysfs) -> Vec<CpuSet> {
     };
     let part = |(index, set): (usize, &CpuSet)| {
         let sharers = |among: &[CpuSet]| among.iter().filter(|other| *other == set).count();
-        let (position, parts) = (sharers(&sets[..index]), sharers(sets));
+        let position = sharers(&sets[..index]);
+        let parts = sharers(sets);
         if set.len() < parts {
             return set.clone();
         }
@@ -140,7 +141,8 @@ fn shown_gpu(device: usize, gpus: &[Gpu], options: &Options, vars: &Vars) -> Res
         return Ok(options.share_gpus.then(|| gpus[device].id.clone()));
     }
     let Some(listed) = gpus::listed(vars) else { return Ok(Some(device.to_string())) };
-    let (variable, known) = (gpus::visibility_variable(vars), listed.len());
+    let variable = gpus::visibility_variable(vars);
+    let known = listed.len();
     listed.get(device).cloned().map(Some).with_context(|| {
         format!("--virtual-local-rank has no GPU for local rank {device}: {variable} lists {known}\nhint: --share-gpus lets ranks share them")
     })
@@ -239,7 +241,8 @@ mod tests {
                 ["0-3", "4-7"][index / 4].into(),
             );
         }
-        let (devices, sysfs) = (Vec::from_iter(0..8), Sysfs { root: root.path().into() });
+        let devices = Vec::from_iter(0..8);
+        let sysfs = Sysfs { root: root.path().into() };
         let addresses: Vec<String> = devices.iter().map(usize::to_string).collect();
         let sockets = devices.iter().map(|device| (device / 4 * 4..device / 4 * 4 + 4).collect()).collect();
         assert_eq!(bind_if_harmless(&addresses, &devices, &(0..8).collect(), &sysfs), Some(sockets));

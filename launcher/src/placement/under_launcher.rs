@@ -38,7 +38,8 @@ pub fn placement(options: &Options, vars: &Vars, task: &Task) -> Result<Option<P
         {
             return Ok(None);
         }
-        let (nnodes, nodes) = (nnodes.unwrap_or(NodeRange::exactly(1)), task.node_count.unwrap_or(1));
+        let nnodes = nnodes.unwrap_or(NodeRange::exactly(1));
+        let nodes = task.node_count.unwrap_or(1);
         bail!(
             "--nnodes is {nnodes}, but {launcher} has started rsrun on {nodes} nodes\n\
              hint: drop --nnodes; or, for a separate job on each node, give --standalone"

@@ -26,7 +26,8 @@ pub fn argv(options: &Options, vars: &Vars, local_rank: u32) -> Vec<OsString> {
 
 /// The one change to an argument, which torchrun documents.
 fn with_local_rank(argument: &OsStr, local_rank: u32) -> OsString {
-    let (mut rest, mut result) = (argument.as_encoded_bytes(), Vec::new());
+    let mut rest = argument.as_encoded_bytes();
+    let mut result = Vec::new();
     while let Some(at) = memmem::find(rest, LOCAL_RANK_MACRO) {
         result.extend([&rest[..at], local_rank.to_string().as_bytes()].concat());
         rest = &rest[at + LOCAL_RANK_MACRO.len()..];

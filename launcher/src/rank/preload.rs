@@ -57,7 +57,8 @@ impl Preloader {
         self.line.get_ref().set_nonblocking(true)?;
         tokio::net::UnixStream::from_std(self.line.get_ref().try_clone()?)?.readable().await?;
         self.line.get_ref().set_nonblocking(false)?;
-        let (answer, mut printed) = (self.answer(), Vec::new());
+        let answer = self.answer();
+        let mut printed = Vec::new();
         self.output.rewind().and_then(|()| self.output.read_to_end(&mut printed))?;
         answer.map_err(|error| last_words::pick(&printed, false).exception.map_or(error, |raised| anyhow!(raised)))?;
         self.is_ready = true;

@@ -19,6 +19,6 @@ pub fn leave_termination_message(message: &str, vars: &Vars) {
     if is_in_pod(vars)
         && let Ok(mut log) = File::options().write(true).truncate(true).open(TERMINATION_LOG)
     {
-        let _ = log.write_all(message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].as_bytes());
+        let _ = log.write_all(&message.as_bytes()[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]);
     }
 }

@@ -91,7 +91,8 @@ fn scheduler_hosts(vars: &Vars) -> Result<Vec<String>> {
 
 /// The true values of those that the launcher has set.
 pub fn rank_variables(rank: &RankInfo, inherited: &Vars) -> Vec<(&'static str, String)> {
-    let (world_size, local_size) = (rank.assignment.world_size(), rank.assignment.node_ranks.len() as u32);
+    let world_size = rank.assignment.world_size();
+    let local_size = rank.assignment.node_ranks.len() as u32;
     let values = [
         ("OMPI_COMM_WORLD_RANK", rank.global),
         ("OMPI_COMM_WORLD_SIZE", world_size),

@@ -25,7 +25,8 @@ pub struct Point {
 pub fn curves(calls: &Calls) -> Vec<Curve> {
     let mut groups = BTreeMap::<(Operation, u32), BTreeMap<i32, (Vec<f64>, Vec<f64>)>>::new();
     for collective in &calls.collectives {
-        let (parts, last) = (collective.iter().map(|&index| &calls.all[index]), collective[collective.len() - 1]);
+        let parts = collective.iter().map(|&index| &calls.all[index]);
+        let last = collective[collective.len() - 1];
         let last = calls.all[last].record;
         let time = parts.clone().map(|call| call.record.end.saturating_sub(last.begin)).max().unwrap_or(0);
         if parts.clone().all(|call| call.has_end()) && last.bytes > 0 && time > 0 {

@@ -33,7 +33,8 @@ pub fn write(Analysis { trace, calls, lateness, .. }: &Analysis, out: &mut dyn W
         json!({"version": VERSION, "job": trace.ranks[0].heading.job, "start_ns": trace.time.start.to_string()});
     write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
     let mut file = Events { out, start: trace.time.start, process: 0, tracks: 0 };
-    let (first_time, mut all_calls) = (first_time(trace), calls.all.iter().zip(&lateness.delays).peekable());
+    let first_time = first_time(trace);
+    let mut all_calls = calls.all.iter().zip(&lateness.delays).peekable();
     for (index, rank) in trace.ranks.iter().enumerate() {
         file.begin_process(rank.heading.rank, &rank.heading.host)?;
         let mut own: Vec<_> = std::iter::from_fn(|| all_calls.next_if(|(call, _)| call.rank == index)).collect();
@@ -98,7 +99,8 @@ impl Tracks {
 
 impl Events<'_> {
     fn begin_process(&mut self, rank: u32, host: &str) -> io::Result<()> {
-        let (comma, name) = (if self.process == 0 { "" } else { "," }, format!("rank {rank} ({host})"));
+        let comma = if self.process == 0 { "" } else { "," };
+        let name = format!("rank {rank} ({host})");
         self.process = rank + 1;
         let event = json!({"ph": "M", "name": "process_name", "pid": self.process, "args": {"name": name}});
         write!(self.out, "{comma}\n{event}")
@@ -124,7 +126,8 @@ impl Events<'_> {
             Venue::Forwarded => "nccl",
             Venue::Gloo => "gloo",
         };
-        let (process, time) = (self.process, Microseconds(record.begin - self.start));
+        let process = self.process;
+        let time = Microseconds(record.begin - self.start);
         write!(
             self.out,
             ",\n{{\"name\":\"{name}\",\"cat\":\"{venue}\",\"pid\":{process},\"tid\":{track},\"ts\":{time},"

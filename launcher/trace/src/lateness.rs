@@ -66,7 +66,8 @@ struct Arrival {
 
 impl Lateness {
     pub fn of(trace: &Trace, calls: &Calls) -> Lateness {
-        let (all, ends) = (&calls.all, ends(calls));
+        let all = &calls.all;
+        let ends = ends(calls);
         let outside = times_outside(calls, &ends);
         let is_judged = |collective: &&Vec<usize>| {
             collective.iter().all(|&index| outside[index].is_some())
@@ -75,14 +76,16 @@ impl Lateness {
         let judged: Vec<&Vec<usize>> = calls.collectives.iter().filter(is_judged).collect();
 
         let mut arrivals = vec![None; all.len()];
-        let (mut first, mut last) = (u64::MAX, 0);
+        let mut first = u64::MAX;
+        let mut last = 0;
         for collective in &judged {
             let outside: Vec<u64> = collective.iter().filter_map(|&index| outside[index]).collect();
-            let (usually_outside, middle) =
-                (median(&mut outside.clone()), &all[collective[(collective.len() - 1) / 2]]);
+            let usually_outside = median(&mut outside.clone());
+            let middle = &all[collective[(collective.len() - 1) / 2]];
             let mut longest_stay = 0;
             for (&index, outside) in collective.iter().zip(outside) {
-                let (call, begin) = (&all[index], all[index].record.begin);
+                let call = &all[index];
+                let begin = all[index].record.begin;
                 let [own_error, middle_error] = [call, middle].map(|call| trace.ranks[call.rank].heading.clock_error);
                 arrivals[index] = Some(Arrival {
                     after_the_median: begin.saturating_sub(middle.record.begin),
@@ -95,11 +98,14 @@ impl Lateness {
             }
         }
 
-        let (delays, span) = (delays(all, &arrivals), last.saturating_sub(first) as f64);
+        let delays = delays(all, &arrivals);
+        let span = last.saturating_sub(first) as f64;
         let ranks = tallies(trace.ranks.len(), all, &judged, &delays);
         let stragglers = stragglers(&ranks, span);
         let mut is_straggler = vec![false; ranks.len()];
-        stragglers.iter().for_each(|&rank| is_straggler[rank] = true);
+        for &rank in stragglers.iter() {
+            is_straggler[rank] = true;
+        }
         let cost_of = |collective: &&Vec<usize>| {
             collective.iter().filter(|&&index| is_straggler[all[index].rank]).map(|&index| delays[index]).max()
         };
@@ -133,7 +139,9 @@ fn times_outside(Calls { all, collectives, .. }: &Calls, ends: &[u64]) -> Vec<Op
     collectives.iter().flatten().for_each(|&index| is_collective[index] = true);
     let mut times = Vec::with_capacity(all.len());
     for thread in all.chunk_by(Call::shares_thread_with) {
-        let (mut inside_until, mut outside, mut collectives) = (0, 0, 0);
+        let mut inside_until = 0;
+        let mut outside = 0;
+        let mut collectives = 0;
         for call in thread {
             let index = times.len();
             outside += call.record.begin.saturating_sub(inside_until);

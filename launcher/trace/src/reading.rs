@@ -59,9 +59,11 @@ impl Trace {
         for (_, directory) in attempts.iter().rev() {
             let ranks = read_ranks(directory, most_records)?;
             let records = || ranks.iter().flat_map(|rank| &rank.records);
-            let (first, last) = (records().map(|each| each.begin).min(), records().map(|each| each.end).max());
+            let first = records().map(|each| each.begin).min();
+            let last = records().map(|each| each.end).max();
             if let Some((first, last)) = first.zip(last) {
-                let (directory, other_attempts) = (directory.clone(), attempts.len() - 1);
+                let directory = directory.clone();
+                let other_attempts = attempts.len() - 1;
                 return Ok(Trace { directory, other_attempts, ranks, time: first..last });
             }
         }
@@ -132,7 +134,8 @@ fn read_heading(path: &Path, number: u32, before: Option<&Heading>) -> Result<He
         let (other, size) = (before.rank, before.world_size);
         ensure!(size == world_size, "its job has {world_size} ranks, but that of rank {other} has {size}");
     }
-    let (job, host) = (printable(&heading.job, MOST_JOB_LETTERS), printable(&heading.host, MOST_HOST_LETTERS));
+    let job = printable(&heading.job, MOST_JOB_LETTERS);
+    let host = printable(&heading.host, MOST_HOST_LETTERS);
     Ok(Heading { job, host, ..heading })
 }
 
@@ -146,7 +149,8 @@ fn printable(text: &str, most_letters: usize) -> String {
 /// The newest records, and how many others there are. A last record that is not whole was being written.
 fn read_records(path: &Path, most: usize) -> Result<(Vec<Record>, u64)> {
     let (file, bytes) = open(path)?;
-    let (mut file, count) = (BufReader::with_capacity(1 << 16, file), bytes / RECORD_BYTES as u64);
+    let mut file = BufReader::with_capacity(1 << 16, file);
+    let count = bytes / RECORD_BYTES as u64;
     let keep_newest = |records: &mut Vec<Record>| {
         if records.len() > most {
             records.select_nth_unstable_by_key(most, |record| Reverse(record.begin));

@@ -88,7 +88,8 @@ impl SummaryWriter<'_> {
 
     fn arrivals(&self) -> Answer {
         let lateness = &self.analysis.lateness;
-        let (stragglers, judged) = (&lateness.stragglers, counted(lateness.judged_calls, "collective"));
+        let stragglers = &lateness.stragglers;
+        let judged = counted(lateness.judged_calls, "collective");
         if lateness.judged_calls < FEWEST_LATE_CALLS {
             return Answer::unknown(format!("Only {judged} after start-up can be compared between ranks."));
         }
@@ -99,12 +100,14 @@ impl SummaryWriter<'_> {
             let tally = &lateness.ranks[rank];
             let subject =
                 if stragglers.len() == 1 { "It".into() } else { format!("Rank {}", self.analysis.trace.number(rank)) };
-            let (late, all) = (grouped(tally.delays.len()), counted(tally.calls, "call"));
+            let late = grouped(tally.delays.len());
+            let all = counted(tally.calls, "call");
             let average = duration(tally.total() / tally.delays.len() as f64);
             format!("{subject} was late for {late} of {all}, by {average} on average.")
         };
         let mut details: Vec<String> = stragglers.iter().take(MOST_LISTED).map(habit).collect();
-        let (cost, share) = (duration(lateness.cost), rounded(100.0 * lateness.cost / lateness.span));
+        let cost = duration(lateness.cost);
+        let share = rounded(100.0 * lateness.cost / lateness.span);
         details.push(format!("The others waited {cost}, which is {share}% of the run."));
         if !self.analysis.calls.all.iter().any(Call::has_end) {
             details.push("This trace does not show when calls end, so a slow link can look like this too.".into());
@@ -123,14 +126,17 @@ impl SummaryWriter<'_> {
             return Answer::healthy(format!("None of {compared} between ranks is much slower than similar ones."));
         };
         let describe = |SlowLink { link, speed: own, usual_speed, .. }: &SlowLink| {
-            let (from, to) = (self.ranks(&[link.from]), self.ranks(&[link.to]));
+            let from = self.ranks(&[link.from]);
+            let to = self.ranks(&[link.to]);
             format!("From {from} to {to}: {}, where similar links reach {}.", speed(*own), speed(*usual_speed))
         };
         let mut details = Vec::new();
         let culprit = self.culprit();
         if culprit.is_some() && links.slow.len() > 1 {
             let typical = |of: fn(&SlowLink) -> f64| speed(median(&mut links.slow.iter().map(of).collect::<Vec<_>>()));
-            let (count, own, usual) = (links.slow.len(), typical(|slow| slow.speed), typical(|slow| slow.usual_speed));
+            let count = links.slow.len();
+            let own = typical(|slow| slow.speed);
+            let usual = typical(|slow| slow.usual_speed);
             details.push(format!(
                 "{} of {compared} between ranks carry {own}, where similar links reach {usual}.",
                 grouped(count)
@@ -226,7 +232,8 @@ impl SummaryWriter<'_> {
         let present: BTreeSet<u32> = trace.ranks.iter().map(|rank| rank.heading.rank).collect();
         let missing: Vec<u32> = (0..trace.ranks[0].heading.world_size).filter(|rank| !present.contains(rank)).collect();
         if !missing.is_empty() {
-            let (plural, numbers) = (if missing.len() == 1 { "" } else { "s" }, (self.naming.numbers)(&missing));
+            let plural = if missing.len() == 1 { "" } else { "s" };
+            let numbers = (self.naming.numbers)(&missing);
             notes.push(format!(
                 "there are no files for rank{plural} {numbers}: without a shared file system, copy each node's directory here"
             ));
@@ -253,7 +260,8 @@ impl SummaryWriter<'_> {
             notes.push(format!("trace.json holds only the newest {}", counted(chrome::MOST_RECORDS, "record")));
         }
         if trace.other_attempts > 0 {
-            let (name, others) = (trace.directory.file_name().unwrap_or_default().display(), trace.other_attempts);
+            let name = trace.directory.file_name().unwrap_or_default().display();
+            let others = trace.other_attempts;
             notes.push(format!(
                 "this is {name}, the newest of {} attempts that has records: name another's directory to see it",
                 others + 1
@@ -264,7 +272,8 @@ impl SummaryWriter<'_> {
 
     fn unfinished(&self, Unfinished { record, inside, absent }: &Unfinished) -> String {
         let number = if is_matchable(record) { format!(" (call {})", record.call) } else { String::new() };
-        let (inside, name) = (self.ranks_that(inside, "has", "have"), record.operation.name());
+        let inside = self.ranks_that(inside, "has", "have");
+        let name = record.operation.name();
         let mut text = format!("when the trace ends, {inside} not finished {name}{number}");
         if !absent.is_empty() {
             text += &format!(", and {} not begun it", self.ranks_that(absent, "has", "have"));

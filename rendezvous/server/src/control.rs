@@ -56,12 +56,14 @@ struct Reader {
 impl Connection {
     pub(crate) fn new(stream: TcpStream, silence_limit: Duration) -> io::Result<Connection> {
         // The kernel sends and answers these heartbeats, so a process that is starved of CPU is not taken for dead.
-        let (socket, silence_limit) = (SockRef::from(&stream), silence_limit.max(SHORTEST_SILENCE_LIMIT));
+        let socket = SockRef::from(&stream);
+        let silence_limit = silence_limit.max(SHORTEST_SILENCE_LIMIT);
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL))?;
         socket.set_tcp_user_timeout(Some(silence_limit))?;
         retransmit_every_second(&stream);
         stream.set_nodelay(true)?;
-        let (local_address, peer_address) = (canonical(stream.local_addr()?), canonical(stream.peer_addr()?));
+        let local_address = canonical(stream.local_addr()?);
+        let peer_address = canonical(stream.peer_addr()?);
         let (reader, writer) = stream.into_split();
         let reader = Reader { stream: BufReader::new(reader), silence_limit };
         Ok(Connection { local_address, peer_address, reader, writer })
@@ -82,7 +84,9 @@ impl Connection {
         let noted = loss.clone();
         let flushed = tokio::spawn(async move {
             let loss = self.carry(outgoing, |order| drop(incoming.send(order))).await;
-            loss.into_iter().for_each(|loss| _ = noted.set(loss));
+            if let Some(loss) = loss {
+                let _ = noted.set(loss);
+            }
         });
         Link { reports, orders, loss, flushed }
     }
@@ -133,7 +137,8 @@ impl Connection {
 
 impl Reader {
     async fn receive<T: DeserializeOwned>(&mut self, limit: u64) -> io::Result<T> {
-        let (mut line, mut time_left) = (Vec::new(), self.silence_limit);
+        let mut line = Vec::new();
+        let mut time_left = self.silence_limit;
         // The kernel's own timeout starts anew when something is sent into the silence.
         while timeout(time_left, (&mut self.stream).take(limit - line.len() as u64).read_until(b'\n', &mut line))
             .await

@@ -32,8 +32,10 @@ pub fn coordinate(
         let mut coordinator = Coordinator::new(rules, own_offer, now());
         let mut agents = HashMap::from([(HOST, own_orders)]);
         let (events, mut incoming) = mpsc::unbounded_channel();
-        let (mut connections, mut newest) = (JoinSet::new(), HOST);
-        let (started, since_1970) = (Instant::now(), UNIX_EPOCH.elapsed().unwrap_or_default());
+        let mut connections = JoinSet::new();
+        let mut newest = HOST;
+        let started = Instant::now();
+        let since_1970 = UNIX_EPOCH.elapsed().unwrap_or_default();
         let hear = |coordinator: &mut Coordinator, agents: &HashMap<_, UnboundedSender<_>>, agent, report| match report
         {
             Report::Clock(asked) => {
@@ -55,35 +57,38 @@ pub fn coordinate(
             }
             let deadline = coordinator.deadline();
             tokio::select! {
-                report = own_reports.recv() => match report {
-                    Some(report) => hear(&mut coordinator, &agents, HOST, report),
-                    None => break,
-                },
-                Some(event) = incoming.recv() => match event {
-                    Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
-                    Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
-                    Event::Disconnected(agent, loss) => {
-                        agents.remove(&agent);
-                        coordinator.disconnected(agent, loss, now());
-                    }
-                },
-                Some(stream) = arrivals.recv() => {
-                    newest += 1;
-                    let (orders, outgoing) = mpsc::unbounded_channel();
-                    agents.insert(newest, orders);
-                    let (agent, hello, mut secret, events) = (newest, hello.clone(), secret.clone(), events.clone());
-                    secret.job_has_formed |= coordinator.has_formed();
-                    connections.spawn(async move {
-                        let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
-                            Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
-                            _ => None,
-                        };
-                        events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
-                    });
-                }
-                Some(_) = connections.join_next() => {}
-                () = sleep_until(deadline) => coordinator.advance(now()),
-            }
+                            report = own_reports.recv() => match report {
+                                Some(report) => hear(&mut coordinator, &agents, HOST, report),
+                                None => break,
+                            },
+                            Some(event) = incoming.recv() => match event {
+                                Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
+                                Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
+                                Event::Disconnected(agent, loss) => {
+                                    agents.remove(&agent);
+                                    coordinator.disconnected(agent, loss, now());
+                                }
+                            },
+                            Some(stream) = arrivals.recv() => {
+                                newest += 1;
+                                let (orders, outgoing) = mpsc::unbounded_channel();
+                                agents.insert(newest, orders);
+            let agent = newest;
+            let hello = hello.clone();
+            let mut secret = secret.clone();
+            let events = events.clone();
+                                secret.job_has_formed |= coordinator.has_formed();
+                                connections.spawn(async move {
+                                    let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
+                                        Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
+                                        _ => None,
+                                    };
+                                    events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
+                                });
+                            }
+                            Some(_) = connections.join_next() => {}
+                            () = sleep_until(deadline) => coordinator.advance(now()),
+                        }
         }
         drop((agents, arrivals));
         connections.join_all().await;

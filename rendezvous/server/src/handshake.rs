@@ -49,29 +49,29 @@ pub struct Peer {
 pub struct Secret {
     key: Vec<u8>,
     /// Without one, all of the job's agents have the key. With one, it is a guess until the coordinator hands out its own.
-    witness: Option<Arc<dyn SharedTrust>>,
+    trust: Option<Arc<dyn SharedTrust>>,
     pub job_has_formed: bool,
 }
 
 impl Secret {
     pub fn given(key: &[u8]) -> Secret {
-        Secret { key: key.into(), witness: None, job_has_formed: false }
+        Secret { key: key.into(), trust: None, job_has_formed: false }
     }
 
     /// A new one, for whom the witness accepts.
-    pub fn witnessed_by(witness: Arc<dyn SharedTrust>) -> io::Result<Secret> {
-        Ok(Secret { witness: Some(witness), ..Secret::given(&nonce()?.to_le_bytes()) })
+    pub fn witnessed_by(trust: Arc<dyn SharedTrust>) -> io::Result<Secret> {
+        Ok(Secret { trust: Some(trust), ..Secret::given(&nonce()?.to_le_bytes()) })
     }
 
     fn voucher(&self, role: &str, encounter: &Transcript) -> Option<String> {
-        self.witness.as_ref()?.vouch(&encounter.for_witness(role))
+        self.trust.as_ref()?.vouch(&encounter.for_witness(role))
     }
 
     /// Whether the secret may pass to or from a peer that has shown this, and no proof.
     async fn may_pass(&self, peer: Peer, voucher: Option<String>, role: &str, encounter: &Transcript) -> bool {
-        let Some(witness) = self.witness.clone() else { return false };
+        let Some(trust) = self.trust.clone() else { return false };
         let statement = encounter.for_witness(role);
-        let decide = move || voucher.is_some_and(|its| witness.confirms(&its, &statement)) || witness.trusts(&peer);
+        let decide = move || voucher.is_some_and(|its| trust.confirms(&its, &statement)) || trust.trusts(&peer);
         tokio::task::spawn_blocking(decide).await.unwrap_or(false)
     }
 
@@ -189,8 +189,10 @@ pub struct Translation {
 }
 
 async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::Result<(Connection, u128)> {
-    let (mut connection, nonce) = (Connection::new(stream, silence_limit)?, nonce()?);
-    let (seen_as, address) = (connection.peer_address.ip(), Some(connection.local_address));
+    let mut connection = Connection::new(stream, silence_limit)?;
+    let nonce = nonce()?;
+    let seen_as = connection.peer_address.ip();
+    let address = Some(connection.local_address);
     connection.send(&Opening { hello: hello.clone(), nonce, seen_as, address }).await?;
     Ok((connection, nonce))
 }
@@ -200,8 +202,9 @@ pub async fn greet(stream: TcpStream, hello: &Hello, secret: &Secret, silence_li
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
     let Opening { hello: peer, nonce, seen_as, address } = timeout(TIMEOUT, connection.receive(MAX_BYTES)).await??;
     let encounter = Transcript::new(hello, [own_nonce, nonce], connection.peer_address);
-    let (proof, voucher) = (secret.proof("agent", &encounter), secret.voucher("agent", &encounter));
-    connection.send(&Claim { proof, demands_proof: secret.witness.is_none(), voucher }).await?;
+    let proof = secret.proof("agent", &encounter);
+    let voucher = secret.voucher("agent", &encounter);
+    connection.send(&Claim { proof, demands_proof: secret.trust.is_none(), voucher }).await?;
     let key = match timeout(TIMEOUT, connection.receive(MAX_BYTES)).await?? {
         Reply::Proof(proof) => secret.confirms(&proof, "coordinator", &encounter).then(|| secret.key.clone()),
         Reply::Secret(key, voucher) => {
@@ -231,8 +234,8 @@ pub(crate) async fn answer(
     let is_proven = secret.confirms(&proof, "agent", &encounter);
     let caller = || secret.peer(&peer, &connection, false);
     let is_trusted = is_proven || !demands_proof && secret.may_pass(caller(), voucher, "agent", &encounter).await;
-    if let Some(witness) = secret.witness.as_ref().filter(|_| !is_trusted && peer.job == hello.job) {
-        witness.note_refusal(&caller());
+    if let Some(trust) = secret.trust.as_ref().filter(|_| !is_trusted && peer.job == hello.job) {
+        trust.note_refusal(&caller());
     }
     let reply = match is_trusted && peer.conflict_with(hello).is_none() {
         true if is_proven => Reply::Proof(secret.proof("coordinator", &encounter)),

@@ -64,7 +64,8 @@ impl Listener {
     pub(crate) fn expect_callers_to_speak_first(&self) {
         let _ = SockRef::from(&self.0).set_tcp_quickack(false);
         let (descriptor, seconds): (_, libc::c_int) = (self.0.as_raw_fd(), 1);
-        let (value, length) = ((&raw const seconds).cast(), size_of_val(&seconds) as libc::socklen_t);
+        let value = (&raw const seconds).cast();
+        let length = size_of_val(&seconds) as libc::socklen_t;
         // SAFETY: the kernel reads `length` bytes of `seconds`.
         unsafe { libc::setsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_DEFER_ACCEPT, value, length) };
     }

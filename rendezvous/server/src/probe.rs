@@ -84,7 +84,8 @@ pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<ProbeResult
             calls.spawn(async move { (index, call.await) });
         }
     }
-    let (start, mut first_answer) = (Instant::now(), None);
+    let start = Instant::now();
+    let mut first_answer = None;
     loop {
         let tried = || target.addresses.iter().zip(&findings).filter(|(address, _)| address.eligible);
         let best =
@@ -108,7 +109,8 @@ pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<ProbeResult
 /// The index of the fastest address. A challenger's bursts are cut off once they cannot win, so a slow network
 /// costs no time unless it promised the most.
 pub async fn race(target: &Target) -> usize {
-    let (mut winner, mut record) = (0, LONGEST_BURST * UPSET);
+    let mut winner = 0;
+    let mut record = LONGEST_BURST * UPSET;
     for (index, address) in target.addresses.iter().enumerate() {
         let limit = if index == 0 { LONGEST_BURST } else { LONGEST_BURST.min(record / UPSET) };
         let tries = if index > 0 && record > SUSPICIOUSLY_SLOW { TRIES_AGAINST_A_SLOW_LEADER } else { 1 };

@@ -19,12 +19,12 @@ const CONTROL_FIRST_BYTE: u8 = b'{';
 
 pub struct Server {
     state: Arc<Mutex<State>>,
-    entrance: Arc<Gatekeeper>,
+    gatekeeper: Arc<Gatekeeper>,
     port: u16,
     only_on: BTreeSet<IpAddr>,
     listeners: JoinSet<()>,
     /// On a port of its own, for one attempt's store.
-    annex: JoinSet<()>,
+    attempt_listener: JoinSet<()>,
 }
 
 #[derive(Default)]
@@ -37,9 +37,12 @@ struct State {
 impl Server {
     /// Serves in the background until it is dropped.
     pub fn new(listener: Listener, gate: Arc<dyn Gate>) -> Server {
-        let (port, listeners, annex) = (listener.address().port(), JoinSet::new(), JoinSet::new());
-        let entrance = Arc::new(Gatekeeper::new(gate));
-        let mut server = Server { state: Arc::default(), entrance, port, only_on: BTreeSet::new(), listeners, annex };
+        let port = listener.address().port();
+        let listeners = JoinSet::new();
+        let attempt_listener = JoinSet::new();
+        let gatekeeper = Arc::new(Gatekeeper::new(gate));
+        let mut server =
+            Server { state: Arc::default(), gatekeeper, port, only_on: BTreeSet::new(), listeners, attempt_listener };
         server.listeners.spawn(server.accept_from(listener));
         server
     }
@@ -74,8 +77,8 @@ impl Server {
 
     /// Replaces the listener that was last given here.
     pub fn listen_also(&mut self, listener: Listener) {
-        self.annex = JoinSet::new();
-        self.annex.spawn(self.accept_from(listener));
+        self.attempt_listener = JoinSet::new();
+        self.attempt_listener.spawn(self.accept_from(listener));
     }
 
     pub fn store(&self) -> SharedStore {
@@ -88,17 +91,17 @@ impl Server {
     }
 
     fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
-        let (state, entrance) = (self.state.clone(), self.entrance.clone());
+        let (state, gatekeeper) = (self.state.clone(), self.gatekeeper.clone());
         listener.expect_callers_to_speak_first();
         let accepting = listener::accept_all(listener, move |stream, from| {
-            let is_crowded = entrance.has_callers_waiting();
-            tokio::spawn(route((stream, from), state.clone(), entrance.clone()));
+            let is_crowded = gatekeeper.has_callers_waiting();
+            tokio::spawn(route((stream, from), state.clone(), gatekeeper.clone()));
             is_crowded
         });
-        let entrance = self.entrance.clone();
+        let gatekeeper = self.gatekeeper.clone();
         async move {
             if let Err(error) = accepting.await {
-                entrance.complain(format!("rsrun: the store has stopped listening: {error}"));
+                gatekeeper.complain(format!("rsrun: the store has stopped listening: {error}"));
             }
         }
     }
@@ -107,9 +110,10 @@ impl Server {
 async fn route(
     (stream, from): (TcpStream, SocketAddr),
     state: Arc<Mutex<State>>,
-    entrance: Arc<Gatekeeper>,
+    gatekeeper: Arc<Gatekeeper>,
 ) -> io::Result<()> {
-    let (store, mut first) = (state.lock().unwrap().store.clone(), [0]);
+    let store = state.lock().unwrap().store.clone();
+    let mut first = [0];
     let from = canonical(from);
     if stream.peek(&mut first).await? == 0 {
         return Ok(());
@@ -123,8 +127,8 @@ async fn route(
         return Ok(());
     }
     // One that has been reset meanwhile may have been admitted just because its socket was gone.
-    if entrance.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
-        store.serve(stream, from, &entrance).await;
+    if gatekeeper.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
+        store.serve(stream, from, &gatekeeper).await;
     }
     Ok(())
 }

@@ -40,7 +40,7 @@ struct ClientSession {
     replies: Replies,
 }
 
-/// Why a conversation ends.
+/// Why a session ends.
 enum End {
     Closed,
     Violated(Violation),
@@ -69,7 +69,9 @@ impl State {
         {
             self.store.serve(*client, request, replies).map_err(End::Violated)?;
             for released in self.store.newly_released() {
-                self.clients[released].iter().for_each(|released| released.waker.wake_by_ref());
+                if let Some(released) = &self.clients[released] {
+                    released.waker.wake_by_ref();
+                }
             }
             if self.store.is_blocked(*client) {
                 self.client(*client).blocked_at = running_time::now();
@@ -98,26 +100,26 @@ impl SharedStore {
     }
 
     /// This must stay in one task, which the store wakes when the client's wait has ended.
-    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, entrance: &Gatekeeper) {
-        let (client, waker) = (stream.as_raw_fd() as ClientId, poll_fn(|task| Poll::Ready(task.waker().clone())).await);
+    pub(crate) async fn serve(&self, stream: TcpStream, address: SocketAddr, gatekeeper: &Gatekeeper) {
+        let client = stream.as_raw_fd() as ClientId;
+        let waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
         {
             let clients = &mut self.0.lock().unwrap().clients;
             clients.resize_with(clients.len().max(client + 1), || None);
             clients[client] = Some(Client { waker, address, blocked_at: running_time::now() });
         }
-        let mut conversation =
-            ClientSession { client, stream, decoder: Decoder::default(), replies: Replies::default() };
+        let mut session = ClientSession { client, stream, decoder: Decoder::default(), replies: Replies::default() };
         let end = loop {
-            let outcome = poll_fn(|task| self.poll_replies(&mut conversation, task)).await;
-            conversation.send_replies().await;
+            let outcome = poll_fn(|task| self.poll_replies(&mut session, task)).await;
+            session.send_replies().await;
             if let Err(end) = outcome {
                 break end;
             }
         };
         if let End::Violated(violation) = end {
             // The protocol has no error reply, so the client sees only that its connection has closed.
-            entrance.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
-            let _ = conversation.stream.write_all(violation.farewell()).await;
+            gatekeeper.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
+            let _ = session.stream.write_all(violation.farewell()).await;
         }
         let mut state = self.0.lock().unwrap();
         state.store.disconnect(client);
@@ -125,14 +127,14 @@ impl SharedStore {
     }
 
     /// Reads and serves until the client is owed something.
-    fn poll_replies(&self, conversation: &mut ClientSession, task: &mut Context) -> Poll<Result<(), End>> {
+    fn poll_replies(&self, session: &mut ClientSession, task: &mut Context) -> Poll<Result<(), End>> {
         let mut state = self.0.lock().unwrap();
         loop {
-            state.serve(conversation)?;
-            if !conversation.replies.is_empty() {
+            state.serve(session)?;
+            if !session.replies.is_empty() {
                 return Poll::Ready(Ok(()));
             }
-            let read = pin!(conversation.stream.read_buf(conversation.decoder.input())).poll(task);
+            let read = pin!(session.stream.read_buf(session.decoder.input())).poll(task);
             if !matches!(ready!(read), Ok(1..)) {
                 return Poll::Ready(Err(End::Closed));
             }

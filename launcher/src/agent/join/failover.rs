@@ -31,8 +31,9 @@ impl Membership {
             calls.spawn(call_until_admitted(senior.clone(), self.credentials.clone(), PAUSE));
         }
         let answer = running_time::timeout(search.limit, calls.join_next()).await;
-        let past = Some(PriorState { failover_state: self.failover_state.clone(), silence: since(last_contact) });
-        let offer = Offer { past, ..self.offer.clone() };
+        let prior_state =
+            Some(PriorState { failover_state: self.failover_state.clone(), silence: since(last_contact) });
+        let offer = Offer { prior_state, ..self.offer.clone() };
         match answer {
             Some(Some(Ok(greeted))) => {
                 let port = greeted.connection.peer_address.port();

@@ -97,7 +97,9 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         pmi: None,
     };
     if agent.placement.first_local_rank == 0 {
-        node.remarks.iter().for_each(|remark| agent.say(remark));
+        for remark in &node.remarks {
+            agent.say(remark);
+        }
     }
     let approach = discovery.approach(agent).await?;
     let (options, placement) = (&agent.options, &agent.placement);
@@ -124,22 +126,23 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         identity: random::word()?,
         addresses: node.addresses.iter().map(|address| address.ip).collect(),
         contact: None,
-        past: None,
+        prior_state: None,
     };
     let named_host = match &placement.discovery {
         Discovery::Alone { host, .. } => host.clone(),
         Discovery::Search { hosts, named: true, .. } => hosts.first().cloned(),
         _ => None,
     };
-    let (rules, reporter) = (rules(agent), Reporter::default());
+    let rules = rules(agent);
+    let reporter = Reporter::default();
     let store_auth = StoreAuth::new(options.store_allow.clone(), reporter.clone(), agent.sink.clone());
     let secret = secret::of(agent, host, discovery.secret.as_deref(), &reporter)?;
     let mut credentials = Credentials { hello, secret, silence_limit: rules.silence_limit };
     let (link, server, coordinator_name, coordinator_address) = match approach {
         Approach::Listen(listener) => {
             offer.fault = offer.fault.or(limits::too_few_for_agents(placement.agents.min));
-            let (server, Credentials { hello, secret, .. }) =
-                (Server::new(listener, store_auth.clone()), credentials.clone());
+            let server = Server::new(listener, store_auth.clone());
+            let Credentials { hello, secret, .. } = credentials.clone();
             (coordinate(rules.clone(), hello, offer.clone(), secret, server.take_agents()), server, host.into(), None)
         }
         Approach::Call(candidates) => {
@@ -147,7 +150,8 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
                 connect::until_answered(agent, &credentials, candidates).await?;
             credentials.secret = secret.expect("we have been admitted");
             store_auth.note_translation(translation);
-            let (listener, address) = (listen(Some(connection.local_address.ip()), &[0])?, connection.peer_address);
+            let listener = listen(Some(connection.local_address.ip()), &[0])?;
+            let address = connection.peer_address;
             offer.contact = Some(listener.address());
             let link = connection.into_link();
             link.reports.send(Report::Join(Box::new(offer.clone())))?;

@@ -24,7 +24,8 @@ impl Munge {
         // SAFETY: MUNGE's initialisers are sound to run, and these are its functions' types.
         let munge = unsafe {
             let library = Library::new("libmunge.so.2").ok()?;
-            let (encode, decode) = (*library.get("munge_encode").ok()?, *library.get("munge_decode").ok()?);
+            let encode = *library.get("munge_encode").ok()?;
+            let decode = *library.get("munge_decode").ok()?;
             Munge { encode, decode, user: 0, _library: library }
         };
         let (user, _) = munge.read(&munge.vouch(b"?")?)?;
@@ -32,7 +33,10 @@ impl Munge {
     }
 
     fn read(&self, voucher: &str) -> Option<(uid_t, Vec<u8>)> {
-        let (voucher, mut statement, mut length, mut user) = (CString::new(voucher).ok()?, null_mut(), 0, 0);
+        let voucher = CString::new(voucher).ok()?;
+        let mut statement = null_mut();
+        let mut length = 0;
+        let mut user = 0;
         // SAFETY: the results have places to go. The statement is null or so long, and ours to free.
         unsafe {
             let code = (self.decode)(voucher.as_ptr(), null_mut(), &mut statement, &mut length, &mut user, &mut 0);

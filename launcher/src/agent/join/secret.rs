@@ -107,7 +107,8 @@ impl SharedTrust for TrustSources {
     }
 
     fn trusts(&self, peer: &Peer) -> bool {
-        let (caller, ip) = (Caller { from: peer.address, to: peer.own_address }, peer.address.ip());
+        let caller = Caller { from: peer.address, to: peer.own_address };
+        let ip = peer.address.ip();
         if self.allowed.iter().any(|subnet| peer.is_named || subnet.contains(&ip)) {
             return true;
         }

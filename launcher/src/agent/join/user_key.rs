@@ -22,7 +22,9 @@ impl UserKey {
     /// `None` if there is no home directory to keep it in, or if another user could know it.
     pub fn open(vars: &Vars, host: &str) -> Option<UserKey> {
         let directory = vars.user_directory("XDG_CACHE_HOME", ".cache")?;
-        let (path, marker, maker) = (directory.join("key"), directory.join("key-is-shared"), format!(" {host}"));
+        let path = directory.join("key");
+        let marker = directory.join("key-is-shared");
+        let maker = format!(" {host}");
         if !path.exists() {
             DirBuilder::new().recursive(true).mode(0o700).create(&directory).ok()?;
             let mut draft = tempfile::NamedTempFile::new_in(&directory).ok()?;

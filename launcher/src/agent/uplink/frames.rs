@@ -13,7 +13,8 @@ const PART_BYTES: usize = 1000;
 /// Each line is the mark, the node's number, `+` or on the last line `=`, and a part of the JSON.
 pub fn encode(node: u32, message: &ToHead) -> Vec<u8> {
     let json = serde_json::to_vec(message).expect("messages are plain data");
-    let (mut parts, mut lines) = (json.chunks(PART_BYTES).peekable(), Vec::new());
+    let mut parts = json.chunks(PART_BYTES).peekable();
+    let mut lines = Vec::new();
     while let Some(part) = parts.next() {
         let header = format!("{node}{}", if parts.peek().is_some() { '+' } else { '=' });
         lines.extend([MARK, header.as_bytes(), part, b"\n"].concat());

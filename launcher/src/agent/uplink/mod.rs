@@ -133,7 +133,8 @@ async fn run_agent(
         missed_beats: 0.into(),
     });
     if through_ssh {
-        let (uplink, limit) = (sink.clone(), link_limit(&options));
+        let uplink = sink.clone();
+        let limit = link_limit(&options);
         std::thread::spawn(move || {
             while uplink.missed_beats.fetch_add(1, Ordering::Relaxed) * HEARTBEAT < limit {
                 std::thread::sleep(HEARTBEAT);

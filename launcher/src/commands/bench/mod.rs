@@ -30,7 +30,8 @@ pub fn launch(arguments: &[OsString], vars: Vars) -> Result<i32> {
 }
 
 pub fn run_rank(options: &BenchOptions) -> Result<i32> {
-    let (subject, sizes) = (options.subject, options.sizes()?);
+    let subject = options.subject;
+    let sizes = options.sizes()?;
     let mut group = Group::join_job(Some(TIMEOUT))?;
     let (rank, ranks) = (group.rank(), group.ranks());
     ensure!(options.root < ranks, "-r is {}, but the job has {ranks} ranks", options.root);

@@ -87,7 +87,8 @@ pub enum ReduceOp {
 
 impl BenchOptions {
     pub fn sizes(&self) -> Result<Vec<u64>> {
-        let (smallest, largest) = (self.minbytes, self.maxbytes.unwrap_or(self.minbytes.max(64 << 20)));
+        let smallest = self.minbytes;
+        let largest = self.maxbytes.unwrap_or(self.minbytes.max(64 << 20));
         ensure!(smallest <= largest, "-b is {smallest} bytes, which is more than the {largest} of -e");
         let next = |&size: &u64| match self.stepbytes {
             Some(step) => size.checked_add(step),

@@ -59,7 +59,8 @@ impl BenchReport {
 
     /// A comment line for a row whose algorithm is not that of the row before. The columns stay those of nccl-tests.
     pub fn change_of_algorithm(&self, row: &Row) -> Option<String> {
-        let (name, before) = (row.out_of_place.algorithm.as_ref()?, self.rows.last());
+        let name = row.out_of_place.algorithm.as_ref()?;
+        let before = self.rows.last();
         let is_new = before.is_none_or(|before| before.out_of_place.algorithm.as_ref() != Some(name));
         is_new.then(|| format!("# algorithm: {name}"))
     }
@@ -88,7 +89,8 @@ impl Row {
             [format!("{time:.2}"), format!("{algbw:.2}"), format!("{busbw:.2}"), wrong]
         });
         let (size, count) = (self.size.to_string(), self.count.to_string());
-        let (redop, root) = (self.redop.as_deref().unwrap_or("none"), self.root.map_or(-1, |root| root as i64));
+        let redop = self.redop.as_deref().unwrap_or("none");
+        let root = self.root.map_or(-1, |root| root as i64);
         line(' ', [&size, &count, self.data_type, redop, &root.to_string()], [&out_of_place, &in_place])
     }
 }

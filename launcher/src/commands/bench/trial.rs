@@ -104,7 +104,9 @@ impl Trial<'_> {
     }
 
     fn repeat(&mut self, [input, output]: &[Range<usize>; 2], calls: u64) -> Result<()> {
-        let (root, rank, ranks) = (self.options.root, self.group.rank(), self.values.ranks);
+        let root = self.options.root;
+        let rank = self.group.rank();
+        let ranks = self.values.ranks;
         let collective = match self.options.subject {
             BenchedCall::AllReduce => Collective::AllReduce,
             BenchedCall::Reduce => Collective::Reduce { root },
@@ -116,7 +118,8 @@ impl Trial<'_> {
             BenchedCall::Scatter => Collective::Scatter { root },
             BenchedCall::Sendrecv => {
                 let [sent, received] = self.memory.get_disjoint_mut([input.clone(), output.clone()])?;
-                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                let next = (rank + 1) % ranks;
+                let previous = (rank + ranks - 1) % ranks;
                 return Ok((0..calls).try_for_each(|_| self.group.send_receive(sent, next, received, previous))?);
             }
         };
@@ -143,7 +146,9 @@ impl Trial<'_> {
     }
 
     fn count_wrong(&self, output: &[u8]) -> u64 {
-        let (values, root, rank) = (self.values, self.options.root, self.group.rank());
+        let values = self.values;
+        let root = self.options.root;
+        let rank = self.group.rank();
         let own_block = rank * self.count;
         let expected = |block: usize| match self.options.subject {
             BenchedCall::Reduce | BenchedCall::Gather if rank != root => None,

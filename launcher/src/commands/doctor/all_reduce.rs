@@ -47,7 +47,8 @@ pub fn run(plan: &AllReducePlan, vars: &Vars) -> Sums {
 
 fn on_host() -> Result<String> {
     let mut group = Group::join_job(Some(TIMEOUT))?;
-    let (rank, ranks) = (group.rank() as i64, group.ranks() as i64);
+    let rank = group.rank() as i64;
+    let ranks = group.ranks() as i64;
     let mut numbers: Vec<i64> =
         (0..).map(|index| index * (rank + 1)).take((MEBIBYTES << 20) / size_of::<i64>()).collect();
     group.barrier()?;
@@ -66,7 +67,9 @@ pub fn judge(plan: &AllReducePlan, by_rank: &[Sums]) -> Vec<Finding> {
     let judge_one = |(place, first): (usize, &Result<String, String>)| {
         let mut failed = BTreeMap::<&String, Vec<u32>>::new();
         for (rank, sums) in (0..).zip(by_rank) {
-            sums[place].as_ref().err().into_iter().for_each(|error| failed.entry(error).or_default().push(rank));
+            if let Some(error) = sums[place].as_ref().err() {
+                failed.entry(error).or_default().push(rank);
+            }
         }
         let complaint = |(error, ranks): (_, Vec<u32>)| {
             Finding::fault(format!("rank {}: {error}", hostlist::summarize_numbers(&ranks)), "")

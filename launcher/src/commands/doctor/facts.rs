@@ -39,7 +39,8 @@ pub struct Facts {
 
 impl Facts {
     pub fn collect(vars: &Vars, probe_addresses: &[ProbeAddress], own: usize) -> Result<Facts> {
-        let (ProbeAddress { host, address, .. }, sysfs) = (probe_addresses[own].clone(), Sysfs::default());
+        let ProbeAddress { host, address, .. } = probe_addresses[own].clone();
+        let sysfs = Sysfs::default();
         let mut addresses = rsrun_sys::interfaces::addresses()?.into_iter();
         let interface =
             addresses.find(|known| known.ip == address.ip()).map(|known| known.interface).unwrap_or_default();

@@ -52,7 +52,9 @@ pub fn check(name: &'static str, mut complaints: Vec<Finding>, otherwise: impl I
 /// Each distinct value with its hosts, the rarest first.
 pub fn by_value<'a, V: Ord>(pairs: impl IntoIterator<Item = (&'a Facts, V)>) -> Vec<(V, String)> {
     let mut hosts = BTreeMap::<V, Vec<String>>::new();
-    pairs.into_iter().for_each(|(node, value)| hosts.entry(value).or_default().push(node.host.clone()));
+    for (node, value) in pairs {
+        hosts.entry(value).or_default().push(node.host.clone());
+    }
     let mut groups: Vec<_> = hosts.into_iter().collect();
     groups.sort_by_key(|(_, hosts)| hosts.len());
     groups.into_iter().map(|(value, hosts)| (value, hostlist::summarize(&hosts))).collect()

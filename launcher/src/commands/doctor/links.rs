@@ -45,7 +45,8 @@ pub struct LinkResults {
 
 pub fn start_answering(vars: &Vars) -> Result<ProbeAddress> {
     let ip: IpAddr = vars.text("RSRUN_ADDRESS").context("RSRUN_ADDRESS is not set")?.parse()?;
-    let (listener, token) = (TcpListener::bind((ip, 0))?, random::word()?);
+    let listener = TcpListener::bind((ip, 0))?;
+    let token = random::word()?;
     let probe_address =
         ProbeAddress { host: hostname::get()?.to_string_lossy().into(), address: listener.local_addr()?, token };
     thread::spawn(move || {
@@ -73,7 +74,8 @@ fn clock() -> f64 {
 
 /// Also returns the least by which our clock is ahead of the other's, or behind it.
 fn call(probe_address: &ProbeAddress) -> io::Result<(TcpStream, f64)> {
-    let (before, mut stream) = (clock(), TcpStream::connect_timeout(&probe_address.address, TIMEOUT)?);
+    let before = clock();
+    let mut stream = TcpStream::connect_timeout(&probe_address.address, TIMEOUT)?;
     stream.set_read_timeout(Some(TIMEOUT))?;
     stream.set_write_timeout(Some(TIMEOUT))?;
     let mut greeting = [[0; 8]; 2];
@@ -87,8 +89,10 @@ fn call(probe_address: &ProbeAddress) -> io::Result<(TcpStream, f64)> {
 
 fn rate(probe_address: &ProbeAddress) -> f64 {
     let measure = || -> io::Result<f64> {
-        let ((mut stream, _), piece) = (call(probe_address)?, vec![0; PIECE_BYTES]);
-        let (start, mut pieces) = (Instant::now(), 0);
+        let (mut stream, _) = call(probe_address)?;
+        let piece = vec![0; PIECE_BYTES];
+        let start = Instant::now();
+        let mut pieces = 0;
         while start.elapsed() < MEASURING_TIME {
             stream.write_all(&piece)?;
             pieces += 1;
@@ -101,7 +105,8 @@ fn rate(probe_address: &ProbeAddress) -> f64 {
 
 impl LinkResults {
     pub fn measure(probe_addresses: &[ProbeAddress], own: usize) -> LinkResults {
-        let (nodes, mut links) = (probe_addresses.len(), LinkResults::default());
+        let nodes = probe_addresses.len();
+        let mut links = LinkResults::default();
         // Each node starts with another peer, so that none is called by all at once.
         let peers: Vec<usize> = (1..nodes).map(|distance| (own + distance) % nodes).collect();
         for batch in peers.chunks(CALLERS) {

@@ -45,11 +45,14 @@ pub fn launch(arguments: &[OsString], vars: Vars) -> Result<i32> {
 
 pub fn run_rank(vars: &Vars) -> Result<i32> {
     let number = |name| vars.number::<usize>(name)?.with_context(|| format!("{name} is not set"));
-    let (rank, ranks) = (number("RANK")?, number("WORLD_SIZE")?);
-    let (node, nodes) = (number("GROUP_RANK")?, number("GROUP_WORLD_SIZE")?);
+    let rank = number("RANK")?;
+    let ranks = number("WORLD_SIZE")?;
+    let node = number("GROUP_RANK")?;
+    let nodes = number("GROUP_WORLD_SIZE")?;
     let exchange = NodeExchange(JobStore::connect(Some(TIMEOUT))?);
     let examines = exchange.0.add(&format!("the examiner of node {node}"), 1)? == 1;
-    let (reports, mut findings) = (examines && node == 0, Vec::new());
+    let reports = examines && node == 0;
+    let mut findings = Vec::new();
     if examines {
         examine(&exchange, node, nodes, vars)?;
     }
@@ -68,7 +71,8 @@ pub fn run_rank(vars: &Vars) -> Result<i32> {
     let sums = all_reduce::judge(&plan, &exchange.gather("sums", ranks)?);
     findings::print(&sums)?;
     let count = |level| findings.iter().chain(&sums).filter(|finding: &&Finding| finding.level == level).count();
-    let (faults, warnings) = (count(Level::Fault), count(Level::Warning));
+    let faults = count(Level::Fault);
+    let warnings = count(Level::Warning);
     writeln!(std::io::stdout(), "\nFaults: {faults}. Warnings: {warnings}.")?;
     Ok(if faults > 0 { DOCTOR_FOUND_FAULTS } else { 0 })
 }

@@ -23,16 +23,23 @@ fn hosts(nodes: &[Facts], indices: impl IntoIterator<Item = usize>) -> String {
 fn reach(nodes: &[Facts], links: &[LinkResults]) -> Vec<Finding> {
     let mut callers = BTreeMap::<(usize, &str), Vec<usize>>::new();
     for (caller, links) in links.iter().enumerate() {
-        links.unreachable.iter().for_each(|(&peer, symptom)| callers.entry((peer, symptom)).or_default().push(caller));
+        for (&peer, symptom) in &links.unreachable {
+            callers.entry((peer, symptom)).or_default().push(caller);
+        }
     }
     let mut peers = BTreeMap::<(Vec<usize>, &str), Vec<usize>>::new();
-    callers.into_iter().for_each(|((peer, symptom), callers)| peers.entry((callers, symptom)).or_default().push(peer));
+    for ((peer, symptom), callers) in callers {
+        peers.entry((callers, symptom)).or_default().push(peer);
+    }
     let complaints = peers.into_iter().map(|((callers, symptom), peers)| {
-        let (address, from, to) = (nodes[peers[0]].address, hosts(nodes, callers), hosts(nodes, peers));
+        let address = nodes[peers[0]].address;
+        let from = hosts(nodes, callers);
+        let to = hosts(nodes, peers);
         let hint = "ranks need all high ports open between all nodes";
         Finding::fault(format!("{from} cannot reach {to}: {address} {symptom}"), hint)
     });
-    let (count, interface) = (nodes.len(), &nodes[0].interface);
+    let count = nodes.len();
+    let interface = &nodes[0].interface;
     check("network", complaints.collect(), format!("all {count} nodes reach each other over {interface}"))
 }
 
@@ -99,7 +106,8 @@ fn clocks(nodes: &[Facts], links: &[LinkResults]) -> Vec<Finding> {
     let usual = sorted[(sorted.len() - 1) / 2];
     let complaints =
         offsets().filter(|(_, offset)| (offset - usual).abs() > MAX_CLOCK_OFFSET).map(|(index, offset)| {
-            let (host, way) = (&nodes[index].host, if offset > usual { "ahead of" } else { "behind" });
+            let host = &nodes[index].host;
+            let way = if offset > usual { "ahead of" } else { "behind" };
             let hint = "logs and the times of files will mislead; check NTP";
             Finding::warning(format!("{host} is {:.0} s {way} the others", (offset - usual).abs()), hint)
         });

@@ -26,7 +26,8 @@ pub struct JobConnection {
 
 impl JobConnection {
     fn greet(answers: impl Read + 'static, questions: impl Write + 'static) -> Option<JobConnection> {
-        let (mut answers, mut line) = (BufReader::new(answers), String::new());
+        let mut answers = BufReader::new(answers);
+        let mut line = String::new();
         answers.read_line(&mut line).ok()?;
         Some(JobConnection {
             job_info: serde_json::from_str(&line).ok()?,
@@ -37,7 +38,8 @@ impl JobConnection {
 
     /// `None` once the job has ended.
     pub fn ask(&mut self) -> Result<Option<Status>> {
-        let (ours, theirs) = (crate::config::BUILD, &self.job_info.build);
+        let ours = crate::config::BUILD;
+        let theirs = &self.job_info.build;
         ensure!(
             ours == theirs,
             "this is rsrun {ours}, but the job runs rsrun {theirs}\nhint: ask with the job's own binary"

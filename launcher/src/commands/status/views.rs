@@ -57,8 +57,10 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
         Status::Running(snapshot) => snapshot,
     };
     let ranks = ranks::all(snapshot);
-    let (count, hosts) = (ranks.len(), numbers_and_hosts(&ranks.iter().collect::<Vec<_>>()).1);
-    let (time, attempt) = (verdict::duration(snapshot.running_for), snapshot.attempt + 1);
+    let count = ranks.len();
+    let hosts = numbers_and_hosts(&ranks.iter().collect::<Vec<_>>()).1;
+    let time = verdict::duration(snapshot.running_for);
+    let attempt = snapshot.attempt + 1;
     let mut lines = vec![format!("{title}: {count} ranks on {hosts}, running for {time}, attempt {attempt}")];
     let wait = notable_wait(snapshot, &ranks);
     let culprits = wait.as_ref().and_then(|_| waits::follow(&ranks)).map(|chain| chain.roots).unwrap_or_default();
@@ -89,7 +91,8 @@ fn table(ranks: &[Rank]) -> Vec<String> {
     };
     let mut rows = vec![["RANK", "HOST", "PID", "COLLECTIVES", "STATE", "WHERE"].map(String::from)];
     for group in groups.iter().take(MAX_ROWS) {
-        let ((numbers, hosts), first) = (numbers_and_hosts(group), group[0]);
+        let (numbers, hosts) = numbers_and_hosts(group);
+        let first = group[0];
         let or_dash = |text: Option<String>| text.unwrap_or("-".into());
         let pid = first.seen.and_then(|seen| seen.pid).filter(|_| group.len() == 1).map(|pid| pid.to_string());
         let collectives = group.iter().filter_map(|rank| rank.collectives()).min().map(|count| count.to_string());

@@ -79,7 +79,8 @@ fn values(call: TestCall, rank: usize, seed: u64) -> FillValues {
 
 /// The offsets of the input and the output in an arena, and how much of that is used.
 fn layout(call: TestCall, variant: Variant, (rank, ranks): (usize, usize)) -> [usize; 3] {
-    let (size, [inputs, outputs]) = (call.data_type.size(), call.op.blocks(ranks));
+    let size = call.data_type.size();
+    let [inputs, outputs] = call.op.blocks(ranks);
     let block = call.count * size;
     // NCCL has neither all-to-all nor messages in place.
     let works_in_place = matches!(call.op, TestedOp::Collective(collective) if collective != Collective::AllToAll);
@@ -94,7 +95,8 @@ fn layout(call: TestCall, variant: Variant, (rank, ranks): (usize, usize)) -> [u
 }
 
 fn compare(gpu: &TestGpu, [ours, theirs]: [&NcclComm; 2], call: TestCall, variant: Variant, seed: u64) -> Result<()> {
-    let (stream, rank) = (gpu.streams[0], ours.rank);
+    let stream = gpu.streams[0];
+    let rank = ours.rank;
     let [input, output, used] = layout(call, variant, (rank, ours.ranks));
     let calls = gpu.arenas.map(|arena| TestCall { input: arena + input as u64, output: arena + output as u64, ..call });
     let graph =

@@ -163,7 +163,8 @@ impl TestGpu {
     }
 
     pub fn capture(&self, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         // SAFETY: the stream is ours, and the results have places to go.
         unsafe {
             sys::cuStreamBeginCapture_v2(raw(stream), sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)

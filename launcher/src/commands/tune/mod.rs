@@ -56,7 +56,8 @@ pub fn launch(arguments: &[OsString], vars: Vars) -> Result<i32> {
 pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     let vars = Vars::capture();
     let number = |name| vars.number::<usize>(name)?.with_context(|| format!("{name} is not set"));
-    let (rank, ranks) = (number("RANK")?, number("WORLD_SIZE")?);
+    let rank = number("RANK")?;
+    let ranks = number("WORLD_SIZE")?;
     let store = JobStore::connect(Some(TIMEOUT))?;
     if options.worker {
         return worker::run(options, &vars, &store, (rank, ranks));

@@ -124,7 +124,10 @@ impl NcclLibrary {
 
     /// On the thread's GPU. All ranks call this together.
     pub fn join(self, peers: &Communicator) -> Result<NcclComm> {
-        let (rank, ranks, mut id, mut comm) = (peers.rank(), peers.ranks(), UniqueId([0; _]), 0);
+        let rank = peers.rank();
+        let ranks = peers.ranks();
+        let mut id = UniqueId([0; _]);
+        let mut comm = 0;
         if rank == 0 {
             nccl!(self, "ncclGetUniqueId", &mut id => &mut UniqueId)?;
         }
@@ -176,7 +179,8 @@ impl NcclComm {
     pub fn enqueue(&self, call: TestCall, Stream(stream): Stream) -> Result<()> {
         let TestCall { count, input, output, .. } = call;
         let TestedOp::Collective(collective) = call.op else { return self.exchange(call, stream) };
-        let (name, data_type) = (FUNCTIONS[collective.number()], call.data_type as c_int);
+        let name = FUNCTIONS[collective.number()];
+        let data_type = call.data_type as c_int;
         macro_rules! with {
             ($($extra:expr),*) => {
                 nccl!(self.library, name, input => u64, output => u64, count => usize, data_type => c_int

@@ -29,7 +29,8 @@ pub fn run(gpu: &TestGpu, comms: [&NcclComm; 2], calls: u32) -> Result<()> {
             if number % CALLS_FOR_A_PRODUCT == 0 {
                 gpu.multiply()?;
             }
-            let (seed, side) = (u64::from(number), usize::from(random(number.into(), "side").is_multiple_of(4)));
+            let seed = u64::from(number);
+            let side = usize::from(random(number.into(), "side").is_multiple_of(4));
             let is_large = random(seed, "is large").is_multiple_of(CALLS_FOR_A_LARGE_ONE);
             checked_call(gpu, comms[side], side, if is_large { LARGE_BYTES } else { SMALL_BYTES }, seed)?;
         }
@@ -56,7 +57,8 @@ pub fn abort_under_load(gpu: &TestGpu, doomed: NcclComm, other: &NcclComm, peers
 }
 
 fn checked_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, seed: u64) -> Result<()> {
-    let (stream, rank) = (gpu.streams[side], comm.rank);
+    let stream = gpu.streams[side];
+    let rank = comm.rank;
     let (call, expected) = random_call(gpu, comm, side, most_bytes, seed);
     let inputs = call.count * call.op.blocks(comm.ranks)[0];
     gpu.fill(call.input, inputs, call.data_type, FillValues { least: 0, mask: u32::MAX, seed, rank }, stream)?;
@@ -69,11 +71,14 @@ fn checked_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, 
 }
 
 fn random_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, seed: u64) -> (TestCall, Expected) {
-    let (rank, ranks, root) = (comm.rank, comm.ranks, random(seed, "root") % comm.ranks);
+    let rank = comm.rank;
+    let ranks = comm.ranks;
+    let root = random(seed, "root") % comm.ranks;
     let most_words = most_bytes.min(gpu.largest) / size_of::<u32>() / ranks;
     // Half of them are shorter by a power of two up to 2^7.
     let count = 1 + ((random(seed, "count") % most_words) >> (random(seed, "scale") % 16).saturating_sub(8));
-    let (of, offset) = (TestedOp::Collective, rank * count);
+    let of = TestedOp::Collective;
+    let offset = rank * count;
     let (op, blocks, offset, first, summed) = match random(seed, "subject") % 8 {
         0 => (of(Collective::AllGather), ranks, 0, 0, 1),
         1 => (of(Collective::ReduceScatter), 1, offset, 0, ranks),
@@ -82,7 +87,8 @@ fn random_call(gpu: &TestGpu, comm: &NcclComm, side: usize, most_bytes: usize, s
         4 => (TestedOp::Shift, 1, 0, (rank + ranks - 1) % ranks, 1),
         _ => (of(Collective::AllReduce), 1, 0, 0, ranks),
     };
-    let (input, output) = (gpu.arenas[side], gpu.arenas[side] + gpu.largest as u64);
+    let input = gpu.arenas[side];
+    let output = gpu.arenas[side] + gpu.largest as u64;
     let call = TestCall { op, count, data_type: DataType::U32, operator: Operator::Sum, input, output };
     (call, Expected { blocks, offset, first, summed })
 }

@@ -63,7 +63,8 @@ impl Worker {
         command.args(std::env::args_os().skip(1)).arg("--worker").stdout(Stdio::piped());
         // Our library must not hand calls to NVIDIA's, nor have the agent end the job.
         let mut process = command.env("RSRUN_COMM", "bundled").env_remove("RSRUN_AGENT").spawn()?;
-        let (output, (sender, lines)) = (process.stdout.take().context("the worker has no output")?, channel());
+        let output = process.stdout.take().context("the worker has no output")?;
+        let (sender, lines) = channel();
         std::thread::spawn(move || {
             let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into()))

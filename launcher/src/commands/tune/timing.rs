@@ -51,8 +51,10 @@ impl Timer<'_> {
     /// Alone and beside compute, each for the type with which ours does worst.
     fn worst_of_the_types(&self, op: TestedOp, bytes: usize, product_microseconds: f64) -> Result<(Times, Times)> {
         let types = if op.reduces() { &TIMED_TYPES[..] } else { &TIMED_TYPES[..1] };
-        let (input, output) = (self.gpu.arenas[0], self.gpu.arenas[0] + self.gpu.largest as u64);
-        let (mut alone, mut beside) = (Vec::new(), Vec::new());
+        let input = self.gpu.arenas[0];
+        let output = self.gpu.arenas[0] + self.gpu.largest as u64;
+        let mut alone = Vec::new();
+        let mut beside = Vec::new();
         for &data_type in types {
             let call =
                 TestCall { op, count: bytes / data_type.size(), data_type, operator: Operator::Sum, input, output };

@@ -144,7 +144,9 @@ fn move_bytes(
     local: &UnixStream,
     complaints: &mut Vec<u8>,
 ) -> io::Result<()> {
-    let (mut outbound, mut inbound, mut errors) = (Flow::default(), Flow::default(), Flow::default());
+    let mut outbound = Flow::default();
+    let mut inbound = Flow::default();
+    let mut errors = Flow::default();
     let mut quiet_turns = 0;
     loop {
         let mut moved = outbound.advance(local, channel.stream(0))?;

@@ -74,7 +74,8 @@ pub fn start_agent(
 
 /// A scheduler may list a node by its full name where `hostname` gives the short one, or the other way round.
 fn is_this_machine(host: &str) -> Result<bool> {
-    let (own, host) = (hostname::get()?.to_string_lossy().to_lowercase(), host.to_lowercase());
+    let own = hostname::get()?.to_string_lossy().to_lowercase();
+    let host = host.to_lowercase();
     let is_short_for = |short: &str, full: &str| full.strip_prefix(short).is_some_and(|rest| rest.starts_with('.'));
     let has_an_address_here = || {
         let mut addresses = (host.as_str(), 0).to_socket_addrs().into_iter().flatten();

@@ -19,10 +19,12 @@ pub struct Calls {
 
 impl From<Calls> for RecordSource {
     fn from(Calls { group, rank: member, ranks: peer, lost, calls }: Calls) -> RecordSource {
-        let (communicator, venue) = (fingerprint(group), Venue::Gloo);
+        let communicator = fingerprint(group);
+        let venue = Venue::Gloo;
         let mut records = Vec::new();
         for (call, name, bytes, begin, end) in calls {
-            let (kind, operation) = (Kind::Began, operation(&name));
+            let kind = Kind::Began;
+            let operation = operation(&name);
             let began =
                 Record { communicator, call, member, kind, operation, venue, peer, bytes, begin, end: begin, busy: 0 };
             records.push(began);

@@ -71,7 +71,8 @@ impl Recorder {
         assignment: &Assignment,
         sink: Arc<dyn OutputSink>,
     ) -> Option<Recorder> {
-        let (directory, world_size) = (options.trace.clone()?, assignment.world_size());
+        let directory = options.trace.clone()?;
+        let world_size = assignment.world_size();
         let job = crate::config::builtin::command_line(options);
         let heading = |rank| Heading { job: job.clone(), host: host.into(), rank, world_size, ..Heading::default() };
         let trace_writer = TraceWriter {
@@ -82,7 +83,8 @@ impl Recorder {
             ranks: (assignment.first_rank..).take(ranks).map(|rank| RankTrace::new(heading(rank))).collect(),
         };
         let (clock, host) = (trace_writer.clock.clone(), host.to_owned());
-        let ((inbox, sources), (finished, done)) = (mpsc::channel(), oneshot::channel());
+        let (inbox, sources) = mpsc::channel();
+        let (finished, done) = oneshot::channel();
         let thread = thread::spawn(move || {
             if let Err(error) = trace_writer.run(&sources) {
                 let directory = directory.display();
@@ -95,8 +97,8 @@ impl Recorder {
 
     /// Takes the coordinator's answer, and returns whether to ask again at once.
     pub fn set_clock(&self, reading: ClockReading) -> bool {
-        let (measured, mut clock) =
-            (Alignment::new(reading.asked, reading.time, clock::now()), self.clock.lock().unwrap());
+        let measured = Alignment::new(reading.asked, reading.time, clock::now());
+        let mut clock = self.clock.lock().unwrap();
         *clock = JobClock {
             run: reading.started / 1000,
             best: Some(measured.or_earlier(clock.best)),
@@ -128,7 +130,9 @@ struct TraceWriter {
 
 impl TraceWriter {
     fn run(mut self, sources: &Receiver<Option<(usize, RecordSource)>>) -> io::Result<()> {
-        let (mut writers, mut saved, mut is_last) = (Vec::new(), Instant::now(), false);
+        let mut writers = Vec::new();
+        let mut saved = Instant::now();
+        let mut is_last = false;
         while !is_last {
             thread::park_timeout(INTERVAL);
             is_last = loop {

@@ -35,7 +35,8 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             (format!("{waiting}: {}", obstacle.text), Some(obstacle.text))
         }
         (_, Some(group)) => {
-            let (culprit, state) = (named(group), agreeing(&state(group[0], call), group.len()));
+            let culprit = named(group);
+            let state = agreeing(&state(group[0], call), group.len());
             let through =
                 if absent.iter().any(|rank| rank.number == group[0].number) { "" } else { ", through others," };
             let more = match roots.len() - group.len() {

@@ -51,12 +51,13 @@ fn useless_address(ranks: &[Rank]) -> Option<NetworkFault> {
     agent_infos.dedup_by_key(|agent_info| &agent_info.network_stack);
     let mut holders = HashMap::<_, Vec<&AgentInfo>>::new();
     for &agent_info in &agent_infos {
-        agent_info.addresses.iter().for_each(|(_, ip)| holders.entry(*ip).or_default().push(agent_info));
+        for (_, ip) in &agent_info.addresses {
+            holders.entry(*ip).or_default().push(agent_info);
+        }
     }
     let flaw = |rank: &Rank| {
-        let (ip, is_foreign) = (rank.published?.ip(), |agent_info: &&&AgentInfo| {
-            agent_info.network_stack != rank.agent_info.network_stack
-        });
+        let ip = rank.published?.ip();
+        let is_foreign = |agent_info: &&&AgentInfo| agent_info.network_stack != rank.agent_info.network_stack;
         if ip.is_loopback() {
             return agent_infos.iter().find(is_foreign).map(|_| format!("{ip}, a loopback address"));
         }

@@ -28,8 +28,8 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
     let mut ranks = Vec::new();
     for (agent_info, node_snapshot) in &snapshot.agents {
         for index in 0..agent_info.ranks {
-            let (number, seen) =
-                (agent_info.first_rank + index, node_snapshot.as_ref().and_then(|its| its.ranks.get(index as usize)));
+            let number = agent_info.first_rank + index;
+            let seen = node_snapshot.as_ref().and_then(|its| its.ranks.get(index as usize));
             let connections =
                 || seen.into_iter().flat_map(|seen| &seen.sockets.to_store).filter_map(|end| clients.get(end));
             let in_store = connections()
@@ -151,7 +151,9 @@ pub fn fold<'a, 'b, K: Eq + std::hash::Hash>(
     key: impl Fn(&'a Rank<'b>) -> K,
 ) -> Vec<Vec<&'a Rank<'b>>> {
     let mut groups = HashMap::<K, Vec<&Rank>>::new();
-    ranks.into_iter().for_each(|rank| groups.entry(key(rank)).or_default().push(rank));
+    for rank in ranks {
+        groups.entry(key(rank)).or_default().push(rank);
+    }
     let mut groups: Vec<_> = groups.into_values().collect();
     groups.sort_by_key(|group| (group.len(), group[0].number));
     groups

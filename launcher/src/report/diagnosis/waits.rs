@@ -34,7 +34,9 @@ pub fn follow<'a, 'b>(ranks: &'a [Rank<'b>]) -> Option<Chain<'a, 'b>> {
         ranks.iter().filter(|rank| rank.call().is_some_and(|its| discovery(its) == discovery(call))).collect();
     let absent = absent_from(first, call, ranks);
 
-    let (mut followed, mut roots, mut open) = (HashSet::from([discovery(call)]), BTreeSet::new(), absent.clone());
+    let mut followed = HashSet::from([discovery(call)]);
+    let mut roots = BTreeSet::new();
+    let mut open = absent.clone();
     while let Some(rank) = open.pop() {
         match &rank.wait {
             Some((its, waited)) if *waited >= SETTLED || urgency(&rank).0 => {

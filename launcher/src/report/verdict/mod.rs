@@ -84,7 +84,8 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
 /// What became of the other ranks.
 fn fellows(failure: &Failure, others: &[Failure], world_size: u32) -> Vec<String> {
     let numbers = |failure: &Failure| failure.ranks.iter().collect::<Vec<_>>();
-    let (same, mut lines) = (numbers(failure), Vec::new());
+    let same = numbers(failure);
+    let mut lines = Vec::new();
     if same.len() > 1 {
         lines.push(format!("  {} ranks failed in this way: {}.", same.len(), hostlist::summarize_numbers(&same)));
     }
@@ -152,7 +153,8 @@ pub fn notice(notice: &Notice) -> String {
 
 fn gpu_shortage(GpuShortage { hosts, ranks, view }: &GpuShortage) -> String {
     let hosts = hostlist::summarize(hosts);
-    let (who, gpus) = (counted(*ranks, "rank"), counted(view.count, "GPU"));
+    let who = counted(*ranks, "rank");
+    let gpus = counted(view.count, "GPU");
     format!(
         "rsrun: on {hosts}, {who} can open only {gpus} ({})\n\
          hint: ask for a GPU for each rank, or start fewer ranks; --share-gpus lets them share on purpose",
@@ -166,7 +168,9 @@ pub fn counted(count: u32, noun: &str) -> String {
 }
 
 fn kills(Killed { hosts, ranks, working, after, idle, .. }: &Killed) -> String {
-    let (hosts, ranks, after) = (hostlist::summarize(hosts), ranks.iter().collect::<Vec<_>>(), duration(*after));
+    let hosts = hostlist::summarize(hosts);
+    let ranks = ranks.iter().collect::<Vec<_>>();
+    let after = duration(*after);
     let mut lines = Vec::new();
     if !ranks.is_empty() {
         let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
@@ -237,7 +241,8 @@ pub fn headline(cause: &Cause) -> String {
 }
 
 pub fn absence(Absence { waited, present, needed, missing_node_ranks, missing_hosts, minority }: &Absence) -> String {
-    let (waited, hosts) = (duration(*waited), hostlist::summarize(present));
+    let waited = duration(*waited);
+    let hosts = hostlist::summarize(present);
     if let Some((here, all)) = minority {
         return format!(
             "after {waited}, only {here} of the job's {all} nodes are in touch ({hosts}), so the others may be going on"

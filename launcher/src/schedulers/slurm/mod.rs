@@ -59,7 +59,8 @@ impl<'a> Allocation<'a> {
             Some(components) => (0..components).map(|component| format!("_HET_GROUP_{component}")).collect(),
             None => vec![String::new()],
         };
-        let (mut hosts, mut parts) = (Vec::new(), Vec::new());
+        let mut hosts = Vec::new();
+        let mut parts = Vec::new();
         for suffix in suffixes {
             let name = |stem: &str| format!("SLURM_{stem}{suffix}");
             // Unless tasks were asked for, the list only counts CPUs.
@@ -94,7 +95,8 @@ fn requested_tasks(vars: &Vars) -> Option<u32> {
 /// A note, if the total number of tasks and that for each node disagree. `started` is how many srun has started.
 pub fn task_count_conflict(vars: &Vars, started: Option<u32>) -> Option<String> {
     let number = |name| vars.number::<u32>(name).ok().flatten();
-    let (tasks, per_node) = (number("SLURM_NTASKS")?, number("SLURM_NTASKS_PER_NODE")?);
+    let tasks = number("SLURM_NTASKS")?;
+    let per_node = number("SLURM_NTASKS_PER_NODE")?;
     let used = started.or_else(|| requested_tasks(vars))?;
     // With a total, Slurm takes the number for each node as a maximum.
     (tasks < per_node || used != tasks).then(|| {
@@ -166,7 +168,8 @@ pub fn task(vars: &Vars) -> Result<Option<Task>> {
         return Ok(None);
     }
     let layout = layout(vars, "SLURM_STEP_NODELIST", Some("SLURM_STEP_TASKS_PER_NODE"))?;
-    let (node, local_rank) = (vars.number("SLURM_NODEID")?.unwrap_or(0), vars.number("SLURM_LOCALID")?.unwrap_or(0));
+    let node = vars.number("SLURM_NODEID")?.unwrap_or(0);
+    let local_rank = vars.number("SLURM_LOCALID")?.unwrap_or(0);
     ensure!(node < layout.len(), "SLURM_NODEID={node} is beyond SLURM_STEP_NODELIST");
     let size = layout.iter().fold(0u32, |size, (_, tasks)| size.saturating_add(*tasks));
     // Each component of a heterogeneous job has an id of its own.
@@ -175,8 +178,8 @@ pub fn task(vars: &Vars) -> Result<Option<Task>> {
         ["SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT"].map(|name| vars.text(name).unwrap_or_default());
     let key = format!("job {job} step {step} {cluster} {restarts}");
     let runs = Assignment::layout_of(&layout, |(_, tasks)| *tasks);
-    let (visible, on_node) =
-        (gpus::listed(vars).map_or(0, |ids| ids.len()), vars.number("SLURM_GPUS_ON_NODE")?.unwrap_or(0));
+    let visible = gpus::listed(vars).map_or(0, |ids| ids.len());
+    let on_node = vars.number("SLURM_GPUS_ON_NODE")?.unwrap_or(0);
     Ok(Some(Task {
         origin: format!("Slurm job {job}"),
         run_id: format!("{job}.{step}"),

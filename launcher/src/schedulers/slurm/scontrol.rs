@@ -56,7 +56,8 @@ impl JobStatus {
 
 /// How long ranks may take after a signal that came this long ago. `usual` holds where Slurm sets no limit.
 pub fn grace(id: &str, ago: Duration, usual: Duration) -> Option<Duration> {
-    let (job, settings) = (JobStatus::describe(id).ok()?, run(&["show", "config"]).ok()?);
+    let job = JobStatus::describe(id).ok()?;
+    let settings = run(&["show", "config"]).ok()?;
     let setting = settings.lines().find_map(|line| line.strip_prefix("KillWait")?.split_whitespace().nth(1));
     let kill_wait = Duration::from_secs(setting?.parse().ok()?);
     Some(match job.left_after_warning(ago) {
@@ -75,7 +76,8 @@ pub fn run(arguments: &[&str]) -> Result<String> {
     // Requeueing makes Slurm send SIGTERM to all of the job's processes, this one among them.
     // SAFETY: one system call, which installs no handler.
     unsafe { command.pre_exec(|| Ok(signal(Signal::SIGTERM, SigHandler::SigIgn).map(drop)?)) };
-    let (mut child, mut text) = (command.spawn().context("cannot run scontrol")?, Vec::new());
+    let mut child = command.spawn().context("cannot run scontrol")?;
+    let mut text = Vec::new();
     // It holds the pipe open.
     drop(command);
     said.read_to_end(&mut text)?;

@@ -21,7 +21,8 @@ pub fn html(analysis: &Analysis) -> String {
     let axes =
         Axis::around(points().map(|point| point.bytes), 4.0).zip(Axis::around(points().map(|point| point.speed), 10.0));
     let Some((sizes, speeds)) = axes else { return empty("This trace shows no collective from beginning to end.") };
-    let (x, y) = (|bytes| LEFT + sizes.share(bytes) * WIDTH, |speed| BOTTOM - speeds.share(speed) * HEIGHT);
+    let x = |bytes| LEFT + sizes.share(bytes) * WIDTH;
+    let y = |speed| BOTTOM - speeds.share(speed) * HEIGHT;
 
     let mut svg = Svg::new(520.0, BOTTOM + 26.0 + 16.0 * curves.len().div_ceil(2) as f64, DESCRIPTION);
     for tick in speeds.ticks() {
@@ -33,11 +34,14 @@ pub fn html(analysis: &Analysis) -> String {
         svg.text("middle", [x(tick), BOTTOM + 12.0], &size(tick));
     }
     for (index, curve) in curves.iter().enumerate() {
-        let (class, place) = (format!("curve{index}"), |point: &Point| [x(point.bytes), y(point.speed)]);
+        let class = format!("curve{index}");
+        let place = |point: &Point| [x(point.bytes), y(point.speed)];
         let name = format!("{} on {}", curve.operation.name(), counted(curve.ranks as usize, "rank"));
         svg.line(&format!("line {class}"), &curve.points.iter().map(place).collect::<Vec<_>>());
         for point in &curve.points {
-            let (size, speed, calls) = (size(point.bytes), speed(point.speed), counted(point.calls, "call"));
+            let size = size(point.bytes);
+            let speed = speed(point.speed);
+            let calls = counted(point.calls, "call");
             svg.dot(&class, place(point), &format!("{name}, {size}: {speed} in {calls}"));
         }
         let [x, y] = [LEFT + (index % 2) as f64 * WIDTH / 2.0, BOTTOM + 34.0 + (index / 2) as f64 * 16.0];

@@ -52,9 +52,11 @@ const VIEWS: [View; 3] = [
 ];
 
 pub fn html(analysis: &Analysis) -> String {
-    let (mut tabs, mut views) = (String::new(), String::new());
+    let mut tabs = String::new();
+    let mut views = String::new();
     for (index, (view, map)) in VIEWS.iter().filter_map(|view| Some((view, map(analysis, view)?))).enumerate() {
-        let (checked, name) = (if index == 0 { " checked" } else { "" }, view.name);
+        let checked = if index == 0 { " checked" } else { "" };
+        let name = view.name;
         tabs += &format!(
             r#"<input type="radio" name="view" id="view{index}"{checked}><label for="view{index}">{name}</label>"#
         );
@@ -64,7 +66,8 @@ pub fn html(analysis: &Analysis) -> String {
 }
 
 fn map(Analysis { trace, links, .. }: &Analysis, view: &View) -> Option<String> {
-    let (rows, mut cells) = (Rows::new(trace), BTreeMap::new());
+    let rows = Rows::new(trace);
+    let mut cells = BTreeMap::new();
     for (link, traffic) in &links.traffic {
         if let Some(value) = (view.value)(traffic).filter(|&value| value > 0.0) {
             let cell = cells.entry([link.from, link.to].map(|rank| rows.of(rank)));
@@ -76,11 +79,15 @@ fn map(Analysis { trace, links, .. }: &Analysis, view: &View) -> Option<String> 
     let slow = links.slow.iter().filter(|_| view.marks_slow_links);
     let slow: BTreeSet<_> = slow.map(|slow| [slow.link.from, slow.link.to].map(|rank| rows.of(rank))).collect();
 
-    let (mut svg, cell) = (Svg::new(520.0, TOP + SIDE + 36.0, view.caption), SIDE / rows.count as f64);
+    let mut svg = Svg::new(520.0, TOP + SIDE + 36.0, view.caption);
+    let cell = SIDE / rows.count as f64;
     svg.rectangle("blank", [LEFT, TOP], [SIDE, SIDE], "");
     for (&[from, to], &value) in &cells {
-        let (x, y, text) = (LEFT + to as f64 * cell, TOP + from as f64 * cell, (view.unit)(value));
-        let (shade, is_slow) = (shade((value / low).ln() / (high / low).ln()), slow.contains(&[from, to]));
+        let x = LEFT + to as f64 * cell;
+        let y = TOP + from as f64 * cell;
+        let text = (view.unit)(value);
+        let shade = shade((value / low).ln() / (high / low).ln());
+        let is_slow = slow.contains(&[from, to]);
         let class = if is_slow { "tile alarm".into() } else { format!("tile shade{shade}") };
         svg.rectangle(&class, [x, y], [cell, cell], &format!("{} to {}: {text}", rows.name(from), rows.name(to)));
         if cell >= 55.0 {
@@ -90,7 +97,8 @@ fn map(Analysis { trace, links, .. }: &Analysis, view: &View) -> Option<String> 
     }
     draw_axes(&mut svg, &rows, cell);
 
-    let (x, y) = (LEFT + SIDE / 2.0 - 80.0, TOP + SIDE + 22.0);
+    let x = LEFT + SIDE / 2.0 - 80.0;
+    let y = TOP + SIDE + 22.0;
     (0..SHADES).for_each(|shade| {
         svg.rectangle(&format!("shade{shade}"), [x + 20.0 * shade as f64, y - 5.0], [20.0, 10.0], "")
     });

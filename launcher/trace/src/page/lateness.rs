@@ -24,7 +24,8 @@ pub fn html(Analysis { trace, lateness, .. }: &Analysis) -> String {
         description += &format!(" Bars show the worst of {}.", rows.ranks_in_each);
     }
 
-    let (mut svg, step) = (Svg::new(520.0, BOTTOM + 36.0, &description), WIDTH / rows.count as f64);
+    let mut svg = Svg::new(520.0, BOTTOM + 36.0, &description);
+    let step = WIDTH / rows.count as f64;
     for tick in ticks(scale, 5.0) {
         let y = BOTTOM - tick / scale * HEIGHT;
         svg.line("rule", &[[LEFT, y], [LEFT + WIDTH, y]]);
@@ -32,10 +33,13 @@ pub fn html(Analysis { trace, lateness, .. }: &Analysis) -> String {
     }
     for row in 0..rows.count {
         let rank = rows.ranks(row).max_by(|&a, &b| percents[a].total_cmp(&percents[b])).expect("no row is empty");
-        let (tally, height) = (&lateness.ranks[rank], (percents[rank] / scale * HEIGHT).max(1.0));
-        let (middle, width, total) =
-            (LEFT + (row as f64 + 0.5) * step, (0.75 * step).min(48.0), duration(tally.total()));
-        let (late, calls) = (grouped(tally.delays.len()), counted(tally.calls, "call"));
+        let tally = &lateness.ranks[rank];
+        let height = (percents[rank] / scale * HEIGHT).max(1.0);
+        let middle = LEFT + (row as f64 + 0.5) * step;
+        let width = (0.75 * step).min(48.0);
+        let total = duration(tally.total());
+        let late = grouped(tally.delays.len());
+        let calls = counted(tally.calls, "call");
         let tip = format!("rank {} ({}): {total}, in {late} of {calls}", trace.number(rank), trace.host(rank));
         let class = if lateness.stragglers.contains(&rank) { "alarm" } else { "calm" };
         svg.rectangle(class, [middle - width / 2.0, BOTTOM - height], [width, height], &tip);

@@ -11,9 +11,11 @@ use crate::words::Answer;
 use crate::{Analysis, Summary};
 
 pub fn html(analysis: &Analysis, words: &Summary) -> String {
-    let (style, job) = (include_str!("style.css"), escaped(&analysis.trace.ranks[0].heading.job));
-    let (extent, arrivals, links) =
-        (escaped(&words.extent), answer("Arrivals", &words.arrivals), answer("Links", &words.links));
+    let style = include_str!("style.css");
+    let job = escaped(&analysis.trace.ranks[0].heading.job);
+    let extent = escaped(&words.extent);
+    let arrivals = answer("Arrivals", &words.arrivals);
+    let links = answer("Links", &words.links);
     let mut notes: String = words.notes.iter().map(|note| format!("<li>{}</li>", escaped(note))).collect();
     if !notes.is_empty() {
         notes = format!(r#"<section class="wide"><ul>{notes}</ul></section>"#);

@@ -94,7 +94,8 @@ impl Rows<'_> {
     /// As in `rank 3` or `ranks 8-15`.
     pub fn name(&self, row: usize) -> String {
         let Range { start, end } = self.ranks(row);
-        let (first, last) = (self.trace.number(start), self.trace.number(end - 1));
+        let first = self.trace.number(start);
+        let last = self.trace.number(end - 1);
         if first == last { format!("rank {first}") } else { format!("ranks {first}-{last}") }
     }
 

@@ -41,14 +41,19 @@ fn close_up(Analysis { calls, lateness, .. }: &Analysis) -> Option<(Range<u64>, 
 }
 
 fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, columns: usize) -> String {
-    let (rows, length) = (Rows::new(trace), (time.end - time.start).max(1) as f64);
+    let rows = Rows::new(trace);
+    let length = (time.end - time.start).max(1) as f64;
     let column_of = |at: u64| (at.clamp(time.start, time.end) - time.start) as f64 / length * columns as f64;
     let mut inside = vec![Coverage::new(columns); rows.count];
-    let (mut late, mut emphasis) = (inside.clone(), vec![1.0; trace.ranks.len()]);
+    let mut late = inside.clone();
+    let mut emphasis = vec![1.0; trace.ranks.len()];
     // A straggler must show even where its delays are a small part of each column.
-    lateness.stragglers.iter().for_each(|&rank| emphasis[rank] = 5.0);
+    for &rank in &lateness.stragglers {
+        emphasis[rank] = 5.0;
+    }
     for (call, &delay) in calls.all.iter().zip(&lateness.delays) {
-        let (begin, end) = (call.record.begin, if call.is_unfinished { trace.time.end } else { call.record.end });
+        let begin = call.record.begin;
+        let end = if call.is_unfinished { trace.time.end } else { call.record.end };
         let row = rows.of(call.rank);
         if begin <= time.end && end >= time.start {
             // Gloo's calls have no length, and are drawn as marks.
@@ -59,13 +64,16 @@ fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, c
     }
 
     let row_height = (256 / rows.count).clamp(4, 16);
-    let (bottom, column_width) = ((rows.count * row_height) as f64, WIDTH as usize / columns);
+    let bottom = (rows.count * row_height) as f64;
+    let column_width = WIDTH as usize / columns;
     let mut paths = BTreeMap::<Shading, String>::new();
     for (row, (inside, late)) in inside.into_iter().zip(late).enumerate() {
         let paints: Vec<Shading> = inside.shares().zip(late.shares()).map(Shading::of).collect();
         let mut x = LEFT as usize;
         for run in paints.chunk_by(|a, b| a == b) {
-            let (y, width, height) = (row * row_height, run.len() * column_width, row_height - row_height / 8);
+            let y = row * row_height;
+            let width = run.len() * column_width;
+            let height = row_height - row_height / 8;
             *paths.entry(run[0]).or_default() += &format!("M{x} {y}h{width}v{height}h-{width}z");
             x += width;
         }

@@ -36,7 +36,9 @@ struct Job {
 impl Job {
     fn new(nodes: usize, ranks_per_node: usize) -> Job {
         let ranks = nodes * ranks_per_node;
-        let (now, records, calls) = (vec![START; ranks], vec![Vec::new(); ranks], HashMap::new());
+        let now = vec![START; ranks];
+        let records = vec![Vec::new(); ranks];
+        let calls = HashMap::new();
         Job { ranks_per_node, venue: Venue::Host, clock_error: 0, transfer: |_, _| MS, now, records, calls }
     }
 
@@ -49,11 +51,14 @@ impl Job {
         let call = *self.calls.entry(communicator).and_modify(|call| *call += 1).or_insert(1);
         let (arrivals, venue) = (self.now.clone(), self.venue);
         for (member, &rank) in ranks.iter().enumerate() {
-            let (begin, peer) = (arrivals[rank], ranks.len() as u32);
+            let begin = arrivals[rank];
+            let peer = ranks.len() as u32;
             let common = Record { communicator, call, member: member as u32, operation, venue, ..Record::default() };
             let mut records = vec![Record { kind: Kind::Began, peer, bytes: BYTES, begin, ..common }];
             for (peer, &other) in ranks.iter().enumerate().filter(|&(peer, _)| peer != member && needs(member, peer)) {
-                let (begin, busy, peer) = (begin.max(arrivals[other]), (self.transfer)(other, rank), peer as u32);
+                let begin = begin.max(arrivals[other]);
+                let busy = (self.transfer)(other, rank);
+                let peer = peer as u32;
                 records.push(Record { kind: Kind::Receive, peer, begin, end: begin + busy, busy, ..records[0] });
                 self.now[rank] = self.now[rank].max(begin + busy);
             }
@@ -113,7 +118,8 @@ impl Job {
 fn summary(directory: &Path) -> String {
     let trace = Trace::read(directory).unwrap();
     let analysis = Analysis::of(&trace);
-    let (words, mut json) = (analysis.words(NAMING), Vec::new());
+    let words = analysis.words(NAMING);
+    let mut json = Vec::new();
     crate::chrome::write(&analysis, &mut json).unwrap();
     serde_json::from_slice::<serde::de::IgnoredAny>(&json).unwrap();
     let page = crate::page::html(&analysis, &words);
@@ -123,7 +129,9 @@ fn summary(directory: &Path) -> String {
 
 #[track_caller]
 fn assert_says(text: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(text.contains(part), "no {part:?} in:\n{text}"));
+    for part in parts.iter() {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
 }
 
 /// Seeded numbers below `limit`.

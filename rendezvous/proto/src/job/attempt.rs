@@ -223,7 +223,9 @@ impl Attempt {
         } else {
             self.waiting(agent, None, now);
         }
-        failures.into_iter().for_each(|failure| self.failures.add(failure, now));
+        for failure in failures {
+            self.failures.add(failure, now);
+        }
     }
 
     pub fn waiting(&mut self, agent: AgentId, longest: Option<Duration>, now: Instant) {
@@ -309,7 +311,9 @@ impl Attempt {
             let all_done = || NodeSnapshot { ranks: vec![done; agent_info.ranks as usize], ..NodeSnapshot::default() };
             (agent_info.clone(), node_snapshots.remove(agent).or(has_left.then(all_done)))
         });
-        let (attempt, running_for, store) = (self.number, now - self.started, self.store.clone());
+        let attempt = self.number;
+        let running_for = now - self.started;
+        let store = self.store.clone();
         Snapshot { attempt, running_for, store, agents: agents.collect() }
     }
 

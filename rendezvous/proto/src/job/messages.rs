@@ -76,7 +76,7 @@ pub struct Offer {
     pub addresses: Vec<IpAddr>,
     /// Where it will coordinate if it has to.
     pub contact: Option<SocketAddr>,
-    pub past: Option<PriorState>,
+    pub prior_state: Option<PriorState>,
 }
 
 /// A connection to the store.

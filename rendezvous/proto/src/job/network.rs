@@ -181,7 +181,8 @@ impl Survey {
 
     /// Walks the ring backwards, from each interface to the one that reached it.
     fn chain_from(&self, first: &Interface) -> Option<Vec<Interface>> {
-        let (mut chain, mut name) = (Vec::new(), &first.name);
+        let mut chain = Vec::new();
+        let mut name = &first.name;
         for node in self.ring[..1].iter().chain(self.ring[1..].iter().rev()) {
             let (interface, reached_from) = node.usable().find(|(interface, _)| interface.name == *name)?;
             chain.push(interface.clone());

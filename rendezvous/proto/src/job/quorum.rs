@@ -43,9 +43,9 @@ impl Quorum {
         Quorum { own, tallies: BTreeMap::new(), newest: 0, last_contact: None }
     }
 
-    pub fn admit(&mut self, agent: Identity, past: &PriorState, now: Instant) {
-        self.last_contact = self.last_contact.max(now.checked_sub(past.silence));
-        for KnownView { view, has_started, is_member, leader_is_gone } in &past.failover_state.views {
+    pub fn admit(&mut self, agent: Identity, prior_state: &PriorState, now: Instant) {
+        self.last_contact = self.last_contact.max(now.checked_sub(prior_state.silence));
+        for KnownView { view, has_started, is_member, leader_is_gone } in &prior_state.failover_state.views {
             self.newest = self.newest.max(view.number);
             // Of our own views we know better which have started.
             if *has_started || view.leader != self.own || self.tallies.contains_key(view) {

@@ -70,16 +70,24 @@ impl Roster {
             self.claims.insert(node_rank, agent);
         }
         self.identities.insert(offer.identity, agent);
-        offer.addresses.iter().for_each(|ip| _ = self.addresses.entry(*ip).or_default().insert(agent));
-        self.places.extend(offer.past.as_ref().and_then(|past| Some((agent, past.failover_state.place?))));
+        for ip in &offer.addresses {
+            let _ = self.addresses.entry(*ip).or_default().insert(agent);
+        }
+        self.places.extend(
+            offer.prior_state.as_ref().and_then(|prior_state| Some((agent, prior_state.failover_state.place?))),
+        );
         self.offers.insert(agent, offer);
         Ok(())
     }
 
     pub fn remove(&mut self, agent: AgentId) -> Option<Offer> {
         let offer = self.offers.remove(&agent)?;
-        offer.node_rank.iter().for_each(|node_rank| _ = self.claims.remove(node_rank));
-        offer.addresses.iter().for_each(|ip| _ = self.addresses.get_mut(ip).map(|agents| agents.remove(&agent)));
+        if let Some(node_rank) = &offer.node_rank {
+            let _ = self.claims.remove(node_rank);
+        }
+        for ip in &offer.addresses {
+            let _ = self.addresses.get_mut(ip).map(|agents| agents.remove(&agent));
+        }
         self.identities.remove(&offer.identity);
         self.places.remove(&agent);
         Some(offer)
@@ -178,7 +186,8 @@ impl Roster {
         restarts: u32,
     ) -> Vec<Assignment> {
         let offers: Vec<&Offer> = order.iter().map(|&agent| self.offer(agent)).collect();
-        let (mut nodes, mut machines) = (Vec::<(&str, Vec<u32>)>::new(), HashMap::new());
+        let mut nodes = Vec::<(&str, Vec<u32>)>::new();
+        let mut machines = HashMap::new();
         let (mut world_size, mut role_sizes, mut places) = (0, HashMap::<&str, u32>::new(), Vec::new());
         for offer in &offers {
             let node =

@@ -70,7 +70,8 @@ impl World {
     fn new(size: usize, min: u32, max: u32, max_restarts: u32) -> World {
         let rules =
             Rules { max_restarts, silence_limit: SILENCE_LIMIT, last_call: SECOND, ..rules(NodeRange { min, max }) };
-        let (now, nodes) = (Instant::now() + 100 * SECOND, (0..size).map(|_| Node::default()).collect());
+        let now = Instant::now() + 100 * SECOND;
+        let nodes = (0..size).map(|_| Node::default()).collect();
         let mut world = World { rules, now, nodes, connections: Vec::new(), attempts: BTreeMap::new() };
         world.coordinate(0);
         (1..size).for_each(|node| world.connect(node, 0));
@@ -79,15 +80,17 @@ impl World {
 
     fn offer(&self, index: usize) -> Offer {
         let node = &self.nodes[index];
-        let past = node
+        let prior_state = node
             .last_contact
             .map(|then| PriorState { failover_state: node.failover_state.clone(), silence: self.now - then });
-        Offer { contact: Some(address(index)), past, ..offer(index as u64, self.rules.nodes, None) }
+        Offer { contact: Some(address(index)), prior_state, ..offer(index as u64, self.rules.nodes, None) }
     }
 
     fn open(&mut self, agent: usize, coordinator: usize, reports: VecDeque<Report>) {
         (self.nodes[agent].connection, self.nodes[agent].search_ends) = (Some(self.connections.len()), None);
-        let (orders, is_open, is_closed_well) = (VecDeque::new(), [true; 2], [false; 2]);
+        let orders = VecDeque::new();
+        let is_open = [true; 2];
+        let is_closed_well = [false; 2];
         self.connections.push(Connection {
             agent,
             coordinator,
@@ -188,11 +191,15 @@ impl World {
         });
         if connection.is_open[1] {
             connection.is_open[1] = loss[1].is_none();
-            let (id, its) =
-                (if agent == coordinator { HOST } else { index as u64 + 1 }, &mut self.nodes[coordinator].coordinator);
+            let id = if agent == coordinator { HOST } else { index as u64 + 1 };
+            let its = &mut self.nodes[coordinator].coordinator;
             let its = its.as_mut().expect("an open end has a coordinator");
-            reports.into_iter().for_each(|report| its.report(id, report, self.now));
-            loss[1].into_iter().for_each(|loss| its.disconnected(id, loss, self.now));
+            for report in reports {
+                its.report(id, report, self.now);
+            }
+            if let Some(loss) = loss[1] {
+                its.disconnected(id, loss, self.now);
+            }
         }
         for order in orders {
             if self.connections[index].is_open[0] {
@@ -226,7 +233,9 @@ impl World {
             Order::OpenStore { survey, .. } => self.report(node, Report::StoreOpen { survey, port: 1 }),
             Order::FailoverState { failover_state, survey } => {
                 self.nodes[node].failover_state = failover_state;
-                survey.into_iter().for_each(|survey| self.report(node, Report::FailoverStateKept { survey }));
+                if let Some(survey) = survey {
+                    self.report(node, Report::FailoverStateKept { survey });
+                }
             }
             Order::Start(assignment) => self.start(node, coordinator, &assignment),
             Order::Stop { .. } => self.stop(node, SLOW_STOP),
@@ -274,12 +283,16 @@ impl World {
     fn coordinate_once(&mut self, index: usize) {
         let senior = self.senior_that_answers(index);
         let coordinator = self.nodes[index].coordinator.as_mut().expect("this node coordinates");
-        senior.into_iter().for_each(|senior| coordinator.report(HOST, Report::Senior(address(senior)), self.now));
+        if let Some(senior) = senior {
+            coordinator.report(HOST, Report::Senior(address(senior)), self.now);
+        }
         coordinator.advance(self.now);
         let (orders, has_ended) = (coordinator.take_orders(), coordinator.has_ended());
         for (agent, order) in orders {
             let connection = if agent == HOST { self.nodes[index].connection } else { Some(agent as usize - 1) };
-            connection.into_iter().for_each(|connection| self.connections[connection].orders.push_back(order.clone()));
+            if let Some(connection) = connection {
+                self.connections[connection].orders.push_back(order.clone());
+            }
         }
         if has_ended {
             self.nodes[index].coordinator = None;
@@ -366,7 +379,8 @@ proptest! {
             let before = world.order_of_latest_attempt();
             world.suffer(if is_killed { Fault::Kill(victim) } else { Fault::PowerOff(victim) });
             world.run(80);
-            let (alive, mut after) = (world.nodes.iter().filter(|node| !node.is_dead).count(), world.order_of_latest_attempt());
+let alive = world.nodes.iter().filter(|node| !node.is_dead).count();
+let mut after = world.order_of_latest_attempt();
             prop_assert_eq!(world.running().len(), alive.min(6));
             after.retain(|node| before.contains(node));
             prop_assert_eq!(after, before.into_iter().filter(|&node| node != victim).collect::<Vec<_>>());

@@ -44,7 +44,7 @@ pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) ->
         identity: agent,
         addresses: vec![[192, 0, 2, agent as u8].into()],
         contact: None,
-        past: None,
+        prior_state: None,
     }
 }
 
@@ -113,7 +113,8 @@ impl Job {
         own_node_rank: Option<u32>,
         hang_timeout: Option<Duration>,
     ) -> Job {
-        let (nodes, now) = (NodeRange { min, max }, Instant::now() + 100 * SECOND);
+        let nodes = NodeRange { min, max };
+        let now = Instant::now() + 100 * SECOND;
         let wait_limits = WaitLimits { first_notice: 10 * SECOND, hang_timeout };
         let rules = Rules { max_restarts, wait_limits, ..rules(nodes) };
         let coordinator = Coordinator::new(rules, offer(HOST, nodes, own_node_rank), now);
@@ -367,10 +368,14 @@ fn an_elastic_job_grows_for_free_and_takes_on_a_spare() {
 #[test]
 fn a_node_that_keeps_failing_is_left_out_until_it_is_needed() {
     let mut job = Job::new(2, 3, 9, None);
-    [1, 2].into_iter().for_each(|agent| job.join(agent, None));
+    for agent in [1, 2] {
+        job.join(agent, None);
+    }
     for _ in 0..2 {
         job.report(1, failure(job.assignment(1).first_rank, SECOND, false));
-        [0, 2].into_iter().for_each(|agent| job.report(agent, DONE));
+        for agent in [0, 2] {
+            job.report(agent, DONE);
+        }
     }
     assert_eq!((job.assignment(2).node_count(), job.last(1)), (2, Some(&Order::Tell(Notice::LeftOut("n1".into())))));
     job.disconnect(2);
@@ -411,7 +416,9 @@ proptest! {
         events in prop::collection::vec((0..10u8, 0..6usize), 0..60),
     ) {
         let mut job = Job::new(min, min + extra, budget, None);
-        let (mut agents, mut running, mut newest) = (vec![HOST], BTreeMap::new(), HOST);
+let mut agents = vec![HOST];
+let mut running = BTreeMap::new();
+let mut newest = HOST;
         for (event, pick) in events {
             let mut started = Vec::new();
             for (agent, inbox) in std::mem::take(&mut job.inboxes) {
@@ -463,7 +470,9 @@ proptest! {
 #[test]
 fn a_coordinator_that_loses_most_nodes_at_once_blames_none_of_them() {
     let mut job = Job::new(3, 3, 0, None);
-    [1, 2].into_iter().for_each(|agent| job.join(agent, None));
+    for agent in [1, 2] {
+        job.join(agent, None);
+    }
     for agent in [1, 2] {
         job.now += SECOND;
         job.coordinator.disconnected(agent, Loss::CutOff(15 * SECOND), job.now);

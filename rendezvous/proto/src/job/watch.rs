@@ -88,7 +88,8 @@ impl Watch {
 
     /// Takes what a look has found.
     pub fn consider(&mut self, diagnosis: Option<Diagnosis>, now: Instant) -> WatchResult {
-        let (waited, first_notice) = (self.waited(now), self.wait_limits.first_notice);
+        let waited = self.waited(now);
+        let first_notice = self.wait_limits.first_notice;
         let Some(diagnosis) = diagnosis else {
             self.not_before = Some(now + Duration::from_secs(1));
             return WatchResult::Nothing;

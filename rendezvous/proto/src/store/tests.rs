@@ -31,7 +31,8 @@ fn released(store: &mut Store) -> Vec<ClientId> {
 }
 
 fn decode_in_pieces(bytes: &[u8], piece: usize) -> (Vec<Request>, Option<Violation>) {
-    let (mut decoder, mut requests) = (Decoder::default(), Vec::new());
+    let mut decoder = Decoder::default();
+    let mut requests = Vec::new();
     for piece in bytes.chunks(piece) {
         decoder.input().extend_from_slice(piece);
         loop {
@@ -143,7 +144,8 @@ proptest! {
     fn no_bytes_make_the_store_panic(
         pieces in prop::collection::vec((0..3usize, 0..20u8, prop::collection::vec(0..4u8, 0..3), any::<u8>()), 0..60),
     ) {
-        let (mut store, mut decoders) = (Store::default(), [(); 3].map(|()| Decoder::default()));
+let mut store = Store::default();
+let mut decoders = [(); 3].map(|()| Decoder::default());
         for (client, code, words, noise) in pieces {
             let decoder = &mut decoders[client];
             if noise < 60 {
@@ -152,7 +154,7 @@ proptest! {
                 decoder.input().extend_from_slice(GREETING);
             }
             decoder.input().extend_from_slice(&[code]);
-            words.iter().for_each(|&word| decoder.input().extend_from_slice(&sized(&vec![b'1'; word.into()])));
+for &word in words.iter() { decoder.input().extend_from_slice(&sized(&vec![b'1'; word.into()])); }
             decoder.input().extend((noise > 240).then_some(noise));
             while let Ok(Some(request)) = decoder.next_request() {
                 let _ = store.serve(client, request, &mut Replies::default());

@@ -159,7 +159,9 @@ impl<'a> Fields<'a> {
             c10d::SET => Request::Set(self.key()?, self.value()?.into()),
             c10d::COMPARE_SET => {
                 // Copy only once all has arrived: this runs again for every read.
-                let (key, expected, desired) = (self.key()?, self.value()?, self.value()?);
+                let key = self.key()?;
+                let expected = self.value()?;
+                let desired = self.value()?;
                 Request::CompareSet { key, expected: expected.into(), desired: desired.into() }
             }
             c10d::GET => Request::Get(self.key()?),

@@ -26,7 +26,9 @@ impl Coordinator {
             self.phase = Phase::Ended;
             return;
         }
-        let (rules, present, waited) = (&self.rules, self.roster.len(), now - *since);
+        let rules = &self.rules;
+        let present = self.roster.len();
+        let waited = now - *since;
         if present >= rules.nodes.min && self.quorum.shortfall().is_none() {
             // After the first attempt nobody is known to be on the way, and a latecomer restarts the job anyway.
             let awaits_more = self.attempts == 0 && present < rules.nodes.max.max(rules.hosts.len() as u32);
@@ -121,7 +123,9 @@ impl Coordinator {
         else {
             return;
         };
-        confirmer.iter().for_each(|agent| _ = unconfirmed.remove(agent));
+        if let Some(agent) = &confirmer {
+            let _ = unconfirmed.remove(agent);
+        }
         *store_port = store_port.or(port);
         let (Some(port), true) = (*store_port, unconfirmed.is_empty()) else { return };
         let mut assignments = std::mem::take(assignments);
@@ -142,6 +146,8 @@ impl Coordinator {
         self.send_failover_states(None);
         self.orders.extend(assignments.into_iter().map(|(agent, assignment)| (agent, Order::Start(assignment))));
         let idle: Vec<AgentId> = self.roster.agents().filter(|&agent| self.roster.place_of(agent).is_none()).collect();
-        idle.into_iter().for_each(|agent| self.tell_to_stand_by(agent));
+        for agent in idle {
+            self.tell_to_stand_by(agent);
+        }
     }
 }

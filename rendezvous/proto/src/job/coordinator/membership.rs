@@ -16,7 +16,9 @@ impl Coordinator {
         if let Some(earlier) = self.roster.with_identity(offer.identity).filter(|&earlier| earlier != HOST) {
             self.disconnected(earlier, Loss::CutOff(Duration::ZERO), now);
         }
-        let (host, identity, past) = (offer.host.clone(), offer.identity, offer.past.clone());
+        let host = offer.host.clone();
+        let identity = offer.identity;
+        let prior_state = offer.prior_state.clone();
         match &mut self.phase {
             Phase::Ended => return,
             Phase::Refusing { cause, told, .. } => {
@@ -35,17 +37,17 @@ impl Coordinator {
             return;
         }
         let is_spare = self.roster.len() > self.rules.nodes.max;
-        if !is_spare || past.is_some() {
+        if !is_spare || prior_state.is_some() {
             self.form_again(now);
         }
-        if let Some(past) = past {
-            self.quorum.admit(identity, &past, now);
+        if let Some(prior_state) = prior_state {
+            self.quorum.admit(identity, &prior_state, now);
             if matches!(self.phase, Phase::Forming { .. }) {
-                self.attempts = self.attempts.max(past.failover_state.attempts);
-                self.restarts = self.restarts.max(past.failover_state.restarts);
+                self.attempts = self.attempts.max(prior_state.failover_state.attempts);
+                self.restarts = self.restarts.max(prior_state.failover_state.restarts);
             }
             if self.successors.is_empty() {
-                self.successors = past.failover_state.successors;
+                self.successors = prior_state.failover_state.successors;
             }
         }
         self.plan_revision(now);
@@ -68,10 +70,12 @@ impl Coordinator {
     }
 
     pub fn disconnected(&mut self, agent: AgentId, loss: Loss, now: Instant) {
-        let (had_quorum, had_place) = (self.quorum.shortfall().is_none(), self.roster.place_of(agent).is_some());
+        let had_quorum = self.quorum.shortfall().is_none();
+        let had_place = self.roster.place_of(agent).is_some();
         let Some(host) = self.forget(agent, loss, now) else { return };
         self.plan_revision(now);
-        let (can_form, lost_quorum) = (self.can_form(), had_quorum && self.quorum.shortfall().is_some());
+        let can_form = self.can_form();
+        let lost_quorum = had_quorum && self.quorum.shortfall().is_some();
         match &mut self.phase {
             Phase::Running(attempt) => {
                 attempt.disconnected(agent, host.clone(), loss, now);
@@ -132,7 +136,9 @@ impl Coordinator {
     }
 
     pub(super) fn send_failover_states(&mut self, survey: Option<u32>) {
-        self.roster.agents().collect::<Vec<_>>().into_iter().for_each(|agent| self.send_failover_state(agent, survey));
+        for agent in self.roster.agents().collect::<Vec<_>>() {
+            self.send_failover_state(agent, survey);
+        }
     }
 
     /// Without restarts, a job ends with its coordinator, and needs none.

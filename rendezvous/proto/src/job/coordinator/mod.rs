@@ -171,7 +171,7 @@ impl Coordinator {
                 for neighbours in callers.chunk_by(|a, b| a.from.ip() == b.from.ip()) {
                     let refused = neighbours.iter().map(|&caller| (caller, Some(Refusal::OtherHost)));
                     self.orders.push(match self.roster.at_address(neighbours[0].from.ip()) {
-                        Some(witness) => (witness, Order::Identify(agent, neighbours.into())),
+                        Some(trust) => (trust, Order::Identify(agent, neighbours.into())),
                         None => (agent, Order::Identified(refused.collect())),
                     })
                 }
@@ -190,8 +190,12 @@ impl Coordinator {
             let outcome = attempt.is_over().then(|| attempt.outcome(now));
             let notices = std::mem::take(&mut attempt.notices);
             let at_fault = outcome.iter().flatten().find_map(|cause| attempt.host_at_fault(cause));
-            at_fault.into_iter().for_each(|host| self.roster.strike(host));
-            notices.into_iter().for_each(|notice| self.tell(notice));
+            if let Some(host) = at_fault {
+                self.roster.strike(host);
+            }
+            for notice in notices {
+                self.tell(notice);
+            }
             if let Some(cause) = outcome {
                 self.conclude(cause, now);
             }
