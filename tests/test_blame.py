@@ -98,7 +98,7 @@ if rank:
     import atexit; atexit.register(reach, "failed")
     raise RuntimeError({words!r})
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-reach("up"); await_("failed"); time.sleep(0.3)
+reach("up"); await_("failed"); time.sleep(0.05)
 raise FileNotFoundError("shard of rank 1 is missing")
 """)
     verdict = screen_of(rsrun("--nproc-per-node=2", program, code=1).stderr)

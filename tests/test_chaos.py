@@ -212,7 +212,9 @@ class Writers:
     def ranks(self):
         def variables(pid):
             with contextlib.suppress(OSError):
-                return dict(entry.split("=", 1) for entry in Path(f"/proc/{pid}/environ").read_text().split("\0")[:-1])
+                # A process that sets its title, as sshd does, writes over these.
+                entries = Path(f"/proc/{pid}/environ").read_text(errors="replace").split("\0")
+                return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
         found = {pid: variables(pid) or {} for pid in self.survivors()}
         return {pid: its for pid, its in found.items() if its.get("TORCHELASTIC_RESTART_COUNT") == str(self.restarts)}
