@@ -1,6 +1,5 @@
 #!/bin/sh
 # A container on each node: sbatch configs/container.sbatch IMAGE.sif train.py [ARGUMENTS]
-# THIS HAS NOT RUN WITH APPTAINER OR PYXIS: only the script has, with a stand-in for the container.
 # The image needs PyTorch and `pip install` of rsrun's wheel, but nothing of Slurm's.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -15,5 +14,5 @@ export RSRUN_SECRET="${RSRUN_SECRET:-$(openssl rand -hex 16)}"
 # --cleanenv or --containall.
 srun apptainer exec --nv "$image" rsrun "$@"
 
-# The same with pyxis:
+# The same with pyxis, which has not been tried:
 #   srun --container-image="$image" --container-mounts="$PWD:$PWD" --container-workdir="$PWD" rsrun "$@"

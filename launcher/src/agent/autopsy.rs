@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rsrun_proto::job::{Exit, Failure, FailureKind, Failures};
 use rsrun_server::running_time::{now, since};
+use tempfile::TempPath;
 use tokio::sync::oneshot;
 
 use super::member::Member;
@@ -26,6 +27,8 @@ pub struct RankOutput {
     /// The ends of its streams, with stderr last.
     pub streams: Vec<oneshot::Receiver<StreamTail>>,
     pub start_error: Option<String>,
+    /// Removed with this.
+    pub _container_script: Option<TempPath>,
 }
 
 /// The kind of a rank's failure, as far as that is known before its output has been read.

@@ -22,7 +22,7 @@ use crate::output::pump;
 use crate::rank::environment::Environment;
 use crate::rank::preload::Preloader;
 use crate::rank::routes::{self, RankLabel};
-use crate::rank::{RankSpec, StartError, command, script};
+use crate::rank::{RankSpec, StartError, command, container, script};
 use crate::report::verdict;
 
 /// Keeps the preloader from one attempt to the next. From its first failure on, ranks start normally.
@@ -153,13 +153,14 @@ fn prepare(
 
     let mut env = variables(member, assignment, index, directory.as_deref());
     env.insert(hooks::VARIABLE.into(), monitor.instructions(index, &stderr).into());
-    let spec = RankSpec {
+    let mut spec = RankSpec {
         argv: command::argv(&agent.options, &agent.vars, local_rank),
         env,
         cpus: setup.node.slots[index as usize].cpus.clone(),
         stdio: [stdin, stdout, stderr.into()],
     };
-    Ok((spec, RankOutput { rank, directory, streams: tails, start_error: None }))
+    let _container_script = container::reach_into(&mut spec, &agent.vars, &setup.bundle, directory.as_deref())?;
+    Ok((spec, RankOutput { _container_script, rank, directory, streams: tails, start_error: None }))
 }
 
 /// All but the one by which the start-up hook finds its agent.

@@ -24,6 +24,7 @@ use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
+use crate::os::tree;
 use crate::output::fault_dump;
 use activity::Families;
 use errors::{Exception, LibraryFailure};
@@ -204,8 +205,7 @@ impl Monitor {
             let shared = self.lock();
             let hook = shared.hooks.of(index);
             let family = families.of(index);
-            // A container may number its processes in its own way.
-            let hook_pid = hook.map(|hook| Pid::from_raw(hook.pid)).filter(|pid| family.contains(pid));
+            let hook_pid = hook.and_then(|hook| tree::known_to_itself_as(hook.pid, family.iter().copied()));
             let condition = match (&shared.ranks[index].exit, families.condition(index, hook_pid, &before, interval)) {
                 (Some(exit), _) => Condition::Exited(exit.clone()),
                 (None, Condition::Asleep | Condition::Busy) if hook.is_some_and(is_ending) => Condition::Exiting,
@@ -216,7 +216,7 @@ impl Monitor {
             if let Some((hook, pid)) = silent.zip(hook_pid)
                 && let Some(dump) = hook.dump.clone().filter(|_| condition != Condition::Stopped)
             {
-                dumps.spawn(async move { (index, dump.take(pid.as_raw()).await) });
+                dumps.spawn(async move { (index, dump.take(pid).await) });
             }
             let raised = hook.and_then(|hook| hook.raised.as_ref());
             let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));

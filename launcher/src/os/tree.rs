@@ -75,6 +75,17 @@ impl Process {
     }
 }
 
+/// Which of these processes or threads calls itself `id`. A container may number them in its own way.
+pub fn known_to_itself_as(id: i32, among: impl IntoIterator<Item = Pid>) -> Option<Pid> {
+    let own_id = |pid: Pid| procfs::process::Process::new(pid.as_raw()).ok()?.status().ok()?.nspid?.pop();
+    among.into_iter().find(|&pid| own_id(pid).unwrap_or(pid.as_raw()) == id)
+}
+
+pub fn threads_of(pid: Pid) -> Vec<Pid> {
+    let threads = procfs::process::Process::new(pid.as_raw()).and_then(|process| process.tasks());
+    threads.into_iter().flatten().flatten().map(|thread| Pid::from_raw(thread.tid)).collect()
+}
+
 fn from_ticks(ticks: u64) -> Duration {
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }

@@ -1,6 +1,7 @@
 //! What a rank is started with, and the two ways to start it: as a new process, or as a fork of the preloader.
 
 pub mod command;
+pub mod container;
 pub mod environment;
 pub mod preload;
 pub mod routes;
