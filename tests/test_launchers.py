@@ -210,5 +210,38 @@ def test_an_lsf_job_starts_its_nodes_through_blaunch(cluster, tmp_path):
         "PATH": f"{tmp_path}:/usr/bin:/bin:/usr/sbin",
     }
     result = run(*cluster.on("node2"), RSRUN, *shell("echo $RANK $(hostname) $CUDA_VISIBLE_DEVICES"), env=job)
-    assert lines(result.stdout) == ["0 node2 0,1", "1 node2 0,1", "2 node3 5,6", "3 node3 5,6"]
+    assert lines(result.stdout) == ["0 node2 0,1", "1 node2 0,1", "2 node3 5,6", "3 node3 5,6"], result.stderr
     assert "blaunch to the others" in result.stderr
+
+
+@pytest.fixture
+def pbs_job(tmp_path):
+    """Its `pbs_tmrsh` runs the arguments as they are, with no streams, and with only the variables that PBS sets."""
+
+    def variables(cookie="C00C1E", before=""):
+        task = f"env -i PATH=/usr/bin:/bin HOME=$HOME PBS_JOBCOOKIE={cookie} CUDA_VISIBLE_DEVICES=5,6"
+        script = f'#!/bin/sh\nhost=$1; shift\n{before}\nexec ssh -n "$host" {task} "$@" >/dev/null 2>&1\n'
+        (tmp_path / "pbs_tmrsh").write_text(script)
+        (tmp_path / "pbs_tmrsh").chmod(0o755)
+        (tmp_path / "nodes").write_text("node2\n" * 8 + "node3\n" * 8)
+        job = {"PBS_NODEFILE": tmp_path / "nodes", "PBS_JOBCOOKIE": "C00C1E", "CUDA_VISIBLE_DEVICES": "0,1"}
+        return job | {"PATH": f"{tmp_path}:/usr/bin:/bin:/usr/sbin"}
+
+    return variables
+
+
+def test_a_pbs_job_starts_its_nodes_through_pbs_tmrsh(cluster, pbs_job):
+    # A caller that says nothing, and one that knows all but the cookie, come first.
+    strangers = """bash -c 'exec 3<>/dev/tcp/${1/://}; exec sleep 3' - "$3" >/dev/null 2>&1 &
+        ! PBS_JOBCOOKIE=guess "$@" 2>/dev/null || exit 1"""
+    program = shell("echo $RANK $(hostname) $CUDA_VISIBLE_DEVICES")
+    result = run(*cluster.on("node2"), RSRUN, *program, env=pbs_job(before=strangers))
+    assert lines(result.stdout) == ["0 node2 0,1", "1 node2 0,1", "2 node3 5,6", "3 node3 5,6"], result.stderr
+    assert "pbs_tmrsh to the others" in result.stderr and "using ssh" not in result.stderr
+
+
+def test_a_task_without_the_jobs_cookie_is_refused_and_ssh_takes_over(cluster, pbs_job):
+    program = shell("echo $(hostname) ${CUDA_VISIBLE_DEVICES-unset}")
+    result = run(*cluster.on("node2"), RSRUN, "--nproc-per-node=1", *program, env=pbs_job(cookie="other"))
+    assert lines(result.stdout) == ["node2 0,1", "node3 unset"]
+    assert "using ssh, outside the scheduler's accounting, since pbs_tmrsh failed for node3" in result.stderr

@@ -6,6 +6,7 @@
 
 mod agents;
 mod bootstrap;
+pub mod call_back;
 mod connection;
 mod reader;
 mod ssh;
@@ -112,9 +113,10 @@ pub async fn run(
                 head.start_step(step, job_spec, &signals)?;
             }
         }
-        &Spawner::RemoteShell { under_scheduler, program } => {
+        &Spawner::RemoteShell { under_scheduler, shell } => {
             let directory = ssh::working_directory(vars)?;
             let carried = ssh::carried_variables(vars, under_scheduler);
+            let first_fallback = Arc::new(Once::new());
             for (node, (host, _)) in (0..).zip(&node_set.hosts) {
                 let mut job_spec = job_spec(node..node + 1, Some(directory.clone()), carried.clone());
                 job_spec.gpus_of_head = gpus::listed(vars).filter(|_| under_scheduler).map(|ids| ids.len() as u32);
@@ -123,8 +125,11 @@ pub async fn run(
                 let client = options.ssh;
                 let signals = signals.clone();
                 let vars = vars.clone();
+                let (screen, first_fallback) = (screen.clone(), first_fallback.clone());
                 head.connect(node..node + 1, move || {
-                    let (connection, client_used) = ssh::start_agent(&host, client, program, limit, &signals, &vars)?;
+                    let warn = |notice: String| first_fallback.call_once(|| screen.say(&notice));
+                    let (connection, client_used) =
+                        ssh::start_agent(&host, client, shell, limit, &signals, &vars, warn)?;
                     job_spec.origin += &format!(", {client_used}");
                     Ok((connection, job_spec))
                 });

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{NodeSet, Spawner};
+use super::{NodeSet, SchedulerShell, Spawner};
 use crate::config::values::{self, MAX_RANKS_PER_NODE, RankCount};
 use crate::os::hostlist::{self, MAX_NODES};
 use crate::os::text_file;
@@ -83,15 +83,14 @@ impl Slots {
 
     /// For hosts that the user has listed.
     pub fn into_node_set(self, origin: String) -> Result<NodeSet> {
-        self.with_ranks(origin, RankCount::Exactly, Spawner::RemoteShell { under_scheduler: false, program: None })
+        self.with_ranks(origin, RankCount::Exactly, Spawner::RemoteShell { under_scheduler: false, shell: None })
     }
 
-    /// `program` is the scheduler's stand-in for ssh.
-    pub fn into_allocation(self, origin: String, program: Option<&'static str>) -> Result<NodeSet> {
+    pub fn into_allocation(self, origin: String, shell: Option<SchedulerShell>) -> Result<NodeSet> {
         // As under Slurm, one slot for each node leaves the number of ranks to the GPUs.
         let by_gpus = self.hosts.iter().all(|(_, slots)| *slots <= 1);
         let ranks = |slots| if by_gpus { RankCount::PerGpuOrOne } else { RankCount::SlotsOrGpus(slots) };
-        self.with_ranks(origin, ranks, Spawner::RemoteShell { under_scheduler: true, program })
+        self.with_ranks(origin, ranks, Spawner::RemoteShell { under_scheduler: true, shell })
     }
 
     fn with_ranks(self, origin: String, ranks: impl Fn(u32) -> RankCount, spawner: Spawner) -> Result<NodeSet> {

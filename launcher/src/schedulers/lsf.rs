@@ -1,12 +1,12 @@
 //! IBM's LSF.
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 
 use super::host_slots::Slots;
-use super::{NodeSet, Task};
-use crate::os::vars::{Vars, on_path};
+use super::{NodeSet, SchedulerShell, Task};
+use crate::os::vars::Vars;
+
+const BLAUNCH: SchedulerShell = SchedulerShell { program: "blaunch", cookie_variable: None };
 
 pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
     let (list, words_per_host) = match (vars.text("LSB_MCPU_HOSTS"), vars.text("LSB_HOSTS")) {
@@ -20,7 +20,7 @@ pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
         slots.add_line(&entry.join(" ")).context("LSF's list of hosts")?;
     }
     let origin = vars.text("LSB_JOBID").map_or("LSF job".into(), |id| format!("LSF job {id}"));
-    slots.into_allocation(origin, on_path(Path::new("blaunch"), vars).map(|_| "blaunch")).map(Some)
+    slots.into_allocation(origin, BLAUNCH.if_usable(vars)).map(Some)
 }
 
 pub fn task(vars: &Vars) -> Result<Option<Task>> {

@@ -1,9 +1,12 @@
 //! The nodes on which a head is to start agents.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use rsrun_proto::job::NodeRange;
 
 use crate::config::values::RankCount;
+use crate::os::vars::{Vars, on_path};
 
 #[derive(Debug, PartialEq)]
 pub struct NodeSet {
@@ -21,16 +24,30 @@ pub enum Spawner {
     RemoteShell {
         /// Then the GPUs that this shell sees say nothing of other nodes.
         under_scheduler: bool,
-        /// The scheduler's stand-in for ssh, under which its assignment of GPUs and its accounting hold.
-        program: Option<&'static str>,
+        shell: Option<SchedulerShell>,
     },
+}
+
+/// A scheduler's stand-in for ssh, under which its assignment of GPUs and its accounting hold.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct SchedulerShell {
+    pub program: &'static str,
+    /// Set if the program connects no streams to its task. The variable holds a secret that the job's tasks share.
+    pub cookie_variable: Option<&'static str>,
+}
+
+impl SchedulerShell {
+    pub fn if_usable(self, vars: &Vars) -> Option<SchedulerShell> {
+        let has_cookie = self.cookie_variable.is_none_or(|name| vars.has(name));
+        (has_cookie && on_path(Path::new(self.program), vars).is_some()).then_some(self)
+    }
 }
 
 impl Spawner {
     pub fn name(&self) -> &'static str {
         match self {
             Spawner::Srun(_) => "srun",
-            Spawner::RemoteShell { program, .. } => program.unwrap_or("ssh"),
+            Spawner::RemoteShell { shell, .. } => shell.map_or("ssh", |shell| shell.program),
         }
     }
 }

@@ -17,12 +17,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
-use super::bootstrap;
 use super::connection::Connection;
+use super::{bootstrap, call_back};
 use crate::config::SshClient;
 use crate::os::gpus::VISIBILITY_VARIABLES;
 use crate::os::vars::Vars;
 use crate::placement::is_loopback;
+use crate::schedulers::SchedulerShell;
 use builtin::SshError;
 
 const CONNECT_SECONDS: u64 = 15;
@@ -57,12 +58,13 @@ pub fn working_directory(vars: &Vars) -> Result<OsString> {
 pub fn start_agent(
     host: &str,
     client: SshClient,
-    schedulers_shell: Option<&str>,
+    schedulers_shell: Option<SchedulerShell>,
     silence_limit: Duration,
     signals: &str,
     vars: &Vars,
+    warn: impl FnOnce(String),
 ) -> Result<(Connection, String)> {
-    let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars)?;
+    let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars, warn)?;
     match bootstrap::introduce_binary(&mut connection, signals) {
         Ok(true) => Ok((connection, client_used)),
         Ok(false) | Err(_) => {
@@ -89,9 +91,10 @@ fn is_this_machine(host: &str) -> Result<bool> {
 fn connect(
     host: &str,
     client: SshClient,
-    schedulers_shell: Option<&str>,
+    schedulers_shell: Option<SchedulerShell>,
     silence_limit: Duration,
     vars: &Vars,
+    warn: impl FnOnce(String),
 ) -> Result<(Connection, String)> {
     let script = bootstrap::install_script();
     if client == SshClient::Auto && is_this_machine(host)? {
@@ -99,14 +102,26 @@ fn connect(
         shell.args(["-c", &script]);
         return Ok((
             Connection::to_command(shell, Some)?,
-            format!("{} to the others", schedulers_shell.unwrap_or("ssh")),
+            format!("{} to the others", schedulers_shell.map_or("ssh", |shell| shell.program)),
         ));
     }
     let remote_command = format!("exec sh -c '{script}'");
-    if let Some(program) = schedulers_shell.filter(|_| client == SshClient::Auto) {
-        let mut command = Command::new(program);
-        command.args([host, &remote_command]);
-        return Ok((Connection::to_command(command, Some)?, program.into()));
+    match schedulers_shell.filter(|_| client == SshClient::Auto) {
+        Some(SchedulerShell { program, cookie_variable: None }) => {
+            let mut command = Command::new(program);
+            command.args([host, &remote_command]);
+            return Ok((Connection::to_command(command, Some)?, program.into()));
+        }
+        Some(SchedulerShell { program, cookie_variable: Some(variable) }) => {
+            match call_back::start(program, variable, host, silence_limit, vars) {
+                Ok(connection) => return Ok((connection, program.into())),
+                Err(error) => warn(format!(
+                    "rsrun: using ssh, outside the scheduler's accounting, since {program} failed for {host}: {error:#}\n\
+                     hint: each node needs rsrun at the same path, and must be able to reach a port of this one"
+                )),
+            }
+        }
+        None => {}
     }
     let mut client_used = "the system's ssh".to_string();
     if client != SshClient::System {
