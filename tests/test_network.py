@@ -69,6 +69,16 @@ def test_a_measurement_overrules_names_and_mtus(scratch_cluster):
     assert train(*scratch_cluster.salloc("-N3"), RSRUN) == [f"net-{node}" for node in NODES]
 
 
+def test_nccl_gets_every_network_that_is_as_good_as_the_best(scratch_cluster):
+    def interfaces_for_nccl():
+        return {frozenset(line.split()[1].split(",")) for line in lines(job(scratch_cluster, *CHOICE).stdout)}
+
+    scratch_cluster.change(NODES, "ip link set ib0 mtu 1500")
+    assert interfaces_for_nccl() == {frozenset(["ib0"])}
+    scratch_cluster.change(NODES, "tc qdisc replace dev ib0 root tbf rate 200mbit burst 256k latency 50ms")
+    assert interfaces_for_nccl() == {frozenset(["eth0", "ib0"])}
+
+
 def test_a_fast_network_that_is_up_but_dead(scratch_cluster):
     scratch_cluster.control("block", "node3", "ib0")
     assert train(*scratch_cluster.salloc("-N3"), RSRUN) == ["eth0"] * 3

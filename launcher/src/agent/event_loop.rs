@@ -171,7 +171,7 @@ impl EventLoop {
                 member.report(Report::Probed { survey: target.survey, findings: probe::probe(&target, &own).await });
             }
             Order::Race(target) => {
-                member.report(Report::Raced { survey: target.survey, winner: probe::race(&target).await });
+                member.report(Report::Raced { survey: target.survey, winners: probe::race(&target).await });
             }
             Order::OpenStore { survey, assignment } => {
                 let port =

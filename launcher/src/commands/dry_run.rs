@@ -220,6 +220,7 @@ fn assignment(placement: &Placement, nodes: &[PlannedNode], here: usize, node: &
         store_port: 0,
         store_is_at_coordinator: true,
         network: (nodes.len() > 1).then_some(unknown),
+        equal_interfaces: Vec::new(),
     }
 }
 

@@ -101,10 +101,11 @@ fn nccl_matches(pattern: &str, name: &str) -> bool {
     prefixes.any(|prefix| if exact { name == prefix } else { name.starts_with(prefix) }) != excludes
 }
 
-/// The value of `NCCL_SOCKET_IFNAME` that means this interface alone.
-pub fn nccl_pattern(name: &str, addresses: &[Address]) -> String {
-    let ambiguous = addresses.iter().any(|address| address.interface != name && address.interface.starts_with(name));
-    format!("{}{name}", if ambiguous { "=" } else { "" })
+/// The value of `NCCL_SOCKET_IFNAME` that means these interfaces alone.
+pub fn nccl_pattern(names: &[&str], addresses: &[Address]) -> String {
+    let list = names.join(",");
+    let mut others = addresses.iter().map(|address| address.interface.as_str()).filter(|name| !names.contains(name));
+    if others.any(|other| nccl_matches(&list, other)) { format!("={list}") } else { list }
 }
 
 #[cfg(test)]
@@ -153,6 +154,9 @@ mod tests {
 
     #[test]
     fn nccl_is_told_a_whole_name_only_where_a_prefix_would_not_do() {
-        assert_eq!(["eth1", "eth10"].map(|name| nccl_pattern(name, &addresses())), ["=eth1", "eth10"]);
+        assert_eq!(
+            [&["eth1"][..], &["eth10"], &["eth1", "eth10"]].map(|names| nccl_pattern(names, &addresses())),
+            ["=eth1", "eth10", "eth1,eth10"]
+        );
     }
 }

@@ -105,7 +105,10 @@ impl Environment<'_> {
         ];
         // On one node NCCL chooses for itself, because its communicators may include processes on other hosts.
         if self.assignment.network.is_some() || self.node.named_interface.is_some() {
-            let pattern = network::nccl_pattern(interface, &self.node.addresses);
+            // Without RDMA, NCCL spreads its traffic over all that it is given.
+            let equals = self.assignment.equal_interfaces.iter().map(String::as_str);
+            let names: Vec<&str> = [interface].into_iter().chain(equals).collect();
+            let pattern = network::nccl_pattern(&names, &self.node.addresses);
             defaults.push(Setting::new("NCCL_SOCKET_IFNAME", pattern, source));
         }
         if self.assignment.node_ranks.len() > 1 {

@@ -29,6 +29,8 @@ const BURSTS: usize = 2;
 const LONGEST_BURST: Duration = Duration::from_millis(200);
 /// So short a measurement is rough, and overrules sysfs only by this factor.
 const UPSET: u32 = 3;
+/// One burst may be slow just because a process was not scheduled.
+const TRIES_FOR_AN_EQUAL: usize = 3;
 /// Below 1 Gbit/s. Against such a leader, a challenger must not lose just because a process was not scheduled.
 const SUSPICIOUSLY_SLOW: Duration = Duration::from_millis(10);
 const TRIES_AGAINST_A_SLOW_LEADER: usize = 4;
@@ -106,9 +108,25 @@ pub async fn probe(target: &Target, own: &[(IpAddr, String)]) -> Vec<ProbeResult
     findings.into_iter().map(|finding| finding.unwrap_or_else(|| Err(describe(&ErrorKind::TimedOut.into())))).collect()
 }
 
-/// The index of the fastest address. A challenger's bursts are cut off once they cannot win, so a slow network
-/// costs no time unless it promised the most.
-pub async fn race(target: &Target) -> usize {
+/// The index of the fastest address, and then those of its equals, which promise the same and are not much slower.
+pub async fn race(target: &Target) -> Vec<usize> {
+    let (winner, record) = find_fastest(target).await;
+    let mut winners = vec![winner];
+    for (index, address) in target.addresses.iter().enumerate() {
+        let is_candidate = index != winner && address.quality == target.addresses[winner].quality;
+        let limit = LONGEST_BURST.min(record * UPSET);
+        for _ in 0..if is_candidate { TRIES_FOR_AN_EQUAL } else { 0 } {
+            if best_burst(address.ip, target, limit).await.is_some() {
+                winners.push(index);
+                break;
+            }
+        }
+    }
+    winners
+}
+
+/// A challenger's bursts are cut off once they cannot win, so a slow network costs no time unless it promised the most.
+async fn find_fastest(target: &Target) -> (usize, Duration) {
     let mut winner = 0;
     let mut record = LONGEST_BURST * UPSET;
     for (index, address) in target.addresses.iter().enumerate() {
@@ -121,7 +139,7 @@ pub async fn race(target: &Target) -> usize {
             }
         }
     }
-    winner
+    (winner, record)
 }
 
 /// `None` if the first burst took longer than `limit`.

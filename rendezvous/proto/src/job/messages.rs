@@ -104,10 +104,10 @@ pub enum Report {
         survey: u32,
         findings: Vec<ProbeResult>,
     },
-    /// Answers [`Order::Race`], with the index of the fastest address.
+    /// Answers [`Order::Race`], with the indices of the fastest address and its equals.
     Raced {
         survey: u32,
-        winner: usize,
+        winners: Vec<usize>,
     },
     /// Answers [`Order::OpenStore`], with its port.
     StoreOpen {
@@ -320,6 +320,8 @@ pub struct Assignment {
     pub store_is_at_coordinator: bool,
     /// Where other nodes reach this one. `None` if there are no others.
     pub network: Option<Interface>,
+    /// On other networks that join all nodes and are as fast.
+    pub equal_interfaces: Vec<String>,
 }
 
 impl Assignment {

@@ -56,8 +56,8 @@ pub type ProbeResult = Result<String, String>;
 
 pub(super) enum SurveyStep {
     Asking(Vec<(AgentId, Order)>),
-    /// By stack. Empty if there is only one.
-    Chosen(HashMap<String, Interface>),
+    /// By stack, the interface on the job's network and then those on its equals. Empty if there is only one stack.
+    Chosen(HashMap<String, Vec<Interface>>),
     Failed(String),
 }
 
@@ -137,17 +137,20 @@ impl Survey {
         }
         self.networks = networks;
         if self.networks.len() == 1 {
-            return self.raced(0);
+            return self.raced(&[0]);
         }
         let runners = self.networks.iter().map(|network| network[1].clone()).collect();
         SurveyStep::Asking(vec![(self.ring[0].agent, Order::Race(self.target(&self.ring[1], runners)))])
     }
 
-    pub fn raced(&self, winner: usize) -> SurveyStep {
-        let Some(network) = self.networks.get(winner) else { return SurveyStep::Asking(Vec::new()) };
-        SurveyStep::Chosen(
-            self.ring.iter().map(|node| node.network_info.stack.clone()).zip(network.iter().cloned()).collect(),
-        )
+    pub fn raced(&self, winners: &[usize]) -> SurveyStep {
+        let networks: Vec<_> = winners.iter().filter_map(|&winner| self.networks.get(winner)).collect();
+        if networks.is_empty() {
+            return SurveyStep::Asking(Vec::new());
+        }
+        let interfaces = |position: usize| networks.iter().map(|network| network[position].clone()).collect();
+        let stacks = self.ring.iter().map(|node| node.network_info.stack.clone());
+        SurveyStep::Chosen(stacks.enumerate().map(|(position, stack)| (stack, interfaces(position))).collect())
     }
 
     /// Each node after the one that calls it.
@@ -267,7 +270,7 @@ mod tests {
                         let findings = (0..NETWORKS).map(|network| if works(network) { Ok(name(caller, network)) } else { Err("is dead".into()) });
                         survey.probed(caller, findings.collect())
                     }
-                    Order::Race(target) => survey.raced((0..target.addresses.len()).max_by_key(|&index| network_of(&target.addresses[index])).unwrap()),
+                    Order::Race(target) => survey.raced(&[(0..target.addresses.len()).max_by_key(|&index| network_of(&target.addresses[index])).unwrap()]),
                     other => panic!("{other:?}"),
                 });
                 progress = answers.reduce(|_, later| later).unwrap();
@@ -276,7 +279,7 @@ mod tests {
             let best = (0..NETWORKS).rfind(|&network| alive.iter().all(|node| node[network]));
             match progress {
                 SurveyStep::Chosen(chosen) if best.is_some() => {
-                    prop_assert_eq!(chosen.values().map(network_of).collect::<Vec<_>>(), vec![best.unwrap(); alive.len()]);
+                    prop_assert_eq!(chosen.values().flatten().map(network_of).collect::<Vec<_>>(), vec![best.unwrap(); alive.len()]);
                 }
                 SurveyStep::Failed(reason) => prop_assert!(best.is_none() && reason.contains("is dead")),
                 _ => prop_assert!(false, "the nodes were given no common network"),

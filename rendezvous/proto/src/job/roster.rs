@@ -177,11 +177,11 @@ impl Roster {
         holders.into_values().collect()
     }
 
-    /// `networks` holds the chosen interface of each network stack, or nothing if all agents share one.
+    /// `networks` holds the chosen interfaces of each network stack, or nothing if all agents share one.
     pub fn assign(
         &self,
         order: &[AgentId],
-        networks: &HashMap<String, Interface>,
+        networks: &HashMap<String, Vec<Interface>>,
         attempt: u32,
         restarts: u32,
     ) -> Vec<Assignment> {
@@ -202,7 +202,11 @@ impl Roster {
             *role_size += offer.ranks;
         }
         let layout = Assignment::layout_of(&nodes, |(_, ranks)| ranks.len() as u32);
-        let network_of = |offer: &Offer| networks.get(&offer.network_info.stack).cloned();
+        let network_of = |offer: &Offer| networks.get(&offer.network_info.stack).and_then(|its| its.first().cloned());
+        let equal_networks_of = |offer: &Offer| {
+            let others = networks.get(&offer.network_info.stack).into_iter().flatten().skip(1);
+            others.map(|interface| interface.name.clone()).collect()
+        };
         let store = offers[0];
         let store_address = network_of(store).map_or("127.0.0.1".into(), |interface| interface.ip.to_string());
 
@@ -227,6 +231,7 @@ impl Roster {
                 store_port: 0,
                 store_is_at_coordinator: order[0] == HOST && store.advertised.is_none(),
                 network: network_of(offer),
+                equal_interfaces: equal_networks_of(offer),
             });
         assignments.collect()
     }

@@ -155,7 +155,9 @@ impl Coordinator {
             (Report::Probed { survey, findings }, _) => {
                 self.continue_survey(survey, now, |survey| survey.probed(agent, findings))
             }
-            (Report::Raced { survey, winner }, _) => self.continue_survey(survey, now, |survey| survey.raced(winner)),
+            (Report::Raced { survey, winners }, _) => {
+                self.continue_survey(survey, now, |survey| survey.raced(&winners))
+            }
             (Report::StoreOpen { survey, port }, _) => self.prepared(survey, None, Some(port), now),
             (Report::FailoverStateKept { survey }, _) => match &mut self.revision {
                 Some(Revision::Unconfirmed(agents)) if survey == self.surveys => drop(agents.remove(&agent)),
