@@ -37,10 +37,13 @@ def login(cluster, tmp_path):
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
+    # tests/rigs has the real one.
+    (tmp_path / "apptainer").write_text('#!/bin/sh\n[ "$1 $2 $3" = "exec --nv image.sif" ] && shift 3 && exec "$@"\n')
+    (tmp_path / "apptainer").chmod(0o755)
 
     def run_line(line):
         env = {"HOME": tmp_path, "OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
-        result = run(*cluster.on("login"), "bash", "-c", line, cwd=tmp_path, env=env, code=None)
+        result = run(*cluster.on("login"), "bash", "-c", f"PATH=$PWD:$PATH; {line}", cwd=tmp_path, env=env, code=None)
         assert result.returncode == 0, f"{line}\n{result.stdout}{result.stderr}"
         if not (submitted := re.search(r"Submitted batch job (\d+)", result.stdout)):
             return result.stdout
@@ -95,10 +98,8 @@ def test_the_job_file_and_the_profile_that_are_shown(tmp_path):
     assert "NCCL_IB_TC" in plan
 
 
-def test_the_container_example_with_a_stand_in_for_apptainer(login, tmp_path):
-    (tmp_path / "apptainer").write_text('#!/bin/sh\n[ "$1 $2 $3" = "exec --nv image.sif" ] && shift 3 && exec "$@"\n')
-    (tmp_path / "apptainer").chmod(0o755)
-    output = login(f"PATH=$PWD:$PATH sbatch {ROOT}/configs/container.sbatch image.sif train.py")
+def test_the_container_example_with_a_stand_in_for_apptainer(login):
+    output = login(f"sbatch {ROOT}/configs/container.sbatch image.sif train.py")
     assert ranks_in(output) == [f"rank {rank} of 4" for rank in range(4)]
 
 

@@ -166,7 +166,7 @@ def test_what_cannot_work_is_refused_by_name(flags, env, named):
         (["--share-gpus"], "none is visible"),
         (["--nproc-per-node=gpu"], "none is visible"),
         (["--virtual-local-rank"], "CUDA_VISIBLE_DEVICES lists 0"),
-        (["--numa-binding=node"], "no GPU 0"),
+        (["--numa-binding=node"], "no driver says where GPU 0 is"),
         (["--log-dir=/proc/nowhere"], "/proc/nowhere"),
     ],
 )
