@@ -1,4 +1,4 @@
-"""PyTorch inside Apptainer, under the test cluster's Slurm."""
+"""PyTorch inside Apptainer and podman, under the test cluster's Slurm."""
 
 import re
 import sys
@@ -70,3 +70,26 @@ def test_values_stay_text_and_the_images_path_is_kept(cluster, image, isolation,
     program = ["-c", "import os, sys; print(os.environ['ROLE_NAME'], '/of/the/image' in sys.path)"]
     result = on_the_host(cluster, image, tmp_path, [f"--role={role}"], isolation, *program)
     assert lines(result.stdout) == [f"{role} True"] * 2
+
+
+@pytest.fixture
+def podman(image, tmp_path):
+    """Up to the command. All test hosts have one file system, so each is given storage of its own."""
+    require_installed("/usr/bin/podman", "podman")
+    storage = "--root $0/$(hostname)/root --runroot /run/podman-state --tmpdir /run/podman-temporary"
+    engine = f"podman {storage} --runtime=crun --storage-driver=vfs --cgroup-manager=cgroupfs --events-backend=none"
+    # As root, podman would ask for higher limits than a sandbox allows.
+    limits = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
+    mounts = [f"--volume={path}:{path}" for path in variables(tmp_path)["APPTAINER_BIND"].split(",")]
+    shared = ["--env-host", "--network=host", "--uts=host", "--ipc=host"]
+    # The runtime wants to see a cgroup file system, even if it is to make no cgroup.
+    script = f'mount -t cgroup2 -o ro none /sys/fs/cgroup && exec {engine} run --rm --cgroups=disabled "$@"'
+    return ["unshare", "--mount", "--cgroup", "sh", "-c", script, tmp_path, *limits, *mounts, *shared]
+
+
+def test_rsrun_in_a_podman_container(cluster, image, podman, reference_weights, tmp_path):
+    inside = ["--rootfs", image.with_name("root"), "/usr/bin/rsrun", TRAIN, "--save", tmp_path / "weights"]
+    env = {"PYTHON_EXEC": sys.executable, "RSRUN_SECRET": "known to both"}
+    result = run(*cluster.on("login"), "srun", "-N2", *podman, *inside, env=env)
+    assert "rsrun: 2 ranks on node[1-2]" in result.stderr
+    assert_same_weights(tmp_path / "weights", reference_weights)
