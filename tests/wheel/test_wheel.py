@@ -1,5 +1,6 @@
 """The wheel that scripts/wheel has left in dist/, as an ordinary user gets it. This runs only on request."""
 
+import platform
 import re
 import shutil
 import sys
@@ -17,8 +18,8 @@ GLIBC_LIBRARIES = re.compile(r"(lib(c|m|dl|rt|util|pthread)|ld-linux-[\w-]+)\.so
 
 @pytest.fixture(scope="module")
 def wheel():
-    wheels = list(ROOT.glob("dist/*.whl"))
-    assert len(wheels) == 1, "dist/ must hold one wheel: run scripts/wheel"
+    wheels = list(ROOT.glob(f"dist/*{platform.machine()}.whl"))
+    assert len(wheels) == 1, "dist/ must hold one wheel for this machine: run scripts/wheel"
     return wheels[0]
 
 
