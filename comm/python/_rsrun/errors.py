@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from _rsrun import BUNDLE
 
 TYPE_CHECKING = False
@@ -114,4 +116,4 @@ def describe(error: BaseException) -> dict[str, object]:
         for code, line in places
         if not code.co_filename.startswith(BUNDLE)
     ]
-    return {"text": text[:MAX_CHARS], "origin": origin_of(error, text), "stack": stack}
+    return {"text": text[:MAX_CHARS], "origin": origin_of(error, text), "stack": stack, "python": sys.executable}

@@ -180,6 +180,9 @@ impl Attempt {
         if let Some(longest) = self.monitor.sample(self.shortest_wait) {
             member.report(Report::Waiting(longest));
         }
+        if let Some(time) = self.monitor.sample_progress(self.shortest_wait) {
+            member.report(Report::Stalled(time));
+        }
         if member.agent.options.comm != Comm::Vendor
             && self.assignment.first_rank == 0
             && let Some(cause) = self.monitor.check_shim()

@@ -11,11 +11,13 @@ use rsrun_server::running_time::{now, since};
 use tempfile::TempPath;
 use tokio::sync::oneshot;
 
+use super::circumstances::Circumstances;
 use super::member::Member;
 use super::ranks::Ranks;
 use crate::monitor::{Monitor, errors};
 use crate::output::last_words::{self, LastWords};
 use crate::output::pump::StreamTail;
+use crate::report::diagnosis::ranks::place_in;
 
 pub const ERROR_FILE: &str = "error.json";
 const MAX_ERROR_FILE_BYTES: u64 = 512 << 10;
@@ -47,6 +49,7 @@ pub async fn failures(
 ) -> Vec<Failure> {
     let mut failures = Failures::default();
     let mut shown = HashSet::new();
+    let circumstances = Circumstances::new(&member.agent.vars);
     for (index, mut output) in outputs.into_iter().enumerate() {
         let mut stream_tail = StreamTail::default();
         for stream in output.streams.drain(..) {
@@ -75,7 +78,8 @@ pub async fn failures(
         let directory =
             output.directory.filter(|path| fs::read_dir(path).is_ok_and(|mut files| files.next().is_some()));
         let error_file = directory.as_ref().and_then(|directory| fs::File::open(directory.join(ERROR_FILE)).ok());
-        let failure = Failure {
+        let raised = monitor.raised(index);
+        let mut failure = Failure {
             rank: output.rank,
             host: member.host.clone(),
             ranks: [output.rank].into_iter().collect(),
@@ -89,9 +93,13 @@ pub async fn failures(
             withheld: withheld.filter(|_| !words.is_whole),
             exception: words.exception,
             last_words: words.lines,
+            place: place_in(raised.as_ref().map_or(&words.stack, |raised| &raised.stack)).cloned(),
+            circumstances: Vec::new(),
             error_file: error_file.and_then(|file| io::read_to_string(file.take(MAX_ERROR_FILE_BYTES)).ok()),
             log_directory: directory.map(|path| path.display().to_string()),
         };
+        let python = raised.and_then(|raised| raised.python);
+        failure.circumstances = circumstances.of(&failure, python.as_deref(), monitor.resident_bytes(index));
         failures.add(failure, now());
     }
     failures.folded(now())
@@ -166,7 +174,12 @@ fn examine_program(
                 None if has_traceback => output.to_string(),
                 _ => printed.lines.join("\n"),
             };
-            examination(errors::kind_from_output(&error, &output), printed, died)
+            let was_aborted = [Exit::Signal(libc::SIGABRT), Exit::Code(128 + libc::SIGABRT)]
+                .iter()
+                .any(|exit| ranks.exit_of(index) == Some(exit));
+            let cause = was_aborted.then(|| last_words::cause_of_abort(&stream_tail.tail)).flatten();
+            let words = LastWords { exception: printed.exception.or(cause), ..printed };
+            examination(errors::kind_from_output(&error, &output), words, died)
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod autopsy;
+mod circumstances;
 mod event_loop;
 mod join;
 mod leftovers;

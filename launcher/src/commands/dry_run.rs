@@ -18,7 +18,7 @@ use crate::placement::slots::{self, LocalRank, Slot};
 use crate::placement::{self, Discovery, Placement, Role};
 use crate::rank::command;
 use crate::rank::environment::{Environment, FROM_LOGS, FROM_NETWORK, FROM_STORE};
-use crate::report::verdict::counted;
+use crate::report::counted;
 use crate::schedulers::{self, NodeSet, Task, slurm};
 
 const FORMAT_VERSION: u32 = 1;

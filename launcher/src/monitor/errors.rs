@@ -19,6 +19,8 @@ const LOST_PEER: [&str; 11] = [
     "Socket Timeout",
     "collective operation timeout",
 ];
+/// How gloo says that a message does not fit the receiver's buffer, and PyTorch's checks that calls differ.
+const MISMATCH: [&str; 2] = ["op.preamble.length <= op.nbytes", "Detected mismatch between collectives"];
 /// One of these, in lower case, is in what they print.
 const FOREIGN_LIBRARIES: [&str; 4] = ["gloo", "nccl", "c10d", "torch/distributed"];
 
@@ -37,6 +39,8 @@ pub struct Exception {
     pub text: String,
     origin: Origin,
     pub stack: Vec<Frame>,
+    /// The interpreter's path.
+    pub python: Option<String>,
     /// The exception during whose handling this one was raised.
     pub earlier: Option<Box<Exception>>,
     /// The hook's last answer had it too.
@@ -96,7 +100,11 @@ impl LibraryFailure {
 pub fn kind_from_output(error: &str, output: &str) -> FailureKind {
     let output = output.to_lowercase();
     let is_foreign = FOREIGN_LIBRARIES.iter().any(|name| output.contains(name));
-    if is_foreign && has_lost_peer_phrase(error) { FailureKind::LostPeer } else { FailureKind::Own }
+    match is_foreign {
+        true if MISMATCH.iter().any(|phrase| error.contains(phrase)) => FailureKind::Mismatch,
+        true if has_lost_peer_phrase(error) => FailureKind::LostPeer,
+        _ => FailureKind::Own,
+    }
 }
 
 fn has_lost_peer_phrase(text: &str) -> bool {

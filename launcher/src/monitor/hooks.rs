@@ -25,6 +25,7 @@ use super::errors::{Exception, LibraryFailure};
 use super::pace::Pacer;
 use super::recorder::{Inbox, RecordSource, gloo};
 use super::stack_dump::StackDump;
+use super::workers::{ForkedWorkers, is_closed};
 
 pub const VARIABLE: &str = "RSRUN_AGENT";
 /// More than the kernel lets a datagram hold by default.
@@ -45,14 +46,27 @@ pub struct RankState {
     pub is_waiting: bool,
     pub call: Option<Call>,
     pub collectives: Option<u64>,
+    pub groups: Option<u32>,
     /// The main thread is in a `finally`, `__exit__` or `except` because of this.
     pub handling: Option<Exception>,
+}
+
+/// One other than the main thread.
+#[derive(Deserialize)]
+pub struct Thread {
+    pub name: String,
+    pub stack: Vec<Frame>,
+    pub call: Option<Call>,
 }
 
 #[derive(Deserialize)]
 enum HookMessage {
     Hello(StackDump),
     Answer(Option<RankState>),
+    /// It comes before the answer to a full question.
+    Threads(Vec<Thread>),
+    /// From a forked worker, which first sends an empty one.
+    WorkerStack(Vec<Frame>),
     /// From the collective library, in any program.
     ServedBy(String),
     /// Likewise. It comes with the memory.
@@ -90,6 +104,9 @@ pub struct Hook {
     address: SocketAddr,
     pub dump: Option<StackDump>,
     pub state: RankState,
+    /// As of the last full question.
+    pub threads: Vec<Thread>,
+    wants_threads: bool,
     pub still_since: Instant,
     asked: Option<Instant>,
     answered: Instant,
@@ -109,6 +126,17 @@ impl Hook {
 
     pub fn is_silent(&self) -> bool {
         self.owes_answer() && self.asked.is_some_and(|asked| since(asked) >= SILENCE)
+    }
+
+    fn ask(&mut self, socket: &UnixDatagram) {
+        // Questions that a stopped process does not read would fill our socket's buffer.
+        if self.asked.is_some() {
+            self.is_gone = is_closed(&self.address);
+            return;
+        }
+        let question = if std::mem::take(&mut self.wants_threads) { b"!" } else { b"?" };
+        let outcome = socket.send_to_addr(question, &self.address).map(|_| self.asked = Some(now()));
+        self.is_gone = outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
     }
 
     fn take(&mut self, state: RankState) {
@@ -149,6 +177,7 @@ pub struct Hooks {
     /// Anyone on the machine can see the socket's name, but only the ranks know this.
     secret: String,
     by_rank: Vec<Vec<Hook>>,
+    pub workers: Vec<ForkedWorkers>,
     /// Which library serves each rank's NCCL calls, once it has made a communicator.
     pub libraries: Vec<Option<String>>,
     pub pacers: Vec<Pacer>,
@@ -174,6 +203,7 @@ impl Hooks {
             name,
             secret: random::id()?,
             by_rank,
+            workers: (0..ranks).map(|_| ForkedWorkers::default()).collect(),
             libraries: vec![None; ranks],
             pacers: vec![Pacer::default(); ranks],
             leaving: vec![None; ranks],
@@ -200,14 +230,28 @@ impl Hooks {
         self.by_rank[index].iter().rev().max_by_key(|hook| (takes_part(hook), !hook.is_gone, hook.state.stage))
     }
 
+    /// The rank's other Python processes that have imported torch since it did, as spawned workers do.
+    pub fn later_ones(&self, index: usize) -> impl Iterator<Item = &Hook> {
+        let main = self.of(index).map(|hook| hook.pid);
+        let hooks = self.by_rank[index].iter().skip_while(move |hook| Some(hook.pid) != main);
+        hooks.skip(1).filter(|hook| !hook.is_gone && !hook.is_silent())
+    }
+
     pub fn ask_all(&mut self) {
         for hook in self.by_rank.iter_mut().flatten().filter(|hook| !hook.is_gone) {
-            // Questions that a stopped process does not read would fill our socket's buffer.
-            let outcome = match hook.asked {
-                None => self.socket.send_to_addr(b"?", &hook.address).map(|_| hook.asked = Some(now())),
-                Some(_) => UnixDatagram::unbound().and_then(|probe| probe.connect_addr(&hook.address)),
-            };
-            hook.is_gone = outcome.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused);
+            hook.ask(&self.socket);
+        }
+    }
+
+    /// Also about the ranks' other threads and their workers.
+    pub fn ask_in_full(&mut self) {
+        for hook in self.by_rank.iter_mut().flatten() {
+            hook.threads.clear();
+            hook.wants_threads = true;
+        }
+        self.ask_all();
+        for workers in &mut self.workers {
+            workers.ask(&self.socket);
         }
     }
 
@@ -255,6 +299,10 @@ impl Hooks {
     }
 
     fn note_from_hook(&mut self, index: usize, pid: i32, address: SocketAddr, news: HookMessage) -> Option<()> {
+        if let HookMessage::WorkerStack(stack) = news {
+            self.workers[index].note(pid, address, stack);
+            return None;
+        }
         let hooks = &mut self.by_rank[index];
         let is_sender = |hook: &Hook| hook.pid == pid && hook.address.as_abstract_name() == address.as_abstract_name();
         if !hooks.iter().any(is_sender) {
@@ -265,6 +313,8 @@ impl Hooks {
                 address: address.clone(),
                 dump: None,
                 state: RankState { stage: Stage::Started, ..RankState::default() },
+                threads: Vec::new(),
+                wants_threads: false,
                 still_since: now(),
                 asked: None,
                 answered: now(),
@@ -278,7 +328,13 @@ impl Hooks {
         let hook = hooks.iter_mut().find(|hook| is_sender(hook))?;
         match news {
             HookMessage::Hello(dump) => hook.dump = Some(dump),
-            HookMessage::Answer(state) => hook.take_answer(state),
+            HookMessage::Threads(threads) => hook.threads = threads,
+            HookMessage::Answer(state) => {
+                hook.take_answer(state);
+                if hook.wants_threads {
+                    hook.ask(&self.socket);
+                }
+            }
             HookMessage::Exiting { raised, was_seen, state } if !hook.is_exiting => {
                 hook.take(state);
                 hook.leaving_since = hook.leaving_since.filter(|_| was_seen).or(Some(now()));

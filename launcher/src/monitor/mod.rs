@@ -9,6 +9,8 @@ pub mod recorder;
 mod shim;
 mod sockets;
 mod stack_dump;
+mod stall;
+mod workers;
 
 use std::fs::File;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -16,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::Pid;
-use rsrun_proto::job::{Condition, Exit, Frame, NodeSnapshot, RankSnapshot, Stage};
+use rsrun_proto::job::{Condition, Exit, Frame, NodeSnapshot, RankSnapshot, Stage, Worker, WorkerKind};
 use rsrun_server::SharedStore;
 use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
@@ -32,6 +34,7 @@ use hooks::{Hook, Hooks, Leaving};
 use out_of_memory::KillCounter;
 use recorder::Inbox;
 use shim::ShimWatch;
+use stall::{Running, StallWatch};
 
 const CPU_SAMPLE: Duration = Duration::from_millis(200);
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(800);
@@ -51,7 +54,9 @@ struct MonitorState {
     ranks: Vec<WatchedRank>,
     kills: KillCounter,
     shim: ShimWatch,
+    stall: StallWatch,
     reported_wait: Option<Instant>,
+    reported_stall: Option<Instant>,
 }
 
 #[derive(Clone, Default)]
@@ -59,6 +64,9 @@ struct WatchedRank {
     pid: Option<Pid>,
     exit: Option<Exit>,
     out_of_memory: bool,
+    /// The process that runs the program, by its own id and by ours.
+    main: Option<(i32, Pid)>,
+    resident_bytes: Option<u64>,
 }
 
 impl Monitor {
@@ -67,7 +75,15 @@ impl Monitor {
         let news = Arc::new(UnixDatagram::from_std(hooks.socket().try_clone()?)?);
         let ranks = vec![WatchedRank::default(); ranks];
         let kills = KillCounter::open();
-        let shared = MonitorState { hooks, ranks, kills, shim: ShimWatch::default(), reported_wait: None };
+        let shared = MonitorState {
+            hooks,
+            ranks,
+            kills,
+            shim: ShimWatch::default(),
+            stall: StallWatch::default(),
+            reported_wait: None,
+            reported_stall: None,
+        };
         Ok(Monitor { shared: Arc::new(Mutex::new(shared)), news, store, store_port })
     }
 
@@ -108,6 +124,15 @@ impl Monitor {
         let shared = self.lock();
         let mut hooks = (0..shared.ranks.len()).filter_map(|index| shared.hooks.of(index));
         hooks.any(|hook| hook.owes_answer() && !hook.is_silent())
+    }
+
+    fn awaits_workers(&self) -> bool {
+        self.lock().hooks.workers.iter().any(|workers| workers.owe_answers())
+    }
+
+    /// As of the last sample before it ended.
+    pub fn resident_bytes(&self, index: usize) -> Option<u64> {
+        self.lock().ranks[index].resident_bytes
     }
 
     /// For each rank.
@@ -176,6 +201,24 @@ impl Monitor {
         })
     }
 
+    /// Returns for how long the ranks have made no progress, if that is news and at least `shortest`.
+    pub fn sample_progress(&self, shortest: Duration) -> Option<Option<Duration>> {
+        let mut shared = self.lock();
+        shared.find_main_processes();
+        let MonitorState { hooks, ranks, stall, reported_stall, .. } = &mut *shared;
+        let running = ranks.iter().enumerate().filter(|(_, rank)| rank.exit.is_none()).filter_map(|(index, rank)| {
+            let main = rank.main.map(|(_, pid)| pid).zip(hooks.of(index).filter(|hook| !hook.is_gone));
+            Some(Running { leader: rank.pid?, main })
+        });
+        stall.sample(&running.collect::<Vec<_>>());
+        for rank in ranks {
+            let usage = rank.main.and_then(|(_, pid)| stall.usage_of(pid)).filter(|usage| usage.resident_bytes > 0);
+            rank.resident_bytes = usage.map(|usage| usage.resident_bytes).or(rank.resident_bytes);
+        }
+        let began = stall.stalled_since().filter(|&began| since(began) >= shortest);
+        (std::mem::replace(reported_stall, began) != began).then(|| began.map(since))
+    }
+
     /// Returns, once, why the first rank's NCCL calls pass our library by. It is to be called on each sample.
     pub fn check_shim(&self) -> Option<String> {
         let mut shared = self.lock();
@@ -186,19 +229,20 @@ impl Monitor {
     /// Takes at most a second.
     pub async fn look(&self) -> NodeSnapshot {
         let start = now();
-        self.lock().hooks.ask_all();
+        self.lock().hooks.ask_in_full();
         let leaders: Vec<Option<Pid>> =
             self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
         let before = Families::sample(&leaders);
         sleep(CPU_SAMPLE).await;
         let families = Families::sample(&leaders);
         let interval = since(start);
-        while self.awaits_answers() && since(start) < ANSWER_TIMEOUT {
+        while (self.awaits_answers() || self.awaits_workers()) && since(start) < ANSWER_TIMEOUT {
             sleep(Duration::from_millis(20)).await;
         }
 
         let mut ranks = Vec::new();
         let mut stacks = Vec::new();
+        let mut distinct = DistinctStacks::default();
         let mut dumps = JoinSet::new();
         let table = sockets::SocketTable::read();
         for (index, leader) in leaders.into_iter().enumerate() {
@@ -219,6 +263,7 @@ impl Monitor {
                 dumps.spawn(async move { (index, dump.take(pid).await) });
             }
             let raised = hook.and_then(|hook| hook.raised.as_ref());
+            let handling = current.and_then(|hook| hook.handling.as_ref()).filter(|its| !its.kind().blames_peer());
             let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
             stacks.push(current.map(|hook| hook.state.stack.clone()).unwrap_or_default());
             ranks.push(RankSnapshot {
@@ -231,6 +276,9 @@ impl Monitor {
                 wait: shared.waiting_hook(index).and_then(wait),
                 collectives: hook.and_then(|hook| hook.state.collectives),
                 stack: None,
+                workers: shared.workers_of(index, &family, &mut distinct),
+                groups: hook.and_then(|hook| hook.state.groups),
+                handling: handling.map(|error| (error.text.clone(), distinct.index_of(&error.stack))),
                 blames_peer: raised.is_some_and(|raised| raised.kind().blames_peer()),
                 raised: raised.map(|raised| raised.text.clone()),
                 library: shared.hooks.libraries[index].clone(),
@@ -248,7 +296,11 @@ impl Monitor {
                 ranks[index].stage = Stage::Importing;
             }
         }
-        NodeSnapshot { stacks: intern(stacks, &mut ranks), ranks, store: self.store.node_snapshot() }
+        for (rank, stack) in ranks.iter_mut().zip(stacks) {
+            rank.stack = distinct.index_of(&stack);
+        }
+        let is_stalled = self.lock().reported_stall.is_some();
+        NodeSnapshot { stacks: distinct.0, ranks, store: self.store.node_snapshot(), is_stalled }
     }
 
     /// Whoever looks must know all that the hooks have said by now.
@@ -260,6 +312,36 @@ impl Monitor {
 }
 
 impl MonitorState {
+    /// It reads all of /proc only when a rank has a new main process.
+    fn find_main_processes(&mut self) {
+        for (index, rank) in self.ranks.iter_mut().enumerate().filter(|(_, rank)| rank.exit.is_none()) {
+            let Some((leader, hook)) = rank.pid.zip(self.hooks.of(index)) else { continue };
+            if rank.main.is_none_or(|(own_id, _)| own_id != hook.pid) {
+                let in_family = || tree::known_to_itself_as(hook.pid, Families::sample(&[Some(leader)]).of(0));
+                let pid = if hook.pid == leader.as_raw() { leader } else { in_family().unwrap_or(leader) };
+                rank.main = Some((hook.pid, pid));
+            }
+        }
+    }
+
+    fn workers_of(&self, index: usize, family: &[Pid], stacks: &mut DistinctStacks) -> Vec<Worker> {
+        let threads = self.hooks.of(index).into_iter().flat_map(|hook| &hook.threads);
+        let threads = threads.map(|its| (WorkerKind::Thread(its.name.clone()), &its.stack, its.call.clone()));
+        let process = |own_id: i32| {
+            let is_ours = family.contains(&Pid::from_raw(own_id));
+            let pid = (!is_ours).then(|| tree::known_to_itself_as(own_id, family.iter().copied())).flatten();
+            WorkerKind::Process(pid.map_or(own_id, Pid::as_raw) as u32)
+        };
+        let forked = self.hooks.workers[index].all.iter().map(|its| (process(its.pid), &its.stack, None));
+        let spawned = self.hooks.later_ones(index).map(|its| (process(its.pid), &its.state.stack, None));
+        let mut workers: Vec<Worker> = Vec::new();
+        for (kind, stack, call) in threads.chain(forked).chain(spawned) {
+            let is_new = |stack: &usize| workers.iter().all(|known| known.stack != *stack);
+            workers.extend(stacks.index_of(stack).filter(is_new).map(|stack| Worker { kind, stack, call }));
+        }
+        workers
+    }
+
     /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.
     fn waiting_hook(&self, index: usize) -> Option<&Hook> {
         let hook = self.hooks.of(index).filter(|hook| hook.state.call.is_some() && !hook.is_silent())?;
@@ -277,14 +359,15 @@ fn is_ending(hook: &Hook) -> bool {
     hook.is_exiting && !hook.is_gone
 }
 
-/// The distinct stacks. Each rank is given the index of its own.
-fn intern(stacks: Vec<Vec<Frame>>, ranks: &mut [RankSnapshot]) -> Vec<Vec<Frame>> {
-    let mut distinct = Vec::new();
-    for (stack, rank) in stacks.into_iter().zip(ranks).filter(|(stack, _)| !stack.is_empty()) {
-        rank.stack = Some(distinct.iter().position(|known| *known == stack).unwrap_or_else(|| {
-            distinct.push(stack);
-            distinct.len() - 1
-        }));
+#[derive(Default)]
+struct DistinctStacks(Vec<Vec<Frame>>);
+
+impl DistinctStacks {
+    /// `None` for an empty one.
+    fn index_of(&mut self, stack: &[Frame]) -> Option<usize> {
+        if !stack.is_empty() && !self.0.iter().any(|known| known == stack) {
+            self.0.push(stack.to_vec());
+        }
+        self.0.iter().position(|known| known == stack)
     }
-    distinct
 }

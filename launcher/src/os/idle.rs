@@ -47,6 +47,14 @@ pub fn examine(process: &Process, horizon: Duration) -> Option<Idle> {
     (!has_tcp_connection(process.pid) && !has_unix_connection(process.pid)).then_some(idle)
 }
 
+/// How long the call that the process is blocked in may still take.
+pub fn timeout_of(pid: Pid, call: Syscall) -> Option<Duration> {
+    match wait_in(pid, call)? {
+        Wait::For(time) | Wait::Left(time) => Some(time),
+        Wait::Read | Wait::Endless => None,
+    }
+}
+
 fn wait_in(pid: Pid, call: Syscall) -> Option<Wait> {
     let Syscall::Blocked { syscall_number: number, argument_registers: arguments, .. } = call else { return None };
     let argument = |index: usize| arguments.get(index).copied();

@@ -1,5 +1,6 @@
 //! The operating system: processes, signals, limits, variables, files, host names and devices.
 
+pub mod file_systems;
 pub mod gpus;
 pub mod guard;
 pub mod hostlist;
@@ -10,6 +11,7 @@ pub mod sentinel;
 pub mod signals;
 pub mod text_file;
 pub mod tree;
+pub mod usage;
 pub mod user_signals;
 pub mod vars;
 

@@ -86,7 +86,7 @@ pub fn threads_of(pid: Pid) -> Vec<Pid> {
     threads.into_iter().flatten().flatten().map(|thread| Pid::from_raw(thread.tid)).collect()
 }
 
-fn from_ticks(ticks: u64) -> Duration {
+pub fn from_ticks(ticks: u64) -> Duration {
     Duration::from_millis(ticks * 1000 / procfs::ticks_per_second())
 }
 

@@ -2,6 +2,7 @@
 
 use rsrun_proto::job::Frame;
 
+use super::causes;
 use super::fault_dump::{self, FATAL_ERROR};
 
 const MAX_LINES: usize = 12;
@@ -17,6 +18,8 @@ pub struct LastWords {
     pub exception: Option<String>,
     /// The lines hold all of the traceback that matters.
     pub is_whole: bool,
+    /// Where it crashed.
+    pub stack: Vec<Frame>,
 }
 
 /// `tail` is the end of the rank's output. With a Python traceback in it, the lines end with the exception, not
@@ -42,14 +45,23 @@ pub fn pick(tail: &[u8], is_traceback: bool) -> LastWords {
     from_traceback(&lines, is_traceback).or_else(from_crash).unwrap_or_else(|| LastWords {
         is_whole: lines.len() <= MAX_LINES,
         lines: lines[lines.len().saturating_sub(MAX_LINES)..].to_vec(),
-        exception: None,
+        ..LastWords::default()
     })
 }
 
+/// What the C++ runtime or the C library has said before it aborted the rank.
+pub fn cause_of_abort(tail: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(tail);
+    let before = &text[..text.rfind(FATAL_ERROR).unwrap_or(text.len())];
+    causes::of_abort(&before.lines().map(plain).filter(|line| !line.is_empty()).collect::<Vec<_>>())
+}
+
 fn from_traceback(lines: &[String], is_traceback: bool) -> Option<LastWords> {
+    let reraised = (0..lines.len()).rev().find_map(|index| causes::reraised(lines, index));
     // A worker's traceback may be quoted in the message, and is then indented or labelled.
     let start = lines.iter().rposition(|line| line.starts_with(TRACEBACK))?;
     let exception = start + 1 + lines[start + 1..].iter().position(|line| !line.starts_with(' '))?;
+    let (exception, text) = reraised.unwrap_or_else(|| (exception, lines[exception].clone()));
     // A traceback that is followed by much more was handled, and is not why the rank ended.
     if !is_traceback && lines.len() - exception > MAX_LINES {
         return None;
@@ -58,14 +70,14 @@ fn from_traceback(lines: &[String], is_traceback: bool) -> Option<LastWords> {
     let first = start.max(end.saturating_sub(MAX_LINES));
     let shown = lines[first..end].to_vec();
     let is_whole = shown.len() == lines.len() && shown.iter().all(|line| line.chars().count() < MAX_LINE_CHARS);
-    Some(LastWords { lines: shown, exception: Some(lines[exception].clone()), is_whole })
+    Some(LastWords { lines: shown, exception: Some(text), is_whole, stack: Vec::new() })
 }
 
 fn crash(dump: &str) -> Option<LastWords> {
     let frames = fault_dump::crashed_stack(dump)?;
     let shown = frames[frames.len().saturating_sub(MAX_LINES - 1)..].iter();
     let lines = shown.map(frame_line).chain(dump.lines().next().map(String::from)).collect();
-    Some(LastWords { lines, exception: None, is_whole: frames.len() < MAX_LINES })
+    Some(LastWords { lines, exception: None, is_whole: frames.len() < MAX_LINES, stack: frames })
 }
 
 /// For an exception that the rank has not printed.

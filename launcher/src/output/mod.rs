@@ -1,5 +1,6 @@
 //! The way from a rank's streams to the user's terminal and the log files.
 
+mod causes;
 pub mod fault_dump;
 pub mod last_words;
 mod lines;

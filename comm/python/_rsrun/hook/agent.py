@@ -17,16 +17,19 @@ import sys
 from _rsrun import BUNDLE
 from _rsrun.hook.gloo_calls import GlooCalls
 from _rsrun.hook.rank_state import RankState
+from _rsrun.hook.worker import WorkerState, is_torchs_worker
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
     from types import TracebackType
 
 # The agent folds what stands between these on stderr with the other ranks' tracebacks.
 TRACEBACK_BEGINS = b"\x1b]rsrun;traceback\x07"
 TRACEBACK_ENDS = b"\x1b]rsrun;end\x07"
 STACK_SIGNAL = _signal.SIGRTMAX - 3
+# Asks also for the other threads.
+FULL_QUESTION = b"!"
 
 to_json = _json.make_encoder(None, repr, _json.encode_basestring, None, ":", ",", False, False, False)
 
@@ -45,14 +48,58 @@ def first_thing_at_exit(action: Callable[[], object]) -> None:
     getattr(sys.modules.get("threading"), "_register_atexit", atexit.register)(action)
 
 
-class Agent:
-    def __init__(self, address: str, key: str, stderr: str, rank_state: RankState) -> None:
-        self.key, self.stderr, self.rank_state, self.pid = key, stderr, rank_state, os.getpid()
+def start_thread(function: Callable[[], None], *signals: int) -> None:
+    """The thread inherits a mask, and so never takes a signal that is meant for the program."""
+    mask = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - set(signals))
+    try:
+        _thread.start_new_thread(function, ())
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+class Line:
+    """One process's socket."""
+
+    def __init__(self, address: str, key: str) -> None:
+        self.address, self.key, self.pid = address, key, os.getpid()
         self.socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_DGRAM)
         self.socket.bind("")
         # From now on the kernel lets nobody else send to this socket.
         self.socket.connect("\0" + address)
         self.socket_identity = identity(self.socket.fileno())
+
+    def is_connected(self) -> bool:
+        """A program that closes all descriptors may have reused ours."""
+        return identity(self.socket.fileno()) == self.socket_identity
+
+    def send(self, news: dict[str, object]) -> None:
+        message = "".join(to_json({"key": self.key, "pid": self.pid, "news": news}, 0))
+        try:
+            if self.is_connected():
+                self.socket.send(message.encode(errors="replace"), _socket.MSG_NOSIGNAL)
+        except OSError:
+            pass
+
+    def questions(self) -> Iterator[bytes]:
+        while self.is_connected():
+            try:
+                yield self.socket.recv(1)
+            except OSError:
+                return
+
+
+def answer_as_worker(line: Line, state: WorkerState) -> None:
+    line.send({"WorkerStack": []})
+    for _ in line.questions():
+        line.send({"WorkerStack": state.stack()})
+
+
+class Agent(Line):
+    def __init__(self, address: str, key: str, stderr: str, rank_state: RankState) -> None:
+        super().__init__(address, key)
+        self.stderr, self.rank_state = stderr, rank_state
+        # In a forked worker, the worker's own.
+        self.open_line: Line = self
         self.answering = _thread.allocate_lock()
         self.gloo_calls = GlooCalls() if "RSRUN_TRACE" in os.environ else None
 
@@ -60,35 +107,35 @@ class Agent:
         self.rank_state.rank_and_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
         self.print_exception, sys.excepthook = sys.excepthook, self.mark_exception
         atexit.register(self.on_exit)
-        os.register_at_fork(after_in_child=self.close_in_child)
+        os.register_at_fork(after_in_child=self.after_fork)
         if sys.stderr and not faulthandler.is_enabled():
             faulthandler.enable(2)
         # The agent opens the other end through /proc when it wants the stack of a rank that holds the GIL.
         unused, stack_pipe = os.pipe()
         os.close(unused)
         faulthandler.register(STACK_SIGNAL, stack_pipe)
-        # The thread inherits this mask, and so never takes a signal that is meant for the program.
-        mask = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {STACK_SIGNAL})
-        try:
-            _thread.start_new_thread(self.answer_questions, (stack_pipe,))
-        finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        start_thread(lambda: self.answer_questions(stack_pipe), STACK_SIGNAL)
 
-    def close_in_child(self) -> None:
-        """The agent takes this process for alive as long as any holds the socket."""
-        if self.is_connected():
-            self.socket.close()
+    def after_fork(self) -> None:
+        # The agent takes a process for alive as long as any holds its socket.
+        if self.open_line.is_connected():
+            self.open_line.socket.close()
+        if is_torchs_worker(sys._getframe().f_back):
+            try:
+                line, state = Line(self.address, self.key), WorkerState()
+                self.open_line = line
+                start_thread(lambda: answer_as_worker(line, state))
+            except (OSError, RuntimeError):
+                return
 
     def answer_questions(self, stack_pipe: int) -> None:
         thread = _thread.get_native_id()
         self.send({"Hello": {"thread": thread, "signal": STACK_SIGNAL, "pipe": [stack_pipe, identity(stack_pipe)]}})
-        while self.is_connected():
-            try:
-                self.socket.recv(1)
-            except OSError:
-                return
+        for question in self.questions():
             with self.answering:
                 try:
+                    if question == FULL_QUESTION:
+                        self.send({"Threads": self.rank_state.other_threads()})
                     self.send({"Answer": self.rank_state.now()})
                 except Exception:
                     # The program has changed a group while it was being read. The next question follows soon.
@@ -133,15 +180,3 @@ class Agent:
 
     def report_missing_bundle(self) -> None:
         self.send({"BundleIsMissing": None})
-
-    def is_connected(self) -> bool:
-        """A program that closes all descriptors may have reused ours."""
-        return identity(self.socket.fileno()) == self.socket_identity
-
-    def send(self, news: dict[str, object]) -> None:
-        message = "".join(to_json({"key": self.key, "pid": self.pid, "news": news}, 0))
-        try:
-            if self.is_connected():
-                self.socket.send(message.encode(errors="replace"), _socket.MSG_NOSIGNAL)
-        except OSError:
-            pass

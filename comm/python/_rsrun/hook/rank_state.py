@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import _thread
-import gc
 import os
 import sys
 import time
 
-from _rsrun import BUNDLE
-from _rsrun.errors import MAX_FRAMES, Errors
+from _rsrun.errors import Errors
 from _rsrun.hook.records import Records, as_runs, in_group
+from _rsrun.hook.stacks import by_thread, describe_stack, frames_up_to, thread_name
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType, TracebackType
     from typing import Any
+
+    from _rsrun.hook.stacks import Frames
 
 
 C10D = "torch.distributed.distributed_c10d"
@@ -24,6 +25,16 @@ WAITING_CALLS = tuple(
     "init_process_group new_group new_subgroups split_group destroy_process_group barrier monitored_barrier "
     "all_ broadcast reduce gather scatter send recv batch_isend_irecv".split()
 )
+# The functions' parameters for a tensor that has the same size and type on all ranks.
+EQUAL_ARGUMENTS = {
+    "all_reduce": "tensor",
+    "broadcast": "tensor",
+    "reduce": "tensor",
+    "all_gather_into_tensor": "input_tensor",
+    "reduce_scatter_tensor": "input",
+}
+MAX_THREADS = 24
+MAX_FRAMES_OF_A_THREAD = 24
 # Reading the flight recorder's entries can take 0.1 s, so it is done only once nothing has moved for this long.
 SECONDS_BEFORE_READING_ENTRIES = 1.5
 
@@ -40,17 +51,26 @@ class RankState:
         self.errors = Errors()
 
     def now(self) -> dict[str, object]:
-        frames = []
-        frame = of_thread("_current_frames", self.main_thread)
-        while frame:
-            frames.append((frame, frame.f_lineno))
-            frame = frame.f_back
-        counters, state = self.counters, self.describe(frames[::-1], ended=False)
-        handled = of_thread("_current_exceptions", self.main_thread)
+        frames = frames_up_to(by_thread("_current_frames").get(self.main_thread))
+        counters, state = self.counters, self.describe(frames, ended=False)
+        handled = by_thread("_current_exceptions").get(self.main_thread)
         # Before Python 3.12 it is what sys.exc_info() gives.
         error = handled[1] if isinstance(handled, tuple) else handled
         state["handling"] = self.errors.handling(error, has_moved=counters != self.counters)
         return state
+
+    def other_threads(self) -> list[dict[str, object]]:
+        """One for each distinct stack."""
+        c10d: Any = sys.modules.get(C10D)
+        found: dict[str, dict[str, object]] = {}
+        for thread, innermost in by_thread("_current_frames").items():
+            frames = frames_up_to(innermost)
+            stack = describe_stack(frames)[-MAX_FRAMES_OF_A_THREAD:]
+            if thread in (self.main_thread, _thread.get_ident()) or not stack or len(found) == MAX_THREADS:
+                continue
+            call = next((self.describe_call(c10d, frame) for frame, _ in frames if is_waiting_call(frame)), None)
+            found.setdefault(str(stack), {"name": thread_name(thread), "stack": stack, "call": call})
+        return list(found.values())
 
     def at_exit(self, traceback: TracebackType | None) -> dict[str, object]:
         frames = []
@@ -59,11 +79,8 @@ class RankState:
             traceback = traceback.tb_next
         return self.describe(frames, ended=True)
 
-    def describe(self, frames: list[tuple[FrameType, int]], ended: bool) -> dict[str, object]:
-        """`frames` has the outermost first."""
-        shown = [(frame.f_code, line) for frame, line in frames if not is_machinery(frame)][-MAX_FRAMES:]
-        stack = [{"file": code.co_filename, "line": line or 0, "function": code.co_name} for code, line in shown]
-        state: dict[str, object] = {"stage": self.stage, "stack": stack, "moved": True}
+    def describe(self, frames: Frames, ended: bool) -> dict[str, object]:
+        state: dict[str, object] = {"stage": self.stage, "stack": describe_stack(frames), "moved": True}
         c10d: Any = sys.modules.get(C10D)
         if c10d is None or self.stage != "Imported":
             return state
@@ -89,6 +106,7 @@ class RankState:
         state["call"] = self.describe_call(c10d, call) if call else self.unfinished
         state["is_waiting"] = bool(call or records.behind)
         state["collectives"] = records.collectives
+        state["groups"] = getattr(c10d._world, "group_count", None)
         if records.collectives and not c10d.is_initialized():
             state["stage"] = "Left"
         return state
@@ -106,29 +124,18 @@ class RankState:
             return {"name": name, "members": as_runs([] if peer is None else [peer]), "is_pairwise": True}
         if name == "new_group" and variables.get("ranks") is not None:
             return {"name": name, "members": as_runs(sorted(variables["ranks"]))}
-        return in_group(c10d, name, variables.get("group"))
-
-
-def of_thread(table: str, thread: int) -> Any:
-    """The thread's entry in what that function of `sys` returns. Python 3.9 has only frames, and no exceptions."""
-    read: Any = getattr(sys, table, dict)
-    if not getattr(sys, "_is_gil_enabled", lambda: True)():
-        # The frames of a thread that runs meanwhile may be freed while they are read.
-        return None
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return read().get(thread)
-    # There the call can start a collection while it holds the lock on the threads, which may deadlock.
-    gc.disable()
-    try:
-        return read().get(thread)
-    finally:
-        gc.enable()
+        return {**in_group(c10d, name, variables.get("group")), "argument": argument_of(name, variables)}
 
 
 def is_waiting_call(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == C10D and frame.f_code.co_name.startswith(WAITING_CALLS)
 
 
-def is_machinery(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return file.startswith(("<frozen ", BUNDLE)) or file.endswith("c10d_logger.py")
+def argument_of(name: str, variables: dict[str, Any]) -> str | None:
+    """The size and type that must be the same on all ranks, as in `4 float32`."""
+    tensor = variables.get(EQUAL_ARGUMENTS.get(name, ""))
+    torch: Any = sys.modules["torch"]
+    # A subclass could run the program's code.
+    if tensor is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    return f"{tensor.numel()} {str(tensor.dtype).replace('torch.', '')}"

@@ -8,6 +8,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+EQUAL_INPUTS = {"all_reduce", "allreduce", "broadcast", "_all_gather_base", "_reduce_scatter_base"}
+# The recorder's names, where Python's differ by more than case.
+TYPE_NAMES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+}
+
 
 class Records:
     def __init__(self, c10d: Any) -> None:
@@ -64,8 +77,20 @@ class Records:
             for entry in sys.modules["json"].loads(dump(True, True)).get("entries", []):
                 group = groups.get(entry["process_group"][0])
                 if group is not None and not entry["retired"]:
-                    return in_group(self.c10d, entry["profiling_name"].rpartition(":")[2], group)
+                    name = entry["profiling_name"].rpartition(":")[2]
+                    return {**in_group(self.c10d, name, group), "argument": recorded_argument(name, entry)}
         return self.in_backend
+
+
+def recorded_argument(name: str, entry: dict[str, Any]) -> str | None:
+    """The size and type of a collective's input, if those must be the same on all ranks."""
+    if name not in EQUAL_INPUTS or len(entry["input_sizes"]) != 1:
+        return None
+    count = 1
+    for length in entry["input_sizes"][0]:
+        count *= length
+    data_type = entry["input_dtypes"][0]
+    return f"{count} {TYPE_NAMES.get(data_type, data_type.lower())}"
 
 
 def in_group(c10d: Any, name: str, group: object) -> dict[str, object]:

@@ -13,7 +13,7 @@ use super::links::LinkResults;
 use super::python;
 use crate::os::hostlist;
 use crate::os::vars::Vars;
-use crate::report::verdict::counted;
+use crate::report::counted;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const MEBIBYTES: usize = 4;

@@ -1,8 +1,10 @@
 //! Says from a snapshot who waits for whom, and why. No text grows with the size of the job.
 
+mod disagreements;
 mod network;
 pub mod ranks;
 pub mod stacks;
+mod stall;
 pub mod stragglers;
 #[cfg(test)]
 mod tests;
@@ -10,13 +12,15 @@ pub mod waits;
 
 use rsrun_proto::job::{Call, Condition, Diagnosis, Exit, Snapshot, Stage};
 
-use ranks::{Rank, agreeing, fold, frame_text, named};
+use ranks::{Rank, agreeing, at, fold, frame_text, named};
 use waits::Chain;
 
 pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
     let ranks = ranks::all(snapshot);
     let obstacle = network::obstacle(&ranks, &snapshot.store);
-    let Some(chain) = waits::follow(&ranks) else { return without_a_wait(&ranks, obstacle) };
+    let Some(chain) = waits::follow(&ranks) else {
+        return without_a_wait(&ranks, obstacle).or_else(|| stall::diagnose(snapshot, &ranks));
+    };
     let Chain { call, waiters, absent, roots } = &chain;
     let calls = fold(waiters.iter().copied(), |rank| rank.call().map(|call| &call.name));
     let usual = calls.last()?;
@@ -27,12 +31,18 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
     let mut culprits = fold(roots.iter().copied(), |rank| state(rank, call));
     culprits.sort_by_key(|group| group[0].may_be_working());
     let (mut hint, mut is_suspicious) = (None, true);
+    let mut odd_ones = roots.clone();
     let (line, blame) = match (obstacle, culprits.first()) {
         (Some(obstacle), _)
             if roots.iter().all(|rank| rank.may_be_working() || rank.seen.is_some_and(|seen| seen.blames_peer)) =>
         {
             hint = Some(obstacle.hint);
             (format!("{waiting}: {}", obstacle.text), Some(obstacle.text))
+        }
+        _ if let Some(disagreement) = disagreements::find(&ranks, &chain) => {
+            hint = Some(disagreement.hint);
+            odd_ones = disagreement.odd_ones;
+            (disagreement.text.clone(), Some(disagreement.text))
         }
         (_, Some(group)) => {
             let culprit = named(group);
@@ -51,7 +61,9 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
         _ => match if absent.is_empty() { calls[..calls.len() - 1].first() } else { Some(absent) } {
             Some(elsewhere) => {
                 let other = &fold(elsewhere.iter().copied(), Rank::doing)[0];
-                let clash = format!("{} {}", named(other), agreeing(&other[0].doing(), other.len()));
+                let doing = other[0].doing() + &at(other[0].stack);
+                let clash = format!("{} {}", named(other), agreeing(&doing, other.len()));
+                let waiting = waiting + &at(usual[0].stack);
                 // A receive from any rank may be waiting for work that is still being done.
                 is_suspicious = other[0]
                     .call()
@@ -73,7 +85,7 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             }
         },
     };
-    let mut details = stacks::in_brief(&ranks, roots);
+    let mut details = stacks::in_brief(&ranks, &odd_ones);
     details.extend(hint.map(|hint| format!("hint: {hint}")));
     let place = usual[0].place().map(frame_text).unwrap_or_default();
     let reason = format!("{} {place} {is_suspicious} {:?}", call.name, culprits.first().map(|group| group[0].number));
@@ -122,7 +134,7 @@ fn state(rank: &Rank, awaited: &Call) -> String {
     let mut state = if rank.wait.is_some() { "is busy with other collectives".into() } else { rank.doing() };
     let Some(seen) = rank.seen.filter(|seen| seen.raised.is_none()) else { return state };
     let has_ended = matches!(seen.condition, Condition::Exited(_) | Condition::Exiting);
-    state.extend(rank.place().filter(|_| !has_ended).map(|place| format!(" at {}", frame_text(place))));
+    state.extend((!has_ended).then(|| rank.whereabouts()));
     let in_init = awaited.name == Call::INIT;
     match (seen.stage, seen.collectives) {
         (Stage::Unknown, _) if in_init && !rank.is_at_store => state + ", not connected to the store",

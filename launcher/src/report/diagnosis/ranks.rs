@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rsrun_proto::job::{AgentInfo, Call, Condition, Exit, Frame, RankSnapshot, Snapshot, Stage};
+use rsrun_proto::job::{AgentInfo, Call, Condition, Exit, Frame, RankSnapshot, Snapshot, Stage, WorkerKind};
 
 use crate::os::{hostlist, signals};
 
@@ -18,6 +18,35 @@ pub struct Rank<'a> {
     pub wait: Option<(Call, Duration)>,
     pub is_at_store: bool,
     pub published: Option<SocketAddr>,
+    /// All of its agent's.
+    stacks: &'a [Vec<Frame>],
+}
+
+/// Another thread or process of a rank's.
+#[derive(Clone, Copy)]
+pub struct Worker<'a> {
+    kind: &'a WorkerKind,
+    pub stack: &'a [Frame],
+    pub call: Option<&'a Call>,
+}
+
+impl Worker<'_> {
+    /// As in `thread uploader`. A process's id is left out if several ranks are meant.
+    pub fn name(&self, with_pid: bool) -> String {
+        let is_loader = self.stack.iter().any(|frame| frame.file.ends_with("/data/_utils/worker.py"));
+        let process = if is_loader { "DataLoader worker" } else { "child process" };
+        match self.kind {
+            WorkerKind::Thread(name) => format!("thread {name}"),
+            WorkerKind::Process(pid) if with_pid => format!("{process} (pid {pid})"),
+            WorkerKind::Process(_) => process.into(),
+        }
+    }
+
+    /// As opposed to a library's loop that waits for something to do.
+    pub fn has_work(&self) -> bool {
+        let is_work = |frame: &Frame| !is_in_library(frame) || frame.file.ends_with("/data/_utils/fetch.py");
+        self.call.is_some() || self.stack.iter().any(is_work)
+    }
 }
 
 /// In order, so that a rank's number is its index.
@@ -46,13 +75,50 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
                 wait: seen.and_then(|seen| seen.wait.clone()).or(in_store).filter(|_| can_run),
                 is_at_store: connections().next().is_some(),
                 published: published.get(&number).copied(),
+                stacks: node_snapshot.as_ref().map_or(&[], |its| &its.stacks),
             });
         }
     }
     ranks
 }
 
-impl Rank<'_> {
+impl<'a> Rank<'a> {
+    /// Those that have work come first, and of those the processes.
+    pub fn workers(&self) -> Vec<Worker<'a>> {
+        let stacks = self.stacks;
+        let described = self.seen.into_iter().flat_map(|seen| &seen.workers);
+        let mut workers: Vec<Worker> = described
+            .filter_map(|its| Some(Worker { kind: &its.kind, stack: stacks.get(its.stack)?, call: its.call.as_ref() }))
+            .collect();
+        workers.sort_by_key(|worker| (!worker.has_work(), matches!(worker.kind, WorkerKind::Thread(_))));
+        workers
+    }
+
+    /// The only sign of whom a queue or a lock waits for is that nobody else has work.
+    pub fn awaited_worker(&self) -> Option<Worker<'a>> {
+        const WAITS: [&str; 5] = ["/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/popen_fork.py"];
+        let innermost = self.stack.last().filter(|frame| is_in_library(frame))?;
+        WAITS.iter().any(|file| innermost.file.ends_with(file)).then_some(())?;
+        let wants_process = self
+            .stack
+            .iter()
+            .any(|frame| frame.file.ends_with("/data/dataloader.py") || frame.file.contains("/multiprocessing/"));
+        let is_of_the_kind = |worker: &Worker| matches!(worker.kind, WorkerKind::Process(_)) == wants_process;
+        let mut candidates = self.workers().into_iter().filter(|worker| worker.has_work() && is_of_the_kind(worker));
+        candidates.next().filter(|_| wants_process || candidates.next().is_none())
+    }
+
+    /// The first line of the exception that it is handling, and where that was raised.
+    pub fn handling(&self) -> Option<(String, &'a [Frame])> {
+        let (text, stack) = self.seen?.handling.as_ref()?;
+        Some((first_line(text), stack.and_then(|stack| self.stacks.get(stack)).map_or(&[], Vec::as_slice)))
+    }
+
+    /// Python waits there for the threads that are not daemons.
+    pub fn is_held_at_exit(&self) -> bool {
+        self.stack.first().is_some_and(|frame| frame.function == "_shutdown" && frame.file.ends_with("/threading.py"))
+    }
+
     pub fn stage(&self) -> Stage {
         self.seen.map(|seen| seen.stage).unwrap_or_default()
     }
@@ -76,14 +142,12 @@ impl Rank<'_> {
             }
             (Condition::Exited(Exit::Signal(signal)), ..) => format!("has been killed by {}", signals::name(*signal)),
             (Condition::Exiting | Condition::Exited(_), _, Some(raised)) => {
-                format!(
-                    "has raised {}",
-                    raised.lines().next().unwrap_or_default().chars().take(120).collect::<String>()
-                )
+                format!("has raised {}", first_line(raised))
             }
             (Condition::Exiting | Condition::Exited(_), ..) => "is exiting".into(),
             (Condition::Stopped, ..) => "is stopped".into(),
             (Condition::Uninterruptible, ..) => "is in uninterruptible I/O".into(),
+            _ if self.is_held_at_exit() => "is waiting for its threads to end".into(),
             _ if seen.stage == Stage::Importing => "is importing torch".into(),
             (Condition::Busy, ..) => "is busy".into(),
             (Condition::Asleep, ..) => "is asleep".into(),
@@ -101,15 +165,40 @@ impl Rank<'_> {
         }
     }
 
-    /// The innermost frame of the user's own code.
     pub fn place(&self) -> Option<&Frame> {
-        self.stack.iter().rfind(|frame| !is_in_library(frame)).or(self.stack.last())
+        place_in(self.stack)
+    }
+
+    /// As in ` at train.py:9 in main, waiting for its thread uploader at io.py:3 in put`.
+    pub fn whereabouts(&self) -> String {
+        let own = if self.is_held_at_exit() { String::new() } else { at(self.stack) };
+        match self.awaited_worker() {
+            Some(worker) if self.is_held_at_exit() => {
+                format!(", of which {} is{}", worker.name(false), at(worker.stack))
+            }
+            Some(worker) => format!("{own}, waiting for its {}{}", worker.name(false), at(worker.stack)),
+            None => own,
+        }
     }
 
     /// Whether it may be doing something that ends by itself.
     pub fn may_be_working(&self) -> bool {
         self.seen.is_some_and(|seen| matches!(seen.condition, Condition::Busy | Condition::Asleep))
     }
+}
+
+/// The innermost frame of the user's own code.
+pub fn place_in(stack: &[Frame]) -> Option<&Frame> {
+    stack.iter().rfind(|frame| !is_in_library(frame)).or(stack.last())
+}
+
+/// As in ` at train.py:12 in main`, or nothing.
+pub fn at(stack: &[Frame]) -> String {
+    place_in(stack).map(|place| format!(" at {}", frame_text(place))).unwrap_or_default()
+}
+
+fn first_line(text: &str) -> String {
+    text.lines().next().unwrap_or_default().chars().take(120).collect()
 }
 
 pub fn is_in_library(frame: &Frame) -> bool {

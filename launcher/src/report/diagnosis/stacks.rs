@@ -1,11 +1,16 @@
 //! The ranks' stacks, with equal ones folded and the odd ones first.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
-use super::ranks::{Rank, agreeing, fold, frame_text, is_in_library, named};
+use rsrun_proto::job::Frame;
+
+use super::ranks::{Rank, Worker, agreeing, fold, frame_text, is_in_library, named, place_in};
 
 /// How many frames each group gets in a report, and so how many groups it has.
 const FRAMES_IN_REPORT: [usize; 3] = [6, 4, 3];
+/// The first group also gets so many of its other stacks, each with so many frames.
+const OTHER_STACKS_IN_REPORT: usize = 2;
+const FRAMES_OF_ANOTHER_STACK: usize = 2;
 
 fn groups<'a, 'b>(ranks: &'a [Rank<'b>], culprits: &[&Rank]) -> Vec<Vec<&'a Rank<'b>>> {
     let culprits: HashSet<u32> = culprits.iter().map(|rank| rank.number).collect();
@@ -14,8 +19,27 @@ fn groups<'a, 'b>(ranks: &'a [Rank<'b>], culprits: &[&Rank]) -> Vec<Vec<&'a Rank
     groups
 }
 
+/// The main threads, and then the other threads and processes.
 pub fn all(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
-    groups(ranks, culprits).iter().flat_map(|group| lines(group, usize::MAX)).collect()
+    let mut lines: Vec<String> =
+        groups(ranks, culprits).iter().flat_map(|group| main_thread(group, usize::MAX)).collect();
+    let mut others: Vec<(Worker, Vec<&Rank>)> = Vec::new();
+    let mut positions = HashMap::new();
+    for rank in ranks {
+        for worker in rank.workers() {
+            let position = *positions.entry(worker.stack).or_insert(others.len());
+            if position == others.len() {
+                others.push((worker, Vec::new()));
+            }
+            others[position].1.push(rank);
+        }
+    }
+    others.sort_by_key(|(worker, ranks)| (!worker.has_work(), ranks.len()));
+    for (worker, ranks) in others {
+        lines.push(format!("{} of {}", worker.name(ranks.len() == 1), named(&ranks)));
+        lines.extend(innermost(worker.stack, usize::MAX));
+    }
+    lines
 }
 
 /// The oddest groups, and the most common one to compare them with.
@@ -24,17 +48,40 @@ pub fn in_brief(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
     let last = FRAMES_IN_REPORT.len() - 1;
     let cut: usize =
         if groups.len() > last { groups.drain(last..groups.len() - 1).map(|group| group.len()).sum() } else { 0 };
-    let shown = groups.iter().zip(FRAMES_IN_REPORT).flat_map(|(group, frames)| lines(group, frames));
-    shown.chain((cut > 0).then(|| format!("{cut} more ranks are elsewhere; rsrun status --stacks shows all"))).collect()
+    let mut lines = Vec::new();
+    for (index, (group, frames)) in groups.iter().zip(FRAMES_IN_REPORT).enumerate() {
+        lines.extend(main_thread(group, frames));
+        if index == 0 {
+            lines.extend(other_stacks(group));
+        }
+    }
+    lines.extend((cut > 0).then(|| format!("{cut} more ranks are elsewhere; rsrun status --stacks shows all")));
+    lines
 }
 
-/// The innermost frames, which always include one of the user's own.
-fn lines(group: &[&Rank], frames: usize) -> Vec<String> {
-    let stack = group[0].stack;
+fn main_thread(group: &[&Rank], frames: usize) -> Vec<String> {
+    let heading = format!("{} {}", named(group), agreeing(&group[0].doing(), group.len()));
+    [heading].into_iter().chain(innermost(group[0].stack, frames)).collect()
+}
+
+/// What else the group's first rank is about.
+fn other_stacks(group: &[&Rank]) -> Vec<String> {
+    let rank = group[0];
+    let whose = if group.len() == 1 { "its".into() } else { format!("rank {}'s", rank.number) };
+    let handled = rank.handling().map(|(text, stack)| (format!("{whose} main thread is handling {text}"), stack));
+    let awaited = rank.awaited_worker();
+    let others =
+        rank.workers().into_iter().filter(|its| its.has_work() && awaited.is_none_or(|one| one.stack != its.stack));
+    let workers = awaited.into_iter().chain(others).map(|its| (format!("{whose} {}", its.name(true)), its.stack));
+    let shown = handled.into_iter().chain(workers).take(OTHER_STACKS_IN_REPORT);
+    shown.flat_map(|(heading, stack)| [heading].into_iter().chain(innermost(stack, FRAMES_OF_ANOTHER_STACK))).collect()
+}
+
+/// So many frames, which always include one of the user's own.
+fn innermost(stack: &[Frame], frames: usize) -> Vec<String> {
     let mut shown: Vec<_> = stack[stack.len().saturating_sub(frames)..].iter().collect();
-    if let Some(place) = group[0].place().filter(|place| !is_in_library(place) && !shown.contains(place)) {
+    if let Some(place) = place_in(stack).filter(|place| !is_in_library(place) && !shown.contains(place)) {
         shown[0] = place;
     }
-    let heading = format!("{} {}", named(group), agreeing(&group[0].doing(), group.len()));
-    [heading].into_iter().chain(shown.into_iter().map(|frame| format!("    {}", frame_text(frame)))).collect()
+    shown.into_iter().map(|frame| format!("    {}", frame_text(frame))).collect()
 }

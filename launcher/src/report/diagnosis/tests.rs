@@ -116,7 +116,7 @@ proptest! {
     fn any_wait_gets_a_report_that_fits_a_screen(mut ranks in prop::collection::vec(any_rank(), 0..200)) {
         ranks.push(waiting_in(call("barrier")));
         let report = report(&snapshot(ranks));
-        prop_assert!(report.lines().count() <= 20 && report.lines().all(|line| line.len() < 400), "{report}");
+        prop_assert!(report.lines().count() <= 25 && report.lines().all(|line| line.len() < 400), "{report}");
     }
 }
 

@@ -6,11 +6,12 @@ pub mod file;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rsrun_proto::job::{Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Killed, Notice};
+use rsrun_proto::job::{Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, GpuShortage, Killed, Notice};
 
 pub use self::ending::Ending;
+use super::counted;
+use super::diagnosis::ranks::frame_text;
 use crate::os::{hostlist, signals};
-use rsrun_proto::job::GpuShortage;
 
 const MAX_LIBRARY_LINES: usize = 8;
 const MAX_PROCESS_NAMES: usize = 6;
@@ -56,13 +57,10 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
                     }
                 }
             }
+            lines.extend(failure.circumstances.iter().filter(|line| !is_hint(line)).map(|line| indented(line)));
             lines.extend(fellows(failure, others, *world_size));
             lines.extend(failure.log_directory.iter().map(|directory| format!("  Logs: {directory}")));
-            if failure.exception.as_ref().is_some_and(|exception| exception.ends_with("No module named 'torch'")) {
-                lines.push(
-                    "hint: activate your environment, or set PYTHON_EXEC; --dry-run shows which Python runs".into(),
-                );
-            }
+            lines.extend(failure.circumstances.iter().filter(|line| is_hint(line)).cloned());
         }
         Cause::Hung { diagnosis, .. } => lines.extend(diagnosis.details.iter().map(|line| indented(line))),
         Cause::NeverFormed(_) => {
@@ -104,6 +102,9 @@ fn failed_otherwise(other: &Failure) -> String {
     let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
     match other.kind {
         _ if other.library_message.is_some() => format!("Then {who} reported: {}", how(other)),
+        FailureKind::LostPeer if let Some(place) = &other.place => {
+            format!("Meanwhile {who} had come to {}", frame_text(place))
+        }
         FailureKind::Unfinished => format!("Meanwhile {who} had raised {}", how(other)),
         _ => format!("Then {who} failed otherwise: {}", how(other)),
     }
@@ -162,11 +163,6 @@ fn gpu_shortage(GpuShortage { hosts, ranks, view }: &GpuShortage) -> String {
     )
 }
 
-/// As in "1 rank" and "2 ranks".
-pub fn counted(count: u32, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 fn kills(Killed { hosts, ranks, working, after, idle, .. }: &Killed) -> String {
     let hosts = hostlist::summarize(hosts);
     let ranks = ranks.iter().collect::<Vec<_>>();
@@ -216,6 +212,15 @@ fn how(failure: &Failure) -> String {
 pub fn headline(cause: &Cause) -> String {
     match cause {
         Cause::RankFailed { failure, .. } if failure.library_message.is_some() => how(failure),
+        Cause::RankFailed { failure, .. } if failure.kind == FailureKind::Mismatch => {
+            let place = failure.place.as_ref().map(|place| format!(" at {}", frame_text(place))).unwrap_or_default();
+            format!(
+                "the ranks' collectives differ, as rank {} ({}) found{place}: {}",
+                failure.rank,
+                failure.host,
+                how(failure)
+            )
+        }
         Cause::RankFailed { failure, .. } if failure.kind == FailureKind::CannotStart => {
             format!("on {}: {}", failure.host, how(failure))
         }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::failures::Evidence;
-use super::watch::{Watch, WatchResult};
+use super::watch::{Waiter, Watch, WatchResult};
 use super::{
     AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Killed,
     Loss, NodeSnapshot, Notice, Order, RankSnapshot, Rules, Snapshot, Status,
@@ -39,6 +39,8 @@ pub(super) struct Attempt {
     cause: Option<(Cause, Instant)>,
     failures: Failures,
     watch: Watch,
+    /// Since when, for each unfinished agent whose ranks make no progress.
+    stalls: HashMap<AgentId, Instant>,
     diagnose: fn(&Snapshot) -> Option<Diagnosis>,
     inquiries: u32,
     snapshot_request: Option<SnapshotRequest>,
@@ -80,6 +82,7 @@ impl Attempt {
             cause: None,
             failures: Failures::default(),
             watch: Watch::new(rules.wait_limits),
+            stalls: HashMap::new(),
             diagnose: rules.diagnose,
             inquiries: 0,
             snapshot_request: None,
@@ -222,6 +225,7 @@ impl Attempt {
             self.failing(first.ago, first.kind, now);
         } else {
             self.waiting(agent, None, now);
+            self.stalled(agent, None, now);
         }
         for failure in failures {
             self.failures.add(failure, now);
@@ -229,8 +233,23 @@ impl Attempt {
     }
 
     pub fn waiting(&mut self, agent: AgentId, longest: Option<Duration>, now: Instant) {
+        self.note_wait(Waiter::Agent(agent), longest, now);
+    }
+
+    /// The job has stalled when the last of its agents has.
+    pub fn stalled(&mut self, agent: AgentId, time: Option<Duration>, now: Instant) {
+        match time.and_then(|time| now.checked_sub(time)).filter(|_| self.unfinished.contains(&agent)) {
+            Some(since) => self.stalls.insert(agent, since),
+            None => self.stalls.remove(&agent),
+        };
+        let is_everywhere = self.stalls.len() == self.unfinished.len();
+        let since = is_everywhere.then(|| self.stalls.values().max()).flatten();
+        self.note_wait(Waiter::WholeJob, since.map(|since| now - *since), now);
+    }
+
+    fn note_wait(&mut self, waiter: Waiter, longest: Option<Duration>, now: Instant) {
         if !self.stopping && self.unexplained.is_none() {
-            self.notices.extend(self.watch.update(agent, longest, now));
+            self.notices.extend(self.watch.update(waiter, longest, now));
         }
     }
 

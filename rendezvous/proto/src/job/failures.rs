@@ -69,9 +69,11 @@ impl Evidence {
         let failure = failures.remove(0);
         // One of the library's reports explains what became of the victims.
         let mut is_explained = failure.library_message.is_some();
-        failures.retain(|other| {
-            is_own_error(other) || other.library_message.is_some() && !std::mem::replace(&mut is_explained, true)
-        });
+        // A foreign library names no calls, so the place of a victim shows what the other call was.
+        let explains = |other: &Failure| {
+            other.library_message.is_some() || failure.kind == FailureKind::Mismatch && other.place.is_some()
+        };
+        failures.retain(|other| is_own_error(other) || explains(other) && !std::mem::replace(&mut is_explained, true));
         let rest = failures.split_off(failures.len().min(MAX_OTHER_FAILURES));
         let wait = self.wait.filter(|_| failure.kind.blames_peer() && failure.library_message.is_none());
         (

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::network::{Interface, NetworkInfo, ProbeResult, Target};
-use super::{AgentId, Diagnosis, FailoverState, Identity, NodeSnapshot, PriorState, RankSet, Status};
+use super::{AgentId, Diagnosis, FailoverState, Frame, Identity, NodeSnapshot, PriorState, RankSet, Status};
 use super::{GpuShortage, GpuView};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
@@ -145,6 +145,8 @@ pub enum Report {
     },
     /// For how long the longest wait here has lasted. Sent when that is another wait than before.
     Waiting(Option<Duration>),
+    /// For how long none of the agent's ranks has made progress, although none waits for another.
+    Stalled(Option<Duration>),
     /// Answers [`Order::Look`].
     Seen((u32, u32), NodeSnapshot),
     /// The job's owner wants its [`Status`].
@@ -361,7 +363,7 @@ pub enum FailureKind {
     Own,
     /// Its program cannot be run.
     CannotStart,
-    /// The collective library has seen ranks make different calls.
+    /// A collective library has seen ranks make different calls.
     Mismatch,
     /// It was stopped, or lost a peer, while it handled an exception of its own. It might have survived that.
     Unfinished,
@@ -398,6 +400,10 @@ pub struct Failure {
     /// The line that names its uncaught exception.
     pub exception: Option<String>,
     pub last_words: Vec<String>,
+    /// The innermost frame of the user's own code.
+    pub place: Option<Frame>,
+    /// What its agent has found that may explain it, as whole sentences or hints.
+    pub circumstances: Vec<String>,
     /// The traceback that was kept from the console, if the last words are not all of it.
     pub withheld: Option<String>,
     /// The JSON that `@record` wrote.

@@ -41,6 +41,8 @@ pub struct NodeSnapshot {
     pub stacks: Vec<Vec<Frame>>,
     /// Empty unless this agent holds the job's store.
     pub store: StoreSnapshot,
+    /// No rank here waits for another, and none gets on.
+    pub is_stalled: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +56,12 @@ pub struct RankSnapshot {
     pub collectives: Option<u64>,
     /// An index into the agent's stacks.
     pub stack: Option<usize>,
+    /// Its other Python threads and processes.
+    pub workers: Vec<Worker>,
+    /// How many process groups it has made, with the default one.
+    pub groups: Option<u32>,
+    /// An exception of its own that it is still handling, and the index of its stack.
+    pub handling: Option<(String, Option<usize>)>,
     /// The exception that ends it.
     pub raised: Option<String>,
     /// That exception only says that a peer has gone or is late.
@@ -63,6 +71,23 @@ pub struct RankSnapshot {
     pub sockets: Sockets,
     /// Over a short window and a long one.
     pub paces: Vec<Pace>,
+}
+
+/// A thread other than a rank's main one, or a process that the rank has started.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Worker {
+    pub kind: WorkerKind,
+    /// An index into the agent's stacks.
+    pub stack: usize,
+    /// The call of `torch.distributed` that it is in.
+    pub call: Option<Call>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WorkerKind {
+    /// With its name.
+    Thread(String),
+    Process(u32),
 }
 
 /// How much a rank has lately waited in collectives.
@@ -133,9 +158,12 @@ pub struct Call {
     pub is_pairwise: bool,
     /// Where `init_process_group` looks for the store.
     pub store: Option<String>,
+    /// The size and type of a tensor that must be alike on all ranks.
+    pub argument: Option<String>,
 }
 
 impl Call {
+    pub const NEW_GROUP: &str = "new_group";
     pub const INIT: &str = "init_process_group";
 }
 

@@ -62,6 +62,8 @@ pub(super) fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
         out_of_memory: false,
         exception: Some(format!("{} on port {rank}", if blames_peer { "lost a peer" } else { "OSError" })),
         last_words: Vec::new(),
+        place: None,
+        circumstances: Vec::new(),
         withheld: None,
         error_file: None,
         log_directory: None,

@@ -31,10 +31,18 @@ struct Episode {
     reported: Option<String>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Waiter {
+    /// One of its ranks waits for others.
+    Agent(AgentId),
+    /// No rank of the job makes progress.
+    WholeJob,
+}
+
 pub(super) struct Watch {
     wait_limits: WaitLimits,
-    since: HashMap<AgentId, Instant>,
-    oldest_first: BTreeSet<(Instant, AgentId)>,
+    since: HashMap<Waiter, Instant>,
+    oldest_first: BTreeSet<(Instant, Waiter)>,
     episode: Episode,
     not_before: Option<Instant>,
     /// For each reason, the longest wait that has ended well.
@@ -53,15 +61,15 @@ impl Watch {
         }
     }
 
-    /// Notes for how long the agent's longest wait has lasted, if it has one.
-    pub fn update(&mut self, agent: AgentId, longest: Option<Duration>, now: Instant) -> Option<Notice> {
+    /// Notes for how long the longest wait has lasted, if there is one.
+    pub fn update(&mut self, waiter: Waiter, longest: Option<Duration>, now: Instant) -> Option<Notice> {
         let waited = self.waited(now);
-        if let Some(since) = self.since.remove(&agent) {
-            self.oldest_first.remove(&(since, agent));
+        if let Some(since) = self.since.remove(&waiter) {
+            self.oldest_first.remove(&(since, waiter));
         }
         if let Some(since) = longest.and_then(|longest| now.checked_sub(longest)) {
-            self.since.insert(agent, since);
-            self.oldest_first.insert((since, agent));
+            self.since.insert(waiter, since);
+            self.oldest_first.insert((since, waiter));
         }
         // The wait that was looked into is over, even if a younger one has followed it.
         if self.waited(now) >= waited.min(self.wait_limits.first_notice) {

@@ -226,6 +226,7 @@ impl Coordinator {
             }
             (Report::Killed(killed), Phase::Running(attempt)) => attempt.killed(killed),
             (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
+            (Report::Stalled(time), Phase::Running(attempt)) => attempt.stalled(agent, time, now),
             (Report::Seen(number, node_snapshot), Phase::Running(attempt)) => {
                 attempt.seen(agent, number, node_snapshot)
             }

@@ -1,0 +1,62 @@
+//! Finds the real cause in what PyTorch and the C++ runtime print around it.
+
+/// glibc prints these just before it aborts.
+const FROM_GLIBC: [&str; 6] =
+    ["Assertion `", "free(): ", "malloc(): ", "double free or corruption", "corrupted ", "*** stack smashing"];
+const FROM_WATCHDOG: &str = "watchdog thread terminated with exception: ";
+
+/// For `Caught OSError in DataLoader worker process 0.`, which is followed by the worker's own traceback. Returns the
+/// index of the worker's exception among the `lines`, and the exception with where it came from.
+pub fn reraised(lines: &[String], exception: usize) -> Option<(usize, String)> {
+    let (_, source) = lines[exception].split_once(": Caught ")?.1.split_once(" in ")?;
+    let start = exception + lines[exception..].iter().position(|line| line.starts_with("Original Traceback"))?;
+    // The worker's exception may have been raised while it handled another.
+    let start = (start..lines.len()).rfind(|&index| lines[index].starts_with("Traceback (most")).unwrap_or(start);
+    let inner = start + 1 + lines[start + 1..].iter().position(|line| !line.starts_with(' '))?;
+    Some((inner, format!("{} (in {})", lines[inner], source.trim_end_matches('.'))))
+}
+
+/// `lines` end where the process was aborted.
+pub fn of_abort(lines: &[String]) -> Option<String> {
+    let Some(start) = lines.iter().rposition(|line| line.starts_with("terminate called")) else {
+        // PyTorch's fatal log lines start with `[F`.
+        let is_cause = |line: &&String| line.starts_with("[F") || FROM_GLIBC.iter().any(|sign| line.contains(sign));
+        return lines.last().filter(is_cause).map(|line| without_labels(line).into());
+    };
+    let what = lines.get(start + 1).and_then(|line| line.trim_start().strip_prefix("what():")).map(without_labels);
+    let what = what.map(|what| what.split_once(FROM_WATCHDOG).map_or(what, |(_, reason)| without_labels(reason)));
+    Some(match (lines[start].split('\'').nth(1), what) {
+        (Some(kind), Some(what)) => format!("{kind}: {what}"),
+        _ => lines[start].clone(),
+    })
+}
+
+/// Without a leading `[Rank 3]` or `[enforce fail at pair.cc:446]`.
+fn without_labels(mut text: &str) -> &str {
+    while let Some((_, rest)) = text.trim_start().strip_prefix('[').and_then(|rest| rest.split_once("] ")) {
+        text = rest;
+    }
+    text.trim()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn abort(text: &str) -> Option<String> {
+        of_abort(&text.lines().map(String::from).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_watchdogs_reason_is_the_cause() {
+        let text = "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  [PG ID 0 Rank 1] \
+                    Process group watchdog thread terminated with exception: CUDA error: misaligned address\nframe #0: x";
+        assert_eq!(abort(text).unwrap(), "c10::DistBackendError: CUDA error: misaligned address");
+    }
+
+    #[test]
+    fn an_ordinary_line_is_no_cause() {
+        assert_eq!(abort("step 1\nfree(): invalid pointer").unwrap(), "free(): invalid pointer");
+        assert_eq!(abort("free(): invalid pointer\nstep 1"), None);
+    }
+}

@@ -1,0 +1,150 @@
+"""Hangs and failures of kinds that users of PyTorch have reported. The first argument names one."""
+
+import ctypes
+import os
+import queue
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.file_baton import FileBaton
+
+directory = Path(tempfile.gettempdir())
+rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+class Samples(Dataset):
+    def __init__(self, load):
+        self.load = load
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.load()
+
+
+def await_shard():
+    while not (directory / "shard").exists():
+        time.sleep(0.3)
+
+
+def stale_lock():
+    (directory / "lock").touch()
+    FileBaton(str(directory / "lock")).wait()
+
+
+def thread_at_exit():
+    if rank == 1:
+        threading.Thread(target=await_shard, name="uploader").start()
+
+
+def prefetcher():
+    batches = queue.Queue()
+    if rank == 1:
+        threading.Thread(target=lambda: batches.put(await_shard()), name="prefetcher", daemon=True).start()
+        batches.get()
+    dist.all_reduce(torch.ones(1))
+
+
+def lock_held_at_fork():
+    lock = threading.Lock()
+
+    def load_under_lock():
+        with lock:
+            return torch.ones(1)
+
+    if rank == 1:
+        lock.acquire()
+    for batch in DataLoader(Samples(load_under_lock), num_workers=1):
+        dist.all_reduce(batch)
+
+
+def barrier_in_finally():
+    try:
+        if rank == 1:
+            raise ValueError("bad sample 1234")
+        dist.all_reduce(torch.ones(4))
+    finally:
+        dist.barrier()
+
+
+def ring_of_sends():
+    dist.send(torch.ones(4), (rank + 1) % ranks)
+
+
+def new_group_by_members_only():
+    if rank < 2:
+        dist.new_group([0, 1])
+    dist.barrier(group=dist.new_group([0, 1, 2]))
+
+
+def second_thread():
+    """As torch.distributed.checkpoint.async_save does, when it is given no group."""
+
+    def save():
+        time.sleep(0.5 * rank)
+        dist.broadcast(torch.ones(1), 1 - rank)
+
+    threading.Thread(target=save, name="saver", daemon=True).start()
+    time.sleep(0.5 * (1 - rank))
+    dist.barrier()
+
+
+def other_calls():
+    if rank == 1:
+        dist.broadcast(torch.ones(2, dtype=torch.int64), 0)
+    dist.all_reduce(torch.ones(4))
+
+
+def other_sizes():
+    dist.all_reduce(torch.ones(4 if rank else 4000))
+    dist.barrier()
+
+
+def worker_error():
+    def load():
+        raise OSError(28, "No space left on device")
+
+    list(DataLoader(Samples(load), num_workers=1))
+
+
+def full_disk():
+    torch.save(torch.ones(1 << 20), sys.argv[2])
+
+
+def uncaught_in_cpp():
+    ctypes.CDLL("libstdc++.so.6")._ZSt19__throw_logic_errorPKc(b"the tiles overlap")
+
+
+def for_seconds(seconds, step):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        step()
+        time.sleep(0.1)
+
+
+def slow_work():
+    """All ranks but one wait for a file, and that one is slow in each way in turn."""
+    if rank == 0:
+        return await_shard()
+    with open(directory / "checkpoint", "w+b", buffering=0) as file:
+        for_seconds(4, lambda: file.write(b"x" * 1000))
+        for_seconds(4, lambda: os.pread(file.fileno(), 10_000, 0))
+    for_seconds(4, lambda: sum(range(300_000)))
+    worker = torch.multiprocessing.get_context("fork").Process(
+        target=for_seconds, args=(4, lambda: sum(range(300_000)))
+    )
+    worker.start()
+    worker.join()
+    (directory / "shard").touch()
+
+
+dist.init_process_group("gloo")
+dist.barrier()
+globals()[sys.argv[1]]()

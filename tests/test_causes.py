@@ -1,0 +1,115 @@
+"""Reports name the true cause: of stalls outside collectives, of ranks that disagree, and of errors that hide another."""
+
+import re
+import shutil
+import sys
+
+import pytest
+from harness import PROGRAMS, RSRUN, finish, rsrun, run, screen_of, shell, started, wait_until
+
+PUBLIC = PROGRAMS / "public_hangs.py"
+FLAGS = ["--preload=torch", "--hang-timeout=3", "--shutdown-timeout=1"]
+
+
+def report(case, ranks=2, code=124):
+    """Without host names and line numbers."""
+    verdict = screen_of(rsrun(f"--nproc-per-node={ranks}", *FLAGS, PUBLIC, case, code=code).stderr)
+    return re.sub(r"(?<=\d) \([\w.-]+\)|public_hangs.py:\d+ in |(?<=\.py):\d+", "", verdict)
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks", "cause"),
+    [
+        ("stale_lock", 2, "no rank makes progress: ranks 0-1 are asleep at stale_lock, inside .*file_baton.py in wait"),
+        ("thread_at_exit", 2, "rank 1 is waiting for its threads to end, of which thread uploader is at await_shard"),
+        (
+            "prefetcher",
+            2,
+            "for rank 1, which is asleep at prefetcher, waiting for its thread prefetcher at await_shard",
+        ),
+        ("lock_held_at_fork", 2, "for rank 1, which is .*, waiting for its DataLoader worker at load_under_lock"),
+        ("barrier_in_finally", 3, "rank 1 has raised ValueError: bad sample 1234 at .*, and then called barrier"),
+        ("ring_of_sends", 3, "3 of 3 ranks wait in send at ring_of_sends, in the cycle 0 -> 1 -> 2 -> 0"),
+        ("new_group_by_members_only", 3, "rank 2 has made 1 new_group call, but ranks 0-1 have made 2"),
+        (
+            "second_thread",
+            2,
+            "two threads of ranks? .* use the same group: .* barrier .* saver is in broadcast at save",
+        ),
+        ("other_calls", 2, "rank 0 is in all_reduce of 4 float32 at .*, but rank 1 is in broadcast of 2 int64 at "),
+    ],
+)
+def test_the_headline_of_a_hang_has_the_cause(case, ranks, cause):
+    verdict = report(case, ranks)
+    assert re.search(cause, verdict.splitlines()[0]), verdict
+
+
+def test_a_stall_needs_every_node_and_slow_work_is_none(cluster):
+    launch = [*cluster.salloc("-N2"), RSRUN, "--hang-timeout=2.5", PUBLIC]
+    assert "progress" not in run(*launch[:-2], "--wait-notice=2.5", PUBLIC, "slow_work").stderr
+    assert (
+        "no rank makes progress: ranks 0-1 (node[1-2])"
+        in run(*launch[:-2], *FLAGS, PUBLIC, "stale_lock", code=124).stderr
+    )
+
+
+def test_status_shows_all_threads_and_workers():
+    with started(RSRUN, "--nproc-per-node=2", "--preload=torch", PUBLIC, "lock_held_at_fork") as job:
+
+        def shows_the_worker():
+            stacks = rsrun("status", job.pid, "--stacks", code=None).stdout
+            return re.search(
+                r"\nDataLoader worker \(pid \d+\) of rank 1 .*\n(    .*\n)*.* in load_under_lock\n", stacks
+            )
+
+        wait_until(shows_the_worker, "the status has the worker's stack")
+        assert "\nthread QueueFeederThread of rank" in rsrun("status", job.pid, "--stacks").stdout
+        job.terminate()
+        finish(job, None)
+
+
+def test_gloos_abort_over_sizes_is_called_a_mismatch():
+    verdict = report("other_sizes", code=134)
+    assert re.match(r"error: the ranks' collectives differ, as rank 1 found at other_sizes: .*4.* vs", verdict), verdict
+
+
+@pytest.mark.parametrize(
+    ("case", "code", "cause"),
+    [
+        ("worker_error", 1, r"OSError: [Errno 28] No space left on device (in DataLoader worker process 0)"),
+        ("uncaught_in_cpp", 134, "std::logic_error: the tiles overlap, and then SIGABRT"),
+    ],
+)
+def test_the_headline_of_a_failure_has_the_inner_error(case, code, cause):
+    # The whole traceback stands above the verdict.
+    stderr = rsrun(PUBLIC, case, code=code).stderr
+    assert screen_of(stderr[stderr.rindex("error: rank 0") :]).splitlines()[0].endswith(cause), stderr
+
+
+@pytest.mark.usefixtures("namespaces")
+@pytest.mark.parametrize(
+    ("mount_point", "program", "finding"),
+    [
+        ("/mnt", [PUBLIC, "full_disk", "/mnt/weights"], "the file system at /mnt is full (1 MiB)."),
+        ("/dev/shm", shell("kill -BUS $$"), "/dev/shm has room for only 1 MiB."),
+    ],
+)
+def test_a_file_system_without_room_is_named(mount_point, program, finding):
+    mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o size=1m none {mount_point} && exec "$@"', "sh"]
+    assert finding in screen_of(run(*mount, RSRUN, *program, code=None).stderr)
+
+
+def test_a_killed_ranks_last_memory_use_is_shown():
+    source = "import os, time; hoard = b'x' * (300 << 20); time.sleep(2.5); os.kill(os.getpid(), 9)"
+    verdict = screen_of(rsrun("--no-python", sys.executable, "-c", source, code=137).stderr)
+    assert re.search(r"its main process used 3\d\d MiB of memory", verdict), verdict
+
+
+def test_a_missing_module_names_the_python_and_the_active_environment(tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "site")
+    shutil.copy(RSRUN, tmp_path / "site/bin")
+    (tmp_path / "train.py").write_text("import mypackage")
+    env = {"VIRTUAL_ENV": tmp_path / "mine", "PYTHON_EXEC": ""}
+    verdict = screen_of(run(tmp_path / "site/bin/rsrun", tmp_path / "train.py", env=env, code=1).stderr)
+    assert f"The Python that ran it is {tmp_path}/site/bin/python3." in verdict
+    assert verdict.rstrip().endswith(f"set PYTHON_EXEC={tmp_path}/mine/bin/python to use it")
