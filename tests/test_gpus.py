@@ -4,7 +4,7 @@ import shlex
 import sys
 
 import pytest
-from harness import RSRUN, dry_run, lines, rsrun, run, shell
+from harness import PROGRAMS, RSRUN, dry_run, lines, rsrun, run, shell
 
 SHOW = shell("echo $RANK:$LOCAL_RANK")
 MPIEXEC = ["mpiexec.mpich", "-hosts", "node1", "-n"]
@@ -13,10 +13,10 @@ MPIEXEC = ["mpiexec.mpich", "-hosts", "node1", "-n"]
 @pytest.mark.parametrize(
     ("request_", "asked"),
     [
-        ("SLURM_GPUS_PER_TASK=a100:1", "--gpus=a100:4"),
-        ("SLURM_TRES_PER_TASK=gres/gpu=1", "--gpus=4"),
-        ("SLURM_TRES_PER_TASK=gres/gpu:1", "--gpus=4"),
-        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu:a100=2,gres/nic=1", "--gpus=a100:8"),
+        ("SLURM_GPUS_PER_TASK=a100:1", "--gpus-per-node=a100:2"),
+        ("SLURM_TRES_PER_TASK=gres/gpu=1", "--gpus-per-node=2"),
+        ("SLURM_TRES_PER_TASK=gres/gpu:1", "--gpus-per-node=2"),
+        ("SLURM_TRES_PER_TASK=cpu=8,gres/gpu:a100=2,gres/nic=1", "--gpus-per-node=a100:4"),
         ("SLURM_TRES_PER_TASK=cpu=8,gres/gpumem=1000", None),
     ],
 )
@@ -131,7 +131,7 @@ def fake_torch(tmp_path):
     """The variables under which torch finds 3 devices of Intel's or of a plug-in's."""
     (tmp_path / "torch.py").write_text(
         "from types import SimpleNamespace\n"
-        "xpu = accelerator = SimpleNamespace(device_count=lambda: 3, is_available=lambda: True)"
+        "cuda = xpu = accelerator = SimpleNamespace(device_count=lambda: 3, is_available=lambda: True)"
     )
     return {"PYTHONPATH": tmp_path, "PYTHON_EXEC": sys.executable}
 
@@ -154,3 +154,41 @@ def test_a_rank_is_narrowed_to_its_gpu_by_the_variable_that_was_set():
     program = shell("echo $ROCR_VISIBLE_DEVICES/$CUDA_VISIBLE_DEVICES")
     result = rsrun("--nproc-per-node=gpu", "--virtual-local-rank", *program, env={"ROCR_VISIBLE_DEVICES": "4,6"})
     assert lines(result.stdout) == ["4/", "6/"]
+
+
+@pytest.mark.usefixtures("namespaces")
+@pytest.mark.parametrize(("count", "shown"), [(1, ["0 MIG-a", "0 MIG-b"]), (2, ["0 MIG-a,MIG-b", "1 MIG-a,MIG-b"])])
+def test_each_rank_gets_its_own_mig_slice_from_a_driver_that_shows_only_one(count, shown, tmp_path):
+    (tmp_path / "driver.c").write_text(
+        "int cuInit() { return 0; }\n"
+        f"int cuDeviceGetCount(int* count) {{ return *count = {count}, 0; }}\n"
+        "int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }\n"
+        "int cuDeviceGetAttribute(int* value) { return *value = 0; }\n"
+    )
+    run("cc", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so", tmp_path / "driver.c")
+    env = {"CUDA_VISIBLE_DEVICES": "MIG-a,MIG-b", "LD_LIBRARY_PATH": tmp_path}
+    flags = ["--nproc-per-node=gpu", *shell("echo $LOCAL_RANK $CUDA_VISIBLE_DEVICES")]
+    assert lines(on_machine({"/dev/nvidiactl": ""}, *flags, env=env).stdout) == shown
+
+
+@pytest.mark.usefixtures("namespaces")
+def test_under_wsl_torch_counts_amds_gpus(fake_torch):
+    result = on_machine({"/dev/dxg": ""}, "--nproc-per-node=gpu", *SHOW, env=fake_torch)
+    assert lines(result.stdout) == ["0:0", "1:1", "2:2"]
+
+
+def test_the_shim_stays_out_of_a_torch_for_rocm(tmp_path):
+    """Such a torch has libtorch_hip.so, and its RCCL has NCCL's functions under another name."""
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    library = ["cc", "-shared", "-fPIC", f"-L{tmp_path}/torch/lib", "-Wl,-rpath,$ORIGIN", "-o"]
+    run(*library, tmp_path / "torch/lib/librccl.so.1", "-Wl,-soname,librccl.so.1", PROGRAMS / "fake_nccl.c")
+    (tmp_path / "hip.c").write_text("int ncclGetVersion(int*); int version() { int v; return ncclGetVersion(&v), v; }")
+    run(*library, tmp_path / "torch/lib/libtorch_hip.so", tmp_path / "hip.c", "-l:librccl.so.1")
+    (tmp_path / "torch/__init__.py").write_text(
+        "import ctypes, types\n"
+        "distributed = types.SimpleNamespace(is_available=lambda: False)\n"
+        "version = ctypes.CDLL(__path__[0] + '/lib/libtorch_hip.so').version()\n"
+    )
+    (tmp_path / "job.py").write_text("import torch; print(torch.version, 'libnccl' in open('/proc/self/maps').read())")
+    result = rsrun(tmp_path / "job.py")
+    assert (result.stdout, len(result.stderr.splitlines())) == ("29901 False\n", 1)

@@ -99,6 +99,8 @@ def test_jobs_of_an_array_have_ids_of_their_own():
         ("RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=a MASTER_PORT=1", "", 4, 3, 2),
         ('SM_HOSTS=["algo-1","algo-2"] SM_CURRENT_HOST=algo-2 SM_NUM_GPUS=8', "", 16, 8, 8),
         ('SM_HOSTS=["algo-1"] SM_CURRENT_HOST=algo-1 SM_NUM_GPUS=4', "", 4, 0, 4),
+        ('SM_HOSTS=["algo-1"] SM_CURRENT_HOST=algo-1 SM_NUM_GPUS=4 CUDA_VISIBLE_DEVICES=0,1', "", 2, 0, 2),
+        ('SM_HOSTS=["algo-1"] SM_CURRENT_HOST=algo-1 SM_NUM_GPUS=0 SM_NUM_NEURONS=32', "", 32, 0, 32),
         ("SKYPILOT_NODE_IPS=a\nb\nc SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_GPUS_PER_NODE=0", "", 3, 1, 1),
         ("SKYPILOT_NODE_IPS=a\nb SKYPILOT_NODE_RANK=1 SKYPILOT_NUM_GPUS_PER_NODE=4 LSB_HOSTS=x", "", 8, 4, 4),
         ("PBS_NODEFILE=nodes PBS_JOBID=7.server", "", 4, 0, 2),

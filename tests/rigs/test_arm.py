@@ -92,7 +92,8 @@ def test_a_function_that_we_have_never_heard_of_is_passed_on(rsrun, directory):
 from ctypes import CDLL, c_double
 from _rsrun.shim import serve_nccl
 serve_nccl("{directory}/libfuture.so")
-print(CDLL("{directory}/libfuture.so").ncclFromTheFuture(*range(1, 8), c_double(100)), "rsrun-stubs" in open("/proc/self/maps").read())
+result = CDLL("{directory}/libfuture.so").ncclFromTheFuture(*range(1, 8), c_double(100))
+print(result, "rsrun-stubs" in open("/proc/self/maps").read())
 """
     assert rsrun(*python(source)).stdout == "108 True\n"
 

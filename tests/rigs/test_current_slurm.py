@@ -77,6 +77,12 @@ def test_each_rank_gets_its_share_of_the_cores(on_node, request_):
     assert [cores for _, _, cores in ranks] == ["0,1", "2,3"] * 2, output
 
 
+@pytest.mark.parametrize("request_", ["--exclusive --ntasks-per-node=2 --gpus-per-task=1", "-n4 --ntasks-per-gpu=1"])
+def test_requests_whose_gpus_slurm_does_not_spread_evenly(on_node, request_):
+    output, ranks = batch(on_node, f"-N2 {request_}", "/run/rsrun")
+    assert len({(host, gpu) for host, gpu, _ in ranks}) == len(ranks) == 4, output
+
+
 def test_tasks_on_one_gpu_are_reported(on_node):
     output, _ = batch(on_node, "-N2 --ntasks-per-node=2 --gres=gpu:1", "srun /run/rsrun")
     assert "rsrun: on node[1-2], 2 ranks can open only 1 GPU" in output

@@ -137,6 +137,9 @@ fn divide(sets: &[CpuSet], sysfs: &Sysfs) -> Vec<CpuSet> {
 }
 
 fn shown_gpu(device: usize, gpus: &[Gpu], options: &Options, vars: &Vars) -> Result<Option<String>> {
+    if !options.share_gpus && gpus::must_be_shown_singly(vars) {
+        return Ok(gpus::visible(vars)?.get(device).map(|slice| slice.id.clone()));
+    }
     if options.share_gpus || !options.virtual_local_rank {
         return Ok(options.share_gpus.then(|| gpus[device].id.clone()));
     }

@@ -14,7 +14,7 @@ mod torchrun;
 use anyhow::Result;
 use rsrun_proto::job::Assignment;
 
-pub use node_set::{NodeSet, SchedulerShell, Spawner, StepPart};
+pub use node_set::{GpuRequest, NodeSet, SchedulerShell, Spawner, StepPart};
 pub use task::{Contact, Task, stable_hash};
 
 use crate::os::vars::Vars;

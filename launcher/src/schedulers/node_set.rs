@@ -57,7 +57,14 @@ impl Spawner {
 pub struct StepPart {
     /// The number of tasks that the job asked for on each node.
     pub tasks: Vec<u32>,
-    pub gpus_per_task: Option<String>,
+    pub gpus: Option<GpuRequest>,
+}
+
+/// One that a step with a single task on each node would not inherit rightly. Each is a list such as `a100:2`.
+#[derive(Debug, PartialEq)]
+pub enum GpuRequest {
+    PerTask(String),
+    Total(String),
 }
 
 impl NodeSet {

@@ -15,7 +15,7 @@ pub fn sagemaker(vars: &Vars) -> Result<Option<Task>> {
         &joined(vars, &["TRAINING_JOB_NAME"]),
         rank as u32,
         hosts,
-        vars.number("SM_NUM_GPUS")?,
+        vars.number("SM_NUM_NEURONS")?.filter(|&cores| cores > 0).or(vars.number("SM_NUM_GPUS")?),
     )
     .map(Some)
 }

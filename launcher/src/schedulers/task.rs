@@ -106,7 +106,7 @@ impl Task {
         let size = hosts.len() as u32;
         Ok(Task {
             node_count: Some(size),
-            ranks_if_alone: gpus.map_or(RankCount::PerGpuOrOne, |gpus| RankCount::Exactly(gpus.max(1))),
+            ranks_if_alone: gpus.map_or(RankCount::PerGpuOrOne, |gpus| RankCount::SlotsOrGpus(gpus.max(1))),
             shares_output: false,
             key_is_unique: false,
             node_index: rank,

@@ -24,6 +24,8 @@ const LEVEL_ZERO: &str = "ZE_AFFINITY_MASK";
 /// pick from what ROCR's has left. Slurm may set all of them to the same.
 pub const VISIBILITY_VARIABLES: [&str; 4] = [HIP, CUDA, ROCR, LEVEL_ZERO];
 
+static SEES_ONE_SLICE: OnceLock<()> = OnceLock::new();
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Maker {
     Nvidia,
@@ -79,25 +81,47 @@ pub fn visible(vars: &Vars) -> Result<&'static [Gpu]> {
 
 /// The same, or none where they have no PCI addresses and counting them would cost an import of torch.
 pub fn visible_if_cheap(vars: &Vars) -> &'static [Gpu] {
-    if has_intel_gpu() { &[] } else { visible(vars).unwrap_or_default() }
+    if has_intel_gpu() || is_wsl() { &[] } else { visible(vars).unwrap_or_default() }
 }
 
 fn find(vars: &Vars) -> Result<Vec<Gpu>> {
     let listed = listed(vars);
     let of_amd = amd::addresses(&Sysfs::default(), Path::new("/dev"));
     let (maker, addresses): (_, Vec<Option<String>>) = if let Some(addresses) = nvidia::addresses(vars)? {
-        (Some(Maker::Nvidia), addresses.into_iter().map(Some).collect())
+        if let Some(slices) = mig_slices(vars).filter(|_| addresses.len() == 1) {
+            let _ = SEES_ONE_SLICE.set(());
+            (Some(Maker::Nvidia), vec![None; slices])
+        } else {
+            (Some(Maker::Nvidia), addresses.into_iter().map(Some).collect())
+        }
     } else if !of_amd.is_empty() {
         (Some(Maker::Amd), narrow_amd(of_amd, vars))
     } else if has_intel_gpu() {
         // Only the runtime knows whether a GPU's tiles count as devices.
         let count = listed.as_ref().map_or_else(|| count_by_torch("xpu", vars).unwrap_or(0) as usize, Vec::len);
         (Some(Maker::Intel), vec![None; count])
+    } else if is_wsl() && listed.is_none() {
+        // AMD's driver shows nothing in sysfs there.
+        (Some(Maker::Amd), vec![None; count_by_torch("cuda", vars).unwrap_or(0) as usize])
     } else {
         (None, vec![None; listed.as_ref().map_or(0, Vec::len)])
     };
     let ids = listed.unwrap_or_else(|| (0..addresses.len()).map(|index| index.to_string()).collect());
     Ok(ids.into_iter().zip(addresses).map(|(id, pci_address)| Gpu { id, maker, pci_address }).collect())
+}
+
+/// How many are listed, if there are several.
+fn mig_slices(vars: &Vars) -> Option<usize> {
+    listed(vars).filter(|ids| ids.len() > 1 && ids.iter().all(|id| id.starts_with("MIG-"))).map(|ids| ids.len())
+}
+
+/// Before R570, NVIDIA's driver gives a process only the first MIG slice of its list.
+pub fn must_be_shown_singly(vars: &Vars) -> bool {
+    mig_slices(vars).is_some() && visible(vars).is_ok() && SEES_ONE_SLICE.get().is_some()
+}
+
+fn is_wsl() -> bool {
+    Path::new("/dev/dxg").exists()
 }
 
 /// A GPU that is named by its UUID counts, but its address is not known.

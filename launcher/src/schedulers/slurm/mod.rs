@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rsrun_proto::job::Assignment;
 
 use super::{Contact, NodeSet, Spawner, Task};
-use super::{RankInfo, StepPart};
+use super::{GpuRequest, RankInfo, StepPart};
 use crate::config::values::RankCount;
 use crate::os::gpus;
 use crate::os::hostlist::{self, MAX_NODES};
@@ -67,9 +67,16 @@ impl<'a> Allocation<'a> {
             let asked = ["NTASKS", "NTASKS_PER_NODE"].iter().any(|stem| self.vars.has(&name(stem)));
             let counts = Some(name("TASKS_PER_NODE")).filter(|counts| asked && self.vars.has(counts));
             let layout = layout(self.vars, &name("JOB_NODELIST"), counts.as_deref())?;
-            let by_gpus = layout.iter().all(|(_, tasks)| *tasks == 1);
-            let gpus_per_task = gpus_per_task(self.vars, &suffix);
-            parts.push(StepPart { tasks: layout.iter().map(|(_, tasks)| *tasks).collect(), gpus_per_task });
+            let total = self.vars.text(&name("GPUS")).map(String::from);
+            let per_task = gpus_per_task(self.vars, &suffix).filter(|_| asked || total.is_none());
+            let tasks_per_gpu = self.vars.number::<u32>(&name("NTASKS_PER_GPU"))?.filter(|&tasks| tasks > 0);
+            // With only --ntasks and --ntasks-per-gpu, Slurm spreads the GPUs without regard to its list of tasks.
+            let is_implied = total.is_none() && !self.vars.has(&name("GPUS_PER_NODE"));
+            let implied = self.vars.number::<u32>(&name("NTASKS"))?.zip(tasks_per_gpu).filter(|_| is_implied);
+            let by_gpus = layout.iter().all(|(_, tasks)| *tasks == 1) || implied.is_some_and(|(_, each)| each == 1);
+            let total = total.or(implied.map(|(tasks, each)| tasks.div_ceil(each).to_string()));
+            let gpus = per_task.map(GpuRequest::PerTask).or(total.map(GpuRequest::Total));
+            parts.push(StepPart { tasks: layout.iter().map(|(_, tasks)| *tasks).collect(), gpus });
             hosts.extend(
                 layout.into_iter().map(|(host, tasks)| {
                     (host, if by_gpus { RankCount::PerGpuOrOne } else { RankCount::Exactly(tasks) })
@@ -246,18 +253,6 @@ pub fn gpus_per_node(vars: &Vars) -> Option<u32> {
         .map(|kind| kind.rsplit(':').next()?.parse::<u32>().ok())
         .sum::<Option<u32>>()
         .filter(|&gpus| gpus > 0)
-}
-
-/// `a100:2` for each of 3 tasks is `a100:6`.
-fn multiply_gpus(each: &str, tasks: u32) -> Result<String> {
-    let totals = each.split(',').map(|request| {
-        let (kind, count) = request.split_at(request.rfind(':').map_or(0, |colon| colon + 1));
-        Some(format!("{kind}{}", count.parse::<u32>().ok()?.checked_mul(tasks)?))
-    });
-    Ok(totals
-        .collect::<Option<Vec<_>>>()
-        .with_context(|| format!("cannot read the GPUs for each task, {each}"))?
-        .join(","))
 }
 
 /// Reads Slurm's lists of counts: `2(x3),1` is 2, 2, 2, 1.

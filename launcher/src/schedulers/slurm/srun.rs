@@ -4,14 +4,15 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use super::{multiply_gpus, step_id};
+use super::step_id;
 use crate::os::vars::{Vars, is_name};
-use crate::schedulers::StepPart;
+use crate::schedulers::{GpuRequest, StepPart};
 
 /// `srun` takes these as options. They describe the job's own tasks, or would change how the streams are carried.
-const OPTION_VARIABLES: [&str; 20] = [
+const OPTION_VARIABLES: [&str; 21] = [
+    "SLURM_GPUS",
     "SLURM_CPUS_PER_TASK",
     "SRUN_CPUS_PER_TASK",
     "SLURM_TRES_PER_TASK",
@@ -55,9 +56,7 @@ pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>>
         options.extend((parts.len() > 1).then(|| format!("--het-group={component}")));
         // Each agent gets all that the job has on its node, even GPUs that are tied to tasks which this step lacks.
         options.push("--whole".into());
-        if let Some(each) = &part.gpus_per_task {
-            options.push(format!("--gpus={}", multiply_gpus(each, tasks.iter().sum())?));
-        }
+        options.extend(part.gpus.as_ref().map(|request| gpu_option(request, tasks, part.tasks.len())).transpose()?);
         // The step of an interactive shell holds the same resources.
         options.extend(step_id(vars).map(|_| "--overlap".into()));
         let nodes = first as u32..(first + tasks.len()) as u32;
@@ -66,6 +65,28 @@ pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>>
         first += tasks.len();
     }
     Ok(steps)
+}
+
+/// `tasks` are those of the step's nodes, which are the first of the component's `nodes`.
+fn gpu_option(request: &GpuRequest, tasks: &[u32], nodes: usize) -> Result<String> {
+    Ok(match request {
+        // Slurm takes a total from the first nodes as far as they have GPUs, which in an exclusive job is all of them.
+        GpuRequest::PerTask(each) if tasks.iter().all(|count| *count == tasks[0]) => {
+            format!("--gpus-per-node={}", scaled(each, tasks[0].into(), 1)?)
+        }
+        GpuRequest::PerTask(each) => format!("--gpus={}", scaled(each, tasks.iter().copied().map(u64::from).sum(), 1)?),
+        GpuRequest::Total(total) => format!("--gpus={}", scaled(total, tasks.len() as u64, nodes as u64)?),
+    })
+}
+
+/// `a100:2` times 3 is `a100:6`.
+fn scaled(list: &str, times: u64, divisor: u64) -> Result<String> {
+    let entries = list.split(',').map(|request| {
+        let (kind, count) = request.split_at(request.rfind(':').map_or(0, |colon| colon + 1));
+        Some(format!("{kind}{}", count.parse::<u64>().ok()?.checked_mul(times)? / divisor))
+    });
+    let entries: Option<Vec<_>> = entries.collect();
+    Ok(entries.with_context(|| format!("cannot read the job's request for GPUs, {list}"))?.join(","))
 }
 
 impl Step {
