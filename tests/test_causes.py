@@ -1,4 +1,4 @@
-"""Reports name the true cause: of stalls outside collectives, of ranks that disagree, and of errors that hide another."""
+"""Reports name the true cause of stalls, of ranks that disagree, and of errors that hide another."""
 
 import re
 import shutil
@@ -36,6 +36,7 @@ def report(case, ranks=2, code=124):
             2,
             "two threads of ranks? .* use the same group: .* barrier .* saver is in broadcast at save",
         ),
+        ("wait_outside_torch_distributed", 2, "waits in all_reduce of group 1 for rank 1, which is .* await_shard"),
         ("other_calls", 2, "rank 0 is in all_reduce of 4 float32 at .*, but rank 1 is in broadcast of 2 int64 at "),
     ],
 )

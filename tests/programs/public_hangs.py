@@ -107,6 +107,28 @@ def other_sizes():
     dist.barrier()
 
 
+class Nccl2(torch._C._distributed_c10d.Backend):
+    """gloo, under the name by which torch 2.16 picks the flight recorder of its NCCL backend."""
+
+    def __init__(self, store, rank, size, timeout):
+        super().__init__(rank, size)
+        self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def getBackendName(self):  # noqa: N802
+        return "nccl2"
+
+    def allreduce(self, tensors, options):
+        return self.gloo.allreduce(tensors, options)
+
+
+def wait_outside_torch_distributed():
+    dist.Backend.register_backend("other", Nccl2, devices=["cpu"])
+    group = dist.new_group(backend="other")
+    if rank == 1:
+        await_shard()
+    dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+
+
 def worker_error():
     def load():
         raise OSError(28, "No space left on device")

@@ -20,6 +20,19 @@ TYPE_NAMES = {
     "Char": "int8",
     "Byte": "uint8",
 }
+# From torch 2.16 on, each implementation of "nccl" but the legacy one has a recorder of its own.
+NAMED_RECORDERS = ("nccl2", "nccl-lazy")
+
+
+def recorders(c10d: Any) -> list[tuple[Any, int]]:
+    """The function that dumps each flight recorder, and the number of the first collective there."""
+    native = sys.modules["torch"]._C._distributed_c10d
+    general = getattr(native, "_dump_fr_trace_json", None)
+    found = [(general, 0), (getattr(native, "_dump_nccl_trace_json", None), 1)]
+    found.append((getattr(native, "_dump_xccl_trace_json", None), 1))
+    if general and hasattr(c10d, "FlightRecorderHook"):
+        found += [(lambda *flags, name=name: general(*flags, name), 0) for name in NAMED_RECORDERS]
+    return [(dump, first_number) for dump, first_number in found if dump]
 
 
 class Records:
@@ -30,9 +43,8 @@ class Records:
         self.collectives: int | None = None
         self.behind = []
         self.in_backend: dict[str, object] | None = None
-        for name, first_number in ("_dump_fr_trace_json", 0), ("_dump_nccl_trace_json", 1):
-            dump = getattr(sys.modules["torch"]._C._distributed_c10d, name, None)
-            if dump and self.read_summary(sys.modules["json"].loads(dump(False, True)), first_number):
+        for dump, first_number in recorders(c10d):
+            if self.read_summary(sys.modules["json"].loads(dump(False, True)), first_number):
                 self.behind.append(dump)
         backend: Any = sys.modules.get("_rsrun.backend.process_group")
         has_recorder = bool(self.counters)
