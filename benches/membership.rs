@@ -77,6 +77,7 @@ fn converse(coordinator: &mut Coordinator, mut reports: Vec<(AgentId, Report)>, 
 fn simulate(count: u32) -> [f64; 2] {
     let (nodes, hour, now) = (NodeRange { min: count - 1, max: count }, Duration::from_secs(3600), Instant::now());
     let rules = Rules {
+        checks_health: false,
         nodes,
         hosts: Vec::new(),
         machines: None,

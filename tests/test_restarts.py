@@ -126,3 +126,24 @@ def test_a_node_that_keeps_failing_is_left_out(cluster):
     result = run(*cluster.salloc("-N3"), RSRUN, "--nnodes=2:3", "--max-restarts=5", *program)
     assert lines(result.stdout) == ["0 node1", "1 node3"]
     assert (result.stderr.count("restarting"), "node2 keeps failing" in result.stderr) == (2, True)
+
+
+def test_a_node_that_fails_its_health_check_sits_that_attempt_out(cluster, tmp_path):
+    check = f"echo $(hostname) >>{tmp_path}/checked; [ $(hostname) != node2 -o -e {tmp_path}/mended ] || ! echo Xid 79"
+    first_attempt = "touch $RANK; until [ -e 0 -a -e 1 ]; do sleep 0.02; done; touch mended; exit 1"
+    program = shell(f"echo $TORCHELASTIC_RESTART_COUNT $(hostname); [ $WORLD_SIZE = 3 ] && exit; {first_attempt}")
+    flags = ["--nnodes=2:3", "--max-restarts=1", f"--health-check={check}"]
+    result = run(*cluster.salloc("-N3"), RSRUN, *flags, *program, cwd=tmp_path)
+    assert lines(result.stdout) == ["0 node1", "0 node3", "1 node1", "1 node2", "1 node3"]
+    assert "rsrun: node2 has failed its health check, and is left out: Xid 79 (exit code 1)\n" in result.stderr
+    assert lines((tmp_path / "checked").read_text()) == sorted(["node1", "node2", "node3"] * 2)
+
+
+def test_no_rank_starts_if_too_few_nodes_are_healthy_and_each_is_checked_once(cluster, tmp_path):
+    check = f"hostname >>{tmp_path}/checked; sleep 1; [ $(hostname) = node1 ] || exit 3"
+    launch = ["srun", "-N2", "--ntasks-per-node=2", RSRUN, "--wait-notice=0.3", f"--health-check={check}"]
+    result = run(*cluster.on("login"), *launch, *shell("echo started"), code=1)
+    assert result.stdout == ""
+    assert "the health check still runs on node[1-2]\n" in result.stderr
+    assert "error: node2 has failed its health check: exit code 3\n" in result.stderr
+    assert lines((tmp_path / "checked").read_text()) == ["node1", "node2"]

@@ -9,10 +9,10 @@ use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::clock;
 
 use super::attempt::{Attempt, AttemptEvent};
-use super::join;
 use super::member::Member;
 use super::start::{self, RankStarter};
 use super::status_server::StatusServer;
+use super::{health_check, join};
 use crate::monitor::Monitor;
 use crate::monitor::recorder::Recorder;
 use crate::os::signals::{Interruption, Interruptions};
@@ -165,6 +165,14 @@ impl EventLoop {
         );
         let member = &mut self.member;
         match order {
+            Order::CheckHealth => {
+                let (command, vars) = (member.agent.options.health_check.clone(), member.agent.vars.clone());
+                let reporter = member.membership.reporter.clone();
+                std::thread::Builder::new().spawn(move || {
+                    let fault = command.and_then(|command| health_check::run(&command, &vars).err());
+                    reporter.send(Report::Health { fault: fault.map(|fault| format!("{fault:#}")) })
+                })?;
+            }
             Order::Probe(target) => {
                 let addresses = &member.setup.node.addresses;
                 let own: Vec<_> = addresses.iter().map(|address| (address.ip, address.interface.clone())).collect();

@@ -4,6 +4,7 @@ mod attempt;
 mod autopsy;
 mod circumstances;
 mod event_loop;
+mod health_check;
 mod join;
 mod leftovers;
 mod member;

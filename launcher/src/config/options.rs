@@ -199,9 +199,12 @@ pub struct Options {
     /// Say who waits for whom once a wait has lasted this long
     #[arg(long, value_name = "SECONDS", default_value = "7", value_parser = values::positive_seconds, help_heading = OWN_HEADING)]
     wait_notice: Duration,
-    /// End the attempt once ranks have waited for others this long [default: never]
+    /// End the attempt once ranks have waited for others, or have all stalled, this long [default: never]
     #[arg(long, value_name = "SECONDS", value_parser = values::positive_seconds, help_heading = OWN_HEADING)]
     hang_timeout: Option<Duration>,
+    /// Run this shell command on each node before each attempt, and leave out the nodes where it fails
+    #[arg(long, value_name = "COMMAND", help_heading = OWN_HEADING)]
+    pub health_check: Option<String>,
     /// Import these modules once on each node, and fork the ranks from there, also at each restart
     #[arg(long, value_name = "MODULE,…", value_delimiter = ',', action = ArgAction::Set, help_heading = OWN_HEADING)]
     pub preload: Vec<String>,

@@ -186,6 +186,7 @@ fn rules(Agent { options, placement, .. }: &Agent) -> Rules {
         hosts: placement.hosts.clone(),
         machines: placement.machines,
         max_restarts: options.max_restarts,
+        checks_health: options.health_check.is_some(),
         join_timeout: options.rdzv_conf.join_timeout,
         last_call: if placement.awaits_no_others { Duration::ZERO } else { options.rdzv_conf.last_call },
         silence_limit: options.rdzv_conf.silence_limit,

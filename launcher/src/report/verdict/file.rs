@@ -19,6 +19,7 @@ pub fn contents(cause: Option<&Cause>, ending: &Ending) -> String {
         Some(Cause::CutOff(its)) => {
             ("node_lost", vec![], None, Some(if its.silent == 1 { &its.first_silent } else { &its.host }))
         }
+        Some(Cause::Unhealthy { host, .. }) => ("not_formed", vec![], None, Some(host)),
         Some(Cause::WorkCutShort) => ("work_cut_short", vec![], None, None),
         Some(Cause::Stranded(_)) => ("node_lost", vec![], None, None),
         Some(Cause::Interrupted { host, .. }) => ("interrupted", vec![], None, Some(host)),

@@ -70,6 +70,7 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
             lines.push("hint: have the rank wait for it or end it, or raise --shutdown-timeout".into())
         }
         Cause::Interrupted { .. }
+        | Cause::Unhealthy { .. }
         | Cause::NodeLost { .. }
         | Cause::CutOff(_)
         | Cause::NodeJoined { .. }
@@ -121,6 +122,10 @@ fn indented(line: &str) -> String {
 pub fn notice(notice: &Notice) -> String {
     match notice {
         Notice::Absence(missing) => format!("rsrun: {missing}"),
+        Notice::CheckingHealth { waited, hosts } => {
+            format!("rsrun: after {}, the health check still runs on {}", duration(*waited), hostlist::summarize(hosts))
+        }
+        Notice::Unhealthy { host, why } => format!("rsrun: {host} has failed its health check, and is left out: {why}"),
         Notice::Spare(host) => format!("rsrun: the job has all its nodes, so {host} waits as a spare"),
         Notice::LeftOut(host) => {
             format!("rsrun: {host} keeps failing, so it is left out while there are enough others")
@@ -242,6 +247,10 @@ pub fn headline(cause: &Cause) -> String {
         Cause::Interrupted { host, signal } => format!("the job was stopped by {} on {host}", signals::name(*signal)),
         Cause::NeverFormed(missing) | Cause::Stranded(missing) => format!("giving up: {missing}"),
         Cause::Conflict(conflict) => conflict.clone(),
+        Cause::Unhealthy { host, why, others: 0 } => format!("{host} has failed its health check: {why}"),
+        Cause::Unhealthy { host, why, others } => {
+            format!("{host} and {others} more have failed their health check; on {host}: {why}")
+        }
     }
 }
 

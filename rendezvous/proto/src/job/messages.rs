@@ -147,6 +147,10 @@ pub enum Report {
     Waiting(Option<Duration>),
     /// For how long none of the agent's ranks has made progress, although none waits for another.
     Stalled(Option<Duration>),
+    /// Answers [`Order::CheckHealth`].
+    Health {
+        fault: Option<String>,
+    },
     /// Answers [`Order::Look`].
     Seen((u32, u32), NodeSnapshot),
     /// The job's owner wants its [`Status`].
@@ -161,6 +165,8 @@ pub enum Report {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Order {
+    /// Run the command of `--health-check`.
+    CheckHealth,
     /// Try each of another agent's addresses.
     Probe(Target),
     /// Measure which of them is fastest. They come with the most promising first.
@@ -227,6 +233,15 @@ pub struct ClockReading {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
+    /// The first few hosts whose health check is slow.
+    CheckingHealth {
+        waited: Duration,
+        hosts: Vec<String>,
+    },
+    Unhealthy {
+        host: String,
+        why: String,
+    },
     /// The job has not formed yet.
     Absence(String),
     /// The job has room for no more nodes at present.
@@ -427,6 +442,12 @@ pub struct Absence {
 /// Why an attempt or a job ended other than well.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
+    /// This host and so many others have failed their health check, and too few are left.
+    Unhealthy {
+        host: String,
+        why: String,
+        others: u32,
+    },
     RankFailed {
         failure: Box<Failure>,
         /// Failures of other kinds that are not those of victims.

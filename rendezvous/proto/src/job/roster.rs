@@ -22,6 +22,8 @@ pub struct Roster {
     /// Each agent's place among the nodes in its last attempt.
     places: HashMap<AgentId, u32>,
     strikes: HashMap<String, u32>,
+    /// The hosts that have failed their last health check.
+    pub unhealthy: HashSet<String>,
 }
 
 impl Assignment {
@@ -113,6 +115,10 @@ impl Roster {
         self.strikes.get(&self.offer(agent).host).is_some_and(|&strikes| strikes >= MAX_STRIKES)
     }
 
+    pub fn is_healthy(&self, agent: AgentId) -> bool {
+        !self.unhealthy.contains(&self.offer(agent).host)
+    }
+
     /// Spread over the job, since neighbours tend to fail together. The coordinator's machine comes last.
     pub fn successors(&self) -> Vec<(Identity, SocketAddr)> {
         let reachable = self.offers.iter().filter(|(agent, offer)| **agent != HOST && offer.contact.is_some());
@@ -163,7 +169,7 @@ impl Roster {
     /// to the one that had it, else to the most senior spare. Gaps that remain close up.
     pub fn deal_places(&mut self, NodeRange { min, max }: NodeRange) -> Vec<AgentId> {
         let (failing, mut agents): (Vec<AgentId>, Vec<AgentId>) =
-            self.agents().partition(|&agent| self.keeps_failing(agent));
+            self.agents().filter(|&agent| self.is_healthy(agent)).partition(|&agent| self.keeps_failing(agent));
         agents.extend(failing.into_iter().take((min as usize).saturating_sub(agents.len())));
         let mut holders = BTreeMap::new();
         let mut take = |place: Option<u32>, agent: AgentId| {

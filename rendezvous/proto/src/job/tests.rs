@@ -89,6 +89,7 @@ fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
 
 pub(super) fn rules(nodes: NodeRange) -> Rules {
     Rules {
+        checks_health: false,
         nodes,
         hosts: Vec::new(),
         machines: None,

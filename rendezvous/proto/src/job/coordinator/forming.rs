@@ -34,7 +34,7 @@ impl Coordinator {
             let awaits_more = self.attempts == 0 && present < rules.nodes.max.max(rules.hosts.len() as u32);
             let last_call = awaits_more.then(|| *last_call_ends.get_or_insert(now + rules.last_call));
             *wake_at = last_call.max(self.quorum.quiet_at(rules.silence_limit)).unwrap_or(now).max(self.settled_at);
-            if now >= *wake_at {
+            if now >= *wake_at && (!rules.checks_health || self.check_health(now)) {
                 self.survey(now);
             }
             return;
@@ -142,10 +142,12 @@ impl Coordinator {
         )));
         self.finishers = Finishers { attempt: self.attempts, ..Finishers::default() };
         (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
+        self.health_checks = Default::default();
         self.quorum.commit_proposal();
         self.send_failover_states(None);
         self.orders.extend(assignments.into_iter().map(|(agent, assignment)| (agent, Order::Start(assignment))));
-        let idle: Vec<AgentId> = self.roster.agents().filter(|&agent| self.roster.place_of(agent).is_none()).collect();
+        let is_idle = |&agent: &AgentId| self.roster.place_of(agent).is_none() && self.roster.is_healthy(agent);
+        let idle: Vec<AgentId> = self.roster.agents().filter(is_idle).collect();
         for agent in idle {
             self.tell_to_stand_by(agent);
         }

@@ -122,6 +122,7 @@ impl Coordinator {
     /// Returns its host, if it was there.
     pub(super) fn forget(&mut self, agent: AgentId, loss: Loss, now: Instant) -> Option<String> {
         let offer = self.roster.remove(agent)?;
+        self.health_checks.forget(agent, &offer.host);
         self.quorum.remove(offer.identity, loss, now);
         Some(offer.host)
     }

@@ -1,6 +1,7 @@
 //! The job's life: forming, running, stopping, and then another attempt or the verdict.
 
 mod forming;
+mod health;
 mod membership;
 mod revision;
 
@@ -16,6 +17,7 @@ use super::{
     Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Finishers, Identity, Loss, NodeRange, Notice, Offer,
     Order, Refusal, Report, Snapshot, Status, WaitLimits,
 };
+use health::HealthChecks;
 use revision::Revision;
 
 /// The agent that the coordinator runs beside.
@@ -29,6 +31,7 @@ pub struct Rules {
     /// How many machines the agents must be on, where none of them could check that.
     pub machines: Option<u32>,
     pub max_restarts: u32,
+    pub checks_health: bool,
     /// How long to wait for the minimum number of nodes.
     pub join_timeout: Duration,
     /// How long to wait for more once the minimum is there.
@@ -83,6 +86,7 @@ pub struct Coordinator {
     successors: Vec<(Identity, SocketAddr)>,
     phase: Phase,
     revision: Option<Revision>,
+    health_checks: HealthChecks,
     /// Numbers the surveys and revisions, so that a late answer is known.
     surveys: u32,
     failed_surveys: u32,
@@ -107,6 +111,7 @@ impl Coordinator {
             quorum: Quorum::new(own_offer.identity),
             successors: Vec::new(),
             revision: None,
+            health_checks: HealthChecks::default(),
             surveys: 0,
             failed_surveys: 0,
             settled_at: now,
@@ -163,6 +168,7 @@ impl Coordinator {
                 Some(Revision::Unconfirmed(agents)) if survey == self.surveys => drop(agents.remove(&agent)),
                 _ => self.prepared(survey, Some(agent), None, now),
             },
+            (Report::Health { fault }, Some(host)) => self.note_health(agent, host, fault),
             (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
             (Report::Senior(address), _) if agent == HOST => self.found_senior(address, now),
             (Report::CannotForm(reason), _) if self.roster.len() == 1 && self.rules.nodes.min > 1 => {
