@@ -100,4 +100,8 @@ print(result, "rsrun-stubs" in open("/proc/self/maps").read())
 
 def test_the_librarys_own_tests(page_size):
     packages = [f"--package=rsrun-{name}" for name in ("comm", "ffi", "kernels", "sys")]
-    build("cargo", "test", "--release", "--locked", "--lib", *packages, QEMU_PAGESIZE=page_size)
+    # In the wheel's directory, another linker would make cargo build everything again.
+    place = ["--config=target.aarch64-unknown-linux-gnu.linker='arm-cc'", "--target-dir=target/aarch64"]
+    build(
+        "cargo", "test", "--locked", "--lib", *place, *packages, QEMU_PAGESIZE=page_size, CARGO_PROFILE_TEST_OPT_LEVEL=1
+    )
