@@ -1,4 +1,4 @@
-# Two pods with 8 GPUs each. THIS HAS NOT RUN ON KUBERNETES: only its command and variables have, on two test hosts.
+# Two pods with 8 GPUs each. This has run on Kubernetes 1.34, but without GPUs or PyTorch.
 # The image needs PyTorch, your program and `pip install` of rsrun's wheel.
 #
 #   kubectl create secret generic train --from-literal=secret="$(head -c 32 /dev/urandom | base64)"
@@ -24,6 +24,12 @@ spec:
   parallelism: 2
   # rsrun restarts the ranks by itself, but a kill for memory takes the whole pod. Its replacement joins the job again.
   backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      # Only a pod that was killed or stopped by SIGTERM is replaced. Any other code means that rsrun has given up,
+      # because its restarts are used up or because it has waited 15 minutes for a pod.
+      - action: FailJob
+        onExitCodes: {containerName: train, operator: NotIn, values: [137, 143]}
   template:
     spec:
       subdomain: train
