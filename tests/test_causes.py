@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from harness import PROGRAMS, RSRUN, finish, rsrun, run, screen_of, shell, started, wait_until
+from prerequisites import require_root
 
 PUBLIC = PROGRAMS / "public_hangs.py"
 FLAGS = ["--preload=torch", "--hang-timeout=3", "--shutdown-timeout=1"]
@@ -72,6 +73,17 @@ def test_status_shows_all_threads_and_workers():
 def test_gloos_abort_over_sizes_is_called_a_mismatch():
     verdict = report("other_sizes", code=134)
     assert re.match(r"error: the ranks' collectives differ, as rank 1 found at other_sizes: .*4.* vs", verdict), verdict
+    assert "\n  Rank 0 was at other_sizes.\n" in verdict
+
+
+def test_a_rank_that_the_kernel_hides_is_called_so():
+    require_root()
+    without_privilege = ["setpriv", "--bounding-set=-sys_ptrace,-dac_override,-dac_read_search"]
+    source = "import ctypes; ctypes.CDLL(None).prctl(4, 0); print(flush=True); ctypes.PyDLL(None).sleep(1000)"
+    with started(*without_privilege, RSRUN, "--no-python", sys.executable, "-c", source) as job:
+        job.stdout.readline()
+        stacks = [RSRUN, "status", job.pid, "--stacks"]
+        wait_until(lambda: "the kernel does not let rsrun read" in run(*stacks).stdout, "the status says so")
 
 
 @pytest.mark.parametrize(

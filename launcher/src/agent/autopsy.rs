@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use rsrun_proto::job::{Exit, Failure, FailureKind, Failures};
+use rsrun_proto::job::{Exit, Failure, FailureKind, Failures, Report};
 use rsrun_server::running_time::{now, since};
 use tempfile::TempPath;
 use tokio::sync::oneshot;
@@ -49,6 +49,7 @@ pub async fn failures(
 ) -> Vec<Failure> {
     let mut failures = Failures::default();
     let mut shown = HashSet::new();
+    let mut bystanders_place = None;
     let circumstances = Circumstances::new(&member.agent.vars);
     for (index, mut output) in outputs.into_iter().enumerate() {
         let mut stream_tail = StreamTail::default();
@@ -64,6 +65,9 @@ pub async fn failures(
         let examination = examine(index, output.start_error.take(), &stream_tail, ranks, monitor);
         let Examination { kind, words, began, library_message } = examination;
         let is_bystander = ranks.stopped_for_failure() && ranks.exit_of(index) != Some(&Exit::Code(0));
+        if is_bystander && (began.is_none() || kind == FailureKind::LostPeer) && bystanders_place.is_none() {
+            bystanders_place = place_in(&monitor.stack(index)).map(|place| (output.rank, place.clone()));
+        }
         if began.is_none() && (stream_tail.traceback.is_empty() || !is_bystander) {
             // No verdict will show it. After Ctrl-C, it says where the rank was.
             let is_victim = kind == FailureKind::LostPeer && ranks.is_stopping();
@@ -94,6 +98,7 @@ pub async fn failures(
             exception: words.exception,
             last_words: words.lines,
             place: place_in(raised.as_ref().map_or(&words.stack, |raised| &raised.stack)).cloned(),
+            peer_place: None,
             circumstances: Vec::new(),
             error_file: error_file.and_then(|file| io::read_to_string(file.take(MAX_ERROR_FILE_BYTES)).ok()),
             log_directory: directory.map(|path| path.display().to_string()),
@@ -101,6 +106,9 @@ pub async fn failures(
         let python = raised.and_then(|raised| raised.python);
         failure.circumstances = circumstances.of(&failure, python.as_deref(), monitor.resident_bytes(index));
         failures.add(failure, now());
+    }
+    if let Some((rank, place)) = bystanders_place {
+        member.report(Report::StoppedAt(rank, place));
     }
     failures.folded(now())
 }

@@ -26,7 +26,7 @@ use tokio::net::UnixDatagram;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use crate::os::tree;
+use crate::os::{tree, usage};
 use crate::output::fault_dump;
 use activity::Families;
 use errors::{Exception, LibraryFailure};
@@ -155,6 +155,11 @@ impl Monitor {
         self.lock().hooks.of(index)?.raised.clone()
     }
 
+    /// As of its last answer, or of its uncaught exception.
+    pub fn stack(&self, index: usize) -> Vec<Frame> {
+        self.lock().hooks.of(index).map(|hook| hook.state.stack.clone()).unwrap_or_default()
+    }
+
     /// The exception that the rank was last seen handling, and whether its interpreter has begun to end since.
     pub fn handling(&self, index: usize) -> Option<(Exception, bool)> {
         self.lock().hooks.of(index).and_then(|hook| Some((hook.handling.clone()?, hook.is_exiting)))
@@ -277,6 +282,7 @@ impl Monitor {
                 collectives: hook.and_then(|hook| hook.state.collectives),
                 stack: None,
                 workers: shared.workers_of(index, &family, &mut distinct),
+                is_unreadable: hook_pid.or(leader).is_some_and(usage::is_denied),
                 groups: hook.and_then(|hook| hook.state.groups),
                 handling: handling.map(|error| (error.text.clone(), distinct.index_of(&error.stack))),
                 blames_peer: raised.is_some_and(|raised| raised.kind().blames_peer()),

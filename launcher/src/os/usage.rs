@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use nix::unistd::Pid;
+use procfs::ProcError;
 use procfs::process::{Process, Syscall};
 
 use super::idle;
@@ -40,6 +41,11 @@ impl Usage {
             state: stat.state,
         })
     }
+}
+
+/// As for a process of another user's, or one that has made itself undumpable.
+pub fn is_denied(pid: Pid) -> bool {
+    matches!(Process::new(pid.as_raw()).and_then(|process| process.io()), Err(ProcError::PermissionDenied(_)))
 }
 
 pub enum Blocked {

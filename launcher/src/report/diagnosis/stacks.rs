@@ -61,7 +61,9 @@ pub fn in_brief(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
 
 fn main_thread(group: &[&Rank], frames: usize) -> Vec<String> {
     let heading = format!("{} {}", named(group), agreeing(&group[0].doing(), group.len()));
-    [heading].into_iter().chain(innermost(group[0].stack, frames)).collect()
+    let is_denied = group[0].stack.is_empty() && group[0].seen.is_some_and(|seen| seen.is_unreadable);
+    let excuse = is_denied.then(|| "    (no stack, and the kernel does not let rsrun read the process)".into());
+    [heading].into_iter().chain(innermost(group[0].stack, frames)).chain(excuse).collect()
 }
 
 /// What else the group's first rank is about.

@@ -148,3 +148,28 @@ fn a_straggler_keeps_the_others_waiting_much_often_and_throughout() {
     assert_eq!(stragglers_among(&one_late, 4, Some(8)), nobody, "too few glimpses");
     assert_eq!(stragglers_among(&one_late, 30, Some(60)), [1]);
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn sends_that_all_wait_are_shown_as_a_cycle_that_exists(peers in (2..40u32).prop_flat_map(|size| prop::collection::vec(0..size, size as usize))) {
+        let send = |&peer: &u32| Call { members: Some([peer].into_iter().collect()), is_pairwise: true, ..call("send") };
+        let line = diagnose(&snapshot(peers.iter().map(send).map(waiting_in).collect())).unwrap().line;
+        let steps = line.split_once("in the cycle ").expect(&line).1.split(" -> ");
+        let shown: Vec<u32> = steps.map_while(|step| step.parse().ok()).collect();
+        prop_assert!(shown.len() > 1 && shown.windows(2).all(|pair| peers[pair[0] as usize] == pair[1]), "{line}");
+    }
+}
+
+#[test]
+fn a_stall_needs_every_node_that_still_has_ranks() {
+    let mut ranks = vec![absent(Condition::Asleep, 1); 16];
+    ranks.extend(vec![absent(Condition::Exited(Exit::Code(0)), 1); 8]);
+    let mut snapshot = snapshot(ranks);
+    snapshot.agents[0].1.as_mut().unwrap().is_stalled = true;
+    assert_eq!(diagnose(&snapshot), None);
+    snapshot.agents[1].1.as_mut().unwrap().is_stalled = true;
+    let line = diagnose(&snapshot).unwrap().line;
+    assert_eq!(line, "no rank makes progress: ranks 0-15 (gpu[0-1]) are asleep at train.py:1 in step");
+}

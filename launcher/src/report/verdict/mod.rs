@@ -6,7 +6,9 @@ pub mod file;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use rsrun_proto::job::{Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, GpuShortage, Killed, Notice};
+use rsrun_proto::job::{
+    Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Frame, GpuShortage, Killed, Notice,
+};
 
 pub use self::ending::Ending;
 use super::counted;
@@ -58,6 +60,8 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
                 }
             }
             lines.extend(failure.circumstances.iter().filter(|line| !is_hint(line)).map(|line| indented(line)));
+            let peer_place = |(rank, place): &(u32, Frame)| format!("  Rank {rank} was at {}.", frame_text(place));
+            lines.extend(failure.peer_place.iter().map(peer_place));
             lines.extend(fellows(failure, others, *world_size));
             lines.extend(failure.log_directory.iter().map(|directory| format!("  Logs: {directory}")));
             lines.extend(failure.circumstances.iter().filter(|line| is_hint(line)).cloned());
@@ -103,9 +107,6 @@ fn failed_otherwise(other: &Failure) -> String {
     let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
     match other.kind {
         _ if other.library_message.is_some() => format!("Then {who} reported: {}", how(other)),
-        FailureKind::LostPeer if let Some(place) = &other.place => {
-            format!("Meanwhile {who} had come to {}", frame_text(place))
-        }
         FailureKind::Unfinished => format!("Meanwhile {who} had raised {}", how(other)),
         _ => format!("Then {who} failed otherwise: {}", how(other)),
     }

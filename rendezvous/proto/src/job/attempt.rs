@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use super::failures::Evidence;
 use super::watch::{Waiter, Watch, WatchResult};
 use super::{
-    AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Killed,
-    Loss, NodeSnapshot, Notice, Order, RankSnapshot, Rules, Snapshot, Status,
+    AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Frame,
+    Killed, Loss, NodeSnapshot, Notice, Order, RankSnapshot, Rules, Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
@@ -58,6 +58,7 @@ pub(super) struct Attempt {
     unannounced: Option<(String, Instant)>,
     awaited: BTreeSet<BTreeSet<String>>,
     killed: Vec<Killed>,
+    places: Vec<(u32, Frame)>,
     pub orders: Vec<(AgentId, Order)>,
     pub notices: Vec<Notice>,
 }
@@ -96,6 +97,7 @@ impl Attempt {
             unannounced: None,
             awaited: BTreeSet::new(),
             killed: Vec::new(),
+            places: Vec::new(),
             orders: Vec::new(),
             notices: Vec::new(),
         }
@@ -190,6 +192,10 @@ impl Attempt {
 
     pub fn killed(&mut self, killed: Killed) {
         self.killed.push(killed);
+    }
+
+    pub fn stopped_at(&mut self, rank: u32, place: Frame) {
+        self.places.push((rank, place));
     }
 
     pub fn raised(&mut self, now: Instant) {
@@ -297,6 +303,7 @@ impl Attempt {
             cut_off: self.cut_off(),
             has_cut_work_short: self.killed.iter().any(|killed| killed.cuts_work_short),
             wait: self.explanation.take().or(self.watch.standing().cloned()),
+            places: std::mem::take(&mut self.places),
             world_size: self.agent_infos.iter().map(|(_, agent_info)| agent_info.ranks).sum(),
         };
         let (cause, rest) = evidence.blame(now);

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use super::{Cause, CutOff, Diagnosis, Failure, FailureKind};
+use super::{Cause, CutOff, Diagnosis, Failure, FailureKind, Frame};
 
 const MAX_OTHER_FAILURES: usize = 8;
 
@@ -45,6 +45,8 @@ pub(super) struct Evidence {
     pub has_cut_work_short: bool,
     /// Whom ranks were waiting for.
     pub wait: Option<Diagnosis>,
+    /// Where some ranks were when they were stopped.
+    pub places: Vec<(u32, Frame)>,
     pub world_size: u32,
 }
 
@@ -66,14 +68,16 @@ impl Evidence {
             };
             return (cause, failures);
         }
-        let failure = failures.remove(0);
+        let mut failure = failures.remove(0);
+        // A foreign library does not say which calls differ.
+        let is_unnamed_mismatch = failure.kind == FailureKind::Mismatch && failure.library_message.is_none();
+        let is_peer = |(rank, _): &(u32, Frame)| failure.ranks.iter().all(|failed| failed != *rank);
+        failure.peer_place = self.places.into_iter().find(is_peer).filter(|_| is_unnamed_mismatch);
         // One of the library's reports explains what became of the victims.
         let mut is_explained = failure.library_message.is_some();
-        // A foreign library names no calls, so the place of a victim shows what the other call was.
-        let explains = |other: &Failure| {
-            other.library_message.is_some() || failure.kind == FailureKind::Mismatch && other.place.is_some()
-        };
-        failures.retain(|other| is_own_error(other) || explains(other) && !std::mem::replace(&mut is_explained, true));
+        failures.retain(|other| {
+            is_own_error(other) || other.library_message.is_some() && !std::mem::replace(&mut is_explained, true)
+        });
         let rest = failures.split_off(failures.len().min(MAX_OTHER_FAILURES));
         let wait = self.wait.filter(|_| failure.kind.blames_peer() && failure.library_message.is_none());
         (

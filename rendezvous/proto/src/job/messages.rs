@@ -147,6 +147,8 @@ pub enum Report {
     Waiting(Option<Duration>),
     /// For how long none of the agent's ranks has made progress, although none waits for another.
     Stalled(Option<Duration>),
+    /// Where one of the agent's ranks was when it was stopped for another's failure.
+    StoppedAt(u32, Frame),
     /// Answers [`Order::CheckHealth`].
     Health {
         fault: Option<String>,
@@ -417,6 +419,8 @@ pub struct Failure {
     pub last_words: Vec<String>,
     /// The innermost frame of the user's own code.
     pub place: Option<Frame>,
+    /// That of another rank, where their calls differ.
+    pub peer_place: Option<(u32, Frame)>,
     /// What its agent has found that may explain it, as whole sentences or hints.
     pub circumstances: Vec<String>,
     /// The traceback that was kept from the console, if the last words are not all of it.

@@ -58,6 +58,8 @@ pub struct RankSnapshot {
     pub stack: Option<usize>,
     /// Its other Python threads and processes.
     pub workers: Vec<Worker>,
+    /// The kernel does not let its agent read the process.
+    pub is_unreadable: bool,
     /// How many process groups it has made, with the default one.
     pub groups: Option<u32>,
     /// An exception of its own that it is still handling, and the index of its stack.

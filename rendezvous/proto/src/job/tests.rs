@@ -63,6 +63,7 @@ pub(super) fn failure(rank: u32, ago: Duration, blames_peer: bool) -> Report {
         exception: Some(format!("{} on port {rank}", if blames_peer { "lost a peer" } else { "OSError" })),
         last_words: Vec::new(),
         place: None,
+        peer_place: None,
         circumstances: Vec::new(),
         withheld: None,
         error_file: None,

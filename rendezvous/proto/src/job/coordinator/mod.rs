@@ -221,6 +221,7 @@ impl Coordinator {
     fn report_on_ranks(&mut self, agent: AgentId, report: Report, now: Instant) {
         match (report, &mut self.phase) {
             (Report::Failing { ago, kind }, Phase::Running(attempt)) => attempt.failing(ago, kind, now),
+            (Report::StoppedAt(rank, place), Phase::Running(attempt)) => attempt.stopped_at(rank, place),
             (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
             (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
             (Report::Finished { failures }, Phase::Running(attempt)) => {
