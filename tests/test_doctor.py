@@ -97,6 +97,37 @@ def test_each_damaged_node_is_named(scratch_cluster, bare_python, tmp_path):
         assert any(re.fullmatch(pattern, line) for line in report), (pattern, report)
 
 
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        ("echo 1: DOWN >mlx5_1/ports/1/state", "FAULT RDMA node2: mlx5_1:1 is DOWN, but is active on other nodes"),
+        (
+            "echo 100 Gb >mlx5_1/ports/1/rate",
+            "warning RDMA 1 x 100 Gb and 1 x 400 Gb on node2, but 2 x 400 Gb on node[1,3]",
+        ),
+    ],
+)
+def test_a_port_that_differs_from_the_other_nodes_is_named(scratch_cluster, bare_python, change, finding):
+    port = "port() { mkdir -p $1/ports/1; echo $2 >$1/ports/1/state; echo 400 Gb >$1/ports/1/rate; }"
+    ports = "port mlx5_0 '4: ACTIVE'; port mlx5_1 '4: ACTIVE'; port mlx5_2 '1: DOWN'"
+    sysfs = "mount -t tmpfs none /sys/class; mkdir /sys/class/infiniband; cd /sys/class/infiniband"
+    scratch_cluster.change(["node1", "node2", "node3"], f"{sysfs}; {port}; {ports}")
+    scratch_cluster.change(["node2"], f"cd /sys/class/infiniband; {change}")
+    report = doctor(scratch_cluster, None, bare_python)
+    assert [line.replace("\N{MULTIPLICATION SIGN}", "x") for line in report if " RDMA " in line[:14]] == [finding]
+
+
+@pytest.mark.parametrize(("build", "device"), [("xpu='2025'", "xpu"), ("hip='7.0'", "cuda")])
+def test_torch_is_tried_on_the_gpus_that_it_was_built_for(build, device, tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "from types import SimpleNamespace\n"
+        f"__version__, _C, version = '2', None, SimpleNamespace({build})\n"
+        "def ones(count, device): raise OSError(device)"
+    )
+    source = "from _rsrun.checkup import describe; describe()"
+    assert f'"cuda_trouble": "{device}"' in rsrun("--no-python", sys.executable, "-c", source, cwd=tmp_path).stdout
+
+
 def test_a_pair_that_cannot_connect(scratch_cluster, bare_python):
     chain = "add table inet t; add chain inet t in { type filter hook input priority 0; }"
     scratch_cluster.change(["node2"], f"nft '{chain}; add rule inet t in ip saddr 10.78.0.3 tcp flags == syn drop'")

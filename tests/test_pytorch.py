@@ -68,6 +68,12 @@ def test_the_start_up_hook_changes_nothing_that_a_program_sees(tmp_path):
     assert rsrun("--no-python", *command, env=env).stdout == run(*command, env=env).stdout
 
 
+def test_a_python_that_is_too_old_for_the_hook_gets_its_own_start_up_file(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MINE = True")
+    source = "import sys; sys.version_info = 3, 6; import sitecustomize as s; print(s.MINE, '_rsrun' in sys.modules)"
+    assert rsrun("--no-python", sys.executable, "-Sc", source, env={"PYTHONPATH": tmp_path}).stdout == "True False\n"
+
+
 def test_the_library_is_unpacked_again_where_it_is_damaged_and_never_where_others_can_write(tmp_path):
     env, program = {"RSRUN_CACHE_DIR": tmp_path / "cache"}, ["--no-python", "true"]
     run(RSRUN, *program, env=env)

@@ -21,10 +21,17 @@ def describe() -> None:
         facts.update(torch=torch.__version__, nccl=loaded_nccl())
         try:
             # A build that has no kernels for this GPU shows only when one runs.
-            torch.ones(1, device="cuda").add(1).item()
+            torch.ones(1, device=device_type()).add(1).item()
         except Exception as error:
             facts["cuda_trouble"] = str(error).strip().partition("\n")[0]
     print(json.dumps(facts))
+
+
+def device_type() -> str:
+    """A build for AMD's GPUs calls them cuda too."""
+    import torch
+
+    return "xpu" if getattr(torch.version, "xpu", None) else "cuda"
 
 
 def loaded_nccl() -> tuple[str, str] | None:
@@ -46,13 +53,15 @@ def all_reduce_on_gpu() -> None:
     import torch
     import torch.distributed as dist
 
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    torch.cuda.set_device(device)
-    dist.init_process_group("nccl", timeout=timedelta(seconds=120))
+    is_intels, devices = device_type() == "xpu", getattr(torch, device_type())
+    device = torch.device(device_type(), int(os.environ["LOCAL_RANK"]) % devices.device_count())
+    devices.set_device(device)
+    dist.init_process_group("xccl" if is_intels else "nccl", timeout=timedelta(seconds=120))
     ranks, indices = dist.get_world_size(), torch.arange(1 << 22, device=device)
     numbers = indices * (dist.get_rank() + 1)
     dist.all_reduce(numbers)
     if not torch.equal(numbers, indices * (ranks * (ranks + 1) // 2)):
         raise ArithmeticError("the sum is wrong")
     dist.destroy_process_group()
-    print(json.dumps(served_by() or "NVIDIA's NCCL"))
+    makers_library = "XCCL" if is_intels else "RCCL" if torch.version.hip else "NVIDIA's NCCL"
+    print(json.dumps(served_by() or makers_library))

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::devices::Devices;
 use super::links::ProbeAddress;
 use super::python::{self, Python};
+use super::rdma::Port;
 use super::settings;
 use crate::os::vars::Vars;
 
@@ -31,7 +32,7 @@ pub struct Facts {
     pub open_files: Option<u64>,
     pub processes: Option<u64>,
     pub locked_memory: Option<u64>,
-    pub has_rdma: bool,
+    pub rdma_ports: Vec<Port>,
     pub devices: Result<Devices, String>,
     pub python: Result<Python, String>,
     pub settings: BTreeMap<String, String>,
@@ -60,11 +61,15 @@ impl Facts {
             open_files: limit(Resource::RLIMIT_NOFILE)?,
             processes: limit(Resource::RLIMIT_NPROC)?,
             locked_memory: limit(Resource::RLIMIT_MEMLOCK)?,
-            has_rdma: sysfs.has_rdma(),
+            rdma_ports: Port::all(&sysfs),
             devices: Devices::try_each(vars).map_err(|error| format!("{error:#}")),
             python: python::inspect(vars).map_err(|error| format!("{error:#}")),
             settings: settings::collect(vars),
         })
+    }
+
+    pub fn has_rdma(&self) -> bool {
+        self.rdma_ports.iter().any(Port::is_active)
     }
 
     pub fn has_gpus(&self) -> bool {

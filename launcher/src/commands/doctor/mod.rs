@@ -10,6 +10,7 @@ mod links;
 mod network_findings;
 mod node_findings;
 mod python;
+mod rdma;
 mod settings;
 
 use std::ffi::OsString;

@@ -64,7 +64,7 @@ fn complain(node: &Facts) -> Vec<Finding> {
     });
     let is_set = |(name, harmful, _): &&(&str, &str, &str)| {
         node.settings.get(*name).is_some_and(|value| value.eq_ignore_ascii_case(harmful))
-            && (node.has_rdma || *name != "NCCL_IB_DISABLE")
+            && (node.has_rdma() || *name != "NCCL_IB_DISABLE")
     };
     let harmful = HARMFUL.iter().filter(is_set);
     let harmful = harmful.map(|(name, value, harm)| Finding::warning(format!("{name}={value} {harm}"), REMOVE));
