@@ -56,7 +56,6 @@ def batch(on_node, request_, line):
     "request_",
     [
         "--gres=gpu:2",
-        "--gpus=4 --ntasks-per-node=2",
         "--gpus-per-node=2 --cpus-per-gpu=1",
         "--ntasks-per-node=2 --gpus-per-task=1 --mem-per-gpu=300",
         "--ntasks-per-node=2 --gpus-per-task=1 --gpu-bind=none",
@@ -77,10 +76,18 @@ def test_each_rank_gets_its_share_of_the_cores(on_node, request_):
     assert [cores for _, _, cores in ranks] == ["0,1", "2,3"] * 2, output
 
 
-@pytest.mark.parametrize("request_", ["--exclusive --ntasks-per-node=2 --gpus-per-task=1", "-n4 --ntasks-per-gpu=1"])
+@pytest.mark.parametrize(
+    "request_",
+    ["--exclusive --ntasks-per-node=2 --gpus-per-task=1", "-n4 --ntasks-per-gpu=1", "--gpus=4 --ntasks-per-node=2"],
+)
 def test_requests_whose_gpus_slurm_does_not_spread_evenly(on_node, request_):
     output, ranks = batch(on_node, f"-N2 {request_}", "/run/rsrun")
     assert len({(host, gpu) for host, gpu, _ in ranks}) == len(ranks) == 4, output
+
+
+def test_under_srun_a_node_with_more_tasks_than_gpus_is_reported(on_node):
+    output, _ = batch(on_node, "-N2 --gpus=4 --ntasks-per-node=2", "srun /run/rsrun")
+    assert "rsrun: on node2, 2 ranks can open only 1 GPU" in output
 
 
 def test_tasks_on_one_gpu_are_reported(on_node):

@@ -28,7 +28,7 @@ enum Phase {
         is_needed: bool,
     },
     /// The attempt has begun, and `--preload` has not done its imports yet.
-    Preloading(Assignment, Monitor),
+    Preloading(Box<Assignment>, Monitor),
     Running(Box<Attempt>),
     /// The ranks have ended before the coordinator has told the time, without which their trace cannot be written.
     AwaitingClock(Box<Attempt>),
@@ -262,14 +262,14 @@ impl EventLoop {
             self.member.restore_bundle();
         }
         let awaits_imports = self.starter.preload(&self.member, &assignment);
-        self.phase = Phase::Preloading(assignment, monitor);
+        self.phase = Phase::Preloading(Box::new(assignment), monitor);
         if awaits_imports { Ok(()) } else { self.start_ranks(Ok(String::new())) }
     }
 
     fn start_ranks(&mut self, imports: Result<String>) -> Result<()> {
         if let Phase::Preloading(assignment, monitor) = std::mem::replace(&mut self.phase, IDLE) {
             self.starter.take_imports(imports, &self.member);
-            let attempt = Attempt::start(assignment, monitor, &mut self.starter, &self.member)?;
+            let attempt = Attempt::start(*assignment, monitor, &mut self.starter, &self.member)?;
             self.phase = Phase::Running(Box::new(attempt));
             self.ask_the_time();
         }

@@ -70,11 +70,13 @@ impl<'a> Allocation<'a> {
             let total = self.vars.text(&name("GPUS")).map(String::from);
             let per_task = gpus_per_task(self.vars, &suffix).filter(|_| asked || total.is_none());
             let tasks_per_gpu = self.vars.number::<u32>(&name("NTASKS_PER_GPU"))?.filter(|&tasks| tasks > 0);
-            // With only --ntasks and --ntasks-per-gpu, Slurm spreads the GPUs without regard to its list of tasks.
             let is_implied = total.is_none() && !self.vars.has(&name("GPUS_PER_NODE"));
             let implied = self.vars.number::<u32>(&name("NTASKS"))?.zip(tasks_per_gpu).filter(|_| is_implied);
-            let by_gpus = layout.iter().all(|(_, tasks)| *tasks == 1) || implied.is_some_and(|(_, each)| each == 1);
             let total = total.or(implied.map(|(tasks, each)| tasks.div_ceil(each).to_string()));
+            // Slurm spreads a total of GPUs without regard to its list of tasks, so the ranks follow the GPUs.
+            let tasks = layout.iter().map(|(_, tasks)| *tasks).fold(0, u32::saturating_add);
+            let has_gpu_for_each = per_task.is_none() && total.as_deref().and_then(count_gpus) == Some(tasks);
+            let by_gpus = has_gpu_for_each || layout.iter().all(|(_, tasks)| *tasks == 1);
             let gpus = per_task.map(GpuRequest::PerTask).or(total.map(GpuRequest::Total));
             parts.push(StepPart { tasks: layout.iter().map(|(_, tasks)| *tasks).collect(), gpus });
             hosts.extend(
@@ -247,12 +249,12 @@ pub fn has_set_pals_variables(vars: &Vars) -> bool {
 /// What the job's variables say, for a shell that is not on the node.
 pub fn gpus_per_node(vars: &Vars) -> Option<u32> {
     let per_node = ["SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"].into_iter().find_map(|name| vars.text(name));
-    let request = per_node.map(String::from).or(gpus_per_task(vars, ""))?;
-    request
-        .split(',')
-        .map(|kind| kind.rsplit(':').next()?.parse::<u32>().ok())
-        .sum::<Option<u32>>()
-        .filter(|&gpus| gpus > 0)
+    count_gpus(&per_node.map(String::from).or(gpus_per_task(vars, ""))?).filter(|&gpus| gpus > 0)
+}
+
+/// Of a request such as `a100:2,h100:1`.
+fn count_gpus(request: &str) -> Option<u32> {
+    request.split(',').try_fold(0u32, |sum, kind| sum.checked_add(kind.rsplit(':').next()?.parse().ok()?))
 }
 
 /// Reads Slurm's lists of counts: `2(x3),1` is 2, 2, 2, 1.

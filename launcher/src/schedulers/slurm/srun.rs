@@ -106,7 +106,8 @@ impl Step {
     /// The same for a second step, which runs on these nodes while the first does.
     pub fn command_beside(&self) -> Command {
         let mut command = self.command();
-        command.arg("--overlap");
+        // Without this, Slurm may look for memory that the first step does not hold.
+        command.args(["--overlap", "--mem=0"]);
         command
     }
 }
