@@ -12,6 +12,11 @@ def blocks(page, *languages):
     return [text for language, text in BLOCK.findall(page.read_text()) if language in languages]
 
 
+def excerpt(page, start):
+    (text,) = [text for text in blocks(ROOT / page, "text") if text.startswith(start)]
+    return text
+
+
 def write_algorithm_files(directory):
     """The good file and the flawed one that docs/algorithms.md names."""
     ring = (ROOT / "examples/algorithms/allreduce-ring.xml").read_text()

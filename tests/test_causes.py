@@ -5,16 +5,16 @@ import shutil
 import sys
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, rsrun, run, screen_of, shell, started, wait_until
+from harness import PROGRAMS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, slow, started, wait_until
 from prerequisites import require_root
 
 PUBLIC = PROGRAMS / "public_hangs.py"
 FLAGS = ["--preload=torch", "--hang-timeout=3", "--shutdown-timeout=1"]
 
 
-def report(case, ranks=2, code=124):
+def report(case, ranks=2, *arguments, code=124):
     """Without host names and line numbers."""
-    verdict = screen_of(rsrun(f"--nproc-per-node={ranks}", *FLAGS, PUBLIC, case, code=code).stderr)
+    verdict = screen_of(rsrun(f"--nproc-per-node={ranks}", *FLAGS, PUBLIC, case, *arguments, code=code).stderr)
     return re.sub(r"(?<=\d) \([\w.-]+\)|public_hangs.py:\d+ in |(?<=\.py):\d+", "", verdict)
 
 
@@ -44,6 +44,47 @@ def report(case, ranks=2, code=124):
 def test_the_headline_of_a_hang_has_the_cause(case, ranks, cause):
     verdict = report(case, ranks)
     assert re.search(cause, verdict.splitlines()[0]), verdict
+
+
+@slow
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("early_stopping", "for rank 0 .* in show_plot"),
+        ("validation_on_one_rank", "waits in barrier .* but rank 0 .* is waiting in broadcast"),
+        ("validation_in_wrapper", "calls differ: rank 0 .* broadcast of . int32 .* broadcast of 1000 float32"),
+        ("login_prompt", "waits in new_group for rank 0 .* in login_prompt"),
+        ("callback_on_rank_0", "but rank 0 .* is waiting in broadcast_object_list"),
+        ("native_lock_at_fork", "for rank 1 .* waiting for its DataLoader worker at .* in decode"),
+        ("unfinished_line", "for rank 1 .* in unfinished_line"),
+        # Of these, rsrun finds the rank and its line, but does not see into the child or the thread.
+        ("openmp_after_fork", "no rank makes progress: .* in openmp_after_fork"),
+        ("fork_under_cache_lock", "for rank 1 .* in fork_under_cache_lock"),
+        ("dead_thread", "for rank 1 .* in dead_thread"),
+    ],
+)
+def test_more_hangs_from_public_reports(case, cause):
+    launch = ["--nproc-per-node=2", *FLAGS, "--preload=torch,torch._dynamo", PROGRAMS / "more_public_hangs.py", case]
+    stderr = rsrun(*launch, code=124).stderr
+    assert re.search(cause, screen_of(stderr[stderr.rindex("error: --hang") :]).splitlines()[0]), stderr
+
+
+@pytest.mark.parametrize(("spins", "frames"), [(1, []), (0, ["libc.so.6 in .*sleep"])])
+def test_native_frames_are_shown_of_a_rank_that_spins_or_sleeps(spins, frames, tmp_path):
+    source = """#include <unistd.h>
+    namespace device { [[gnu::noinline]] void synchronize(volatile int spins) { while (spins); sleep(1000); } }
+    extern "C" int await_device(int spins) { return device::synchronize(spins), 1; }"""
+    library = tmp_path / "libdevice.so"
+    run("c++", "-xc++", "-shared", "-fPIC", "-fno-omit-frame-pointer", "-o", library, "-", input=source)
+    expected = ["libdevice.so in await_device", "libdevice.so in device::synchronize", *frames]
+    verdict = report("in_native_code", 2, library, spins)
+    assert re.search("".join(f"\n +{frame}" for frame in expected) + "\n  rank 0 is waiting", verdict), verdict
+
+
+def test_processes_that_form_a_group_of_their_own_are_watched_as_ranks():
+    with started(RSRUN, "--wait-notice=2", PROGRAMS / "spawning.py") as job:
+        said = read_until(job.stderr, "waits in barrier").splitlines()[-1]
+    assert re.search(r"in the group made by rank 0 \S+ 1 of 2 ranks .* for rank 1 .* asleep at .* load_forever", said)
 
 
 def test_a_stall_needs_every_node_and_slow_work_is_none(cluster):

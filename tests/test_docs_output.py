@@ -14,7 +14,7 @@ import subprocess
 
 import pytest
 from harness import PROGRAMS, ROOT, RSRUN, finish, read_until, rsrun, run, shell, started, wait_until
-from pages import PAGES, blocks, write_algorithm_files
+from pages import PAGES, blocks, excerpt, write_algorithm_files
 from trace_files import KINDS, LAYOUT
 
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -56,11 +56,6 @@ def transcript(page):
     return dict(entry.split("\n", 1) for entry in entries)
 
 
-def excerpt(page, start):
-    (text,) = [text for text in blocks(ROOT / page, "text") if text.startswith(start)]
-    return text
-
-
 def typed(command, directory, before=(), code=0):
     """Both streams, as a terminal would show them."""
     return run(*before, "bash", "-c", command, cwd=directory, stderr=subprocess.STDOUT, code=code).stdout
@@ -84,6 +79,9 @@ LEFT_BEHIND = "docs/restarts.md", "rsrun: waiting up to"
 LIBRARY = "docs/library.md", "NCCL calls of"
 FEW_GPUS = "docs/clusters.md", "rsrun: on node1"
 TRACE = "docs/traces.md", "6 ranks on"
+STALL = "docs/hangs.md", "rsrun: after 7.1 s, no rank"
+# These are compared in test_hardware.py and test_numerics.py.
+ELSEWHERE = [("docs/hangs.md", "  On node2, GPU"), ("docs/hangs.md", "rsrun: at step")]
 
 
 def test_no_output_in_the_manual_goes_unchecked():
@@ -91,7 +89,7 @@ def test_no_output_in_the_manual_goes_unchecked():
     tested = [START, CRASH, RESTART, EXIT_CODE, HANG, STATUS, SUBMIT, READ_LOG, CHECK]
     assert commands == sorted(tested), "each command in a console block needs a test here"
 
-    tested = [excerpt(*place) for place in (LEFT_BEHIND, LIBRARY, FEW_GPUS, TRACE)]
+    tested = [excerpt(*place) for place in (LEFT_BEHIND, LIBRARY, FEW_GPUS, TRACE, STALL, *ELSEWHERE)]
     # The reference is generated, and the architecture page has drawings.
     pages = [page for page in PAGES if page.name not in ("reference.md", "architecture.md", "extending.md")]
     for page in pages:
@@ -185,6 +183,13 @@ def test_the_wait_for_what_a_rank_leaves_behind(tmp_path):
         (tmp_path / "done").write_text("\n")
         finish(job)
     assert_shown("...\n" + excerpt(*LEFT_BEHIND), renamed(printed, socket.gethostname(), "node1"))
+
+
+def test_the_line_about_a_stall():
+    launch = ["--nproc-per-node=2", "--preload=torch", "--wait-notice=1", PROGRAMS / "public_hangs.py", "stale_lock"]
+    with started(RSRUN, *launch) as job:
+        printed = re.sub(r"public_hangs.py:\d+", "train.py:14", read_until(job.stderr, "in stale_lock"))
+    assert_shown("...\n" + excerpt(*STALL), renamed(printed, socket.gethostname(), "laptop"))
 
 
 def test_the_report_of_too_few_gpus():

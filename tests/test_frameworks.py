@@ -114,7 +114,6 @@ def under_torchrun(user, made_once):
     ("program", "request_", "launcher"),
     cases(
         [
-            ("trainer", "-N2", "rsrun"),
             ("sharded_checkpoint", "", BUNDLED),
             ("remote_layer", "-N2", "rsrun"),
             ("loader_workers", "", BUNDLED),
@@ -122,7 +121,7 @@ def under_torchrun(user, made_once):
         [
             *[(name, "", LOCAL) for name in ("trainer", "accelerate_loop", "deepspeed_zero")],
             *[(name, "", LOCAL) for name in ("sharded_checkpoint", "remote_layer", "loader_workers")],
-            *[(name, "-N2", "rsrun") for name in ("accelerate_loop", "deepspeed_zero")],
+            *[(name, "-N2", "rsrun") for name in ("trainer", "accelerate_loop", "deepspeed_zero")],
             *[(name, "-N2", "rsrun") for name in ("sharded_checkpoint", "loader_workers")],
             *[(name, "", BUNDLED) for name in ("accelerate_loop", "deepspeed_zero", "remote_layer")],
             ("trainer", "", f"{BUNDLED},transformers.trainer"),

@@ -6,7 +6,20 @@ import sys
 import time
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, started, wait_until
+from harness import (
+    PROGRAMS,
+    PYTHONS,
+    RSRUN,
+    finish,
+    read_until,
+    rsrun,
+    run,
+    screen_of,
+    shell,
+    slow,
+    started,
+    wait_until,
+)
 
 FAULTY = PROGRAMS / "faulty.py"
 HEALTHY = PROGRAMS / "healthy.py"
@@ -153,6 +166,7 @@ def test_a_pair_that_cannot_connect(gated, scratch_cluster):
     assert re.search(r"rank \d \(node\d\) cannot reach rank \d \(node\d\): packets to 10\.78", verdict), verdict
 
 
+@slow
 def test_a_minutes_work_on_rank_0_gets_one_neutral_line(tmp_path):
     (tmp_path / "end").touch()
     said = rsrun("--nproc-per-node=2", HEALTHY, tmp_path / "end", 60).stderr.splitlines()
@@ -176,6 +190,7 @@ def test_slow_imports_and_a_rank_that_finishes_early_get_no_line(tmp_path):
     assert len(result.stderr.splitlines()) == 1, result.stderr
 
 
+@slow
 def test_100_stack_requests_on_saturated_cores_harm_nothing(tmp_path):
     spinner = ["sh", "-c", "while :; do :; done"]
     with started(RSRUN, "--nproc-per-node=2", "--wait-notice=20", HEALTHY, tmp_path / "end", 0) as job:

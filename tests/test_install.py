@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from harness import ROOT, RSRUN, TRAIN, assert_same_weights, finish, lines, rsrun, run, shell, started
+from harness import ROOT, RSRUN, TRAIN, assert_same_weights, finish, lines, rsrun, run, shell, slow, started
 
 
+@slow
 @pytest.mark.timeout(1200)
 def test_an_installed_binary_needs_no_checkout(tmp_path, reference_weights):
     source = tmp_path / "source"

@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from harness import RSRUN, finish, lines, run, shell, started, wait_until
+from harness import RSRUN, finish, lines, run, shell, slow, started, wait_until
 
 HOSTS = "--hosts=node[1-2]"
 HOSTNAME = ["--no-python", "hostname"]
@@ -148,6 +148,7 @@ def test_a_directory_that_a_host_lacks_is_named(scratch_cluster):
     )
 
 
+@slow
 def test_a_connection_that_drops_in_silence_leaves_nothing_running(scratch_cluster, survivors):
     with contextlib.ExitStack() as stack:
         launch = [*scratch_cluster.on("login"), RSRUN, HOSTS, *shell("setsid sleep 1000 & echo ready; wait")]

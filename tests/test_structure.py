@@ -9,7 +9,7 @@ from rust_imports import imports
 
 # Each may use only those after it.
 LAUNCHER = "commands head agent rank monitor report placement schedulers config output bundle os".split()
-PYTHON = "checkup preload hook frameworks backend shim errors".split()
+PYTHON = "checkup preload hook numerics frameworks backend shim errors".split()
 
 
 def upward(order, edges):

@@ -52,6 +52,12 @@ def prefetcher():
     dist.all_reduce(torch.ones(1))
 
 
+def in_native_code():
+    if rank == 1:
+        ctypes.CDLL(sys.argv[2]).await_device(int(sys.argv[3]))
+    dist.barrier()
+
+
 def lock_held_at_fork():
     lock = threading.Lock()
 

@@ -29,6 +29,7 @@ pub use call::{Call, Direction, Factor, Message, P2pOp, Reduction, Stream};
 pub use communicator::{Communicator, Settings};
 pub use cuda::driver::{Gpu, is_driver_hidden, may_have_gpu};
 pub use cuda::layout::{GpuOptions, machine_identity};
+pub use cuda::nvml::health::{GpuHealth, HealthReader};
 pub use cuda::topology::{GpuLocations, Topology};
 pub use error::{Error, ErrorKind, Result, abridged};
 pub use group::Group;

@@ -18,6 +18,7 @@ use super::ranks::{Ranks, StopProgress};
 use super::start::RankStarter;
 use crate::config::Comm;
 use crate::monitor::Monitor;
+use crate::monitor::hardware::Hardware;
 use crate::os::hostlist;
 use crate::os::signals::Interruption;
 use crate::output::pump;
@@ -130,6 +131,7 @@ impl Attempt {
         if self.monitor.take_misses_bundle() {
             member.restore_bundle();
         }
+        self.report_numerics(member);
         self.report_failures(member);
         if self.is_polling && !self.monitor.awaits_answers() {
             self.is_polling = false;
@@ -148,6 +150,12 @@ impl Attempt {
             member.report(Report::Awaiting(processes, member.agent.options.shutdown_timeout()));
         }
         false
+    }
+
+    fn report_numerics(&self, member: &Member) {
+        for (index, reading) in self.monitor.take_numerics() {
+            member.report(Report::Numerics(self.assignment.first_rank + index as u32, reading));
+        }
     }
 
     fn report_failures(&mut self, member: &Member) {
@@ -183,6 +191,13 @@ impl Attempt {
         if let Some(time) = self.monitor.sample_progress(self.shortest_wait) {
             member.report(Report::Stalled(time));
         }
+        let start = || {
+            let interface = self.assignment.network.as_ref().map(|interface| interface.name.clone());
+            Hardware::start(member.host.clone(), interface, member.agent.vars.clone())
+        };
+        for fault in self.monitor.take_hardware_faults(start) {
+            member.report(Report::Hardware(fault));
+        }
         if member.agent.options.comm != Comm::Vendor
             && self.assignment.first_rank == 0
             && let Some(cause) = self.monitor.check_shim()
@@ -201,6 +216,7 @@ impl Attempt {
         self.report_kills(member);
         // The hooks' last messages may be for the recorder.
         self.monitor.catch_up();
+        self.report_numerics(member);
     }
 
     fn report_kills(&mut self, member: &Member) {
@@ -218,6 +234,10 @@ impl Attempt {
 
     /// For when no process is left. Returns once all output has been passed on.
     pub async fn failures(&mut self, member: &Member) -> Vec<Failure> {
+        let has_gone_wrong = self.ranks.is_stopping() || !self.ranks.failed_ranks.is_empty();
+        for fault in self.monitor.finish_with_hardware(has_gone_wrong).await {
+            member.report(Report::Hardware(fault));
+        }
         autopsy::failures(std::mem::take(&mut self.outputs), &self.ranks, &self.monitor, self.started, member).await
     }
 

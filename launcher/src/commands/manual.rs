@@ -46,8 +46,8 @@ const RANKS_VARIABLES: &[(&str, &str)] = &[
     ("RSRUN_ADDRESS", "The node's address on the chosen network, where the library listens"),
     ("RSRUN_AGENT", "How the start-up hook and the library reach the rank's agent"),
     (
-        "RSRUN_ALGO, RSRUN_COMM, RSRUN_SHARE_GPUS, RSRUN_TRACE",
-        "`--algo`, `--comm`, `--share-gpus` and `--trace`, for the library",
+        "RSRUN_ALGO, RSRUN_CHECK_NUMERICS, RSRUN_COMM, RSRUN_SHARE_GPUS, RSRUN_TRACE",
+        "`--algo`, `--check-numerics`, `--comm`, `--share-gpus` and `--trace`, for the start-up hook and the library",
     ),
     ("RSRUN_MASTER_ADDR, RSRUN_MASTER_PORT", "Where the store is, in case the program overwrites the originals"),
 ];

@@ -24,6 +24,7 @@ use crate::agent::uplink::protocol::AGENT_ARGUMENT;
 use crate::config;
 use crate::config::builtin::RANK_ARGUMENT;
 use crate::head::call_back;
+use crate::monitor::hardware::gpu_reader;
 use crate::os::gpus;
 use crate::os::vars::Vars;
 
@@ -32,6 +33,7 @@ pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
     let vars = Vars::capture();
     let line = match arguments {
         [name, ..] if name == gpus::PROBE_NAME => return gpus::probe(),
+        [name] if name == gpu_reader::NAME => return gpu_reader::serve(&vars),
         [_, flag, signals] if flag == AGENT_ARGUMENT => return run::as_agent_of_head(signals),
         [_, flag, rest @ ..] if flag == call_back::ARGUMENT => return call_back::call_head(rest, &vars),
         [_, flag, program @ ..] if flag == RANK_ARGUMENT => return run_builtin_rank(program, &vars),

@@ -205,6 +205,9 @@ pub struct Options {
     /// Run this shell command on each node before each attempt, and leave out the nodes where it fails
     #[arg(long, value_name = "COMMAND", help_heading = OWN_HEADING)]
     pub health_check: Option<String>,
+    /// Name the rank and step at which gradients stop being finite, or at which replicated weights come to differ
+    #[arg(long, help_heading = OWN_HEADING)]
+    pub check_numerics: bool,
     /// Import these modules once on each node, and fork the ranks from there, also at each restart
     #[arg(long, value_name = "MODULE,…", value_delimiter = ',', action = ArgAction::Set, help_heading = OWN_HEADING)]
     pub preload: Vec<String>,

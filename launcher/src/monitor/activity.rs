@@ -21,6 +21,11 @@ impl Families {
         self.0[index].iter().map(|process| process.pid).collect()
     }
 
+    /// That one process of a rank's, as the only family.
+    pub fn only(&self, index: usize, pid: Option<Pid>) -> Families {
+        Families(vec![self.0[index].iter().filter(|process| Some(process.pid) == pid).copied().collect()])
+    }
+
     /// `main` is the process that runs the program, if that is known.
     pub fn condition(&self, index: usize, main: Option<Pid>, before: &Families, interval: Duration) -> Condition {
         let earlier = |process: &Process| before.0[index].iter().find(|earlier| earlier.pid == process.pid);

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::socket::UnixAddr;
-use rsrun_proto::job::{Call, Frame, Stage};
+use rsrun_proto::job::{Call, Frame, NumericsReading, Stage};
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::descriptors::{self, Received};
 use rsrun_sys::random;
@@ -49,6 +49,15 @@ pub struct RankState {
     pub groups: Option<u32>,
     /// The main thread is in a `finally`, `__exit__` or `except` because of this.
     pub handling: Option<Exception>,
+    pub own_world: Option<Box<OwnWorld>>,
+}
+
+/// A process's place in a `torch.distributed` world other than the job's, as after `mp.spawn`.
+#[derive(Deserialize)]
+pub struct OwnWorld {
+    pub rank: u32,
+    pub size: u32,
+    pub state: RankState,
 }
 
 /// One other than the main thread.
@@ -74,6 +83,7 @@ enum HookMessage {
     /// Likewise.
     Failed(LibraryFailure),
     GlooCalls(gloo::Calls),
+    Numerics(NumericsReading),
     /// The hook waits for a file of rsrun's that has been deleted.
     BundleIsMissing,
     Exiting {
@@ -108,6 +118,8 @@ pub struct Hook {
     pub threads: Vec<Thread>,
     wants_threads: bool,
     pub still_since: Instant,
+    /// Since when its answers have had the same stack and no new collective.
+    pub in_place_since: Instant,
     asked: Option<Instant>,
     answered: Instant,
     pub is_exiting: bool,
@@ -128,6 +140,10 @@ impl Hook {
         self.owes_answer() && self.asked.is_some_and(|asked| since(asked) >= SILENCE)
     }
 
+    pub fn is_responsive(&self) -> bool {
+        !self.is_silent() && !self.is_gone && !self.is_exiting
+    }
+
     fn ask(&mut self, socket: &UnixDatagram) {
         // Questions that a stopped process does not read would fill our socket's buffer.
         if self.asked.is_some() {
@@ -140,8 +156,11 @@ impl Hook {
     }
 
     fn take(&mut self, state: RankState) {
-        if state.moved {
+        if state.own_world.as_ref().map_or(state.moved, |world| world.state.moved) {
             self.still_since = now();
+        }
+        if state.stack != self.state.stack || state.collectives != self.state.collectives {
+            self.in_place_since = now();
         }
         self.state = state;
     }
@@ -187,6 +206,7 @@ pub struct Hooks {
     /// Set when a rank has an uncaught exception.
     pub has_raised: bool,
     pub misses_bundle: bool,
+    pub numerics: Vec<(usize, NumericsReading)>,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
     buffer: Vec<u8>,
@@ -210,6 +230,7 @@ impl Hooks {
             library_failures: vec![None; ranks],
             has_raised: false,
             misses_bundle: false,
+            numerics: Vec::new(),
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
         })
@@ -235,6 +256,12 @@ impl Hooks {
         let main = self.of(index).map(|hook| hook.pid);
         let hooks = self.by_rank[index].iter().skip_while(move |hook| Some(hook.pid) != main);
         hooks.skip(1).filter(|hook| !hook.is_gone && !hook.is_silent())
+    }
+
+    /// The rank's living processes that are in a world of their own.
+    pub fn members(&self, index: usize) -> impl Iterator<Item = (&Hook, &OwnWorld)> {
+        let living = self.by_rank[index].iter().filter(|hook| !hook.is_gone);
+        living.filter_map(|hook| Some((hook, hook.state.own_world.as_deref()?)))
     }
 
     pub fn ask_all(&mut self) {
@@ -284,6 +311,10 @@ impl Hooks {
                 self.misses_bundle = true;
                 return None;
             }
+            HookMessage::Numerics(reading) => {
+                self.numerics.push((index, reading));
+                return None;
+            }
             HookMessage::Ring => {
                 let ring = SharedMemory::adopt(attachment?).and_then(Ring::of).ok()?;
                 self.pacers[index].add(ring.clone());
@@ -316,6 +347,7 @@ impl Hooks {
                 threads: Vec::new(),
                 wants_threads: false,
                 still_since: now(),
+                in_place_since: now(),
                 asked: None,
                 answered: now(),
                 is_exiting: false,

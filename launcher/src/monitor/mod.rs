@@ -2,7 +2,10 @@
 
 mod activity;
 pub mod errors;
+pub mod hardware;
 pub mod hooks;
+mod look;
+mod native;
 mod out_of_memory;
 mod pace;
 pub mod recorder;
@@ -18,26 +21,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::Pid;
-use rsrun_proto::job::{Condition, Exit, Frame, NodeSnapshot, RankSnapshot, Stage, Worker, WorkerKind};
+use rsrun_proto::job::{Exit, Frame, HardwareFault, NumericsReading, Stage};
 use rsrun_server::SharedStore;
 use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
-use tokio::task::JoinSet;
-use tokio::time::sleep;
 
-use crate::os::{tree, usage};
-use crate::output::fault_dump;
+use crate::os::tree;
 use activity::Families;
 use errors::{Exception, LibraryFailure};
+use hardware::Hardware;
 use hooks::{Hook, Hooks, Leaving};
 use out_of_memory::KillCounter;
 use recorder::Inbox;
 use shim::ShimWatch;
 use stall::{Running, StallWatch};
 
-const CPU_SAMPLE: Duration = Duration::from_millis(200);
-const ANSWER_TIMEOUT: Duration = Duration::from_millis(800);
 /// Waits that seem to have begun this close together are the same one.
 const SAME_WAIT: Duration = Duration::from_millis(100);
 
@@ -55,6 +54,8 @@ struct MonitorState {
     kills: KillCounter,
     shim: ShimWatch,
     stall: StallWatch,
+    /// From the first sample until the ranks have ended.
+    hardware: Option<Hardware>,
     reported_wait: Option<Instant>,
     reported_stall: Option<Instant>,
 }
@@ -81,6 +82,7 @@ impl Monitor {
             kills,
             shim: ShimWatch::default(),
             stall: StallWatch::default(),
+            hardware: None,
             reported_wait: None,
             reported_stall: None,
         };
@@ -126,10 +128,6 @@ impl Monitor {
         hooks.any(|hook| hook.owes_answer() && !hook.is_silent())
     }
 
-    fn awaits_workers(&self) -> bool {
-        self.lock().hooks.workers.iter().any(|workers| workers.owe_answers())
-    }
-
     /// As of the last sample before it ended.
     pub fn resident_bytes(&self, index: usize) -> Option<u64> {
         self.lock().ranks[index].resident_bytes
@@ -148,6 +146,23 @@ impl Monitor {
     /// Whether a rank has missed one of rsrun's files since the last call.
     pub fn take_misses_bundle(&self) -> bool {
         std::mem::take(&mut self.lock().hooks.misses_bundle)
+    }
+
+    /// What the ranks have found since the last call, by their indices.
+    pub fn take_numerics(&self) -> Vec<(usize, NumericsReading)> {
+        std::mem::take(&mut self.lock().hooks.numerics)
+    }
+
+    /// Those since the last call. The first call starts the reading, so that a very short job is spared it.
+    pub fn take_hardware_faults(&self, start: impl FnOnce() -> Hardware) -> Vec<HardwareFault> {
+        self.lock().hardware.get_or_insert_with(start).take_faults()
+    }
+
+    /// Lets go of the devices. If `reads_again`, returns what has happened to them since the last reading.
+    pub async fn finish_with_hardware(&self, reads_again: bool) -> Vec<HardwareFault> {
+        let Some(hardware) = self.lock().hardware.take().filter(|_| reads_again) else { return Vec::new() };
+        hardware.refresh().await;
+        hardware.take_faults()
     }
 
     /// The rank's uncaught exception.
@@ -192,6 +207,9 @@ impl Monitor {
             shared.hooks.pacers[index].sample(glimpse);
         }
         let in_hooks = (0..shared.ranks.len()).filter_map(|index| shared.waiting_hook(index));
+        let in_own_worlds = (0..shared.ranks.len()).flat_map(|index| shared.hooks.members(index));
+        let in_own_worlds = in_own_worlds.filter(|(hook, world)| world.state.call.is_some() && hook.is_responsive());
+        let in_hooks = in_hooks.chain(in_own_worlds.map(|(hook, _)| hook));
         let waits = in_hooks.map(|hook| since(hook.still_since)).chain(self.store.longest_wait());
         let longest = waits.max().filter(|&longest| longest >= shortest);
         shared.hooks.ask_all();
@@ -231,84 +249,6 @@ impl Monitor {
         shared.shim.sample(rank)
     }
 
-    /// Takes at most a second.
-    pub async fn look(&self) -> NodeSnapshot {
-        let start = now();
-        self.lock().hooks.ask_in_full();
-        let leaders: Vec<Option<Pid>> =
-            self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
-        let before = Families::sample(&leaders);
-        sleep(CPU_SAMPLE).await;
-        let families = Families::sample(&leaders);
-        let interval = since(start);
-        while (self.awaits_answers() || self.awaits_workers()) && since(start) < ANSWER_TIMEOUT {
-            sleep(Duration::from_millis(20)).await;
-        }
-
-        let mut ranks = Vec::new();
-        let mut stacks = Vec::new();
-        let mut distinct = DistinctStacks::default();
-        let mut dumps = JoinSet::new();
-        let table = sockets::SocketTable::read();
-        for (index, leader) in leaders.into_iter().enumerate() {
-            let shared = self.lock();
-            let hook = shared.hooks.of(index);
-            let family = families.of(index);
-            let hook_pid = hook.and_then(|hook| tree::known_to_itself_as(hook.pid, family.iter().copied()));
-            let condition = match (&shared.ranks[index].exit, families.condition(index, hook_pid, &before, interval)) {
-                (Some(exit), _) => Condition::Exited(exit.clone()),
-                (None, Condition::Asleep | Condition::Busy) if hook.is_some_and(is_ending) => Condition::Exiting,
-                (None, condition) => condition,
-            };
-            let silent = hook.filter(|hook| hook.is_silent());
-            let current = hook.filter(|hook| !hook.is_silent());
-            if let Some((hook, pid)) = silent.zip(hook_pid)
-                && let Some(dump) = hook.dump.clone().filter(|_| condition != Condition::Stopped)
-            {
-                dumps.spawn(async move { (index, dump.take(pid).await) });
-            }
-            let raised = hook.and_then(|hook| hook.raised.as_ref());
-            let handling = current.and_then(|hook| hook.handling.as_ref()).filter(|its| !its.kind().blames_peer());
-            let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
-            stacks.push(current.map(|hook| hook.state.stack.clone()).unwrap_or_default());
-            ranks.push(RankSnapshot {
-                pid: hook_pid.or(leader).map(|pid| pid.as_raw() as u32),
-                // A silent rank may have come further since it last spoke.
-                stage: hook
-                    .map(|hook| hook.state.stage)
-                    .filter(|&stage| silent.is_none() || stage >= Stage::Joined)
-                    .unwrap_or_default(),
-                wait: shared.waiting_hook(index).and_then(wait),
-                collectives: hook.and_then(|hook| hook.state.collectives),
-                stack: None,
-                workers: shared.workers_of(index, &family, &mut distinct),
-                is_unreadable: hook_pid.or(leader).is_some_and(usage::is_denied),
-                groups: hook.and_then(|hook| hook.state.groups),
-                handling: handling.map(|error| (error.text.clone(), distinct.index_of(&error.stack))),
-                blames_peer: raised.is_some_and(|raised| raised.kind().blames_peer()),
-                raised: raised.map(|raised| raised.text.clone()),
-                library: shared.hooks.libraries[index].clone(),
-                sockets: table.of(&family, self.store_port),
-                paces: shared.hooks.pacers[index].paces(),
-                condition,
-            });
-        }
-        for (index, text) in dumps.join_all().await {
-            stacks[index] = text.as_deref().and_then(fault_dump::main_stack).unwrap_or_default();
-            if stacks[index]
-                .iter()
-                .any(|frame| frame.file.ends_with("/torch/__init__.py") && frame.function == "<module>")
-            {
-                ranks[index].stage = Stage::Importing;
-            }
-        }
-        for (rank, stack) in ranks.iter_mut().zip(stacks) {
-            rank.stack = distinct.index_of(&stack);
-        }
-        let is_stalled = self.lock().reported_stall.is_some();
-        NodeSnapshot { stacks: distinct.0, ranks, store: self.store.node_snapshot(), is_stalled }
-    }
-
     /// Whoever looks must know all that the hooks have said by now.
     fn lock(&self) -> MutexGuard<'_, MonitorState> {
         let mut shared = self.shared.lock().unwrap();
@@ -330,24 +270,6 @@ impl MonitorState {
         }
     }
 
-    fn workers_of(&self, index: usize, family: &[Pid], stacks: &mut DistinctStacks) -> Vec<Worker> {
-        let threads = self.hooks.of(index).into_iter().flat_map(|hook| &hook.threads);
-        let threads = threads.map(|its| (WorkerKind::Thread(its.name.clone()), &its.stack, its.call.clone()));
-        let process = |own_id: i32| {
-            let is_ours = family.contains(&Pid::from_raw(own_id));
-            let pid = (!is_ours).then(|| tree::known_to_itself_as(own_id, family.iter().copied())).flatten();
-            WorkerKind::Process(pid.map_or(own_id, Pid::as_raw) as u32)
-        };
-        let forked = self.hooks.workers[index].all.iter().map(|its| (process(its.pid), &its.stack, None));
-        let spawned = self.hooks.later_ones(index).map(|its| (process(its.pid), &its.state.stack, None));
-        let mut workers: Vec<Worker> = Vec::new();
-        for (kind, stack, call) in threads.chain(forked).chain(spawned) {
-            let is_new = |stack: &usize| workers.iter().all(|known| known.stack != *stack);
-            workers.extend(stacks.index_of(stack).filter(is_new).map(|stack| Worker { kind, stack, call }));
-        }
-        workers
-    }
-
     /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.
     fn waiting_hook(&self, index: usize) -> Option<&Hook> {
         let hook = self.hooks.of(index).filter(|hook| hook.state.call.is_some() && !hook.is_silent())?;
@@ -358,22 +280,5 @@ impl MonitorState {
             None => exit.is_none() && !hook.is_gone && !hook.is_exiting,
         };
         counts.then_some(hook)
-    }
-}
-
-fn is_ending(hook: &Hook) -> bool {
-    hook.is_exiting && !hook.is_gone
-}
-
-#[derive(Default)]
-struct DistinctStacks(Vec<Vec<Frame>>);
-
-impl DistinctStacks {
-    /// `None` for an empty one.
-    fn index_of(&mut self, stack: &[Frame]) -> Option<usize> {
-        if !stack.is_empty() && !self.0.iter().any(|known| known == stack) {
-            self.0.push(stack.to_vec());
-        }
-        self.0.iter().position(|known| known == stack)
     }
 }

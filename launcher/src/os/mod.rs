@@ -3,10 +3,13 @@
 pub mod file_systems;
 pub mod gpus;
 pub mod guard;
+pub mod helper;
 pub mod hostlist;
 pub mod idle;
 pub mod limits;
+pub mod native_stack;
 pub mod python;
+pub mod rdma;
 pub mod sentinel;
 pub mod signals;
 pub mod text_file;

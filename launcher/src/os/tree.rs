@@ -19,6 +19,8 @@ pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Locked for good by [`abandon`]. Whoever starts or reaps a rank takes it first, so that from then on no rank
 /// starts, and none is blamed for being killed.
 pub static ABANDONED: Mutex<()> = Mutex::new(());
+/// The living children that [`super::helper`] has started.
+pub(super) static HELPERS: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
 #[derive(Debug, Clone, Copy)]
 pub struct Process {
@@ -105,15 +107,16 @@ fn has_children() -> bool {
     waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(nix::Error::ECHILD)
 }
 
-/// All descendants but those in `spared` and theirs.
+/// All descendants but the helpers, those in `spared`, and theirs.
 pub fn descendants(spared: &[Pid]) -> Vec<Process> {
     if !has_children() {
         return Vec::new();
     }
+    let helpers = HELPERS.lock().unwrap();
     let mut children = HashMap::<Pid, Vec<Process>>::new();
     let all = procfs::process::all_processes().into_iter().flatten().flatten();
     for process in all.filter_map(|process| Process::read(&process)) {
-        if !spared.contains(&process.pid) {
+        if !spared.contains(&process.pid) && !helpers.contains(&process.pid) {
             children.entry(process.parent).or_default().push(process);
         }
     }
@@ -142,14 +145,17 @@ pub fn families(leaders: &[Option<Pid>]) -> Vec<Vec<Process>> {
 
 /// Collects the children that have ended.
 pub fn reap() -> impl Iterator<Item = (Pid, Exit)> {
-    std::iter::from_fn(|| {
+    let changes = std::iter::from_fn(|| {
         let mut status = 0;
+        let mut helpers = HELPERS.lock().unwrap();
         // SAFETY: `status` is a valid place for the result. nix's wrapper would lose a death by a real-time signal.
-        let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-        let status = ExitStatus::from_raw(status);
-        (pid > 0)
-            .then(|| (Pid::from_raw(pid), status.signal().map_or(Exit::Code(status.code().unwrap_or(1)), Exit::Signal)))
-    })
+        let pid = Pid::from_raw(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) });
+        helpers.retain(|&helper| helper != pid);
+        (pid.as_raw() > 0).then(|| (pid, ExitStatus::from_raw(status)))
+    });
+    // A thread whose stack is being read reports a stop.
+    let ends = changes.filter(|(_, status)| status.stopped_signal().is_none());
+    ends.map(|(pid, status)| (pid, status.signal().map_or(Exit::Code(status.code().unwrap_or(1)), Exit::Signal)))
 }
 
 /// Kills the descendants that have not ended by themselves after `limit`.

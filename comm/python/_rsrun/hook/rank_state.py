@@ -43,6 +43,7 @@ class RankState:
     def __init__(self) -> None:
         self.main_thread = _thread.get_ident()
         self.rank_and_size: tuple[str | None, str | None] = None, None
+        self.own_world: tuple[int, int] | None = None
         self.stage = "Started"
         self.counters: list[object] = []
         self.moved_at = time.monotonic()
@@ -84,14 +85,28 @@ class RankState:
         c10d: Any = sys.modules.get(C10D)
         if c10d is None or self.stage != "Imported":
             return state
-        if c10d.is_initialized():
-            if (str(c10d.get_rank()), str(c10d.get_world_size())) != self.rank_and_size:
-                # The program has made a world of its own, whose ranks are not the job's.
-                return state
-            state["stage"] = "Joined"
-
-        records = Records(c10d)
         call = next((frame for frame, _ in frames if is_waiting_call(frame)), None)
+        self.note_world(c10d, call)
+        progress = {**state, **self.describe_progress(c10d, call, ended)}
+        if self.own_world is None:
+            return progress
+        rank, size = self.own_world
+        return (
+            {**state, "own_world": {"rank": rank, "size": size, "state": progress}} if 0 <= rank < size > 1 else state
+        )
+
+    def note_world(self, c10d: Any, call: FrameType | None) -> None:
+        """A program may make a world of its own, whose ranks are not the job's."""
+        if c10d.is_initialized():
+            rank, size = c10d.get_rank(), c10d.get_world_size()
+            self.own_world = None if (str(rank), str(size)) == self.rank_and_size else (rank, size)
+        elif call and call.f_code.co_name == "init_process_group":
+            rank, size = (init_argument(call, name) for name in ("rank", "world_size"))
+            self.own_world = None if size < 0 or str(size) == self.rank_and_size[1] else (rank, size)
+
+    def describe_progress(self, c10d: Any, call: FrameType | None, ended: bool) -> dict[str, object]:
+        state: dict[str, object] = {"stage": "Joined"} if c10d.is_initialized() else {}
+        records = Records(c10d)
         # A frame's address is reused at once, and to keep the frame would keep its tensors. So it gets a mark,
         # which matters only to a debugger that steps through this one call.
         state["moved"] = records.counters != self.counters or bool(call and call.f_trace_lines)
@@ -114,8 +129,6 @@ class RankState:
     def describe_call(self, c10d: Any, frame: FrameType) -> dict[str, object] | None:
         name, variables = frame.f_code.co_name, frame.f_locals
         if name == "init_process_group":
-            if str(variables.get("world_size")) not in ("-1", self.rank_and_size[1]):
-                return None
             method = variables.get("init_method") or "env://"
             named = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             return {"name": name, "store": named if method == "env://" else method.replace("tcp://", "")}
@@ -129,6 +142,12 @@ class RankState:
 
 def is_waiting_call(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == C10D and frame.f_code.co_name.startswith(WAITING_CALLS)
+
+
+def init_argument(call: FrameType, name: str) -> int:
+    """What `init_process_group` was given or takes from the environment, or -1."""
+    texts = str(call.f_locals.get(name)), os.environ.get(name.upper(), "")
+    return next((int(text) for text in texts if text.isdecimal()), -1)
 
 
 def argument_of(name: str, variables: dict[str, Any]) -> str | None:

@@ -51,6 +51,11 @@ def connect_to_agent(instructions: list[str]) -> None:
         return
 
 
+def send_numerics(reading: dict[str, object]) -> None:
+    if agent and agent.pid == os.getpid():
+        agent.send({"Numerics": reading})
+
+
 def run_shadowed_sitecustomize() -> None:
     """Leaves sys.path and sys.modules as they would be without rsrun, and runs the program's own start-up file."""
     sys.path[:] = [entry for entry in sys.path if entry != BUNDLE]
@@ -106,5 +111,7 @@ class ImportWatcher:
         loader.exec_module(module)
         if hasattr(adapter, "after_import"):
             adapter.after_import(module)
+        if name == "torch" and "RSRUN_CHECK_NUMERICS" in os.environ:
+            importlib.import_module("_rsrun.numerics.checks").install(send_numerics)
         if name in TRAINING_FRAMEWORKS:
             rank_state.stage = "Imported"

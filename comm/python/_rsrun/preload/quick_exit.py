@@ -13,6 +13,7 @@ import gc
 import io
 import os
 import sys
+import types
 
 from _rsrun.preload.import_effects import SHIM
 
@@ -108,7 +109,8 @@ def end_now(code: int) -> None:
     streams = {id(sys.stdout), id(sys.stderr)}
     survivors = [each for each in survivors if type(each) in kinds and id(each) not in streams]
     for survivor in sorted(survivors, key=layer_of):
-        ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(survivor))
+        if not is_running(survivor):
+            ctypes.pythonapi.PyObject_CallFinalizer(ctypes.py_object(survivor))
     # Native objects, such as torch's groups and file writers, have destructors instead.
     del survivors
     vars(sys.modules["__main__"]).clear()
@@ -116,6 +118,12 @@ def end_now(code: int) -> None:
     flush_streams()
     ctypes.CDLL(None).fflush(None)
     os._exit(code)
+
+
+def is_running(value: object) -> bool:
+    """A generator or a coroutine that a daemon thread is in cannot be closed."""
+    flags = {types.GeneratorType: "gi_running", types.CoroutineType: "cr_running"}
+    return type(value) in flags and bool(getattr(value, flags[type(value)]))
 
 
 def layer_of(value: object) -> int:

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::devices::Devices;
 use super::links::ProbeAddress;
 use super::python::{self, Python};
-use super::rdma::Port;
 use super::settings;
+use crate::os::rdma::Port;
 use crate::os::vars::Vars;
 
 const SLOW_LOOKUP: Duration = Duration::from_secs(2);

@@ -10,7 +10,6 @@ mod links;
 mod network_findings;
 mod node_findings;
 mod python;
-mod rdma;
 mod settings;
 
 use std::ffi::OsString;

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use super::facts::Facts;
 use super::findings::{Finding, check, difference, of_each};
 use super::python::Python;
-use super::rdma::Port;
 use super::settings;
+use crate::os::rdma::Port;
 
 const MIB: u64 = 1 << 20;
 /// A container's default is 64 MiB, in which NCCL cannot start.

@@ -152,6 +152,8 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
         });
         if with_stacks {
             description["stack"] = json!(rank.stack);
+            let native = rank.native_stack().iter().map(|its| json!({ "file": its.file, "function": its.function }));
+            description["native_stack"] = native.collect();
         }
         description
     };

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
 use rsrun_sys::Sysfs;
 
-pub use nvidia::{PROBE_NAME, probe};
+pub use nvidia::{PROBE_NAME, has_driver as has_nvidia_driver, probe};
 
 use super::python::interpreter;
 use super::vars::Vars;

@@ -16,10 +16,14 @@ const NO_DRIVER: i32 = 3;
 /// Signs of NVIDIA's kernel driver: on Linux, before it has made its device files, under WSL and on Tegra.
 const DRIVER_DEVICES: [&str; 4] = ["/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/nvmap"];
 
+pub fn has_driver() -> bool {
+    DRIVER_DEVICES.iter().any(|device| Path::new(device).exists())
+}
+
 /// The visible GPUs' PCI addresses, if there is a driver. It is asked in a child process,
 /// because it would hold on to far more memory than the agent uses.
 pub fn addresses(vars: &Vars) -> Result<Option<Vec<String>>> {
-    if !DRIVER_DEVICES.iter().any(|device| Path::new(device).exists()) {
+    if !has_driver() {
         return Ok(None);
     }
     let output = Command::new("/proc/self/exe").arg0(PROBE_NAME).envs(vars.iter()).stdin(Stdio::null()).output()?;

@@ -2,6 +2,7 @@
 
 mod disagreements;
 mod network;
+mod own_worlds;
 pub mod ranks;
 pub mod stacks;
 mod stall;
@@ -18,10 +19,28 @@ use waits::Chain;
 pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
     let ranks = ranks::all(snapshot);
     let obstacle = network::obstacle(&ranks, &snapshot.store);
-    let Some(chain) = waits::follow(&ranks) else {
-        return without_a_wait(&ranks, obstacle).or_else(|| stall::diagnose(snapshot, &ranks));
-    };
-    let Chain { call, waiters, absent, roots } = &chain;
+    match waits::follow(&ranks) {
+        Some(chain) => explain(&ranks, &chain, obstacle),
+        None => (without_a_wait(&ranks, obstacle).or_else(|| in_own_world(&ranks)))
+            .or_else(|| stall::diagnose(snapshot, &ranks)),
+    }
+}
+
+/// The longest wait in any of them.
+fn in_own_world(ranks: &[Rank]) -> Option<Diagnosis> {
+    let longest = |world: &own_worlds::World| world.ranks.iter().filter_map(|rank| Some(rank.wait.as_ref()?.1)).max();
+    let world = own_worlds::all(ranks).into_iter().max_by_key(longest)?;
+    let diagnosis = explain(&world.ranks, &waits::follow(&world.ranks)?, None)?;
+    let in_context = |text: &String| format!("in the group made by {}, {text}", world.owners);
+    Some(Diagnosis { line: in_context(&diagnosis.line), blame: diagnosis.blame.as_ref().map(in_context), ..diagnosis })
+}
+
+fn explain<'a, 'b>(
+    ranks: &'a [Rank<'b>],
+    chain: &Chain<'a, 'b>,
+    obstacle: Option<network::NetworkFault>,
+) -> Option<Diagnosis> {
+    let Chain { call, waiters, absent, roots } = chain;
     let calls = fold(waiters.iter().copied(), |rank| rank.call().map(|call| &call.name));
     let usual = calls.last()?;
     let name = usual[0].name_of(usual[0].call()?);
@@ -39,7 +58,7 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             hint = Some(obstacle.hint);
             (format!("{waiting}: {}", obstacle.text), Some(obstacle.text))
         }
-        _ if let Some(disagreement) = disagreements::find(&ranks, &chain) => {
+        _ if let Some(disagreement) = disagreements::find(ranks, chain) => {
             hint = Some(disagreement.hint);
             odd_ones = disagreement.odd_ones;
             (disagreement.text.clone(), Some(disagreement.text))
@@ -85,7 +104,7 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             }
         },
     };
-    let mut details = stacks::in_brief(&ranks, &odd_ones);
+    let mut details = stacks::in_brief(ranks, &odd_ones);
     details.extend(hint.map(|hint| format!("hint: {hint}")));
     let place = usual[0].place().map(frame_text).unwrap_or_default();
     let reason = format!("{} {place} {is_suspicious} {:?}", call.name, culprits.first().map(|group| group[0].number));

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use rsrun_proto::job::{AgentInfo, Call, Condition, Exit, Frame, RankSnapshot, Snapshot, Stage, WorkerKind};
+use rsrun_proto::job::{
+    AgentInfo, Call, Condition, Exit, Frame, GroupMember, NodeSnapshot, RankSnapshot, Snapshot, Stage, WorkerKind,
+};
 
 use crate::os::{hostlist, signals};
 
@@ -18,8 +20,10 @@ pub struct Rank<'a> {
     pub wait: Option<(Call, Duration)>,
     pub is_at_store: bool,
     pub published: Option<SocketAddr>,
-    /// All of its agent's.
-    stacks: &'a [Vec<Frame>],
+    /// Its agent's.
+    pub node: Option<&'a NodeSnapshot>,
+    /// It is of a world that the job's ranks have made for themselves.
+    is_of_own_world: bool,
 }
 
 /// Another thread or process of a rank's.
@@ -75,7 +79,8 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
                 wait: seen.and_then(|seen| seen.wait.clone()).or(in_store).filter(|_| can_run),
                 is_at_store: connections().next().is_some(),
                 published: published.get(&number).copied(),
-                stacks: node_snapshot.as_ref().map_or(&[], |its| &its.stacks),
+                node: node_snapshot.as_ref(),
+                is_of_own_world: false,
             });
         }
     }
@@ -83,12 +88,35 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
 }
 
 impl<'a> Rank<'a> {
+    /// A rank of a world that this one has made. Without `member`, it is one that has not been seen.
+    pub fn in_own_world(&self, number: u32, member: Option<&'a GroupMember>) -> Rank<'a> {
+        let seen = member.map(|member| &member.seen);
+        Rank {
+            number,
+            agent_info: self.agent_info,
+            seen,
+            stack: self.stack_at(seen.and_then(|seen| seen.stack)),
+            wait: seen.and_then(|seen| seen.wait.clone()),
+            is_at_store: false,
+            published: None,
+            node: self.node,
+            is_of_own_world: true,
+        }
+    }
+
+    fn stack_at(&self, index: Option<usize>) -> &'a [Frame] {
+        self.node.zip(index).and_then(|(node, index)| node.stacks.get(index)).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn native_stack(&self) -> &'a [Frame] {
+        self.stack_at(self.seen.and_then(|seen| seen.native_stack))
+    }
+
     /// Those that have work come first, and of those the processes.
     pub fn workers(&self) -> Vec<Worker<'a>> {
-        let stacks = self.stacks;
         let described = self.seen.into_iter().flat_map(|seen| &seen.workers);
         let mut workers: Vec<Worker> = described
-            .filter_map(|its| Some(Worker { kind: &its.kind, stack: stacks.get(its.stack)?, call: its.call.as_ref() }))
+            .map(|its| Worker { kind: &its.kind, stack: self.stack_at(Some(its.stack)), call: its.call.as_ref() })
             .collect();
         workers.sort_by_key(|worker| (!worker.has_work(), matches!(worker.kind, WorkerKind::Thread(_))));
         workers
@@ -111,7 +139,7 @@ impl<'a> Rank<'a> {
     /// The first line of the exception that it is handling, and where that was raised.
     pub fn handling(&self) -> Option<(String, &'a [Frame])> {
         let (text, stack) = self.seen?.handling.as_ref()?;
-        Some((first_line(text), stack.and_then(|stack| self.stacks.get(stack)).map_or(&[], Vec::as_slice)))
+        Some((first_line(text), self.stack_at(*stack)))
     }
 
     /// Python waits there for the threads that are not daemons.
@@ -133,7 +161,11 @@ impl<'a> Rank<'a> {
 
     /// The rest of a sentence about it, as in "is stopped".
     pub fn doing(&self) -> String {
-        let Some(seen) = self.seen else { return "is on a node whose rsrun does not answer".into() };
+        let seen = match self.seen {
+            Some(seen) => seen,
+            None if self.is_of_own_world => return "has ended, or has not come to init_process_group".into(),
+            None => return "is on a node whose rsrun does not answer".into(),
+        };
         match (&seen.condition, self.call(), &seen.raised) {
             (_, Some(call), _) if seen.blames_peer => format!("has failed in {}", call.name),
             (_, Some(call), _) => format!("is waiting in {}", self.name_of(call)),

@@ -14,7 +14,8 @@ const FRAMES_OF_ANOTHER_STACK: usize = 2;
 
 fn groups<'a, 'b>(ranks: &'a [Rank<'b>], culprits: &[&Rank]) -> Vec<Vec<&'a Rank<'b>>> {
     let culprits: HashSet<u32> = culprits.iter().map(|rank| rank.number).collect();
-    let mut groups = fold(ranks, |rank| (culprits.contains(&rank.number), rank.doing(), rank.stack));
+    let mut groups =
+        fold(ranks, |rank| (culprits.contains(&rank.number), rank.doing(), rank.stack, rank.native_stack()));
     groups.sort_by_key(|group| !culprits.contains(&group[0].number));
     groups
 }
@@ -63,7 +64,11 @@ fn main_thread(group: &[&Rank], frames: usize) -> Vec<String> {
     let heading = format!("{} {}", named(group), agreeing(&group[0].doing(), group.len()));
     let is_denied = group[0].stack.is_empty() && group[0].seen.is_some_and(|seen| seen.is_unreadable);
     let excuse = is_denied.then(|| "    (no stack, and the kernel does not let rsrun read the process)".into());
-    [heading].into_iter().chain(innermost(group[0].stack, frames)).chain(excuse).collect()
+    let native = group[0].native_stack();
+    let native = &native[native.len().saturating_sub(frames / 2)..];
+    let python = innermost(group[0].stack, frames - native.len());
+    let native = native.iter().map(|frame| format!("    {} in {}", frame.file, frame.function));
+    [heading].into_iter().chain(python).chain(native).chain(excuse).collect()
 }
 
 /// What else the group's first rank is about.

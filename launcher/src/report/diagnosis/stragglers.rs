@@ -1,6 +1,6 @@
 //! Names the ranks that keep the others waiting, step after step. It needs no common clock.
 
-use rsrun_proto::job::{Pace, WaitSummary};
+use rsrun_proto::job::{HardwareFault, Pace, WaitSummary};
 
 use super::ranks::{Rank, named};
 
@@ -39,13 +39,22 @@ fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
     let theirs = their_paces.iter().map(|pace| share(&pace.halves)).reduce(f64::max)?;
     let seconds = f64::from(usual.halves.iter().map(|half| half.milliseconds).sum::<u32>()) / 1000.0;
     let (verb, pronoun) = if behind.len() == 1 { ("is a straggler", "it") } else { ("are stragglers", "they") };
-    let line = format!(
+    let mut line = format!(
         "{} {verb}: for {:.0}% of the last {seconds:.0} s the others waited in collectives, and {pronoun} for {:.0}%",
         named(&behind),
         100.0 * share(&usual.halves),
         100.0 * theirs,
     );
+    line.extend(
+        behind.iter().find_map(|rank| hardware_fault(rank)).map(|its| format!("; on {}, {}", its.host, its.text)),
+    );
     Some(Stragglers { ranks: behind.iter().map(|rank| rank.number).collect(), line })
+}
+
+/// Of its GPU if that is known, or else of any device on its node.
+fn hardware_fault<'a>(rank: &Rank<'a>) -> Option<&'a HardwareFault> {
+    let own_gpu = rank.seen?.gpu.map(|gpu| gpu.index);
+    rank.node?.hardware.iter().rfind(|fault| fault.gpu.zip(own_gpu).is_none_or(|(faulty, own)| faulty == own))
 }
 
 /// Several communicators may wait at once, so the sum can pass the whole.

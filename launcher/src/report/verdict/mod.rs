@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rsrun_proto::job::{
     Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Frame, GpuShortage, Killed, Notice,
+    NumericsFinding, RankSet,
 };
 
 pub use self::ending::Ending;
@@ -103,8 +104,7 @@ fn fellows(failure: &Failure, others: &[Failure], world_size: u32) -> Vec<String
 }
 
 fn failed_otherwise(other: &Failure) -> String {
-    let ranks: Vec<u32> = other.ranks.iter().collect();
-    let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
+    let who = ranks_named(&other.ranks);
     match other.kind {
         _ if other.library_message.is_some() => format!("Then {who} reported: {}", how(other)),
         FailureKind::Unfinished => format!("Meanwhile {who} had raised {}", how(other)),
@@ -147,6 +147,8 @@ pub fn notice(notice: &Notice) -> String {
         ),
         Notice::Killed(killed) => kills(killed),
         Notice::GpuShortage(shortage) => gpu_shortage(shortage),
+        Notice::Hardware(fault) => format!("rsrun: on {}, {}", fault.host, fault.text),
+        Notice::Numerics(finding, host) => format!("rsrun: {}", numerics(finding, host)),
         Notice::AlsoFailed(failures) => {
             let line = |failure: &Failure| {
                 let ranks = hostlist::summarize_numbers(&failure.ranks.iter().collect::<Vec<_>>());
@@ -154,6 +156,27 @@ pub fn notice(notice: &Notice) -> String {
                 format!("rsrun: rank {ranks} {what} {}", how(failure))
             };
             failures.iter().map(line).collect::<Vec<_>>().join("\n")
+        }
+    }
+}
+
+/// As in `rank 3` and `ranks 0-2`.
+fn ranks_named(ranks: &RankSet) -> String {
+    let ranks: Vec<u32> = ranks.iter().collect();
+    format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks))
+}
+
+fn numerics(finding: &NumericsFinding, host: &str) -> String {
+    let mut who = ranks_named(finding.ranks());
+    who.extend((finding.ranks().iter().count() == 1).then(|| format!(" ({host})")));
+    match finding {
+        NumericsFinding::NotFinite { step, source, .. } => {
+            let source = source.as_ref().map(|source| format!(", in {source}")).unwrap_or_default();
+            format!("at step {step}, a NaN or an infinity entered the gradients on {who}{source}")
+        }
+        NumericsFinding::Diverged { step, last_equal, others, .. } => {
+            let before = last_equal.map(|step| format!("; they were equal after step {step}")).unwrap_or_default();
+            format!("after step {step}, the weights of {who} differ from those of {}{before}", ranks_named(others))
         }
     }
 }
@@ -171,11 +194,10 @@ fn gpu_shortage(GpuShortage { hosts, ranks, view }: &GpuShortage) -> String {
 
 fn kills(Killed { hosts, ranks, working, after, idle, .. }: &Killed) -> String {
     let hosts = hostlist::summarize(hosts);
-    let ranks = ranks.iter().collect::<Vec<_>>();
     let after = duration(*after);
     let mut lines = Vec::new();
-    if !ranks.is_empty() {
-        let who = format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks));
+    if ranks.iter().next().is_some() {
+        let who = ranks_named(ranks);
         lines.push(format!("rsrun: {who} had not stopped after {after}, and got SIGKILL"));
     }
     if !working.is_empty() {

@@ -4,10 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::failures::Evidence;
+use super::hardware::HardwareFaults;
+use super::numerics::Numerics;
 use super::watch::{Waiter, Watch, WatchResult};
 use super::{
     AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Frame,
-    Killed, Loss, NodeSnapshot, Notice, Order, RankSnapshot, Rules, Snapshot, Status,
+    HardwareFault, Killed, Loss, NodeSnapshot, Notice, NumericsReading, Order, RankSnapshot, Rules, Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
@@ -17,7 +19,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const GRACE_WHEN_STUCK: Duration = Duration::from_millis(1500);
 /// Connections that fall silent together are given up within this time of each other.
 const SPREAD_OF_LOSSES: Duration = Duration::from_millis(1500);
-const MAX_NOTICES_OF_WAITING: usize = 4;
+const MAX_NOTICES_OF_A_KIND: usize = 4;
 /// So that an exception on all ranks costs one poll.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -59,6 +61,9 @@ pub(super) struct Attempt {
     awaited: BTreeSet<BTreeSet<String>>,
     killed: Vec<Killed>,
     places: Vec<(u32, Frame)>,
+    hardware: HardwareFaults,
+    numerics: Numerics,
+    world_size: u32,
     pub orders: Vec<(AgentId, Order)>,
     pub notices: Vec<Notice>,
 }
@@ -98,6 +103,9 @@ impl Attempt {
             awaited: BTreeSet::new(),
             killed: Vec::new(),
             places: Vec::new(),
+            hardware: HardwareFaults::default(),
+            numerics: Numerics::default(),
+            world_size: first.world_size(),
             orders: Vec::new(),
             notices: Vec::new(),
         }
@@ -119,18 +127,22 @@ impl Attempt {
         self.agent_infos.len() as u32
     }
 
+    pub fn broken_hosts(&self) -> &BTreeSet<String> {
+        &self.hardware.broken_hosts
+    }
+
     /// The one node that the cause points to, if it does not lie with all alike.
     pub fn host_at_fault(&self, cause: &Cause) -> Option<String> {
         match cause {
             Cause::NodeLost { host } => Some(host.clone()),
+            _ if !self.hardware.broken_hosts.is_empty() => None,
             Cause::Hung { diagnosis, .. } | Cause::RankFailed { wait: Some(diagnosis), .. } => {
                 diagnosis.culprit_host.clone()
             }
             Cause::RankFailed { failure, .. }
                 if !failure.kind.blames_peer() && failure.kind != FailureKind::Mismatch =>
             {
-                let (_, agent_info) =
-                    self.agent_infos.iter().rfind(|(_, agent_info)| agent_info.first_rank <= failure.rank)?;
+                let agent_info = self.agent_of(failure.rank)?;
                 let its_ranks = agent_info.first_rank..agent_info.first_rank + agent_info.ranks;
                 failure.ranks.iter().all(|rank| its_ranks.contains(&rank)).then(|| agent_info.host.clone())
             }
@@ -138,12 +150,17 @@ impl Attempt {
         }
     }
 
+    fn agent_of(&self, rank: u32) -> Option<&AgentInfo> {
+        self.agent_infos.iter().map(|(_, agent_info)| agent_info).rfind(|agent_info| agent_info.first_rank <= rank)
+    }
+
     pub fn is_over(&self) -> bool {
         self.unfinished.is_empty() && self.unexplained.is_none()
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.next_look().into_iter().chain(self.unannounced.as_ref().map(|(_, due)| *due)).min()
+        let announcement = self.unannounced.as_ref().map(|(_, due)| *due);
+        [self.next_look(), announcement, self.numerics.deadline()].into_iter().flatten().min()
     }
 
     fn next_look(&self) -> Option<Instant> {
@@ -185,7 +202,7 @@ impl Attempt {
 
     /// Nodes usually wait for the same, which is said once.
     pub fn awaiting(&mut self, host: String, processes: BTreeSet<String>, limit: Duration) {
-        if self.awaited.len() < MAX_NOTICES_OF_WAITING && self.awaited.insert(processes.clone()) {
+        if self.awaited.len() < MAX_NOTICES_OF_A_KIND && self.awaited.insert(processes.clone()) {
             self.notices.push(Notice::Awaiting { host, processes, limit });
         }
     }
@@ -196,6 +213,17 @@ impl Attempt {
 
     pub fn stopped_at(&mut self, rank: u32, place: Frame) {
         self.places.push((rank, place));
+    }
+
+    pub fn hardware_fault(&mut self, fault: HardwareFault, now: Instant) {
+        if self.hardware.add(fault.clone(), now) && !self.stopping && self.broken_hosts().len() <= MAX_NOTICES_OF_A_KIND
+        {
+            self.notices.push(Notice::Hardware(fault));
+        }
+    }
+
+    pub fn numerics(&mut self, rank: u32, reading: NumericsReading, now: Instant) {
+        self.numerics.add(rank, reading, now);
     }
 
     pub fn raised(&mut self, now: Instant) {
@@ -281,6 +309,11 @@ impl Attempt {
             self.notices
                 .push(self.cut_off().filter(|its| its.silent > 1).map_or(Notice::NodeLost(host), Notice::CutOff));
         }
+        for finding in self.numerics.advance(self.world_size as usize, Some(now).filter(|_| !is_over)) {
+            let agent_info = finding.ranks().iter().next().and_then(|rank| self.agent_of(rank));
+            let host = agent_info.map(|its| its.host.clone()).unwrap_or_default();
+            self.notices.push(Notice::Numerics(finding, host));
+        }
         let is_done = |snapshot_request: &mut SnapshotRequest| {
             snapshot_request.node_snapshots.len() >= self.connected.len() || now >= snapshot_request.until
         };
@@ -304,9 +337,10 @@ impl Attempt {
             has_cut_work_short: self.killed.iter().any(|killed| killed.cuts_work_short),
             wait: self.explanation.take().or(self.watch.standing().cloned()),
             places: std::mem::take(&mut self.places),
-            world_size: self.agent_infos.iter().map(|(_, agent_info)| agent_info.ranks).sum(),
+            world_size: self.world_size,
         };
-        let (cause, rest) = evidence.blame(now);
+        let (mut cause, rest) = evidence.blame(now);
+        cause.iter_mut().for_each(|cause| self.hardware.attach_to(cause, now));
         let killed = std::mem::take(&mut self.killed);
         self.notices.extend((!killed.is_empty()).then(|| Notice::Killed(Killed::merge(killed))));
         self.notices.extend((!rest.is_empty()).then_some(Notice::AlsoFailed(rest)));

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::{Interface, NetworkInfo, ProbeResult, Target};
 use super::{AgentId, Diagnosis, FailoverState, Frame, Identity, NodeSnapshot, PriorState, RankSet, Status};
-use super::{GpuShortage, GpuView};
+use super::{GpuShortage, GpuView, HardwareFault, NumericsFinding, NumericsReading};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,6 +149,9 @@ pub enum Report {
     Stalled(Option<Duration>),
     /// Where one of the agent's ranks was when it was stopped for another's failure.
     StoppedAt(u32, Frame),
+    Hardware(HardwareFault),
+    /// From that rank, under `--check-numerics`.
+    Numerics(u32, NumericsReading),
     /// Answers [`Order::CheckHealth`].
     Health {
         fault: Option<String>,
@@ -264,6 +267,9 @@ pub enum Notice {
     },
     Killed(Killed),
     GpuShortage(GpuShortage),
+    Hardware(HardwareFault),
+    /// With the host of the first rank that it names.
+    Numerics(NumericsFinding, String),
     /// Ranks' own errors for which the attempt's cause has no room.
     AlsoFailed(Vec<Failure>),
 }

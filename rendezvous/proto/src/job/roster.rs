@@ -111,6 +111,11 @@ impl Roster {
         *self.strikes.entry(host).or_default() += 1;
     }
 
+    /// Its hardware has failed, so it gets no second try.
+    pub fn strike_out(&mut self, host: String) {
+        self.strikes.insert(host, MAX_STRIKES);
+    }
+
     pub fn keeps_failing(&self, agent: AgentId) -> bool {
         self.strikes.get(&self.offer(agent).host).is_some_and(|&strikes| strikes >= MAX_STRIKES)
     }

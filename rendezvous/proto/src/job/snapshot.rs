@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Exit, RankSet};
+use super::{Exit, HardwareFault, RankSet};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Status {
@@ -43,6 +43,8 @@ pub struct NodeSnapshot {
     pub store: StoreSnapshot,
     /// No rank here waits for another, and none gets on.
     pub is_stalled: bool,
+    /// Those of the last minute.
+    pub hardware: Vec<HardwareFault>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +58,12 @@ pub struct RankSnapshot {
     pub collectives: Option<u64>,
     /// An index into the agent's stacks.
     pub stack: Option<usize>,
+    /// Likewise, for the native code in which the main thread has stayed. Those frames have no lines.
+    pub native_stack: Option<usize>,
+    /// Its processes that are in a `torch.distributed` world other than the job's.
+    pub members: Vec<GroupMember>,
+    /// The GPU on which it has the most memory.
+    pub gpu: Option<GpuUse>,
     /// Its other Python threads and processes.
     pub workers: Vec<Worker>,
     /// The kernel does not let its agent read the process.
@@ -73,6 +81,23 @@ pub struct RankSnapshot {
     pub sockets: Sockets,
     /// Over a short window and a long one.
     pub paces: Vec<Pace>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupMember {
+    pub rank: u32,
+    pub size: u32,
+    pub seen: RankSnapshot,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuUse {
+    /// Its number in `nvidia-smi`.
+    pub index: u32,
+    /// Of the whole GPU.
+    pub busy_percent: Option<u32>,
+    /// Of this rank.
+    pub bytes: Option<u64>,
 }
 
 /// A thread other than a rank's main one, or a process that the rank has started.

@@ -201,6 +201,9 @@ impl Coordinator {
             if let Some(host) = at_fault {
                 self.roster.strike(host);
             }
+            for host in attempt.broken_hosts().iter().filter(|_| outcome.is_some()) {
+                self.roster.strike_out(host.clone());
+            }
             for notice in notices {
                 self.tell(notice);
             }
@@ -222,6 +225,8 @@ impl Coordinator {
         match (report, &mut self.phase) {
             (Report::Failing { ago, kind }, Phase::Running(attempt)) => attempt.failing(ago, kind, now),
             (Report::StoppedAt(rank, place), Phase::Running(attempt)) => attempt.stopped_at(rank, place),
+            (Report::Hardware(fault), Phase::Running(attempt)) => attempt.hardware_fault(fault, now),
+            (Report::Numerics(rank, reading), Phase::Running(attempt)) => attempt.numerics(rank, reading, now),
             (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
             (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
             (Report::Finished { failures }, Phase::Running(attempt)) => {

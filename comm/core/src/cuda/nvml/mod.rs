@@ -48,6 +48,9 @@ macro_rules! ask {
     }};
 }
 
+// After the macro, which it uses.
+pub mod health;
+
 unsafe fn find<F: Copy>(name: &str) -> Option<F> {
     let (library, _) = LIBRARY.as_ref().filter(|(_, result)| *result == SUCCESS)?;
     // SAFETY: the caller vouches for the type, and the library is never unloaded.
@@ -60,10 +63,14 @@ pub fn is_sure_of_no_gpu() -> bool {
 }
 
 pub fn driver_version() -> Option<String> {
-    let mut text = [0u8; 96];
     // SAFETY: that is the function's type.
     let function = unsafe { find::<extern "C" fn(*mut u8, c_uint) -> c_int>("nvmlSystemGetDriverVersion") }?;
-    (function(text.as_mut_ptr(), text.len() as c_uint) == SUCCESS).then_some(())?;
+    text_from(|text, room| function(text, room))
+}
+
+fn text_from(write: impl FnOnce(*mut u8, c_uint) -> c_int) -> Option<String> {
+    let mut text = [0u8; 96];
+    (write(text.as_mut_ptr(), text.len() as c_uint) == SUCCESS).then_some(())?;
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
 }
 

@@ -1,4 +1,4 @@
-//! The ports of the nodes' RDMA adapters. No data is sent over them.
+//! The ports of this node's RDMA adapters, as sysfs shows them.
 
 use rsrun_sys::Sysfs;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,12 @@ impl Port {
             }
         }
         ports
+    }
+
+    /// Such as `link_downed`. It is 0 if the adapter has no such counter.
+    pub fn counter(&self, name: &str, sysfs: &Sysfs) -> u64 {
+        let file = format!("class/infiniband/{}/counters/{name}", self.name.replace(':', "/ports/"));
+        sysfs.read(&file).ok().and_then(|text| text.parse().ok()).unwrap_or(0)
     }
 
     pub fn is_active(&self) -> bool {

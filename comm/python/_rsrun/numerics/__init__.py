@@ -1,0 +1,1 @@
+"""--check-numerics: what a rank finds out for itself. The coordinator compares the ranks' readings."""

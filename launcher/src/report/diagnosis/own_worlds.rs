@@ -1,0 +1,43 @@
+//! The `torch.distributed` worlds that ranks have made for themselves, as with `mp.spawn`.
+
+use std::collections::BTreeMap;
+
+use rsrun_proto::job::GroupMember;
+
+use super::ranks::{Rank, named};
+
+/// Larger sizes are taken for a mistake.
+const MAX_SIZE: u32 = 1 << 20;
+
+pub struct World<'a> {
+    /// The job's ranks that have made it, as in `rank 0 (node1)`.
+    pub owners: String,
+    pub ranks: Vec<Rank<'a>>,
+}
+
+/// One for all, if the processes' numbers fit together. Otherwise each of the job's ranks has made its own.
+pub fn all<'a>(ranks: &[Rank<'a>]) -> Vec<World<'a>> {
+    let owners: Vec<&Rank> = ranks.iter().filter(|rank| !members_of(rank).is_empty()).collect();
+    match world_of(&owners) {
+        Some(world) => vec![world],
+        None => owners.chunks(1).filter_map(world_of).collect(),
+    }
+}
+
+fn members_of<'a>(rank: &Rank<'a>) -> &'a [GroupMember] {
+    rank.seen.map_or(&[], |seen| &seen.members)
+}
+
+fn world_of<'a>(owners: &[&Rank<'a>]) -> Option<World<'a>> {
+    let first = owners.first()?;
+    let size = Some(members_of(first).first()?.size).filter(|&size| size <= MAX_SIZE)?;
+    let mut found = BTreeMap::new();
+    for owner in owners {
+        for member in members_of(owner) {
+            let is_new = found.insert(member.rank, owner.in_own_world(member.rank, Some(member))).is_none();
+            (is_new && member.size == size).then_some(())?;
+        }
+    }
+    let ranks = (0..size).map(|number| found.remove(&number).unwrap_or_else(|| first.in_own_world(number, None)));
+    Some(World { owners: named(owners), ranks: ranks.collect() })
+}
