@@ -88,6 +88,7 @@ fn simulate(count: u32) -> [f64; 2] {
         started_together: true,
         wait_limits: WaitLimits { first_notice: hour, hang_timeout: None },
         diagnose: |_| None,
+        find_stragglers: |_| None,
         describe_absence: |_| String::new(),
     };
     let mut coordinator = Coordinator::new(rules, offer(HOST, nodes), now);

@@ -13,8 +13,8 @@ from pages import BLOCK, PAGES, blocks, write_algorithm_files
 
 CALL = re.compile(r"(?<![\w/.=-])rsrun(?= +[^\s#])")
 # What needs a GPU, hosts that the test cluster lacks, a framework or many seconds.
-ONLY_DRY = re.compile(r"rsrun tune|rsrun doctor|--share-gpus|gpu\[|--preload| -m ")
-NEVER_ENDS = re.compile(r"rsrun store|--watch")
+ONLY_DRY = re.compile(r"rsrun tune|rsrun doctor|--share-gpus|gpu\[|--preload| -m |curl|:9400")
+NEVER_ENDS = re.compile(r"rsrun store|--watch|--follow|rsrun debug")
 STAND_IN = "import os; print('rank {RANK} of {WORLD_SIZE}'.format(**os.environ))"
 
 

@@ -27,6 +27,7 @@ VARYING = {
     r"(torch/\S+\.py):\d+": r"\1",
     # The column of process ids, and the widths that depend on it and on the host's name.
     r"^(\d+ +\S+ +)\d+": r"\1PID",
+    r"\d+ MiB +\d+%( +\d+ +)\d+/min": r"MEMORY CPU\1RATE",
     r"(?<=\S) +": " ",
     # Some versions of Python underline parts of a traceback.
     r"^  \| +[~^]+\n": "",
@@ -80,8 +81,9 @@ LIBRARY = "docs/library.md", "NCCL calls of"
 FEW_GPUS = "docs/clusters.md", "rsrun: on node1"
 TRACE = "docs/traces.md", "6 ranks on"
 STALL = "docs/hangs.md", "rsrun: after 7.1 s, no rank"
-# These are compared in test_hardware.py and test_numerics.py.
+# These are compared in the tests of their features.
 ELSEWHERE = [("docs/hangs.md", "  On node2, GPU"), ("docs/hangs.md", "rsrun: at step")]
+ELSEWHERE += [("docs/records.md", start) for start in ("JOB ", "job night", '{"attempt"')]
 
 
 def test_no_output_in_the_manual_goes_unchecked():

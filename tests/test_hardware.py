@@ -1,5 +1,6 @@
 """Faults of GPUs and ports reach the report that they explain. NVML is a mock, and sysfs is made up."""
 
+import json
 import socket
 import subprocess
 
@@ -82,7 +83,18 @@ def test_a_node_with_a_broken_gpu_is_left_out_after_one_failure(cluster, env):
     flags += [f"--env={name}={value}" for name, value in env.items()]
     result = run(*cluster.salloc("-N3"), RSRUN, *flags, *program)
     assert lines(result.stdout) == ["node1", "node3"]
+    assert rsrun("jobs", "--nodes").stdout.endswith("\n--exclude='node2'\n")
     assert excerpt("docs/hangs.md", "  On node2, GPU") in result.stderr
+
+
+def test_the_status_has_the_use_of_each_ranks_gpu(env):
+    program = shell("echo $$ >$MOCK_HEALTH/$(hostname).$RANK.pid; exec sleep 100")
+    with started(RSRUN, "--nproc-per-node=2", *program, env=env) as job:
+        wait_until(lambda: "92%, 3.0 GiB" in rsrun("status", job.pid, code=None).stdout, "the GPUs have been read")
+        ranks = json.loads(rsrun("status", job.pid, "--json").stdout)["ranks"]
+    assert [rank["gpu"] for rank in ranks] == [
+        {"index": gpu, "busy_percent": 91 + gpu, "bytes": 3 << 30} for gpu in (0, 1)
+    ]
 
 
 def test_a_straggler_gets_the_throttling_of_its_gpu(env, tmp_path):

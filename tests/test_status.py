@@ -30,8 +30,11 @@ def test_a_table_stacks_and_json_of_a_waiting_job():
         wait_until(lambda: "waits in all_reduce" in rsrun("status", job.pid).stdout, "the wait is notable")
         text = rsrun("status", job.pid, "--stacks").stdout
         status = json.loads(rsrun("status", job.pid, "--json").stdout)
-    assert re.search(r"\n0 +\S+ +\d+ +4 +waiting in all_reduce \(collective 4\) +faulty.py:\d+ in <module>\n", text)
-    assert re.search(r"\n1 +\S+ +\d+ +3 +asleep +faulty.py:\d+ in load_data\n", text)
+    assert re.search(
+        r"\n0 +\S+ +\d+ +\d+ MiB +\d+% +4 +\S+ +waiting in all_reduce \(collective 4\) +faulty.py:\d+ in <module>\n",
+        text,
+    )
+    assert re.search(r"\n1 +\S+ +\d+ +\d+ MiB +\d+% +3 +\S+ +asleep +faulty.py:\d+ in load_data\n", text)
     assert re.search(r"\n\nrank 1 \S+ is asleep\n(    faulty.py.*\n){3}rank 0", text), text
     ranks = [(rank["rank"], rank["state"], rank["call"], rank["collectives"]) for rank in status["ranks"]]
     assert (status["version"], ranks) == (1, [(0, "waiting", "all_reduce", 4), (1, "asleep", None, 3)])
@@ -47,6 +50,33 @@ def test_a_straggler_is_named_on_our_library_and_on_stock_gloo(comm):
             time.sleep(0.5)
             said = rsrun("status", job.pid, code=None).stdout
     assert re.search(r"\nrank 1 \S+ is a straggler: for \d+% of the last \d+ s the others waited", said), said
+
+
+def test_use_of_memory_and_cpu_is_shown_and_a_leak_is_warned_of():
+    leak = (
+        "import os, time\nhoard = []\nwhile time.sleep(0.2) or True: hoard += [b'x' * (int(os.environ['RANK']) << 23)]"
+    )
+    with started(RSRUN, "--nproc-per-node=2", "--no-python", sys.executable, "-c", leak) as job:
+        status = {}
+        while not status.get("memory_warning"):
+            time.sleep(1)
+            status = json.loads(rsrun("status", job.pid, "--json", code=None).stdout or "{}")
+    assert re.search(r"grows by .* a minute, mostly in rank 1, and will reach its limit in", status["memory_warning"])
+    idle, leaking = status["ranks"]
+    assert idle["memory_bytes"] < 50 << 20 < leaking["memory_bytes"]
+    assert idle["cpu_percent"] < 20
+
+
+def test_every_rsrun_of_an_allocation_is_shown(cluster):
+    script = "rsrun --standalone --no-python sh -c 'exit 3'; for node in node1 node2; do srun -N1 -n1 -w $node \\\n"
+    script += f'rsrun --standalone --no-python {sys.executable} -c "{NAPPING}" & done; wait'
+    with started(*cluster.salloc("-N2"), "bash", "-c", script) as job:
+        assert [job.stdout.readline() for _ in range(2)] == ["ready\n"] * 2
+        login = cluster.on("login")
+        wait_until(lambda: run(*login, RSRUN, "jobs").stdout.count("running") == 2, "both have records")
+        text = run(*login, RSRUN, "status").stdout
+    assert sorted(re.findall(r"1 rank on (node\d), running", text)) == ["node1", "node2"], text
+    assert "has ended with exit code 3" in text
 
 
 def test_from_any_node_and_from_the_login_node(cluster):

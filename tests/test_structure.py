@@ -8,7 +8,7 @@ from harness import ROOT
 from rust_imports import imports
 
 # Each may use only those after it.
-LAUNCHER = "commands head agent rank monitor report placement schedulers config output bundle os".split()
+LAUNCHER = "commands head agent rank history monitor report placement schedulers config output bundle os".split()
 PYTHON = "checkup preload hook numerics frameworks backend shim errors".split()
 
 

@@ -7,6 +7,7 @@ mod config;
 #[cfg(test)]
 mod fuzzing;
 mod head;
+mod history;
 mod monitor;
 mod os;
 mod output;

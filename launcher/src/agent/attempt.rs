@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use super::autopsy::{self, RankOutput};
 use super::member::Member;
+use super::progress::ProgressReports;
 use super::ranks::{Ranks, StopProgress};
 use super::start::RankStarter;
 use crate::config::Comm;
@@ -50,6 +51,7 @@ pub struct Attempt {
     ranks: Ranks,
     monitor: Monitor,
     outputs: Vec<RankOutput>,
+    reports: ProgressReports,
     output_progress: Arc<pump::AttemptProgress>,
     /// Closing it tells the pumps that no process is left.
     end_of_ranks: Option<PipeWriter>,
@@ -81,7 +83,9 @@ impl Attempt {
         let outputs = starter.start_ranks(member, &assignment, &mut ranks, &monitor, &output_progress)?;
         let wait_limits = options.wait_limits();
         let shortest_wait = wait_limits.first_notice.min(wait_limits.hang_timeout.unwrap_or(Duration::MAX)) / 2;
+        let recent = outputs.iter().map(|output| (output.rank, output.recent.clone())).collect();
         Ok(Attempt {
+            reports: ProgressReports::new(&assignment, recent, member),
             assignment,
             started,
             ranks,
@@ -130,6 +134,10 @@ impl Attempt {
         }
         if self.monitor.take_misses_bundle() {
             member.restore_bundle();
+        }
+        self.reports.report_if_training(&self.monitor, member);
+        for (index, place) in self.monitor.take_breakpoints() {
+            member.report(Report::Breakpoint(self.assignment.first_rank + index as u32, place));
         }
         self.report_numerics(member);
         self.report_failures(member);
@@ -198,6 +206,8 @@ impl Attempt {
         for fault in self.monitor.take_hardware_faults(start) {
             member.report(Report::Hardware(fault));
         }
+        self.monitor.sample_memory();
+        self.reports.report_if_due(&self.monitor, member);
         if member.agent.options.comm != Comm::Vendor
             && self.assignment.first_rank == 0
             && let Some(cause) = self.monitor.check_shim()
@@ -238,7 +248,10 @@ impl Attempt {
         for fault in self.monitor.finish_with_hardware(has_gone_wrong).await {
             member.report(Report::Hardware(fault));
         }
-        autopsy::failures(std::mem::take(&mut self.outputs), &self.ranks, &self.monitor, self.started, member).await
+        let outputs = std::mem::take(&mut self.outputs);
+        let failures = autopsy::failures(outputs, &self.ranks, &self.monitor, self.started, member).await;
+        self.reports.report_output(true, member);
+        failures
     }
 
     pub fn was_stopped(&self) -> bool {

@@ -17,6 +17,7 @@ use super::ranks::Ranks;
 use crate::monitor::{Monitor, errors};
 use crate::output::last_words::{self, LastWords};
 use crate::output::pump::StreamTail;
+use crate::output::recent::RecentOutput;
 use crate::report::diagnosis::ranks::place_in;
 
 pub const ERROR_FILE: &str = "error.json";
@@ -28,6 +29,7 @@ pub struct RankOutput {
     pub directory: Option<PathBuf>,
     /// The ends of its streams, with stderr last.
     pub streams: Vec<oneshot::Receiver<StreamTail>>,
+    pub recent: RecentOutput,
     pub start_error: Option<String>,
     /// Removed with this.
     pub _container_script: Option<TempPath>,

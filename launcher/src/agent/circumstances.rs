@@ -7,6 +7,7 @@ use rsrun_proto::job::{Exit, Failure};
 
 use crate::os::file_systems::{self, Space};
 use crate::os::vars::Vars;
+use crate::report::size;
 
 /// How the system, torch.save and safetensors say that a write has failed.
 const FAILED_WRITE: [&str; 6] =
@@ -72,12 +73,5 @@ impl Circumstances<'_> {
                 "hint: activate your environment, or set PYTHON_EXEC; --dry-run shows which Python runs".into()
             }),
         }
-    }
-}
-
-fn size(bytes: u64) -> String {
-    match bytes >> 20 {
-        mebibytes @ ..1024 => format!("{mebibytes} MiB"),
-        mebibytes => format!("{:.1} GiB", mebibytes as f64 / 1024.0),
     }
 }

@@ -3,23 +3,25 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rsrun_proto::job::{Assignment, Failure, Finishers, Order, Report};
+use rsrun_proto::job::{Assignment, Failure, Finishers, NodeSnapshot, Order, Report};
 use rsrun_server::probe;
 use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::clock;
 
 use super::attempt::{Attempt, AttemptEvent};
+use super::join;
 use super::member::Member;
 use super::start::{self, RankStarter};
 use super::status_server::StatusServer;
-use super::{health_check, join};
-use crate::monitor::Monitor;
 use crate::monitor::recorder::Recorder;
+use crate::monitor::{Monitor, site_command};
 use crate::os::signals::{Interruption, Interruptions};
 use crate::report::verdict::Ending;
+use crate::schedulers::slurm;
 
 /// How long to wait for other nodes to take our last messages.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 enum Phase {
     /// No rank runs. A node that has done its part well stops waiting for the others at the time given.
@@ -61,6 +63,9 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(member: Member, interruptions: Interruptions) -> Result<EventLoop> {
         let reporter = member.membership.reporter.clone();
+        if member.membership.coordinates {
+            member.begin_speaking(false);
+        }
         Ok(EventLoop {
             status_server: StatusServer::open(&member.agent.placement, &member.agent.vars, reporter)?,
             member,
@@ -169,7 +174,8 @@ impl EventLoop {
                 let (command, vars) = (member.agent.options.health_check.clone(), member.agent.vars.clone());
                 let reporter = member.membership.reporter.clone();
                 std::thread::Builder::new().spawn(move || {
-                    let fault = command.and_then(|command| health_check::run(&command, &vars).err());
+                    let fault =
+                        command.and_then(|command| site_command::run(&command, "", HEALTH_CHECK_TIMEOUT, &vars).err());
                     reporter.send(Report::Health { fault: fault.map(|fault| format!("{fault:#}")) })
                 })?;
             }
@@ -208,8 +214,9 @@ impl EventLoop {
             Order::Look(number) => {
                 let monitor = self.monitor.clone();
                 let reports = member.membership.link.reports.downgrade();
+                let node_name = slurm::node_name(&member.agent.vars).map(String::from);
                 tokio::spawn(async move {
-                    let node_snapshot = monitor?.look().await;
+                    let node_snapshot = NodeSnapshot { node_name, ..monitor?.look().await };
                     reports.upgrade()?.send(Report::Seen(number, node_snapshot)).ok()
                 });
             }
@@ -232,6 +239,7 @@ impl EventLoop {
                     self.ask_the_time();
                 }
             }
+            Order::Note(event) => member.agent.note(*event),
             Order::Finishers(finishers) => self.finishers = Some(finishers),
             Order::Tell(notice) => member.tell(&notice),
         }
@@ -253,6 +261,8 @@ impl EventLoop {
         let inbox = self.recorder.as_ref().map(|recorder| recorder.inbox.clone());
         let monitor = Monitor::new(ranks, membership.server.store(), assignment.store_port, inbox)?;
         self.monitor = Some(monitor.clone());
+        self.status_server.let_debug(assignment.first_rank..assignment.first_rank + ranks as u32, monitor.clone());
+        self.member.has_last_rank = assignment.first_rank + ranks as u32 == assignment.world_size();
         start::announce(&self.member, &assignment);
         if self.member.is_interrupted {
             self.report_end(&assignment, Vec::new(), false);

@@ -4,14 +4,15 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use rsrun_proto::job::{Cause, CutOff, Exit, Loss, Notice, Report};
+use rsrun_proto::job::{Cause, Coordination, CutOff, Event, Exit, Loss, Notice, Report};
 use rsrun_server::running_time::now;
 
 use super::join::Membership;
-use super::{Agent, NodeSetup};
+use super::{Agent, NodeSetup, status_server};
 use crate::bundle;
 use crate::os::signals::Interruptions;
 use crate::report::verdict::{self, Ending};
+use crate::schedulers::slurm;
 
 pub struct Member {
     pub agent: Agent,
@@ -23,11 +24,22 @@ pub struct Member {
     pub last_contact: Option<Instant>,
     /// When a rank last took SIGUSR1 or SIGUSR2.
     pub user_signal: Option<Instant>,
+    /// In the latest attempt.
+    pub has_last_rank: bool,
 }
 
 impl Member {
     pub fn new(agent: Agent, host: String, setup: NodeSetup, membership: Membership) -> Member {
-        Member { agent, host, setup, membership, is_interrupted: false, last_contact: None, user_signal: None }
+        Member {
+            agent,
+            host,
+            setup,
+            membership,
+            is_interrupted: false,
+            last_contact: None,
+            user_signal: None,
+            has_last_rank: false,
+        }
     }
 
     pub fn report(&self, report: Report) {
@@ -49,6 +61,26 @@ impl Member {
     pub fn speaks_without_coordinator(&self) -> bool {
         let placement = &self.agent.placement;
         self.speaks() || self.agent.head.is_some() || placement.position == Some(placement.agents.max - 1)
+    }
+
+    /// From now on, the job's events pass through this agent.
+    pub fn begin_speaking(&self, takes_over: bool) {
+        let Agent { placement, vars, .. } = &self.agent;
+        let node = slurm::node_name(vars).unwrap_or(&self.host).into();
+        let (job, run_id) = (status_server::job_key(placement), placement.run_id.clone());
+        self.agent.note(Event::Coordinating(Coordination { job, run_id, node, takes_over }));
+    }
+
+    /// Notes what the lost coordinator no longer can.
+    fn take_over_history(&self, cause: &Cause) {
+        self.begin_speaking(true);
+        let hosts_at_fault = verdict::host_named_by(cause).cloned().into_iter().collect();
+        self.agent.note(Event::AttemptEnded {
+            cause: Some(cause.clone()),
+            hosts_at_fault,
+            is_fault_of_node: true,
+            account: None,
+        });
     }
 
     pub fn tell(&self, notice: &Notice) {
@@ -124,7 +156,10 @@ impl Member {
         interruptions: &mut Interruptions,
     ) -> Result<Option<Ending>> {
         match moved_to {
-            Some(_) => self.membership.failover_state.note_move(),
+            Some(_) => {
+                self.membership.failover_state.note_move();
+                self.agent.note(Event::Resigned);
+            }
             None => self.note_loss(),
         }
         let coordinator = self.membership.coordinator_name.clone();
@@ -136,6 +171,9 @@ impl Member {
         };
         let last_contact = self.last_contact.take().unwrap_or_else(now);
         if self.is_interrupted || !self.job_may_go_on() {
+            if self.has_last_rank {
+                self.take_over_history(&cause);
+            }
             let ending = self.end(Some(cause.clone()), self.speaks_without_coordinator()).await;
             // Without restarts the job is over, and the head must stop the others. With them, this may be a mere spare.
             ensure!(self.agent.head.is_none() || self.agent.options.max_restarts > 0, verdict::headline(&cause));
@@ -146,6 +184,10 @@ impl Member {
             is_found = self.membership.rejoin(likeliest, last_contact) => is_found,
             signal = interruptions.next_stop() => return Ok(Some(self.ending_by_signal(signal as i32))),
         };
+        let speaks_now = if is_found { self.membership.coordinates } else { self.has_last_rank };
+        if speaks_now {
+            self.take_over_history(&cause);
+        }
         if is_found {
             if moved_to.is_none() {
                 self.announce_restart(&cause);

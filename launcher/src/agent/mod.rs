@@ -4,10 +4,10 @@ mod attempt;
 mod autopsy;
 mod circumstances;
 mod event_loop;
-mod health_check;
 mod join;
 mod leftovers;
 mod member;
+mod progress;
 mod ranks;
 mod start;
 pub mod status_server;
@@ -17,10 +17,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
-use rsrun_proto::job::Cause;
+use rsrun_proto::job::{Cause, Event};
 
 use crate::bundle;
 use crate::config::Options;
+use crate::history::History;
 use crate::monitor::recorder;
 use crate::os::signals::Interruptions;
 use crate::os::vars::Vars;
@@ -29,6 +30,7 @@ use crate::output::logs::Logs;
 use crate::placement::node::Node;
 use crate::placement::{Discovery, Placement};
 use crate::report::verdict::Ending;
+use crate::schedulers;
 use event_loop::EventLoop;
 use member::Member;
 use uplink::HeadConnection;
@@ -40,6 +42,8 @@ pub struct Agent {
     pub sink: Arc<dyn OutputSink>,
     /// Present if a head started this agent.
     pub head: Option<HeadConnection>,
+    /// Present otherwise.
+    pub history: Option<History>,
 }
 
 /// What it takes to start ranks.
@@ -86,11 +90,22 @@ impl Agent {
             node: Node::inspect(&self.options, &self.placement, &self.vars)?,
             bundle: bundle::extract(&self.vars)?,
             logs: Logs::create(
-                self.options.log_dir.as_deref(),
+                self.options
+                    .log_dir
+                    .as_ref()
+                    .map(|path| schedulers::with_job_id(path, &self.placement.run_id, &self.vars)),
                 &self.vars.temporary_directory(),
                 &self.placement.run_id,
             )?,
         })
+    }
+
+    fn note(&self, event: Event) {
+        if let Some(head) = &self.head {
+            head.note(event);
+        } else if let Some(history) = &self.history {
+            history.note(event);
+        }
     }
 
     fn say(&self, message: &str) {

@@ -19,6 +19,7 @@ use super::member::Member;
 use super::ranks::Ranks;
 use crate::monitor::{Monitor, hooks};
 use crate::output::pump;
+use crate::output::recent::RecentOutput;
 use crate::rank::environment::Environment;
 use crate::rank::preload::Preloader;
 use crate::rank::routes::{self, RankLabel};
@@ -139,10 +140,13 @@ fn prepare(
     if let Some(directory) = &directory {
         fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
     }
+    setup.logs.index(assignment.attempt, local_rank, rank);
     let label =
         RankLabel { rank, local_rank, host, directory: directory.as_deref(), is_temporary: setup.logs.is_temporary() };
     let routes = routes::plan(&agent.options, &label, agent.sink.destinations())?;
-    let pumps = routes.into_iter().map(|route| pump::start(route, agent.sink.clone(), progress.clone()));
+    let recent = RecentOutput::default();
+    let pumps =
+        routes.into_iter().map(|route| pump::start(route, recent.clone(), agent.sink.clone(), progress.clone()));
     let (streams, tails): (Vec<_>, _) = pumps.collect::<io::Result<_>>().context("cannot carry the ranks' output")?;
     let stdin = match &agent.head {
         Some(head) => head.stdin.as_fd().try_clone_to_owned()?,
@@ -160,7 +164,7 @@ fn prepare(
         stdio: [stdin, stdout, stderr.into()],
     };
     let _container_script = container::reach_into(&mut spec, &agent.vars, &setup.bundle, directory.as_deref())?;
-    Ok((spec, RankOutput { _container_script, rank, directory, streams: tails, start_error: None }))
+    Ok((spec, RankOutput { _container_script, rank, directory, streams: tails, recent, start_error: None }))
 }
 
 /// All but the one by which the start-up hook finds its agent.

@@ -1,9 +1,10 @@
-//! The agent's side of `rsrun status`: a socket without a file, so that nothing is left behind.
+//! The agent's side of `rsrun status` and `rsrun debug`: a socket without a file, so that nothing is left behind.
 
 use std::io;
+use std::ops::Range;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use nix::unistd::geteuid;
@@ -15,6 +16,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
 use super::join::reporter::Reporter;
+use crate::monitor::Monitor;
 use crate::os::vars::Vars;
 use crate::placement::{Discovery, Placement};
 use crate::schedulers::slurm;
@@ -22,18 +24,38 @@ use crate::schedulers::slurm;
 /// Followed by the owner's user id.
 pub const SOCKET_PREFIX: &str = "rsrun-status-";
 
-/// The first line that a client reads. After it, each byte that the client sends gets a [`Status`] on one line.
+/// A client that sends this, and a rank as four bytes, gets a [`DebugAnswer`] on one line.
+pub const DEBUG_REQUEST: u8 = b'd';
+
+#[derive(Serialize, Deserialize)]
+pub enum DebugAnswer {
+    /// The connection now leads to the rank's pdb.
+    Attached,
+    NotHere,
+    /// The rank has ended, or has no start-up hook.
+    NoHook,
+}
+
+/// The first line that a client reads. After it, each other byte that the client sends gets a [`Status`] on one line.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JobInfo {
     pub build: String,
     /// Equal for the agents of one job.
     pub job: String,
     pub title: String,
+    #[serde(default)]
+    pub slurm_job: Option<String>,
     /// What the user may call it. The process id comes first.
     pub names: Vec<String>,
 }
 
-pub struct StatusServer(watch::Sender<String>);
+/// The ranks of the latest attempt.
+type Debuggable = Arc<Mutex<Option<(Range<u32>, Monitor)>>>;
+
+pub struct StatusServer {
+    answers: watch::Sender<String>,
+    debuggable: Debuggable,
+}
 
 impl StatusServer {
     pub fn open(placement: &Placement, vars: &Vars, reporter: Reporter) -> Result<StatusServer> {
@@ -45,11 +67,19 @@ impl StatusServer {
         let answers = watch::Sender::new(String::new());
         let job_info = Arc::new(line(&job_info(placement, vars)));
         let subscription = answers.subscribe();
+        let debuggable = Debuggable::default();
+        let ranks = debuggable.clone();
         tokio::spawn(async move {
             loop {
                 match listener.accept().await {
                     Ok((client, _)) if client.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw()) => {
-                        tokio::spawn(attend(client, job_info.clone(), reporter.clone(), subscription.clone()));
+                        tokio::spawn(attend(
+                            client,
+                            job_info.clone(),
+                            reporter.clone(),
+                            subscription.clone(),
+                            ranks.clone(),
+                        ));
                     }
                     Ok(_) => {}
                     // Descriptors may be short for a while.
@@ -57,25 +87,42 @@ impl StatusServer {
                 }
             }
         });
-        Ok(StatusServer(answers))
+        Ok(StatusServer { answers, debuggable })
     }
 
     pub fn answer(&self, status: &Status) {
-        self.0.send_replace(line(status));
+        self.answers.send_replace(line(status));
+    }
+
+    pub fn let_debug(&self, ranks: Range<u32>, monitor: Monitor) {
+        *self.debuggable.lock().unwrap() = Some((ranks, monitor));
     }
 }
 
-fn job_info(placement: &Placement, vars: &Vars) -> JobInfo {
+/// Equal for the agents of one job.
+pub fn job_key(placement: &Placement) -> String {
     let ports = match &placement.discovery {
         Discovery::Alone { port, .. } => vec![*port],
         Discovery::Search { ports, .. } => ports.clone(),
         Discovery::ThroughHead { .. } | Discovery::ThroughPmi { .. } => Vec::new(),
     };
-    let names = [Some(&*vars.owner().to_string()), slurm::job_id(vars), Some(&placement.run_id)]
-        .map(|name| name.map(String::from));
+    format!("{} {ports:?}", placement.job)
+}
+
+fn job_info(placement: &Placement, vars: &Vars) -> JobInfo {
+    let (job, array_job) = (job_key(placement), slurm::scontrol::job_name(vars));
+    let names = [
+        Some(&*vars.owner().to_string()),
+        slurm::job_id(vars),
+        array_job.as_deref(),
+        Some(&placement.run_id),
+        Some(&job),
+    ]
+    .map(|name| name.map(String::from));
     JobInfo {
         build: crate::config::BUILD.into(),
-        job: format!("{} {ports:?}", placement.job),
+        job,
+        slurm_job: slurm::job_id(vars).map(String::from),
         title: placement.origin.clone().unwrap_or(format!("job {}", placement.run_id)),
         names: names.into_iter().flatten().collect(),
     }
@@ -86,9 +133,13 @@ async fn attend(
     job_info: Arc<String>,
     reporter: Reporter,
     mut answers: watch::Receiver<String>,
+    debuggable: Debuggable,
 ) -> io::Result<()> {
     client.write_all(job_info.as_bytes()).await?;
-    while client.read_u8().await.is_ok() {
+    while let Ok(request) = client.read_u8().await {
+        if request == DEBUG_REQUEST {
+            return hand_to_rank(client, debuggable).await;
+        }
         answers.mark_unchanged();
         if !reporter.send(Report::Ask) || answers.changed().await.is_err() {
             break;
@@ -96,6 +147,22 @@ async fn attend(
         let answer = answers.borrow().clone();
         client.write_all(answer.as_bytes()).await?;
     }
+    Ok(())
+}
+
+async fn hand_to_rank(mut client: UnixStream, debuggable: Debuggable) -> io::Result<()> {
+    let rank = client.read_u32().await?;
+    let Some((ranks, monitor)) = debuggable.lock().unwrap().clone().filter(|(ranks, _)| ranks.contains(&rank)) else {
+        return client.write_all(line(&DebugAnswer::NotHere).as_bytes()).await;
+    };
+    let index = (rank - ranks.start) as usize;
+    if !monitor.can_debug(index) {
+        return client.write_all(line(&DebugAnswer::NoHook).as_bytes()).await;
+    }
+    client.write_all(line(&DebugAnswer::Attached).as_bytes()).await?;
+    let client = client.into_std()?;
+    client.set_nonblocking(false)?;
+    monitor.debug(index, client.into());
     Ok(())
 }
 

@@ -5,7 +5,11 @@ use clap_complete::Shell;
 
 use super::algo::AlgoCommand;
 use super::bench::BenchOptions;
+use super::debug::DebugOptions;
 use super::doctor::DoctorOptions;
+use super::records::jobs::JobsOptions;
+use super::records::logs::LogsOptions;
+use super::records::report::ReportOptions;
 use super::status::StatusOptions;
 use super::store::StoreOptions;
 use super::submit::SubmitOptions;
@@ -18,6 +22,10 @@ pub fn subcommands() -> Vec<Command> {
     let named = [
         ("submit", SubmitOptions::command()),
         ("status", StatusOptions::command()),
+        ("jobs", JobsOptions::command()),
+        ("logs", LogsOptions::command()),
+        ("report", ReportOptions::command()),
+        ("debug", DebugOptions::command()),
         ("doctor", DoctorOptions::command()),
         ("tune", TuneOptions::command()),
         ("bench", BenchOptions::command()),

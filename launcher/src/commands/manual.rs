@@ -29,7 +29,10 @@ const VARIABLES: &[(&str, &str)] = &[
     ("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE", "The default of `--log-line-prefix-template`"),
     ("TORCHELASTIC_ERROR_FILE", "Where the cause of a failure is written"),
     ("TMPDIR", "Holds the logs of a job without `--log-dir`"),
-    ("XDG_CACHE_HOME, XDG_CONFIG_HOME", "Take the place of `~/.cache` and `~/.config`"),
+    (
+        "XDG_CACHE_HOME, XDG_CONFIG_HOME, XDG_STATE_HOME",
+        "Take the place of `~/.cache`, `~/.config` and `~/.local/state`",
+    ),
 ];
 
 const RANKS_VARIABLES: &[(&str, &str)] = &[

@@ -4,9 +4,11 @@ mod algo;
 mod bench;
 mod builtin;
 mod completion;
+mod debug;
 mod doctor;
 mod dry_run;
 mod manual;
+mod records;
 mod run;
 mod status;
 mod store;
@@ -24,6 +26,7 @@ use crate::agent::uplink::protocol::AGENT_ARGUMENT;
 use crate::config;
 use crate::config::builtin::RANK_ARGUMENT;
 use crate::head::call_back;
+use crate::history::event_command;
 use crate::monitor::hardware::gpu_reader;
 use crate::os::gpus;
 use crate::os::vars::Vars;
@@ -34,6 +37,9 @@ pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
     let line = match arguments {
         [name, ..] if name == gpus::PROBE_NAME => return gpus::probe(),
         [name] if name == gpu_reader::NAME => return gpu_reader::serve(&vars),
+        [name, command] if name == event_command::NAME => {
+            return event_command::serve(&command.to_string_lossy(), &vars);
+        }
         [_, flag, signals] if flag == AGENT_ARGUMENT => return run::as_agent_of_head(signals),
         [_, flag, rest @ ..] if flag == call_back::ARGUMENT => return call_back::call_head(rest, &vars),
         [_, flag, program @ ..] if flag == RANK_ARGUMENT => return run_builtin_rank(program, &vars),
@@ -42,8 +48,12 @@ pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
     match line.first().and_then(|first| first.to_str()) {
         Some("algo") => algo::run(&Parser::parse_from(line)),
         Some("bench") => bench::launch(&line[1..], vars),
+        Some("debug") => debug::run(&Parser::parse_from(line), &vars),
         Some("doctor") => doctor::launch(&line[1..], vars),
-        Some("status") => status::run(&Parser::parse_from(line)),
+        Some("jobs") => records::jobs::run(&Parser::parse_from(line), &vars),
+        Some("logs") => records::logs::run(&Parser::parse_from(line), &vars),
+        Some("report") => records::report::run(&Parser::parse_from(line), &vars),
+        Some("status") => status::run(&Parser::parse_from(line), &vars),
         Some("store") => store::run(&Parser::parse_from(line)),
         Some("submit") => submit::run(&Parser::parse_from(line), &vars),
         Some("trace") => trace::run(&Parser::parse_from(line)),

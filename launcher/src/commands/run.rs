@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use nix::sys::signal::Signal;
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::random;
@@ -14,10 +14,11 @@ use super::{algo, dry_run};
 use crate::agent::{Agent, uplink};
 use crate::config::Options;
 use crate::config::values::Signals;
+use crate::history::History;
 use crate::os::guard::{self, GuardPipe};
 use crate::os::signals::{Interruptions, SignalSender};
 use crate::os::vars::Vars;
-use crate::os::{block_on, tree};
+use crate::os::{block_on, helper, tree};
 use crate::output::screen::Screen;
 use crate::output::{OutputSink, Stream};
 use crate::placement::{self, Role};
@@ -54,6 +55,7 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
     let screen = Arc::new(Screen::open()?);
     let error_file = vars.text("TORCHELASTIC_ERROR_FILE").map(String::from);
     let requeue = Requeue::if_wanted(&options, &vars, screen.clone())?;
+    let history = History::new(&options, &options.with_env(&vars), screen.clone());
     block_on(async {
         let interruptions = Interruptions::watch(&options.handled_signals())?;
         let (signals, grace) = (interruptions.signal_sender(), options.shutdown_timeout());
@@ -68,7 +70,7 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
                 }
             });
         }
-        let ending = play_role(guard_pipe, options, vars.clone(), screen.clone(), interruptions)
+        let ending = play_role(guard_pipe, options, vars.clone(), screen.clone(), history.clone(), interruptions)
             .await
             .unwrap_or_else(Ending::from);
         if let Some(message) = &ending.message {
@@ -80,7 +82,16 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
                 requeue.after_the_end(ending.code, ending.user_signal_ago);
             }
             tree::clear(&[], Duration::ZERO);
-            conclude(ending, &screen, error_file, &signals, grace)
+            let code = conclude(ending.clone(), &screen, error_file, &signals, grace);
+            history.finish(if code == ending.code {
+                ending
+            } else {
+                Ending { code, ..anyhow!("output was lost").into() }
+            });
+            helper::disown_all();
+            tree::clear(&[], Duration::ZERO);
+            screen.queue(Stream::Stderr).await_backlog(0, STALL / 4);
+            code
         });
         Ok(concluding.await?)
     })
@@ -138,6 +149,7 @@ async fn play_role(
     options: Options,
     vars: Vars,
     screen: Arc<Screen>,
+    history: History,
     interruptions: Interruptions,
 ) -> Result<Ending> {
     for key in &options.rdzv_conf.unknown_keys {
@@ -153,12 +165,14 @@ async fn play_role(
     match role {
         Ok(Role::Agent(placement)) => {
             guard_pipe.on_break(interruptions.signal_sender(), tree::abandon);
-            Agent { options, vars, placement: *placement, sink: screen, head: None }.run(interruptions).await
+            Agent { options, vars, placement: *placement, sink: screen, head: None, history: Some(history) }
+                .run(interruptions)
+                .await
         }
         Ok(Role::Head(launch)) => {
             // The agents end their ranks when their input closes. Killing srun would keep that from them.
             guard_pipe.on_break(interruptions.signal_sender(), || std::process::exit(1));
-            head::run(&launch, &options, &vars, fresh_id, screen, interruptions).await
+            head::run(&launch, &options, &vars, fresh_id, screen, history, interruptions).await
         }
         // Where the tasks know the whole layout, all come to the same refusal, and the first gives it.
         Err(error)

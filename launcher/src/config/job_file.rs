@@ -17,7 +17,7 @@ use crate::os::vars::Vars;
 const NOT_OF_A_JOB: [&str; 7] =
     ["builtin", "config", "dry-run", "json", "print-completion", "print-manual", "job-file-env"];
 const SECTIONS: [&str; 4] = ["command", "slurm", "setup", "version"];
-const PATHS: [&str; 5] = ["algo", "log-dir", "hostfile", "profile", "trace"];
+const PATHS: [&str; 6] = ["algo", "log-dir", "hostfile", "metrics", "profile", "trace"];
 
 #[derive(Default)]
 pub struct JobFile {

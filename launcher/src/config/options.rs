@@ -13,8 +13,8 @@ use rsrun_proto::job::{NodeRange, WaitLimits};
 use super::Setting;
 use super::builtin::Builtin;
 use super::values::{
-    self, Endpoint, Filters, InterfaceChoice, NumaBinding, RankCount, RankFilter, RendezvousSettings, Signals,
-    StreamChoice,
+    self, Endpoint, Filters, InterfaceChoice, MetricsTarget, NumaBinding, RankCount, RankFilter, RendezvousSettings,
+    Signals, StreamChoice,
 };
 use crate::os::vars::Vars;
 
@@ -27,7 +27,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
     name = "rsrun",
     version = crate::config::BUILD,
     args_override_self = true,
-    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun doctor [OPTIONS]\n       rsrun tune [OPTIONS]\n       rsrun bench COLLECTIVE [OPTIONS]\n       rsrun trace DIR\n       rsrun algo check|show|export ...\n       rsrun store --listen ADDR:PORT",
+    override_usage = "rsrun [OPTIONS] SCRIPT [ARGS]...\n       rsrun --config JOB.yaml [OPTIONS]\n       rsrun submit JOB.yaml\n       rsrun status [JOB]\n       rsrun jobs [--nodes]\n       rsrun logs [JOB]\n       rsrun report [JOB]\n       rsrun debug [JOB] --rank N\n       rsrun doctor [OPTIONS]\n       rsrun tune [OPTIONS]\n       rsrun bench COLLECTIVE [OPTIONS]\n       rsrun trace DIR\n       rsrun algo check|show|export ...\n       rsrun store --listen ADDR:PORT",
     after_help = "Flags may be spelt with underscores or cut to a unique prefix. PET_<FLAG> sets a torchrun flag's default."
 )]
 pub struct Options {
@@ -123,7 +123,7 @@ pub struct Options {
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds, help_heading = "Supervision")]
     pub exit_barrier_timeout: Option<Duration>,
 
-    /// Where log and error files go; /dev/null for none [default: a new temporary directory]
+    /// Where log and error files go, with the job's id for %j; /dev/null for none [default: a new temporary directory]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     pub log_dir: Option<OsString>,
     /// Send streams to files: 1 stdout, 2 stderr, 3 both; or by local rank, as in 0:1,1:2
@@ -208,6 +208,12 @@ pub struct Options {
     /// Name the rank and step at which gradients stop being finite, or at which replicated weights come to differ
     #[arg(long, help_heading = OWN_HEADING)]
     pub check_numerics: bool,
+    /// Run this shell command for each event of the job, with a line of JSON on its stdin
+    #[arg(long, value_name = "COMMAND", help_heading = OWN_HEADING)]
+    pub on_event: Option<String>,
+    /// Keep Prometheus metrics in this file, or serve them at this address; %j in a file's name is the job's id
+    #[arg(long, value_name = "FILE|ADDR:PORT", help_heading = OWN_HEADING)]
+    pub metrics: Option<MetricsTarget>,
     /// Import these modules once on each node, and fork the ranks from there, also at each restart
     #[arg(long, value_name = "MODULE,…", value_delimiter = ',', action = ArgAction::Set, help_heading = OWN_HEADING)]
     pub preload: Vec<String>,

@@ -349,3 +349,28 @@ impl fmt::Display for InterfaceChoice {
         }
     }
 }
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum MetricsTarget {
+    File(String),
+    Address(String, u16),
+}
+
+impl FromStr for MetricsTarget {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<MetricsTarget> {
+        let text = text.trim();
+        ensure!(
+            !text.is_empty() && text.parse::<u16>().is_err(),
+            "expected a file, or an address as in localhost:9400"
+        );
+        let Some((host, port)) = text.rsplit_once(':').filter(|_| !text.contains('/')) else {
+            ensure!(!text.contains("://"), "expected a file, or an address as in localhost:9400");
+            return Ok(MetricsTarget::File(text.into()));
+        };
+        let port = port.parse().ok().filter(|&port| port > 0).ok_or_else(|| anyhow!("{port:?} is not a port"))?;
+        let host = host.trim_matches(['[', ']']);
+        Ok(MetricsTarget::Address(if host.is_empty() { "0.0.0.0" } else { host }.into(), port))
+    }
+}

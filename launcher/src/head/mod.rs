@@ -24,7 +24,7 @@ use anyhow::{Result, anyhow, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::{Signal, kill};
-use rsrun_proto::job::Cause;
+use rsrun_proto::job::{Cause, Coordination, Event as JobEvent};
 use rsrun_server::running_time::{now, sleep_until};
 use rsrun_sys::random;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
@@ -33,6 +33,7 @@ use tokio::time::MissedTickBehavior;
 use crate::agent::uplink::protocol::{FromHead, HEARTBEAT, HeadHello, JobSpec, ToHead, link_limit};
 use crate::config::Options;
 use crate::config::values::Signals;
+use crate::history::History;
 use crate::os::gpus;
 use crate::os::python::interpreter_beside_binary;
 use crate::os::signals::{Interruption, Interruptions};
@@ -58,13 +59,17 @@ pub async fn run(
     vars: &Vars,
     job: String,
     screen: Arc<Screen>,
+    history: History,
     mut interruptions: Interruptions,
 ) -> Result<Ending> {
+    let run_id = options.rdzv_id.clone().unwrap_or(job.clone());
+    history.note(JobEvent::Coordinating(Coordination { run_id, ..Coordination::default() }));
     let count = node_set.hosts.len() as u32;
     let (events, mut incoming) = mpsc::unbounded_channel();
     let reader = AgentReader::new(screen.clone(), events, count);
     let mut head = Head {
         node_set,
+        history,
         reader,
         inputs: Vec::new(),
         open: 0,
@@ -149,6 +154,7 @@ pub async fn run(
 
 struct Head<'a> {
     node_set: &'a NodeSet,
+    history: History,
     reader: AgentReader,
     inputs: Vec<blocking::Sender<Arc<String>>>,
     /// How many connections have not closed.
@@ -331,6 +337,9 @@ impl Head<'_> {
                 self.note_ending(error.context("cannot send rsrun to the nodes that do not have it").into(), true)
             }
             Event::Closed(nodes, how) => self.closed(nodes, &how),
+            // The head speaks for the job, whichever agent coordinates.
+            Event::From(_, ToHead::Event(event)) if *event == JobEvent::Resigned => {}
+            Event::From(_, ToHead::Event(event)) => self.history.note(*event),
             Event::From(node, ToHead::Present) => self.node(node).is_present = true,
             Event::From(node, ToHead::Joined(identity)) => self.node(node).identity = Some(identity),
             Event::From(node, ToHead::OutputEnded(attempt)) => self.node(node).delivered = Some(attempt),

@@ -4,15 +4,15 @@
 //! way. Its peers then fail too, and may be gone first. The time of its exit notice tells the cause from the victims.
 
 use std::fs::{File, Metadata};
-use std::io::ErrorKind;
-use std::os::fd::OwnedFd;
+use std::io::{ErrorKind, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use nix::sys::socket::UnixAddr;
+use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
 use rsrun_proto::job::{Call, Frame, NumericsReading, Stage};
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::descriptors::{self, Received};
@@ -84,6 +84,8 @@ enum HookMessage {
     Failed(LibraryFailure),
     GlooCalls(gloo::Calls),
     Numerics(NumericsReading),
+    /// The process waits there for a debugger.
+    Breakpoint(Frame),
     /// The hook waits for a file of rsrun's that has been deleted.
     BundleIsMissing,
     Exiting {
@@ -129,6 +131,7 @@ pub struct Hook {
     /// When it began to exit, or raised what it is handling.
     leaving_since: Option<Instant>,
     pub is_gone: bool,
+    is_at_breakpoint: bool,
 }
 
 impl Hook {
@@ -207,6 +210,7 @@ pub struct Hooks {
     pub has_raised: bool,
     pub misses_bundle: bool,
     pub numerics: Vec<(usize, NumericsReading)>,
+    pub breakpoints: Vec<(usize, Frame)>,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
     buffer: Vec<u8>,
@@ -231,6 +235,7 @@ impl Hooks {
             has_raised: false,
             misses_bundle: false,
             numerics: Vec::new(),
+            breakpoints: Vec::new(),
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
         })
@@ -262,6 +267,21 @@ impl Hooks {
     pub fn members(&self, index: usize) -> impl Iterator<Item = (&Hook, &OwnWorld)> {
         let living = self.by_rank[index].iter().filter(|hook| !hook.is_gone);
         living.filter_map(|hook| Some((hook, hook.state.own_world.as_deref()?)))
+    }
+
+    /// The rank's process that waits at a breakpoint, or else its main one.
+    pub fn debuggable(&self, index: usize) -> Option<&Hook> {
+        let waiting = self.by_rank.get(index)?.iter().find(|hook| hook.is_at_breakpoint && !hook.is_gone);
+        waiting.or(self.of(index)).filter(|hook| !hook.is_gone && !hook.is_exiting)
+    }
+
+    pub fn debug(&mut self, index: usize, connection: OwnedFd) -> Option<()> {
+        let hook = self.debuggable(index)?;
+        let (pid, address) = (hook.pid, UnixAddr::new_abstract(hook.address.as_abstract_name()?).ok()?);
+        let rights = [ControlMessage::ScmRights(&[connection.as_raw_fd()])];
+        sendmsg(self.socket.as_raw_fd(), &[IoSlice::new(b"d")], &rights, MsgFlags::empty(), Some(&address)).ok()?;
+        self.by_rank[index].iter_mut().find(|hook| hook.pid == pid)?.is_at_breakpoint = false;
+        Some(())
     }
 
     pub fn ask_all(&mut self) {
@@ -355,11 +375,16 @@ impl Hooks {
                 handling: None,
                 leaving_since: None,
                 is_gone: false,
+                is_at_breakpoint: false,
             });
         }
         let hook = hooks.iter_mut().find(|hook| is_sender(hook))?;
         match news {
             HookMessage::Hello(dump) => hook.dump = Some(dump),
+            HookMessage::Breakpoint(place) => {
+                hook.is_at_breakpoint = true;
+                self.breakpoints.push((index, place));
+            }
             HookMessage::Threads(threads) => hook.threads = threads,
             HookMessage::Answer(state) => {
                 hook.take_answer(state);

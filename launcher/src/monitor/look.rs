@@ -78,6 +78,12 @@ impl Monitor {
         NodeSnapshot { stacks: stacks.0, ranks, store: self.store.node_snapshot(), ..self.lock().of_node() }
     }
 
+    /// What the samples have shown, at no further cost.
+    pub fn progress(&self) -> NodeSnapshot {
+        let shared = self.lock();
+        NodeSnapshot { ranks: (0..shared.ranks.len()).map(|index| shared.sampled(index)).collect(), ..shared.of_node() }
+    }
+
     fn awaits_workers(&self) -> bool {
         self.lock().hooks.workers.iter().any(|workers| workers.owe_answers())
     }
@@ -89,6 +95,7 @@ impl MonitorState {
         NodeSnapshot {
             is_stalled: self.reported_stall.is_some(),
             hardware: self.hardware.as_ref().map(Hardware::recent_faults).unwrap_or_default(),
+            memory_growth: self.memory.growth(),
             ..NodeSnapshot::default()
         }
     }
@@ -98,6 +105,7 @@ impl MonitorState {
         let main = self.ranks[index].main.map(|(_, pid)| pid).or(self.ranks[index].pid);
         RankSnapshot {
             collectives: self.hooks.of(index).and_then(|hook| hook.state.collectives),
+            usage: self.ranks[index].trend.usage(),
             paces: self.hooks.pacers[index].paces(),
             gpu: self.hardware.as_ref().zip(main).and_then(|(hardware, pid)| hardware.gpu_of(pid)),
             ..RankSnapshot::default()

@@ -10,12 +10,15 @@ mod out_of_memory;
 mod pace;
 pub mod recorder;
 mod shim;
+pub mod site_command;
 mod sockets;
 mod stack_dump;
 mod stall;
+mod trends;
 mod workers;
 
 use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
@@ -27,7 +30,9 @@ use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
+use crate::os::memory::MemoryCgroups;
 use crate::os::tree;
+use crate::os::usage::Usage;
 use activity::Families;
 use errors::{Exception, LibraryFailure};
 use hardware::Hardware;
@@ -36,6 +41,7 @@ use out_of_memory::KillCounter;
 use recorder::Inbox;
 use shim::ShimWatch;
 use stall::{Running, StallWatch};
+use trends::{MemoryTrend, RankTrend};
 
 /// Waits that seem to have begun this close together are the same one.
 const SAME_WAIT: Duration = Duration::from_millis(100);
@@ -54,6 +60,8 @@ struct MonitorState {
     kills: KillCounter,
     shim: ShimWatch,
     stall: StallWatch,
+    cgroups: MemoryCgroups,
+    memory: MemoryTrend,
     /// From the first sample until the ranks have ended.
     hardware: Option<Hardware>,
     reported_wait: Option<Instant>,
@@ -68,6 +76,7 @@ struct WatchedRank {
     /// The process that runs the program, by its own id and by ours.
     main: Option<(i32, Pid)>,
     resident_bytes: Option<u64>,
+    trend: RankTrend,
 }
 
 impl Monitor {
@@ -82,6 +91,8 @@ impl Monitor {
             kills,
             shim: ShimWatch::default(),
             stall: StallWatch::default(),
+            cgroups: MemoryCgroups::find(),
+            memory: MemoryTrend::default(),
             hardware: None,
             reported_wait: None,
             reported_stall: None,
@@ -234,12 +245,51 @@ impl Monitor {
             Some(Running { leader: rank.pid?, main })
         });
         stall.sample(&running.collect::<Vec<_>>());
-        for rank in ranks {
+        for (index, rank) in ranks.iter_mut().enumerate() {
+            let pid = rank.main.map(|(_, pid)| pid).or(rank.pid).filter(|_| rank.exit.is_none());
+            match pid.and_then(|pid| stall.usage_of(pid).copied().or_else(|| Usage::of(pid))) {
+                Some(usage) => rank.trend.add(usage, hooks.of(index).and_then(|hook| hook.state.collectives), now()),
+                None => rank.trend = RankTrend::default(),
+            }
             let usage = rank.main.and_then(|(_, pid)| stall.usage_of(pid)).filter(|usage| usage.resident_bytes > 0);
             rank.resident_bytes = usage.map(|usage| usage.resident_bytes).or(rank.resident_bytes);
         }
         let began = stall.stalled_since().filter(|&began| since(began) >= shortest);
         (std::mem::replace(reported_stall, began) != began).then(|| began.map(since))
+    }
+
+    pub fn sample_memory(&self) {
+        let MonitorState { hooks, ranks, cgroups, memory, .. } = &mut *self.lock();
+        if (0..ranks.len()).any(|index| hooks.of(index).is_some_and(|hook| hook.state.stage == Stage::Importing)) {
+            *memory = MemoryTrend::default();
+        } else if let Some(room) = memory.is_due(now()).then(|| cgroups.room()).flatten() {
+            let used = |rank: &WatchedRank| rank.trend.usage().map_or(0, |usage| usage.resident_bytes);
+            memory.add(room, ranks.iter().map(used).collect(), now());
+        }
+    }
+
+    /// Whether each rank is in a process group, or has been.
+    pub fn is_training(&self) -> bool {
+        let shared = self.lock();
+        let has_joined = |index| {
+            shared.hooks.of(index).is_some_and(|hook| hook.state.stage >= Stage::Joined)
+                || shared.hooks.members(index).any(|(_, world)| world.state.stage >= Stage::Joined)
+        };
+        (0..shared.ranks.len()).all(has_joined)
+    }
+
+    /// The ranks that have come to a breakpoint since the last call, by their indices.
+    pub fn take_breakpoints(&self) -> Vec<(usize, Frame)> {
+        std::mem::take(&mut self.lock().hooks.breakpoints)
+    }
+
+    pub fn can_debug(&self, index: usize) -> bool {
+        self.lock().hooks.debuggable(index).is_some()
+    }
+
+    /// Has the rank open pdb on the connection.
+    pub fn debug(&self, index: usize, connection: OwnedFd) {
+        self.lock().hooks.debug(index, connection);
     }
 
     /// Returns, once, why the first rank's NCCL calls pass our library by. It is to be called on each sample.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use procfs::ProcessCGroup;
+use crate::os::memory::{self, MemoryCgroups};
 
 pub struct KillCounter {
     file: Option<PathBuf>,
@@ -27,20 +27,13 @@ impl KillCounter {
     }
 }
 
-/// That of the nearest cgroup which has the memory controller, in version 1 or 2.
+/// That of the nearest cgroup which has the memory controller.
 fn counter_file() -> Option<PathBuf> {
-    let cgroups = procfs::process::Process::myself().ok()?.cgroups().ok()?.0;
-    let nearest = |cgroup: &ProcessCGroup, root: &str, name: &str| {
-        let own = Path::new(cgroup.pathname.trim_start_matches('/'));
-        own.ancestors().map(|cgroup| Path::new(root).join(cgroup).join(name)).find(|file| file.exists())
-    };
-    let version_1 = cgroups.iter().find(|cgroup| cgroup.controllers.iter().any(|name| name == "memory"));
-    let version_2 = cgroups.iter().find(|cgroup| cgroup.hierarchy == 0);
-    version_1
-        .and_then(|cgroup| nearest(cgroup, "/sys/fs/cgroup/memory", "memory.oom_control"))
-        .or_else(|| nearest(version_2?, "/sys/fs/cgroup", "memory.events"))
+    let MemoryCgroups { directories, is_old } = MemoryCgroups::find();
+    let name = if is_old { "memory.oom_control" } else { "memory.events" };
+    directories.iter().map(|directory| directory.join(name)).find(|file| file.exists())
 }
 
 fn read(file: &Path) -> Option<u64> {
-    fs::read_to_string(file).ok()?.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+    memory::value_of("oom_kill", &fs::read_to_string(file).ok()?)
 }

@@ -24,3 +24,8 @@ pub fn start(name: &str, arguments: &[&str], vars: &Vars) -> io::Result<Child> {
     helpers.push(Pid::from_raw(child.id() as i32));
     Ok(child)
 }
+
+/// From now on, they count as any other descendant.
+pub fn disown_all() {
+    tree::HELPERS.lock().unwrap().clear();
+}

@@ -1,5 +1,6 @@
 //! The operating system: processes, signals, limits, variables, files, host names and devices.
 
+pub mod clock;
 pub mod file_systems;
 pub mod gpus;
 pub mod guard;
@@ -7,6 +8,7 @@ pub mod helper;
 pub mod hostlist;
 pub mod idle;
 pub mod limits;
+pub mod memory;
 pub mod native_stack;
 pub mod python;
 pub mod rdma;

@@ -1,9 +1,8 @@
 //! The log directory, laid out as torchrun does: `<dir>/<run id>_<random>/attempt_<n>/<local rank>/`.
 
 use std::cell::Cell;
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -19,9 +18,9 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub fn create(chosen: Option<&OsStr>, temporary_directory: &Path, run_id: &str) -> Result<Logs> {
-        let (base, temporary) = match chosen.filter(|chosen| !chosen.is_empty()) {
-            Some(chosen) if chosen == "/dev/null" => return Ok(Logs::default()),
+    pub fn create(chosen: Option<PathBuf>, temporary_directory: &Path, run_id: &str) -> Result<Logs> {
+        let (base, temporary) = match chosen.filter(|chosen| !chosen.as_os_str().is_empty()) {
+            Some(chosen) if chosen == Path::new("/dev/null") => return Ok(Logs::default()),
             Some(chosen) => (std::path::absolute(chosen)?, None),
             None => {
                 let base = private_directory(temporary_directory, "torchelastic")?;
@@ -45,6 +44,20 @@ impl Logs {
         self.run.as_ref().filter(|_| self.is_kept.get() || !self.is_temporary()).map(|run| run.join("verdict.json"))
     }
 
+    /// This agent's directory, if the user has chosen where it is.
+    pub fn chosen(&self) -> Option<&Path> {
+        self.run.as_deref().filter(|_| !self.is_temporary())
+    }
+
+    /// Lets [`by_rank`] lead to the rank's directory. A file system without links has no index.
+    pub fn index(&self, attempt: u32, local_rank: u32, rank: u32) {
+        if let Some(link) = self.chosen().map(|run| by_rank(run, rank, attempt))
+            && link.parent().is_some_and(|parent| fs::create_dir_all(parent).is_ok())
+        {
+            let _ = symlink(format!("../../attempt_{attempt}/{local_rank}"), link);
+        }
+    }
+
     pub fn rank(&self, attempt: u32, local_rank: u32) -> Option<PathBuf> {
         self.run.as_ref().map(|run| run.join(format!("attempt_{attempt}/{local_rank}")))
     }
@@ -56,6 +69,11 @@ impl Drop for Logs {
             let _ = fs::remove_dir_all(temporary);
         }
     }
+}
+
+/// The logs of a global rank, below one agent's directory.
+pub fn by_rank(run: &Path, rank: u32, attempt: u32) -> PathBuf {
+    run.join(format!("by_rank/{rank}/attempt_{attempt}"))
 }
 
 fn private_directory(parent: &Path, name: &str) -> Result<PathBuf> {

@@ -8,7 +8,9 @@ pub mod log_file;
 pub mod logs;
 pub mod pump;
 pub mod queue;
+pub mod recent;
 pub mod screen;
+pub mod secrets;
 mod traceback;
 
 use std::time::Duration;

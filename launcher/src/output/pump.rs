@@ -16,6 +16,7 @@ use rsrun_server::running_time::now;
 use tokio::sync::oneshot;
 
 use super::log_file::LogFile;
+use super::recent::RecentOutput;
 use super::traceback::{Part, Traceback};
 use super::{OutputSink, Source, Stream};
 
@@ -64,6 +65,7 @@ pub struct StreamTail {
 /// the stream, or once all processes have ended and nothing is left: a process outside the job may hold the stream.
 pub fn start(
     route: Route,
+    recent: RecentOutput,
     sink: Arc<dyn OutputSink>,
     progress: Arc<AttemptProgress>,
 ) -> io::Result<(OwnedFd, oneshot::Receiver<StreamTail>)> {
@@ -71,6 +73,7 @@ pub fn start(
         if route.on_terminal { pseudo_terminal()? } else { io::pipe().map(|(a, b)| (a.into(), b.into()))? };
     let pump = Pump {
         route,
+        recent,
         sink,
         input: ours.into(),
         previous: b'\n',
@@ -100,6 +103,7 @@ fn pseudo_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
 
 struct Pump {
     route: Route,
+    recent: RecentOutput,
     sink: Arc<dyn OutputSink>,
     input: File,
     /// The last byte seen, which decides whether a prefix is due.
@@ -180,6 +184,7 @@ impl Pump {
 
     fn carry(&mut self, part: Part) -> io::Result<()> {
         let (Part::Ordinary(bytes) | Part::Withheld(bytes)) = part;
+        self.recent.push(bytes);
         self.tail.extend(bytes);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
         if let Some(Err(error)) = self.route.log.as_mut().map(|log| log.write(bytes)) {

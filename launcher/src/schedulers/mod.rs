@@ -55,6 +55,12 @@ pub fn allocation_without_srun(vars: &Vars) -> Result<Option<NodeSet>> {
 }
 
 /// The nodes of the scheduler's job, if there is one that can be read.
+/// Puts the job's id in the place of each `%j`.
+pub fn with_job_id(path: &std::ffi::OsStr, run_id: &str, vars: &Vars) -> std::path::PathBuf {
+    let id = slurm::job_id(vars).unwrap_or(run_id).replace('/', "_");
+    path.to_str().map_or(path.into(), |path| path.replace("%j", &id).into())
+}
+
 pub fn allocated_hosts(vars: &Vars) -> Vec<String> {
     let nodes = match slurm::Allocation::read(vars) {
         Some(allocation) => allocation.whole().ok(),

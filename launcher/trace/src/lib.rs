@@ -7,7 +7,7 @@ pub mod files;
 mod lateness;
 mod links;
 mod numbers;
-mod page;
+pub mod page;
 mod reading;
 #[cfg(test)]
 mod tests;
@@ -53,7 +53,7 @@ impl<'a> Analysis<'a> {
 
 /// The file is as private as the trace, because it holds the command line too. It takes its place by renaming, so that
 /// a link in someone else's trace leads nowhere.
-fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+pub fn write_file(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let written = NamedTempFile::new_in(path.with_file_name(".")).and_then(|draft| {
         let mut draft = BufWriter::with_capacity(1 << 20, draft);
         fill(&mut draft)?;

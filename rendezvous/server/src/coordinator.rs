@@ -47,7 +47,8 @@ pub fn coordinate(
             report => coordinator.report(agent, report, now()),
         };
         loop {
-            for (agent, order) in coordinator.take_orders() {
+            let notes = coordinator.take_events().into_iter().map(|event| (HOST, Order::Note(Box::new(event))));
+            for (agent, order) in notes.chain(coordinator.take_orders()) {
                 if let Some(orders) = agents.get(&agent) {
                     let _ = orders.send(order);
                 }
@@ -57,38 +58,38 @@ pub fn coordinate(
             }
             let deadline = coordinator.deadline();
             tokio::select! {
-                            report = own_reports.recv() => match report {
-                                Some(report) => hear(&mut coordinator, &agents, HOST, report),
-                                None => break,
-                            },
-                            Some(event) = incoming.recv() => match event {
-                                Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
-                                Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
-                                Event::Disconnected(agent, loss) => {
-                                    agents.remove(&agent);
-                                    coordinator.disconnected(agent, loss, now());
-                                }
-                            },
-                            Some(stream) = arrivals.recv() => {
-                                newest += 1;
-                                let (orders, outgoing) = mpsc::unbounded_channel();
-                                agents.insert(newest, orders);
-            let agent = newest;
-            let hello = hello.clone();
-            let mut secret = secret.clone();
-            let events = events.clone();
-                                secret.job_has_formed |= coordinator.has_formed();
-                                connections.spawn(async move {
-                                    let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
-                                        Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
-                                        _ => None,
-                                    };
-                                    events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
-                                });
-                            }
-                            Some(_) = connections.join_next() => {}
-                            () = sleep_until(deadline) => coordinator.advance(now()),
-                        }
+                report = own_reports.recv() => match report {
+                    Some(report) => hear(&mut coordinator, &agents, HOST, report),
+                    None => break,
+                },
+                Some(event) = incoming.recv() => match event {
+                    Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
+                    Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
+                    Event::Disconnected(agent, loss) => {
+                        agents.remove(&agent);
+                        coordinator.disconnected(agent, loss, now());
+                    }
+                },
+                Some(stream) = arrivals.recv() => {
+                    newest += 1;
+                    let (orders, outgoing) = mpsc::unbounded_channel();
+                    agents.insert(newest, orders);
+                    let agent = newest;
+                    let hello = hello.clone();
+                    let mut secret = secret.clone();
+                    let events = events.clone();
+                    secret.job_has_formed |= coordinator.has_formed();
+                    connections.spawn(async move {
+                        let loss = match handshake::answer(stream, &hello, &secret, silence_limit).await {
+                            Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
+                            _ => None,
+                        };
+                        events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
+                    });
+                }
+                Some(_) = connections.join_next() => {}
+                () = sleep_until(deadline) => coordinator.advance(now()),
+            }
         }
         drop((agents, arrivals));
         connections.join_all().await;

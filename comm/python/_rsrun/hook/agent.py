@@ -15,6 +15,7 @@ import os
 import sys
 
 from _rsrun import BUNDLE
+from _rsrun.hook.debugger import Debugger
 from _rsrun.hook.gloo_calls import GlooCalls
 from _rsrun.hook.rank_state import RankState
 from _rsrun.hook.worker import WorkerState, is_torchs_worker
@@ -30,6 +31,8 @@ TRACEBACK_ENDS = b"\x1b]rsrun;end\x07"
 STACK_SIGNAL = _signal.SIGRTMAX - 3
 # Asks also for the other threads.
 FULL_QUESTION = b"!"
+# It comes with a connection, unless this process has no descriptor left.
+DEBUG_REQUEST = b"d"
 
 to_json = _json.make_encoder(None, repr, _json.encode_basestring, None, ":", ",", False, False, False)
 
@@ -83,9 +86,16 @@ class Line:
     def questions(self) -> Iterator[bytes]:
         while self.is_connected():
             try:
-                yield self.socket.recv(1)
+                question, rights, _, _ = self.socket.recvmsg(1, _socket.CMSG_SPACE(4), _socket.MSG_CMSG_CLOEXEC)
             except OSError:
                 return
+            if rights:
+                self.take_connection(int.from_bytes(rights[0][2], sys.byteorder))
+            elif question != DEBUG_REQUEST:
+                yield question
+
+    def take_connection(self, descriptor: int) -> None:
+        os.close(descriptor)
 
 
 def answer_as_worker(line: Line, state: WorkerState) -> None:
@@ -101,12 +111,14 @@ class Agent(Line):
         # In a forked worker, the worker's own.
         self.open_line: Line = self
         self.answering = _thread.allocate_lock()
+        self.debugger = Debugger(self.send)
         self.gloo_calls = GlooCalls() if "RSRUN_TRACE" in os.environ else None
 
     def start(self) -> None:
         self.rank_state.rank_and_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
         self.print_exception, sys.excepthook = sys.excepthook, self.mark_exception
         atexit.register(self.on_exit)
+        self.debugger.install()
         os.register_at_fork(after_in_child=self.after_fork)
         if sys.stderr and not faulthandler.is_enabled():
             faulthandler.enable(2)
@@ -115,6 +127,9 @@ class Agent(Line):
         os.close(unused)
         faulthandler.register(STACK_SIGNAL, stack_pipe)
         start_thread(lambda: self.answer_questions(stack_pipe), STACK_SIGNAL)
+
+    def take_connection(self, descriptor: int) -> None:
+        start_thread(lambda: self.debugger.attach(descriptor))
 
     def after_fork(self) -> None:
         # The agent takes a process for alive as long as any holds its socket.

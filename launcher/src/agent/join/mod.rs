@@ -30,6 +30,7 @@ use crate::config::RendezvousBackend;
 use crate::os::limits;
 use crate::placement::node::Node;
 use crate::placement::{Discovery, is_loopback};
+use crate::report::diagnosis::{ranks, stragglers};
 use address_file::{AddressFile, PostedAddress};
 pub use connect::host_and_port;
 use connect::{Candidates, Credentials};
@@ -193,6 +194,7 @@ fn rules(Agent { options, placement, .. }: &Agent) -> Rules {
         started_together: placement.started_together,
         wait_limits: options.wait_limits(),
         diagnose: crate::report::diagnosis::diagnose,
+        find_stragglers: |snapshot| stragglers::find(&ranks::all(snapshot)),
         describe_absence: crate::report::verdict::absence,
     }
 }

@@ -17,7 +17,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use nix::sys::signal::Signal;
 use nix::unistd::{AccessFlags, access};
-use rsrun_proto::job::Identity;
+use rsrun_proto::job::{Event, Identity};
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
@@ -151,6 +151,7 @@ async fn run_agent(
         placement: Placement { origin: Some(job_spec.origin), hosts: job_spec.hosts, ..placement },
         sink,
         head,
+        history: None,
     }
     .run(interruptions)
     .await
@@ -226,6 +227,10 @@ impl HeadConnection {
 
     pub fn joined(&self, identity: Identity) {
         let _ = self.sender.send(&ToHead::Joined(identity));
+    }
+
+    pub fn note(&self, event: Event) {
+        let _ = self.sender.send(&ToHead::Event(Box::new(event)));
     }
 
     pub fn output_has_ended(&self, attempt: u32) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use rsrun_proto::job::{Identity, NodeRange};
+use rsrun_proto::job::{Event, Identity, NodeRange};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::join::CoordinatorAddress;
@@ -88,6 +88,8 @@ pub enum ToHead {
     Output(Source, String),
     Closed(Source),
     Message(String),
+    /// For the job's history.
+    Event(Box<Event>),
     StdinTaken,
     /// `gave_up` means that the agent failed by itself, and the job may never have heard of it.
     Ended {

@@ -1,18 +1,18 @@
-//! Finds the job that `rsrun status` is to ask: at an agent on this node, or through Slurm.
+//! Connects to a running job: at an agent on this node, or through Slurm.
 
+use std::collections::BTreeSet;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 use rsrun_proto::job::Status;
 
 use crate::agent::status_server::{JobInfo, SOCKET_PREFIX};
-use crate::schedulers::slurm::squeue::{self, RunningJob};
 use crate::schedulers::slurm::srun;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,25 +25,9 @@ pub struct JobConnection {
 }
 
 impl JobConnection {
-    fn greet(answers: impl Read + 'static, questions: impl Write + 'static) -> Option<JobConnection> {
-        let mut answers = BufReader::new(answers);
-        let mut line = String::new();
-        answers.read_line(&mut line).ok()?;
-        Some(JobConnection {
-            job_info: serde_json::from_str(&line).ok()?,
-            answers: Box::new(answers),
-            questions: Box::new(questions),
-        })
-    }
-
     /// `None` once the job has ended.
     pub fn ask(&mut self) -> Result<Option<Status>> {
-        let ours = crate::config::BUILD;
-        let theirs = &self.job_info.build;
-        ensure!(
-            ours == theirs,
-            "this is rsrun {ours}, but the job runs rsrun {theirs}\nhint: ask with the job's own binary"
-        );
+        ensure_same_build(&self.job_info)?;
         self.next_answer()?.map(|line| Ok(serde_json::from_str(&line)?)).transpose()
     }
 
@@ -67,52 +51,67 @@ impl JobConnection {
     }
 }
 
-pub fn on_this_node(wanted: Option<&str>) -> Result<Option<JobConnection>> {
+pub fn ensure_same_build(job_info: &JobInfo) -> Result<()> {
+    let (ours, theirs) = (crate::config::BUILD, &job_info.build);
+    ensure!(
+        ours == theirs,
+        "this is rsrun {ours}, but the job runs rsrun {theirs}\nhint: ask with the job's own binary"
+    );
+    Ok(())
+}
+
+/// The user's agents that have that name, each with a connection that has read the greeting.
+pub fn agents_on_this_node(wanted: Option<&str>) -> Result<Vec<(JobInfo, UnixStream)>> {
+    const LEAST_PREFIX: usize = 8;
     let prefix = format!("{SOCKET_PREFIX}{}-", geteuid());
     // Not through procfs, which gives up on the whole table if any user's socket has a name that is not text.
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
+    let names: BTreeSet<&str> = names.filter(|name| name.starts_with(&prefix)).collect();
+    let fits = |name: &String, wanted: &str| {
+        name == wanted || wanted.len() >= LEAST_PREFIX && name.len() == 32 && name.starts_with(wanted)
+    };
+    let is_wanted =
+        |job_info: &JobInfo| wanted.is_none_or(|wanted| job_info.names.iter().any(|name| fits(name, wanted)));
+    Ok(names.into_iter().filter_map(connect).filter(|(job_info, _)| is_wanted(job_info)).collect())
+}
+
+/// One for each job.
+pub fn on_this_node(wanted: Option<&str>) -> Result<Vec<JobConnection>> {
     let mut jobs: Vec<JobConnection> = Vec::new();
-    for job in names.filter(|name| name.starts_with(&prefix)).filter_map(connect) {
-        let is_wanted = wanted.is_none_or(|wanted| job.job_info.names.iter().any(|name| name == wanted));
-        if is_wanted && jobs.iter().all(|known| known.job_info.job != job.job_info.job) {
-            jobs.push(job);
+    for (job_info, socket) in agents_on_this_node(wanted)? {
+        if jobs.iter().all(|known| known.job_info.job != job_info.job) {
+            let answers = Box::new(BufReader::new(socket.try_clone()?));
+            jobs.push(JobConnection { job_info, answers, questions: Box::new(socket) });
         }
     }
-    let list: String = jobs
-        .iter()
-        .map(|job| format!("\n  rsrun status {}    # {}", job.job_info.names[0], job.job_info.title))
-        .collect();
-    ensure!(jobs.len() < 2, "{} jobs of yours run on this node; choose one:{list}", jobs.len());
-    Ok(jobs.pop())
+    Ok(jobs)
 }
 
 /// Anyone can give a socket such a name, so its owner is checked.
-fn connect(name: &str) -> Option<JobConnection> {
+fn connect(name: &str) -> Option<(JobInfo, UnixStream)> {
     let socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
     getsockopt(&socket, PeerCredentials).ok().filter(|peer| peer.uid() == geteuid().as_raw())?;
     socket.set_read_timeout(Some(GREETING_TIMEOUT)).ok()?;
-    let job = JobConnection::greet(socket.try_clone().ok()?, socket.try_clone().ok()?);
-    socket.set_read_timeout(Some(ANSWER_TIMEOUT)).ok().and(job)
+    // The agent says nothing more until it is asked.
+    let job_info = greeting(&mut BufReader::new(&socket))?;
+    socket.set_read_timeout(Some(ANSWER_TIMEOUT)).ok()?;
+    Some((job_info, socket))
 }
 
-/// Starts a relay on the job's first node.
-pub fn through_slurm(wanted: Option<&str>) -> Result<Option<JobConnection>> {
-    let mut jobs = squeue::running_jobs()?;
-    jobs.retain(|job| wanted.is_none_or(|wanted| [&job.id, &job.shown_id, &job.name].iter().any(|its| *its == wanted)));
-    let choice = |job: &RunningJob| format!("\n  rsrun status {}    # {}", job.shown_id, job.name);
-    let list: String = jobs.iter().take(20).map(choice).collect();
-    ensure!(jobs.len() < 2, "{} Slurm jobs of yours are running; choose one:{list}", jobs.len());
-    let Some(RunningJob { id, .. }) = jobs.first() else { return Ok(None) };
+fn greeting(answers: &mut impl BufRead) -> Option<JobInfo> {
+    serde_json::from_str(&answers.lines().next()?.ok()?).ok()
+}
 
-    let mut srun = srun::beside_job(id, "rsrun-status")?;
-    srun.args(["status", "--relay", id]);
+/// Starts a relay on that node of a Slurm job, or on its first, to the rsrun that has that name there.
+pub fn through_slurm(id: &str, node: Option<&str>, name: &str) -> Result<JobConnection> {
+    let mut srun = srun::beside_job(id, node, "rsrun-status", &[])?;
+    srun.args(["status", "--relay", "--", name]);
     let mut relay = srun.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().context("cannot run srun")?;
-    let job = relay
-        .stdout
-        .take()
-        .zip(relay.stdin.take())
-        .and_then(|(answers, questions)| JobConnection::greet(answers, questions));
-    job.map(Some).ok_or_else(|| anyhow!("cannot reach an rsrun on the first node of Slurm job {id}"))
+    let job = relay.stdout.take().zip(relay.stdin.take()).and_then(|(answers, questions)| {
+        let mut answers = Box::new(BufReader::new(answers));
+        Some(JobConnection { job_info: greeting(&mut answers)?, answers, questions: Box::new(questions) })
+    });
+    job.with_context(|| format!("cannot reach an rsrun on {} of Slurm job {id}", node.unwrap_or("the first node")))
 }

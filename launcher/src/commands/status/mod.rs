@@ -1,22 +1,28 @@
-//! `rsrun status`: shows a running job.
+//! `rsrun status`: shows a job.
 
-mod client;
+pub mod client;
+pub mod search;
 mod views;
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use clap::Parser;
 
+use super::records::{self, summary};
+use crate::os::vars::Vars;
+use crate::report::record::Record;
+
 const REFRESH: Duration = Duration::from_secs(1);
+const MAX_ENDED_SHOWN: usize = 8;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 
-/// Shows a running job of yours: from any of its nodes, or under Slurm from the login node.
+/// Shows a job of yours: what its ranks are doing, or how it has ended and where its time went.
 #[derive(Debug, Parser)]
 #[command(name = "rsrun status", bin_name = "rsrun status")]
 pub struct StatusOptions {
-    /// Slurm's job id, the --rdzv-id, or the process id of rsrun [default: your only job]
+    /// Slurm's job id, the --rdzv-id, or the process id of rsrun [default: your only running job, else your last]
     pub job: Option<String>,
     /// Add the ranks' Python stacks
     #[arg(long)]
@@ -32,25 +38,37 @@ pub struct StatusOptions {
     pub relay: bool,
 }
 
-pub fn run(options: &StatusOptions) -> Result<i32> {
+pub fn run(options: &StatusOptions, vars: &Vars) -> Result<i32> {
     let wanted = options.job.as_deref();
-    let job = match client::on_this_node(wanted)? {
-        None if !options.relay => client::through_slurm(wanted)?,
-        job => job,
-    };
-    let called = wanted.map(|name| format!(" called {name}")).unwrap_or_default();
-    let mut job =
-        job.ok_or_else(|| anyhow!("no job of yours{called} is running here\nhint: ask on one of the job's nodes"))?;
     if options.relay {
-        return job.relay().map(|()| 0);
+        return client::on_this_node(wanted)?.pop().map_or(Ok(1), |job| job.relay().map(|()| 0));
     }
-    while let Some(status) = job.ask()? {
-        let text = match options.json {
-            true => views::json(&job.job_info.title, &status, options.stacks).to_string(),
-            false => views::text(&job.job_info.title, &status, options).join("\n"),
-        };
+    let search::Found { mut live, ended } = search::find(wanted, vars)?;
+    if live.is_empty() {
+        return records::print(&show_ended(&ended, options));
+    }
+    loop {
+        let mut lines = Vec::new();
+        let mut answering = Vec::new();
+        for mut job in live {
+            let Some(status) = job.ask()? else { continue };
+            lines.extend((!options.json && !lines.is_empty()).then(String::new));
+            match options.json {
+                true => lines.push(views::json(&job.job_info.title, &status, options.stacks).to_string()),
+                false => lines.extend(views::text(&job.job_info.title, &status, options)),
+            }
+            answering.push(job);
+        }
+        live = answering;
+        if live.is_empty() {
+            break;
+        }
+        if !options.json && !options.watch && !ended.is_empty() {
+            lines.push(String::new());
+            lines.extend(show_ended(&ended, options));
+        }
         let clear = if options.watch && !options.json && io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-        if writeln!(io::stdout(), "{clear}{text}").is_err() || !options.watch {
+        if writeln!(io::stdout(), "{clear}{}", lines.join("\n")).is_err() || !options.watch {
             return Ok(0);
         }
         std::thread::sleep(REFRESH);
@@ -60,4 +78,14 @@ pub fn run(options: &StatusOptions) -> Result<i32> {
     }
     eprintln!("rsrun: the job has ended");
     Ok(0)
+}
+
+/// `records` has the newest first, and that is printed last.
+fn show_ended(records: &[Record], options: &StatusOptions) -> Vec<String> {
+    if options.json {
+        return records.iter().rev().map(|record| summary::json(record).to_string()).collect();
+    }
+    let mut sections: Vec<Vec<String>> = records.iter().take(MAX_ENDED_SHOWN).rev().map(summary::text).collect();
+    sections.extend((records.len() > MAX_ENDED_SHOWN).then(|| vec!["rsrun jobs lists the earlier ones".into()]));
+    sections.join(&String::new())
 }

@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 use super::StatusOptions;
 use crate::report::diagnosis::ranks::{self, Rank, fold, frame_text, named, numbers_and_hosts};
 use crate::report::diagnosis::{diagnose, stacks, stragglers, waits};
-use crate::report::verdict;
+use crate::report::{self, counted, size, verdict};
 
 const JSON_VERSION: u32 = 1;
 /// A healthy job is full of shorter waits.
 const NOTABLE_WAIT: Duration = Duration::from_secs(2);
 /// A larger job's ranks are folded by what they do, and the rarest are shown.
 const MAX_ROWS: usize = 16;
+const GPU_COLUMN: usize = 5;
 const MAX_LIBRARIES: usize = 3;
 const GRID_COLUMNS: usize = 64;
 const MAX_GRID_ROWS: usize = 16;
@@ -57,15 +58,17 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
         Status::Running(snapshot) => snapshot,
     };
     let ranks = ranks::all(snapshot);
-    let count = ranks.len();
+    let count = counted(ranks.len() as u32, "rank");
     let hosts = numbers_and_hosts(&ranks.iter().collect::<Vec<_>>()).1;
     let time = verdict::duration(snapshot.running_for);
-    let attempt = snapshot.attempt + 1;
-    let mut lines = vec![format!("{title}: {count} ranks on {hosts}, running for {time}, attempt {attempt}")];
+    let restarts =
+        Some(snapshot.attempt).filter(|&count| count > 0).map(|count| format!(" after {}", counted(count, "restart")));
+    let mut lines = vec![format!("{title}: {count} on {hosts}, running for {time}{}", restarts.unwrap_or_default())];
     let wait = notable_wait(snapshot, &ranks);
     let culprits = wait.as_ref().and_then(|_| waits::follow(&ranks)).map(|chain| chain.roots).unwrap_or_default();
     lines.extend(wait);
     lines.extend(stragglers::find(&ranks).map(|stragglers| stragglers.line));
+    lines.extend(memory_warning(snapshot));
     lines.extend(libraries(&ranks));
     let sections = [
         options.watch.then(|| grid(&ranks)),
@@ -89,32 +92,51 @@ fn table(ranks: &[Rank]) -> Vec<String> {
     } else {
         fold(ranks, |rank| (state(rank), rank.call().map(|call| &call.name), rank.place()))
     };
-    let mut rows = vec![["RANK", "HOST", "PID", "COLLECTIVES", "STATE", "WHERE"].map(String::from)];
-    for group in groups.iter().take(MAX_ROWS) {
-        let (numbers, hosts) = numbers_and_hosts(group);
-        let first = group[0];
-        let or_dash = |text: Option<String>| text.unwrap_or("-".into());
-        let pid = first.seen.and_then(|seen| seen.pid).filter(|_| group.len() == 1).map(|pid| pid.to_string());
-        let collectives = group.iter().filter_map(|rank| rank.collectives()).min().map(|count| count.to_string());
-        let doing = first.doing().split_once(' ').map(|(_, doing)| doing.to_string());
-        rows.push([
-            numbers,
-            hosts,
-            or_dash(pid),
-            or_dash(collectives),
-            or_dash(doing),
-            or_dash(first.place().map(frame_text)),
-        ]);
+    let has_gpus = ranks.iter().any(|rank| rank.seen.is_some_and(|seen| seen.gpu.is_some()));
+    let headings = ["RANK", "HOST", "PID", "MEMORY", "CPU", "GPU", "COLLECTIVES", "RATE", "STATE", "WHERE"];
+    let mut rows = vec![headings.map(String::from).to_vec()];
+    rows.extend(groups.iter().take(MAX_ROWS).map(|group| row(group)));
+    if !has_gpus {
+        rows.iter_mut().for_each(|row| drop(row.remove(GPU_COLUMN)));
     }
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let padded = |row: &[String; 6]| {
-        row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}  ", width(column))).collect::<String>()
-    };
     let cut: usize = groups.iter().skip(MAX_ROWS).map(Vec::len).sum();
-    rows.iter()
-        .map(|row| padded(row).trim_end().into())
-        .chain((cut > 0).then(|| format!("and {cut} more ranks; --json has all")))
-        .collect()
+    let mut lines = report::table(&rows);
+    lines.extend((cut > 0).then(|| format!("and {cut} more ranks; --json has all")));
+    lines
+}
+
+/// Of several ranks it has the highest use, and the fewest collectives.
+fn row(group: &[&Rank]) -> Vec<String> {
+    let (numbers, hosts) = numbers_and_hosts(group);
+    let first = group[0];
+    let usages = || group.iter().filter_map(|rank| rank.seen?.usage);
+    let gpus = || group.iter().filter_map(|rank| rank.seen?.gpu);
+    let gpu_bytes = gpus().filter_map(|gpu| gpu.bytes).max().map(|bytes| format!(", {}", size(bytes)));
+    let cells = [
+        first.seen.and_then(|seen| seen.pid).filter(|_| group.len() == 1).map(|pid| pid.to_string()),
+        usages().map(|usage| usage.resident_bytes).max().map(size),
+        usages().filter_map(|usage| usage.cpu_percent).max().map(|percent| format!("{percent}%")),
+        gpus().filter_map(|gpu| gpu.busy_percent).max().map(|busy| format!("{busy}%{}", gpu_bytes.unwrap_or_default())),
+        group.iter().filter_map(|rank| rank.collectives()).min().map(|count| count.to_string()),
+        usages().filter_map(|usage| usage.collectives_per_minute).min().map(|rate| format!("{rate}/min")),
+        first.doing().split_once(' ').map(|(_, doing)| doing.to_string()),
+        first.place().map(frame_text),
+    ];
+    [numbers, hosts].into_iter().chain(cells.map(|cell| cell.unwrap_or("-".into()))).collect()
+}
+
+/// About the node whose memory will run out first.
+fn memory_warning(snapshot: &Snapshot) -> Option<String> {
+    let growths = snapshot.agents.iter().filter_map(|(info, node)| Some((info, node.as_ref()?.memory_growth?)));
+    let (info, growth) = growths.min_by_key(|(_, growth)| growth.time_left)?;
+    let rank = growth.rank_index.map(|index| format!(", mostly in rank {}", info.first_rank + index));
+    Some(format!(
+        "memory on {} grows by {} a minute{}, and will reach its limit in about {}",
+        info.host,
+        size(growth.bytes_per_minute),
+        rank.unwrap_or_default(),
+        verdict::duration(growth.time_left)
+    ))
 }
 
 fn grid(ranks: &[Rank]) -> Vec<String> {
@@ -139,6 +161,7 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
     };
     let ranks = ranks::all(snapshot);
     let describe = |rank: &Rank| {
+        let (usage, gpu) = (rank.seen.and_then(|seen| seen.usage), rank.seen.and_then(|seen| seen.gpu));
         let mut description = json!({
             "rank": rank.number,
             "host": rank.agent_info.host,
@@ -148,6 +171,10 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
             "call": rank.call().map(|call| &call.name),
             "waiting_seconds": rank.wait.as_ref().map(|(_, waited)| waited.as_secs_f64()),
             "collectives": rank.collectives(),
+            "collectives_per_minute": usage.and_then(|usage| usage.collectives_per_minute),
+            "memory_bytes": usage.map(|usage| usage.resident_bytes),
+            "cpu_percent": usage.and_then(|usage| usage.cpu_percent),
+            "gpu": gpu,
             "nccl": rank.seen.and_then(|seen| seen.library.as_ref()),
         });
         if with_stacks {
@@ -164,6 +191,7 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
         "attempt": snapshot.attempt + 1,
         "running_seconds": snapshot.running_for.as_secs_f64(),
         "wait": notable_wait(snapshot, &ranks),
+        "memory_warning": memory_warning(snapshot),
         "stragglers": stragglers::find(&ranks).map(|stragglers| stragglers.ranks).unwrap_or_default(),
         "ranks": ranks.iter().map(describe).collect::<Vec<_>>(),
     })

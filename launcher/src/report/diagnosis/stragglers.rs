@@ -1,6 +1,8 @@
 //! Names the ranks that keep the others waiting, step after step. It needs no common clock.
 
-use rsrun_proto::job::{HardwareFault, Pace, WaitSummary};
+use std::time::Duration;
+
+use rsrun_proto::job::{HardwareFault, Pace, Stragglers, WaitSummary};
 
 use super::ranks::{Rank, named};
 
@@ -10,11 +12,6 @@ const LEAST_GAP: f64 = 0.15;
 const LEAST_WAITS: u32 = 2;
 /// Where waits are only glimpsed, the gap must also be so many standard errors.
 const STANDARD_ERRORS: f64 = 3.0;
-
-pub struct Stragglers {
-    pub ranks: Vec<u32>,
-    pub line: String,
-}
 
 pub fn find(ranks: &[Rank]) -> Option<Stragglers> {
     let windows = ranks.first()?.seen?.paces.len();
@@ -48,7 +45,17 @@ fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
     line.extend(
         behind.iter().find_map(|rank| hardware_fault(rank)).map(|its| format!("; on {}, {}", its.host, its.text)),
     );
-    Some(Stragglers { ranks: behind.iter().map(|rank| rank.number).collect(), line })
+    let loss = |halves: std::ops::RangeFrom<usize>| {
+        let least = their_paces.iter().map(|pace| share(&pace.halves[halves.clone()])).fold(1.0, f64::min);
+        (share(&usual.halves[halves]) - least).max(0.0)
+    };
+    Some(Stragglers {
+        ranks: behind.iter().map(|rank| rank.number).collect(),
+        line,
+        loss: loss(0..),
+        recent_loss: loss(1..),
+        window: Duration::from_secs_f64(seconds),
+    })
 }
 
 /// Of its GPU if that is known, or else of any device on its node.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rsrun_proto::job::{Cause, Exit, Finishers};
 use serde::{Deserialize, Serialize};
 
-use super::{file, headline, screen};
+use super::{file, headline, outcome, screen};
 
 /// As `timeout` gives.
 const HUNG_CODE: i32 = 124;
@@ -14,6 +14,8 @@ const HUNG_CODE: i32 = 124;
 pub struct Ending {
     pub code: i32,
     pub message: Option<String>,
+    /// The word for the cause, and the message's headline. `None` for a success.
+    pub cause: Option<(String, String)>,
     /// For the file that rsrun's own `TORCHELASTIC_ERROR_FILE` names.
     pub error_record: Option<String>,
     /// The job may be going on without this node.
@@ -35,7 +37,8 @@ impl Ending {
 
 impl From<anyhow::Error> for Ending {
     fn from(error: anyhow::Error) -> Ending {
-        Ending { code: 1, message: Some(format!("error: {error:#}")), ..Ending::default() }
+        let cause = Some(("error".into(), format!("{error:#}")));
+        Ending { code: 1, message: Some(format!("error: {error:#}")), cause, ..Ending::default() }
     }
 }
 
@@ -53,6 +56,7 @@ impl From<&Cause> for Ending {
         Ending {
             code,
             message: Some(screen(opening, cause)),
+            cause: Some((outcome(Some(cause)).into(), headline(cause))),
             error_record,
             is_local: matches!(cause, Cause::Stranded(_)),
             ..Ending::default()

@@ -3,33 +3,22 @@
 use rsrun_proto::job::{Cause, Exit, Failure};
 use serde_json::{Value, json};
 
-use super::{Ending, headline};
+use super::{Ending, headline, host_named_by, outcome};
 use crate::os::signals;
 
 const VERSION: u32 = 1;
 
 pub fn contents(cause: Option<&Cause>, ending: &Ending) -> String {
-    let (outcome, failures, wait, host) = match cause {
-        None => ("success", vec![], None, None),
+    let (failures, wait, host) = match cause {
         Some(Cause::RankFailed { failure, others, wait, .. }) => {
-            ("rank_failed", [&**failure].into_iter().chain(others).map(describe).collect(), wait.as_ref(), None)
+            ([&**failure].into_iter().chain(others).map(describe).collect(), wait.as_ref(), None)
         }
-        Some(Cause::Hung { diagnosis, .. }) => ("hung", vec![], Some(diagnosis), None),
-        Some(Cause::NodeLost { host }) => ("node_lost", vec![], None, Some(host)),
-        Some(Cause::CutOff(its)) => {
-            ("node_lost", vec![], None, Some(if its.silent == 1 { &its.first_silent } else { &its.host }))
-        }
-        Some(Cause::Unhealthy { host, .. }) => ("not_formed", vec![], None, Some(host)),
-        Some(Cause::WorkCutShort) => ("work_cut_short", vec![], None, None),
-        Some(Cause::Stranded(_)) => ("node_lost", vec![], None, None),
-        Some(Cause::Interrupted { host, .. }) => ("interrupted", vec![], None, Some(host)),
-        Some(Cause::NodeJoined { .. } | Cause::NeverFormed(_) | Cause::Conflict(_)) => {
-            ("not_formed", vec![], None, None)
-        }
+        Some(Cause::Hung { diagnosis, .. }) => (vec![], Some(diagnosis), None),
+        _ => (vec![], None, cause.and_then(host_named_by)),
     };
     let verdict = json!({
         "version": VERSION,
-        "outcome": outcome,
+        "outcome": outcome(cause),
         "exit_code": ending.code,
         "headline": cause.map(headline),
         "host": host,

@@ -147,6 +147,11 @@ pub fn notice(notice: &Notice) -> String {
         ),
         Notice::Killed(killed) => kills(killed),
         Notice::GpuShortage(shortage) => gpu_shortage(shortage),
+        Notice::Stragglers(_, line) => format!("rsrun: {line}"),
+        Notice::Breakpoint { rank, host, place } => format!(
+            "rsrun: rank {rank} ({host}) waits for a debugger at {}\nhint: rsrun debug --rank {rank} opens pdb there",
+            frame_text(place)
+        ),
         Notice::Hardware(fault) => format!("rsrun: on {}, {}", fault.host, fault.text),
         Notice::Numerics(finding, host) => format!("rsrun: {}", numerics(finding, host)),
         Notice::AlsoFailed(failures) => {
@@ -234,6 +239,30 @@ fn how(failure: &Failure) -> String {
         (Some(exception), Exit::Signal(signal)) => format!("{exception}, and then {}", signals::name(*signal)),
         (None, Exit::Code(code)) => format!("exit code {code}"),
         (None, Exit::Signal(signal)) => format!("killed by {}", signals::name(*signal)),
+    }
+}
+
+/// The word for it in the files that rsrun writes.
+pub fn outcome(cause: Option<&Cause>) -> &'static str {
+    match cause {
+        None => "success",
+        Some(Cause::RankFailed { .. }) => "rank_failed",
+        Some(Cause::Hung { .. }) => "hung",
+        Some(Cause::NodeLost { .. } | Cause::CutOff(_) | Cause::Stranded(_)) => "node_lost",
+        Some(Cause::WorkCutShort) => "work_cut_short",
+        Some(Cause::Interrupted { .. }) => "interrupted",
+        Some(Cause::Unhealthy { .. } | Cause::NodeJoined { .. } | Cause::NeverFormed(_) | Cause::Conflict(_)) => {
+            "not_formed"
+        }
+    }
+}
+
+/// The node that was lost, that got the signal, or that failed its health check.
+pub fn host_named_by(cause: &Cause) -> Option<&String> {
+    match cause {
+        Cause::NodeLost { host } | Cause::Unhealthy { host, .. } | Cause::Interrupted { host, .. } => Some(host),
+        Cause::CutOff(its) => Some(if its.silent == 1 { &its.first_silent } else { &its.host }),
+        _ => None,
     }
 }
 

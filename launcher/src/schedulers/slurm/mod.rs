@@ -121,6 +121,19 @@ pub fn job_id(vars: &Vars) -> Option<&str> {
     vars.text("SLURM_JOB_ID")
 }
 
+pub fn node_name(vars: &Vars) -> Option<&str> {
+    vars.text("SLURMD_NODENAME")
+}
+
+/// How often the job has been requeued.
+pub fn requeues(vars: &Vars) -> u32 {
+    vars.number("SLURM_RESTART_COUNT").ok().flatten().unwrap_or(0)
+}
+
+pub fn cluster_name(vars: &Vars) -> Option<&str> {
+    vars.text("SLURM_CLUSTER_NAME")
+}
+
 pub fn task_number(vars: &Vars) -> Result<u32> {
     vars.number("SLURM_PROCID")?.context("SLURM_PROCID is not set")
 }

@@ -128,8 +128,8 @@ pub fn is_noise(line: &str) -> bool {
     line.ends_with("lacks support for cpu binding")
 }
 
-/// Runs this binary once on the first node of a running job. Slurm allows that only to the job's owner.
-pub fn beside_job(id: &str, step_name: &str) -> Result<Command> {
+/// Runs this binary once on that node of a running job, or on its first. Slurm allows that only to the job's owner.
+pub fn beside_job(id: &str, node: Option<&str>, step_name: &str, options: &[&str]) -> Result<Command> {
     let mut srun = Command::new("srun");
     // This shell may belong to another job, whose variables srun would take as options.
     for (name, _) in std::env::vars_os() {
@@ -139,7 +139,8 @@ pub fn beside_job(id: &str, step_name: &str) -> Result<Command> {
         }
     }
     srun.args([format!("--jobid={id}"), format!("--job-name={step_name}")]);
-    srun.args(["--overlap", "--nodes=1", "--ntasks=1", "--relative=0", "--mpi=none", "--quiet"]);
-    srun.arg(std::env::current_exe()?);
+    srun.args(["--overlap", "--nodes=1", "--ntasks=1", "--mpi=none", "--quiet"]);
+    srun.arg(node.map_or("--relative=0".into(), |node| format!("--nodelist={node}")));
+    srun.args(options).arg(std::env::current_exe()?);
     Ok(srun)
 }

@@ -3,15 +3,14 @@
 mod bandwidth;
 mod heat_map;
 mod lateness;
-mod svg;
+pub mod svg;
 mod timeline;
 
 use self::svg::escaped;
 use crate::words::Answer;
 use crate::{Analysis, Summary};
 
-pub fn html(analysis: &Analysis, words: &Summary) -> String {
-    let style = include_str!("style.css");
+pub(crate) fn html(analysis: &Analysis, words: &Summary) -> String {
     let job = escaped(&analysis.trace.ranks[0].heading.job);
     let extent = escaped(&words.extent);
     let arrivals = answer("Arrivals", &words.arrivals);
@@ -22,19 +21,8 @@ pub fn html(analysis: &Analysis, words: &Summary) -> String {
     }
     let [heat_map, lateness, bandwidth, timeline] =
         [heat_map::html, lateness::html, bandwidth::html, timeline::html].map(|chart| chart(analysis));
-    format!(
-        r#"<!DOCTYPE html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>rsrun trace: {job}</title>
-<style>
-{style}</style>
-</head>
-<body><main>
-<header class="wide"><h1>rsrun trace <code>{job}</code></h1><p>{extent}</p></header>
+    let body = format!(
+        r#"<header class="wide"><h1>rsrun trace <code>{job}</code></h1><p>{extent}</p></header>
 {arrivals}
 {links}
 {notes}
@@ -43,7 +31,27 @@ pub fn html(analysis: &Analysis, words: &Summary) -> String {
 <section><h2>Bandwidth by size</h2>{bandwidth}</section>
 </div>
 <section><h2>Rank pairs</h2>{heat_map}</section>
-<section class="wide"><h2>Timeline</h2>{timeline}</section>
+<section class="wide"><h2>Timeline</h2>{timeline}</section>"#
+    );
+    document(&format!("rsrun trace: {}", analysis.trace.ranks[0].heading.job), &body)
+}
+
+/// A whole page in rsrun's style. `body` is HTML.
+pub fn document(title: &str, body: &str) -> String {
+    let (title, style) = (escaped(title), include_str!("style.css"));
+    format!(
+        r#"<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>
+{style}</style>
+</head>
+<body><main>
+{body}
 </main></body>
 </html>
 "#
@@ -56,7 +64,7 @@ fn answer(topic: &str, Answer { outcome, headline, details }: &Answer) -> String
     format!(r#"<section class="answer {outcome:?}"><h2>{topic}</h2><strong>{headline}</strong>{details}</section>"#)
 }
 
-fn caption(text: &str) -> String {
+pub fn caption(text: &str) -> String {
     format!(r#"<p class="caption">{}</p>"#, escaped(text))
 }
 

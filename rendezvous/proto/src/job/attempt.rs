@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use super::failures::Evidence;
 use super::hardware::HardwareFaults;
 use super::numerics::Numerics;
+use super::progress::ProgressWatch;
 use super::watch::{Waiter, Watch, WatchResult};
 use super::{
-    AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures, Frame,
-    HardwareFault, Killed, Loss, NodeSnapshot, Notice, NumericsReading, Order, RankSnapshot, Rules, Snapshot, Status,
+    Account, AgentId, AgentInfo, Assignment, Cause, Condition, CutOff, Diagnosis, Exit, Failure, FailureKind, Failures,
+    Frame, HardwareFault, Killed, Loss, NodeSnapshot, Notice, NumericsReading, Order, Progress, RankSnapshot, Rules,
+    Snapshot, Status,
 };
 
 pub(super) const SIGTERM: i32 = 15;
@@ -36,7 +38,13 @@ pub(super) struct Attempt {
     agent_infos: Vec<(AgentId, AgentInfo)>,
     connected: BTreeSet<AgentId>,
     unfinished: BTreeSet<AgentId>,
-    stopping: bool,
+    /// When the trouble began for which the ranks are being stopped.
+    stopping: Option<Instant>,
+    /// The agents whose ranks have not all joined their process group.
+    starting: BTreeSet<AgentId>,
+    start_up: Duration,
+    progress: ProgressWatch,
+    breakpoints: BTreeSet<Frame>,
     /// The likeliest cause so far other than a rank's failure, and when it began.
     cause: Option<(Cause, Instant)>,
     failures: Failures,
@@ -83,8 +91,12 @@ impl Attempt {
             store: format!("{}:{}", first.store_host, first.store_port),
             agent_infos,
             connected: members.clone(),
+            starting: members.clone(),
             unfinished: members,
-            stopping: false,
+            stopping: None,
+            start_up: Duration::ZERO,
+            progress: ProgressWatch::new(rules, first.world_size(), now),
+            breakpoints: BTreeSet::new(),
             cause: None,
             failures: Failures::default(),
             watch: Watch::new(rules.wait_limits),
@@ -120,7 +132,7 @@ impl Attempt {
     }
 
     pub fn is_stopping(&self) -> bool {
-        self.stopping
+        self.stopping.is_some()
     }
 
     pub fn agents(&self) -> u32 {
@@ -166,7 +178,7 @@ impl Attempt {
     fn next_look(&self) -> Option<Instant> {
         match &self.snapshot_request {
             Some(snapshot_request) => Some(snapshot_request.until),
-            None => self.watch.next_look().filter(|_| !self.stopping),
+            None => self.watch.next_look().filter(|_| !self.is_stopping()),
         }
     }
 
@@ -175,7 +187,7 @@ impl Attempt {
         if self.cause.as_ref().is_none_or(|(known, _)| !known.uses_a_restart() && cause.uses_a_restart()) {
             self.cause = Some((cause, now));
         }
-        self.stop(signal, None);
+        self.stop(signal, None, now);
     }
 
     pub fn disconnected(&mut self, agent: AgentId, host: String, loss: Loss, now: Instant) {
@@ -185,7 +197,7 @@ impl Attempt {
         }
         if self.unfinished.remove(&agent) {
             // The verdict may be a grace period away.
-            if !self.stopping && !self.unfinished.is_empty() {
+            if !self.is_stopping() && !self.unfinished.is_empty() {
                 self.unannounced = Some((host.clone(), if is_silent { now + SPREAD_OF_LOSSES } else { now }));
             }
             self.stop_for(Cause::NodeLost { host }, SIGTERM, now);
@@ -215,8 +227,44 @@ impl Attempt {
         self.places.push((rank, place));
     }
 
+    pub fn training(&mut self, agent: AgentId, now: Instant) {
+        if self.starting.remove(&agent) && self.starting.is_empty() {
+            self.start_up = self.stopping.unwrap_or(now).saturating_duration_since(self.started);
+            self.watch.count_from(now);
+            self.progress.count_from(now);
+        }
+    }
+
+    /// Returns the whole attempt's, once the agents have reported.
+    pub fn progress(&mut self, agent: AgentId, node_snapshot: NodeSnapshot, now: Instant) -> Option<Progress> {
+        (!self.is_stopping() && self.progress.add(agent, node_snapshot, self.unfinished.len(), now)).then_some(())?;
+        let longest_wait = self.watch.notable_wait(now);
+        if !longest_wait.is_zero() {
+            self.progress.count_from(now);
+        }
+        let (ranks, notice) = self.progress.evaluate(&self.agent_infos, now);
+        self.notices.extend(notice);
+        Some(Progress { account: self.account(now), longest_wait, stragglers: self.progress.stragglers, ranks })
+    }
+
+    pub fn account(&self, now: Instant) -> Account {
+        let end = self.stopping.unwrap_or(now).max(self.started);
+        let stragglers = self.progress.lost_to_stragglers;
+        Account { start_up: self.start_up, hangs: self.watch.total(end), stragglers, stopping: now - end }
+    }
+
+    /// Ranks usually stop at the same place, which is said once.
+    pub fn breakpoint(&mut self, rank: u32, place: Frame) {
+        let host = self.agent_of(rank).map(|its| its.host.clone()).unwrap_or_default();
+        if self.breakpoints.insert(place.clone()) {
+            self.notices.push(Notice::Breakpoint { rank, host, place });
+        }
+    }
+
     pub fn hardware_fault(&mut self, fault: HardwareFault, now: Instant) {
-        if self.hardware.add(fault.clone(), now) && !self.stopping && self.broken_hosts().len() <= MAX_NOTICES_OF_A_KIND
+        if self.hardware.add(fault.clone(), now)
+            && !self.is_stopping()
+            && self.broken_hosts().len() <= MAX_NOTICES_OF_A_KIND
         {
             self.notices.push(Notice::Hardware(fault));
         }
@@ -227,7 +275,7 @@ impl Attempt {
     }
 
     pub fn raised(&mut self, now: Instant) {
-        if !self.stopping && self.polled.is_none_or(|polled| now - polled >= POLL_INTERVAL) {
+        if !self.is_stopping() && self.polled.is_none_or(|polled| now - polled >= POLL_INTERVAL) {
             self.polled = Some(now);
             self.tell_the_unfinished(Order::Poll);
         }
@@ -244,8 +292,8 @@ impl Attempt {
     pub fn failing(&mut self, ago: Duration, kind: FailureKind, now: Instant) {
         let began = now.checked_sub(ago).unwrap_or(now);
         if !kind.blames_peer() {
-            self.stop(SIGTERM, Some(ago));
-        } else if !self.stopping && self.unexplained.is_none() {
+            self.stop(SIGTERM, Some(ago), now);
+        } else if !self.is_stopping() && self.unexplained.is_none() {
             self.unexplained = Some(began);
             self.inquire(now);
         }
@@ -282,7 +330,7 @@ impl Attempt {
     }
 
     fn note_wait(&mut self, waiter: Waiter, longest: Option<Duration>, now: Instant) {
-        if !self.stopping && self.unexplained.is_none() {
+        if !self.is_stopping() && self.unexplained.is_none() {
             self.notices.extend(self.watch.update(waiter, longest, now));
         }
     }
@@ -347,9 +395,10 @@ impl Attempt {
         cause
     }
 
-    fn stop(&mut self, signal: i32, trouble_began: Option<Duration>) {
+    fn stop(&mut self, signal: i32, trouble_began: Option<Duration>, now: Instant) {
         self.unexplained = None;
-        if !std::mem::replace(&mut self.stopping, true) {
+        if !self.is_stopping() {
+            self.stopping = trouble_began.and_then(|ago| now.checked_sub(ago)).or(Some(now));
             self.tell_the_unfinished(Order::Stop { signal, trouble_began });
         }
     }
@@ -366,7 +415,7 @@ impl Attempt {
 
     fn snapshot(&self, mut node_snapshots: HashMap<AgentId, NodeSnapshot>, now: Instant) -> Snapshot {
         let agents = self.agent_infos.iter().map(|(agent, agent_info)| {
-            let has_left = !self.connected.contains(agent) && !self.stopping;
+            let has_left = !self.connected.contains(agent) && !self.is_stopping();
             let done = RankSnapshot { condition: Condition::Exited(Exit::Code(0)), ..RankSnapshot::default() };
             let all_done = || NodeSnapshot { ranks: vec![done; agent_info.ranks as usize], ..NodeSnapshot::default() };
             (agent_info.clone(), node_snapshots.remove(agent).or(has_left.then(all_done)))
@@ -380,7 +429,7 @@ impl Attempt {
     fn act_on(&mut self, snapshot: &Snapshot, now: Instant) {
         if let Some(began) = self.unexplained {
             self.explanation = (self.diagnose)(snapshot);
-            self.stop(SIGTERM, Some(now - began));
+            self.stop(SIGTERM, Some(now - began), now);
         } else if self.next_look().is_some_and(|look| now >= look) {
             match self.watch.consider((self.diagnose)(snapshot), now) {
                 WatchResult::Nothing => {}

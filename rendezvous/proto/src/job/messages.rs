@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::{Interface, NetworkInfo, ProbeResult, Target};
 use super::{AgentId, Diagnosis, FailoverState, Frame, Identity, NodeSnapshot, PriorState, RankSet, Status};
-use super::{GpuShortage, GpuView, HardwareFault, NumericsFinding, NumericsReading};
+use super::{Event, GpuShortage, GpuView, HardwareFault, NumericsFinding, NumericsReading, OutputPiece};
 
 /// The first message in each direction. Every build must be able to read it, to name a mismatch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -149,6 +149,15 @@ pub enum Report {
     Stalled(Option<Duration>),
     /// Where one of the agent's ranks was when it was stopped for another's failure.
     StoppedAt(u32, Frame),
+    /// All of the agent's ranks have joined their process group.
+    Training,
+    /// Sent now and then, with only what the samples have shown.
+    Progress(NodeSnapshot),
+    /// With the attempt's number.
+    Output(u32, Vec<OutputPiece>),
+    LogDirectory(String),
+    /// That rank waits there for a debugger.
+    Breakpoint(u32, Frame),
     Hardware(HardwareFault),
     /// From that rank, under `--check-numerics`.
     Numerics(u32, NumericsReading),
@@ -214,6 +223,8 @@ pub enum Order {
     Tell(Notice),
     /// The attempt is over, and another follows.
     Restarting(Cause),
+    /// For the coordinator's own agent, to pass on to the job's history.
+    Note(Box<Event>),
     /// For the coordinator's own agent, before the end.
     Finishers(Finishers),
     /// The agent's part is over. No cause means success.
@@ -268,6 +279,13 @@ pub enum Notice {
     Killed(Killed),
     GpuShortage(GpuShortage),
     Hardware(HardwareFault),
+    /// With a line about them.
+    Stragglers(RankSet, String),
+    Breakpoint {
+        rank: u32,
+        host: String,
+        place: Frame,
+    },
     /// With the host of the first rank that it names.
     Numerics(NumericsFinding, String),
     /// Ranks' own errors for which the attempt's cause has no room.

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod coordinator;
+mod events;
 mod failover_state;
 mod failures;
 mod gpus;
@@ -9,6 +10,7 @@ mod hardware;
 mod messages;
 pub mod network;
 mod numerics;
+mod progress;
 mod quorum;
 mod rank_set;
 mod roster;
@@ -21,6 +23,7 @@ mod tests;
 mod watch;
 
 pub use coordinator::{Coordinator, HOST, Rules};
+pub use events::*;
 pub use failover_state::*;
 pub use failures::Failures;
 pub use gpus::{GpuShortage, GpuView};

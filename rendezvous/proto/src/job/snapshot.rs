@@ -45,6 +45,9 @@ pub struct NodeSnapshot {
     pub is_stalled: bool,
     /// Those of the last minute.
     pub hardware: Vec<HardwareFault>,
+    pub memory_growth: Option<MemoryGrowth>,
+    /// What the scheduler calls the node.
+    pub node_name: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +65,7 @@ pub struct RankSnapshot {
     pub native_stack: Option<usize>,
     /// Its processes that are in a `torch.distributed` world other than the job's.
     pub members: Vec<GroupMember>,
+    pub usage: Option<RankUsage>,
     /// The GPU on which it has the most memory.
     pub gpu: Option<GpuUse>,
     /// Its other Python threads and processes.
@@ -81,6 +85,35 @@ pub struct RankSnapshot {
     pub sockets: Sockets,
     /// Over a short window and a long one.
     pub paces: Vec<Pace>,
+}
+
+/// Of its main process, over the last seconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RankUsage {
+    pub resident_bytes: u64,
+    /// Of one core.
+    pub cpu_percent: Option<u32>,
+    pub collectives_per_minute: Option<u32>,
+}
+
+/// The job's memory on a node has grown steadily.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryGrowth {
+    pub bytes_per_minute: u64,
+    /// Until it reaches its limit at that rate.
+    pub time_left: Duration,
+    /// The index of the rank that accounts for most of it, if one does.
+    pub rank_index: Option<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Stragglers {
+    pub ranks: Vec<u32>,
+    pub line: String,
+    /// The share of the window for which the others waited longer than these, and the same for its second half.
+    pub loss: f64,
+    pub recent_loss: f64,
+    pub window: Duration,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

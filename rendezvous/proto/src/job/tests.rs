@@ -101,6 +101,7 @@ pub(super) fn rules(nodes: NodeRange) -> Rules {
         started_together: false,
         wait_limits: WaitLimits { first_notice: 10 * SECOND, hang_timeout: None },
         diagnose,
+        find_stragglers: |_| None,
         describe_absence: |absence| format!("{} s, {:?}", absence.waited.as_secs(), absence.missing_node_ranks),
     }
 }

@@ -47,6 +47,9 @@ pub(super) struct Watch {
     not_before: Option<Instant>,
     /// For each reason, the longest wait that has ended well.
     familiar: HashMap<String, Duration>,
+    /// The length of the episodes that have ended, since the time from which they count.
+    total: Duration,
+    counts_from: Option<Instant>,
 }
 
 impl Watch {
@@ -58,12 +61,14 @@ impl Watch {
             episode: Episode { next_look: wait_limits.first_notice, ..Episode::default() },
             not_before: None,
             familiar: HashMap::new(),
+            total: Duration::ZERO,
+            counts_from: None,
         }
     }
 
     /// Notes for how long the longest wait has lasted, if there is one.
     pub fn update(&mut self, waiter: Waiter, longest: Option<Duration>, now: Instant) -> Option<Notice> {
-        let waited = self.waited(now);
+        let (waited, total) = (self.waited(now), self.total(now));
         if let Some(since) = self.since.remove(&waiter) {
             self.oldest_first.remove(&(since, waiter));
         }
@@ -75,6 +80,7 @@ impl Watch {
         if self.waited(now) >= waited.min(self.wait_limits.first_notice) {
             return None;
         }
+        self.total = total;
         let fresh = Episode { next_look: self.wait_limits.first_notice, ..Episode::default() };
         let ended = std::mem::replace(&mut self.episode, fresh);
         if let Some(diagnosis) = ended.diagnosis.filter(|_| self.familiar.len() < MAX_FAMILIAR_REASONS) {
@@ -82,6 +88,21 @@ impl Watch {
             *longest = waited.max(*longest);
         }
         ended.told.then_some(Notice::WaitIsOver(waited))
+    }
+
+    /// The time so far in waits that were worth a notice, with the one that goes on.
+    pub fn total(&self, now: Instant) -> Duration {
+        self.total + self.notable_wait(now).min(self.counts_from.map_or(Duration::MAX, |from| now - from))
+    }
+
+    pub fn count_from(&mut self, now: Instant) {
+        (self.total, self.counts_from) = (Duration::ZERO, Some(now));
+    }
+
+    /// The longest that goes on, or zero.
+    pub fn notable_wait(&self, now: Instant) -> Duration {
+        let least = self.wait_limits.first_notice.min(self.wait_limits.hang_timeout.unwrap_or(Duration::MAX));
+        Some(self.waited(now)).filter(|&waited| waited >= least).unwrap_or_default()
     }
 
     pub fn next_look(&self) -> Option<Instant> {

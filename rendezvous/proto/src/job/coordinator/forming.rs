@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Coordinator, HOST, Phase, Rules};
 use crate::job::attempt::Attempt;
 use crate::job::network::{Survey, SurveyStep};
-use crate::job::{AgentId, Assignment, Cause, Finishers, Notice, Order, gpus};
+use crate::job::{AgentId, Assignment, Cause, Event, Finishers, Notice, Order, gpus};
 
 const SETTLING: Duration = Duration::from_secs(1);
 /// After an attempt, a survey may fail just because a node has died and is not missed yet.
@@ -140,6 +140,14 @@ impl Coordinator {
             own_host,
             now,
         )));
+        let mut nodes = Vec::<(String, u32)>::new();
+        for offer in assignments.iter().map(|(agent, _)| self.roster.offer(*agent)) {
+            match nodes.last_mut().filter(|(host, _)| *host == offer.host) {
+                Some((_, ranks)) => *ranks += offer.ranks,
+                None => nodes.push((offer.host.clone(), offer.ranks)),
+            }
+        }
+        self.events.push(Event::Started { attempt: self.attempts, nodes });
         self.finishers = Finishers { attempt: self.attempts, ..Finishers::default() };
         (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
         self.health_checks = Default::default();

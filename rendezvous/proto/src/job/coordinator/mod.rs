@@ -14,8 +14,8 @@ use super::network::Survey;
 use super::quorum::Quorum;
 use super::roster::Roster;
 use super::{
-    Absence, AgentId, Assignment, Cause, Diagnosis, FailureKind, Finishers, Identity, Loss, NodeRange, Notice, Offer,
-    Order, Refusal, Report, Snapshot, Status, WaitLimits,
+    Absence, AgentId, Assignment, Cause, Diagnosis, Event, FailureKind, Finishers, Identity, Loss, NodeRange, Notice,
+    Offer, Order, Refusal, Report, Snapshot, Status, Stragglers, WaitLimits,
 };
 use health::HealthChecks;
 use revision::Revision;
@@ -43,6 +43,7 @@ pub struct Rules {
     pub wait_limits: WaitLimits,
     /// Says why ranks wait, if any do.
     pub diagnose: fn(&Snapshot) -> Option<Diagnosis>,
+    pub find_stragglers: fn(&Snapshot) -> Option<Stragglers>,
     /// In words whose length does not grow with the job, since all agents may be told.
     pub describe_absence: fn(&Absence) -> String,
 }
@@ -100,6 +101,7 @@ pub struct Coordinator {
     /// The coordinator to give way to, once no rank runs.
     senior: Option<SocketAddr>,
     orders: Vec<(AgentId, Order)>,
+    events: Vec<Event>,
 }
 
 impl Coordinator {
@@ -121,6 +123,7 @@ impl Coordinator {
             leaving: BTreeMap::new(),
             senior: None,
             orders: Vec::new(),
+            events: Vec::new(),
         };
         coordinator.report(HOST, Report::Join(Box::new(own_offer)), now);
         coordinator
@@ -128,6 +131,10 @@ impl Coordinator {
 
     pub fn take_orders(&mut self) -> Vec<(AgentId, Order)> {
         std::mem::take(&mut self.orders)
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
     }
 
     pub fn has_ended(&self) -> bool {
@@ -168,6 +175,8 @@ impl Coordinator {
                 Some(Revision::Unconfirmed(agents)) if survey == self.surveys => drop(agents.remove(&agent)),
                 _ => self.prepared(survey, Some(agent), None, now),
             },
+            (Report::Output(attempt, pieces), _) => self.events.push(Event::Output { attempt, pieces }),
+            (Report::LogDirectory(directory), _) => self.events.push(Event::LogDirectory(directory)),
             (Report::Health { fault }, Some(host)) => self.note_health(agent, host, fault),
             (Report::Interrupted { signal }, Some(host)) => self.interrupted(agent, host, signal, now),
             (Report::Senior(address), _) if agent == HOST => self.found_senior(address, now),
@@ -195,19 +204,26 @@ impl Coordinator {
         if let Phase::Running(attempt) = &mut self.phase {
             attempt.advance(now);
             self.orders.append(&mut attempt.orders);
-            let outcome = attempt.is_over().then(|| attempt.outcome(now));
-            let notices = std::mem::take(&mut attempt.notices);
-            let at_fault = outcome.iter().flatten().find_map(|cause| attempt.host_at_fault(cause));
-            if let Some(host) = at_fault {
-                self.roster.strike(host);
-            }
-            for host in attempt.broken_hosts().iter().filter(|_| outcome.is_some()) {
-                self.roster.strike_out(host.clone());
-            }
-            for notice in notices {
+            let ending = attempt.is_over().then(|| {
+                let cause = attempt.outcome(now);
+                let at_fault = cause.as_ref().and_then(|cause| attempt.host_at_fault(cause));
+                (cause, at_fault, attempt.broken_hosts().clone(), attempt.account(now))
+            });
+            for notice in std::mem::take(&mut attempt.notices) {
                 self.tell(notice);
             }
-            if let Some(cause) = outcome {
+            if let Some((cause, at_fault, broken, account)) = ending {
+                at_fault.iter().for_each(|host| self.roster.strike(host.clone()));
+                broken.iter().for_each(|host| self.roster.strike_out(host.clone()));
+                let is_fault_of_node = !broken.is_empty() || matches!(cause, Some(Cause::NodeLost { .. }));
+                let hosts_at_fault =
+                    at_fault.into_iter().filter(|host| !broken.contains(host)).chain(broken.clone()).collect();
+                self.events.push(Event::AttemptEnded {
+                    cause: cause.clone(),
+                    hosts_at_fault,
+                    is_fault_of_node,
+                    account: Some(account),
+                });
                 self.conclude(cause, now);
             }
         }
@@ -227,6 +243,11 @@ impl Coordinator {
             (Report::StoppedAt(rank, place), Phase::Running(attempt)) => attempt.stopped_at(rank, place),
             (Report::Hardware(fault), Phase::Running(attempt)) => attempt.hardware_fault(fault, now),
             (Report::Numerics(rank, reading), Phase::Running(attempt)) => attempt.numerics(rank, reading, now),
+            (Report::Training, Phase::Running(attempt)) => attempt.training(agent, now),
+            (Report::Progress(node_snapshot), Phase::Running(attempt)) => {
+                self.events.extend(attempt.progress(agent, node_snapshot, now).map(Event::Progress))
+            }
+            (Report::Breakpoint(rank, place), Phase::Running(attempt)) => attempt.breakpoint(rank, place),
             (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
             (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
             (Report::Finished { failures }, Phase::Running(attempt)) => {
@@ -287,6 +308,7 @@ impl Coordinator {
     }
 
     fn tell(&mut self, notice: Notice) {
+        self.events.push(Event::Notice(notice.clone()));
         if self.rules.started_together {
             self.orders.push((HOST, Order::Tell(notice)));
         } else {

@@ -1,0 +1,116 @@
+//! Finds what a name stands for: running jobs, and the records of those that have ended.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::client::{self, JobConnection};
+use crate::commands::records;
+use crate::history::files::{JobFiles, state_of};
+use crate::os::vars::Vars;
+use crate::report::record::Record;
+use crate::schedulers::slurm::squeue::{self, RunningJob};
+
+/// The job may hang for the very reason that the home directory does.
+const RECORD_TIMEOUT: Duration = Duration::from_secs(3);
+/// An allocation may run rsrun many times.
+const MAX_RECORDS: usize = 64;
+
+#[derive(Default)]
+pub struct Found {
+    pub live: Vec<JobConnection>,
+    /// The newest first.
+    pub ended: Vec<Record>,
+}
+
+/// There are several only if they share an allocation.
+pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
+    let live = client::on_this_node(wanted)?;
+    let allocation = live.first().and_then(|first| first.job_info.slurm_job.clone());
+    let share_allocation = allocation.is_some() && live.iter().all(|job| job.job_info.slurm_job == allocation);
+    let choice =
+        |job: &JobConnection| format!("\n  rsrun status {}    # {}", job.job_info.names[0], job.job_info.title);
+    let list: String = live.iter().map(choice).collect();
+    ensure!(live.len() < 2 || share_allocation, "{} jobs of yours run on this node; choose one:{list}", live.len());
+    if !live.is_empty() {
+        let whole = allocation.filter(|id| wanted.is_none_or(|wanted| wanted == id));
+        let records = whole.map(|id| recorded(Some(&id), vars)).unwrap_or_default();
+        return Ok(with_records(live, records));
+    }
+
+    let slurm_job = running_under_slurm(wanted);
+    let id = slurm_job.as_ref().ok().and_then(Option::as_deref);
+    let mut found = with_records(live, recorded(id.or(wanted), vars));
+    match slurm_job {
+        Ok(Some(id)) if found.live.is_empty() && found.ended.is_empty() => {
+            match client::through_slurm(&id, None, &id) {
+                Ok(job) => found.live.push(job),
+                Err(_)
+                    if wanted.is_none()
+                        && let Some(last) = recorded(None, vars).into_iter().next() =>
+                {
+                    found.ended.push(last)
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(error) if found.live.is_empty() && found.ended.is_empty() => return Err(error),
+        _ => {}
+    }
+    let called = wanted.map(|name| format!(" called {name}")).unwrap_or_default();
+    match found.live.is_empty() && found.ended.is_empty() {
+        true => Err(anyhow!(
+            "no job of yours{called} is running here, or has a record\nhint: ask on one of the job's nodes"
+        )),
+        false => Ok(found),
+    }
+}
+
+/// The id of the Slurm job that has that name, or of the user's only one.
+fn running_under_slurm(wanted: Option<&str>) -> Result<Option<String>> {
+    let mut jobs = squeue::running_jobs()?;
+    jobs.retain(|job| wanted.is_none_or(|wanted| [&job.id, &job.shown_id, &job.name].iter().any(|its| *its == wanted)));
+    let choice = |job: &RunningJob| format!("\n  rsrun status {}    # {}", job.shown_id, job.name);
+    let list: String = jobs.iter().take(20).map(choice).collect();
+    ensure!(jobs.len() < 2, "{} Slurm jobs of yours are running; choose one:{list}", jobs.len());
+    Ok(jobs.pop().map(|job| job.id))
+}
+
+/// The newest with that name, and those of the same allocation if the name is the allocation's.
+fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
+    let (name, vars) = (name.map(String::from), vars.clone());
+    let (sender, records) = mpsc::channel();
+    std::thread::spawn(move || {
+        let all = records::called(name.as_deref(), &vars).unwrap_or_default();
+        let read = |files: &JobFiles| files.read().inspect_err(|error| eprintln!("rsrun: {error:#}")).ok();
+        let mut records = all.iter().take(MAX_RECORDS).filter_map(read);
+        let newest = records.next();
+        let is_allocation = name.is_some() && newest.as_ref().is_some_and(|newest| newest.slurm_job == name);
+        sender.send(newest.into_iter().chain(records.take(if is_allocation { MAX_RECORDS } else { 0 })).collect())
+    });
+    records.recv_timeout(RECORD_TIMEOUT).unwrap_or_else(|_| {
+        eprintln!("rsrun: the directory of records does not answer");
+        Vec::new()
+    })
+}
+
+/// Connects to the recorded jobs that still run.
+fn with_records(mut live: Vec<JobConnection>, records: Vec<Record>) -> Found {
+    let mut ended = Vec::new();
+    for record in records {
+        let is_running = state_of(&record) == "running";
+        if is_running && live.iter().any(|job| job.job_info.job == record.writer.job) {
+            continue;
+        }
+        let is_allocated =
+            |id: &&String| squeue::running_jobs().is_ok_and(|jobs| jobs.iter().any(|job| job.id == **id));
+        let id =
+            record.slurm_job.as_ref().filter(|_| is_running && !record.writer.node.is_empty()).filter(is_allocated);
+        match id.and_then(|id| client::through_slurm(id, Some(&record.writer.node), &record.writer.job).ok()) {
+            Some(job) => live.push(job),
+            None => ended.push(record),
+        }
+    }
+    Found { live, ended }
+}
