@@ -106,6 +106,7 @@ impl MonitorState {
         RankSnapshot {
             collectives: self.hooks.of(index).and_then(|hook| hook.state.collectives),
             usage: self.ranks[index].trend.usage(),
+            waited: self.hooks.pacers[index].waited().as_millis() as u64,
             paces: self.hooks.pacers[index].paces(),
             gpu: self.hardware.as_ref().zip(main).and_then(|(hardware, pid)| hardware.gpu_of(pid)),
             ..RankSnapshot::default()

@@ -48,6 +48,10 @@ impl Pacer {
         self.samples.retain(|sample| taken - sample.taken <= WINDOWS[1]);
     }
 
+    pub fn waited(&self) -> Duration {
+        self.samples.back().map(|sample| sample.waited).unwrap_or_default()
+    }
+
     /// One for each window.
     pub fn paces(&self) -> Vec<Pace> {
         WINDOWS.iter().filter_map(|&window| self.pace(window)).collect()

@@ -20,7 +20,8 @@ pub fn size(bytes: u64) -> String {
 
 /// Its first line, without control characters and cut to so many bytes.
 pub fn one_line(text: &str, most: usize) -> String {
-    let line = text.lines().next().unwrap_or_default().replace(char::is_control, " ");
+    let line = text.lines().next().unwrap_or_default();
+    let line = line[..line.ceil_char_boundary(2 * most)].replace(char::is_control, " ");
     if line.len() <= most { line } else { format!("{}...", &line[..line.floor_char_boundary(most - 3)]) }
 }
 

@@ -67,7 +67,7 @@ impl Hardware {
     pub fn refresh(&self) -> impl Future<Output = ()> + use<> {
         let (asker, done) = oneshot::channel();
         let _ = self.requests.send(asker);
-        async { drop(timeout(TIMEOUT, done).await) }
+        async { _ = timeout(TIMEOUT, done).await }
     }
 
     /// Those that can end a job.

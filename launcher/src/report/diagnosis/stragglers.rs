@@ -45,15 +45,9 @@ fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
     line.extend(
         behind.iter().find_map(|rank| hardware_fault(rank)).map(|its| format!("; on {}, {}", its.host, its.text)),
     );
-    let loss = |halves: std::ops::RangeFrom<usize>| {
-        let least = their_paces.iter().map(|pace| share(&pace.halves[halves.clone()])).fold(1.0, f64::min);
-        (share(&usual.halves[halves]) - least).max(0.0)
-    };
     Some(Stragglers {
         ranks: behind.iter().map(|rank| rank.number).collect(),
         line,
-        loss: loss(0..),
-        recent_loss: loss(1..),
         window: Duration::from_secs_f64(seconds),
     })
 }

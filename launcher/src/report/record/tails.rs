@@ -70,7 +70,7 @@ impl Tails {
 
     /// The last entry may be half written.
     pub fn parse(contents: &[u8]) -> Result<Tails> {
-        let contents = String::from_utf8_lossy(contents);
+        let contents = contents.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         ensure!(contents.starts_with(HEADING), "it is not rsrun's output of version 1");
         let (mut tails, mut rest) = (Tails::default(), &contents[HEADING.len()..]);
         while let Some((line, after)) = rest.split_once('\n')

@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use rsrun_proto::job::{Account, Cause, Event, OutputPiece};
 
 use super::tails::Tails;
@@ -30,6 +31,8 @@ fn the_parts_of_the_time_add_up_over_restarts_and_a_requeue() {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
     #[test]
     fn a_file_of_entries_gives_the_ends_of_what_was_written(
         pieces in prop::collection::vec((0u32..3, 0u64..2, "[a\u{e9}1 \n]{0,12}"), 0..30),

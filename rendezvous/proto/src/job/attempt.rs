@@ -231,7 +231,6 @@ impl Attempt {
         if self.starting.remove(&agent) && self.starting.is_empty() {
             self.start_up = self.stopping.unwrap_or(now).saturating_duration_since(self.started);
             self.watch.count_from(now);
-            self.progress.count_from(now);
         }
     }
 
@@ -240,7 +239,7 @@ impl Attempt {
         (!self.is_stopping() && self.progress.add(agent, node_snapshot, self.unfinished.len(), now)).then_some(())?;
         let longest_wait = self.watch.notable_wait(now);
         if !longest_wait.is_zero() {
-            self.progress.count_from(now);
+            self.progress.leave_out(longest_wait, now);
         }
         let (ranks, notice) = self.progress.evaluate(&self.agent_infos, now);
         self.notices.extend(notice);
@@ -249,7 +248,7 @@ impl Attempt {
 
     pub fn account(&self, now: Instant) -> Account {
         let end = self.stopping.unwrap_or(now).max(self.started);
-        let stragglers = self.progress.lost_to_stragglers;
+        let stragglers = self.progress.lost_to_stragglers();
         Account { start_up: self.start_up, hangs: self.watch.total(end), stragglers, stopping: now - end }
     }
 

@@ -45,6 +45,9 @@ impl NumericsFinding {
     }
 }
 
+/// With the replica set that the rank has declared.
+type Checksum = (u64, Option<u64>);
+
 /// What has come for one step.
 struct Round<T> {
     due: Instant,
@@ -69,7 +72,8 @@ struct Compared {
 #[derive(Default)]
 pub(super) struct Numerics {
     not_finite: BTreeMap<u64, Round<(bool, Option<NotFiniteSource>)>>,
-    weights: BTreeMap<(u32, u64), Round<(u64, Option<u64>)>>,
+    /// By optimizer and step.
+    weights: BTreeMap<(u32, u64), Round<Checksum>>,
     compared: HashMap<(u32, u32), Compared>,
     has_found_not_finite: bool,
     has_found_divergence: bool,
@@ -116,12 +120,7 @@ impl Numerics {
         findings
     }
 
-    fn compare(
-        &mut self,
-        optimizer: u32,
-        step: u64,
-        readings: &BTreeMap<u32, (u64, Option<u64>)>,
-    ) -> Option<NumericsFinding> {
+    fn compare(&mut self, optimizer: u32, step: u64, readings: &BTreeMap<u32, Checksum>) -> Option<NumericsFinding> {
         let mut sets = BTreeMap::<u64, BTreeMap<u64, Vec<u32>>>::new();
         let mut last_steps = HashMap::new();
         for (&rank, &(checksum, declared)) in readings {

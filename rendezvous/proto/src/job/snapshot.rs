@@ -85,6 +85,8 @@ pub struct RankSnapshot {
     pub sockets: Sockets,
     /// Over a short window and a long one.
     pub paces: Vec<Pace>,
+    /// How many milliseconds it has waited in collectives since its start.
+    pub waited: u64,
 }
 
 /// Of its main process, over the last seconds.
@@ -110,9 +112,7 @@ pub struct MemoryGrowth {
 pub struct Stragglers {
     pub ranks: Vec<u32>,
     pub line: String,
-    /// The share of the window for which the others waited longer than these, and the same for its second half.
-    pub loss: f64,
-    pub recent_loss: f64,
+    /// The last stretch of time, in which they were behind.
     pub window: Duration,
 }
 
