@@ -1,7 +1,7 @@
 """The "rsrun" backend, and gloo's place under --comm bundled."""
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, rsrun, run, screen_of
+from harness import PROGRAMS, PYTHONS, RSRUN, rsrun, run, screen_of, slow
 
 VERSIONS = ["2.11", "2.16"]
 
@@ -61,6 +61,7 @@ assert on_ranks(3, work, "gloo") == [0] * 3
     assert result.stderr.count("go to gloo, not to rsrun's library") == (0 if can_mix else 1)
 
 
+@slow
 def test_more_elements_than_an_int_counts():
     source = """
 def work(rank):

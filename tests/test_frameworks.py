@@ -114,7 +114,6 @@ def under_torchrun(user, made_once):
     ("program", "request_", "launcher"),
     cases(
         [
-            ("sharded_checkpoint", "", BUNDLED),
             ("remote_layer", "-N2", "rsrun"),
             ("loader_workers", "", BUNDLED),
         ],
@@ -123,7 +122,10 @@ def under_torchrun(user, made_once):
             *[(name, "", LOCAL) for name in ("sharded_checkpoint", "remote_layer", "loader_workers")],
             *[(name, "-N2", "rsrun") for name in ("trainer", "accelerate_loop", "deepspeed_zero")],
             *[(name, "-N2", "rsrun") for name in ("sharded_checkpoint", "loader_workers")],
-            *[(name, "", BUNDLED) for name in ("accelerate_loop", "deepspeed_zero", "remote_layer")],
+            *[
+                (name, "", BUNDLED)
+                for name in ("accelerate_loop", "deepspeed_zero", "remote_layer", "sharded_checkpoint")
+            ],
             ("trainer", "", f"{BUNDLED},transformers.trainer"),
             ("trainer", "-N2", "srun rsrun --comm=bundled"),
         ],

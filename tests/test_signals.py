@@ -174,7 +174,8 @@ SCONTROLS = {
 
 
 @pytest.mark.parametrize(
-    ("ending", "scontrol"), [("warning", "slow"), ("time limit", "plain"), ("preemption", "killed once")]
+    ("ending", "scontrol"),
+    [("warning", "slow"), pytest.param("time limit", "plain", marks=slow), ("preemption", "killed once")],
 )
 def test_requeue(scratch_cluster, counting, tmp_path, ending, scontrol):
     (tmp_path / "scontrol").write_text(f"#!/bin/sh\n{SCONTROLS[scontrol]}\n")

@@ -44,19 +44,15 @@ def train():
     torch.manual_seed(0)
     model = parallelized(torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Tanh(), torch.nn.Linear(12, 6)))
     optimizer = torch.optim.Adam(model.parameters(), fused=style == "fused_scaler" or None)
-    # With this scale, some steps overflow.
-    scaler = (
-        torch.amp.GradScaler("cpu", init_scale=2.0**127, growth_factor=4, backoff_factor=2.0**-8, growth_interval=2)
-        if "scaler" in style
-        else None
-    )
+    scaler = torch.amp.GradScaler("cpu") if "scaler" in style else None
     torch.manual_seed(0 if style == "tensor_parallel" else rank)
     for step in range(1, 17):
         batch = torch.randn(8, 6) * (math.nan if is_due("nan", step) else 1)
-        poison = math.nan if is_due("nan_in_backward", step) else 1
+        overflows = scaler and (step, rank) in [(3, 0), (9, 1)]
+        factor = math.nan if is_due("nan_in_backward", step) else 1e36 if overflows else 1
         logits = model(batch).masked_fill(torch.eye(8, 6, dtype=torch.bool), -math.inf)
         dist.all_reduce(logits.detach().clone())
-        loss = logits.logsumexp(1).sum() * poison
+        loss = logits.logsumexp(1).sum() * factor
         model.zero_grad()
         (scaler.scale(loss) if scaler else loss).backward()
         for parameter in model.parameters() if style == "by_hand" else ():
@@ -68,7 +64,7 @@ def train():
             optimizer.step()
         if is_due("drift", step):
             next(model.parameters()).data[0, 0] += 1e-6
-    assert not scaler or 0 < optimizer.state_dict()["state"][0]["step"] < 16, "some steps must overflow, and some not"
+    assert not scaler or optimizer.state_dict()["state"][0]["step"] == 14
     print(sum(parameter.sum().item() for parameter in model.parameters()).hex())
 
 

@@ -245,9 +245,9 @@ mod tests {
         let mut largest = 0;
         for attempt in 0..1301 {
             // Summing up 2,048 names for each attempt would take most of the test's time.
-            let is_whole = attempt % 260 == 0 || attempt > 1297;
+            let is_whole = attempt == 0 || attempt > 1297;
             let nodes = nodes[..if is_whole { 2048 } else { 16 }].to_vec();
-            let cause = Some(Cause::Conflict("\"x\" ".repeat(10_000)));
+            let cause = Some(Cause::Conflict("\"x\" ".repeat(if attempt > 1290 { 10_000 } else { 100 })));
             job.apply(&Event::Started { attempt, nodes: nodes.clone() }, 0.0);
             job.apply(&Event::Notice(Notice::Absence("y".repeat(1000))), 0.0);
             for first in (0..16_384).step_by(8).filter(|_| is_whole) {

@@ -179,6 +179,7 @@ pub fn clear(spared: &[Pid], limit: Duration) {
 /// Kills all descendants and exits, because whoever this process works for has gone.
 pub fn abandon() -> ! {
     let _for_good = ABANDONED.lock();
+    HELPERS.lock().unwrap().clear();
     clear(&[], Duration::ZERO);
     std::process::exit(1)
 }

@@ -9,6 +9,7 @@ ADAPTERS = {
     "torch": "pytorch",
     "torch.distributed.launcher": "torchrun",
     "cupy_backends.cuda": "cupy",
+    "jax.distributed": "jax",
 }
 
 # Of the Python processes below a wrapper script, one that imports any of these is the rank.

@@ -27,8 +27,8 @@ use crate::config;
 use crate::os::gpus;
 use crate::os::python::interpreter_beside_binary;
 use crate::os::signals::{Interruptions, SignalSender};
-use crate::os::tree;
 use crate::os::vars::Vars;
+use crate::os::{helper, tree};
 use crate::output::queue::{COMFORTABLE_BYTES, WriteQueue};
 use crate::output::{Destinations, OutputSink, Source, Stream};
 use crate::placement::Placement;
@@ -59,6 +59,7 @@ pub async fn serve_head(interruptions: Interruptions) -> Result<i32> {
     });
     let (receipts, receipt) = blocking::channel();
     let outcome = run_agent(sender.clone(), hello, vars, interruptions, receipts).await;
+    helper::disown_all();
     tree::clear(&[], Duration::ZERO);
     let gave_up = outcome.is_err();
     let host = hostname::get()?;
