@@ -92,7 +92,7 @@ impl Watch {
 
     /// The time so far in waits that were worth a notice, with the one that goes on.
     pub fn total(&self, now: Instant) -> Duration {
-        self.total + self.notable_wait(now).min(self.counts_from.map_or(Duration::MAX, |from| now - from))
+        self.total + self.if_notable(self.waited(now).min(self.counts_from.map_or(Duration::MAX, |from| now - from)))
     }
 
     pub fn count_from(&mut self, now: Instant) {
@@ -101,8 +101,12 @@ impl Watch {
 
     /// The longest that goes on, or zero.
     pub fn notable_wait(&self, now: Instant) -> Duration {
+        self.if_notable(self.waited(now))
+    }
+
+    fn if_notable(&self, waited: Duration) -> Duration {
         let least = self.wait_limits.first_notice.min(self.wait_limits.hang_timeout.unwrap_or(Duration::MAX));
-        Some(self.waited(now)).filter(|&waited| waited >= least).unwrap_or_default()
+        if waited >= least { waited } else { Duration::ZERO }
     }
 
     pub fn next_look(&self) -> Option<Instant> {
