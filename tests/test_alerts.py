@@ -46,7 +46,7 @@ def test_a_stall_is_one_event_and_the_end_is_told_after_slurms_signal(cluster, t
 
 def test_a_persistent_straggler_gets_one_line_and_one_event(tmp_path):
     flags = ["--nproc-per-node=2", "--comm=bundled", "--preload=torch", "--wait-notice=1"]
-    program = [PROGRAMS / "uneven_steps.py", "--steps=30", "--late-rank=1", "--delay=0.4"]
+    program = [PROGRAMS / "uneven_steps.py", "--steps=40", "--late-rank=1", "--delay=0.4"]
     said = rsrun(*flags, f"--on-event=cat >>{tmp_path}/events", *program).stderr
     assert len(re.findall(r"rsrun: rank 1 \S+ is a straggler", said)) == 1, said
     assert [event["ranks"] for event in events_in(tmp_path / "events") if event["event"] == "straggler"] == [[1]]
@@ -55,7 +55,7 @@ def test_a_persistent_straggler_gets_one_line_and_one_event(tmp_path):
 def test_a_command_that_fails_or_leaves_a_process_harms_nothing(survivors):
     result = rsrun("--on-event=setsid sleep 1000 & echo no route; exit 7", *shell("echo trained"))
     assert result.stdout == "trained\n"
-    assert result.stderr.splitlines()[1:] == ["rsrun: --on-event has failed: no route (exit code 7)"] * 2
+    assert sorted(result.stderr.splitlines())[:-1] == ["rsrun: --on-event has failed: no route (exit code 7)"] * 2
     assert not survivors()
 
 

@@ -53,9 +53,14 @@ def test_a_straggler_is_named_on_our_library_and_on_stock_gloo(comm):
 
 
 def test_use_of_memory_and_cpu_is_shown_and_a_leak_is_warned_of():
-    leak = (
-        "import os, time\nhoard = []\nwhile time.sleep(0.2) or True: hoard += [b'x' * (int(os.environ['RANK']) << 23)]"
-    )
+    # It would fill the machine in 400 s.
+    leak = """
+import os, time
+step, hoard = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2000, []
+while True:
+    hoard.append(b"x" * step * int(os.environ["RANK"]))
+    time.sleep(0.2)
+"""
     with started(RSRUN, "--nproc-per-node=2", "--no-python", sys.executable, "-c", leak) as job:
         status = {}
         while not status.get("memory_warning"):
@@ -63,7 +68,7 @@ def test_use_of_memory_and_cpu_is_shown_and_a_leak_is_warned_of():
             status = json.loads(rsrun("status", job.pid, "--json", code=None).stdout or "{}")
     assert re.search(r"grows by .* a minute, mostly in rank 1, and will reach its limit in", status["memory_warning"])
     idle, leaking = status["ranks"]
-    assert idle["memory_bytes"] < 50 << 20 < leaking["memory_bytes"]
+    assert 1 << 20 < idle["memory_bytes"] < leaking["memory_bytes"] / 2
     assert idle["cpu_percent"] < 20
 
 

@@ -56,7 +56,9 @@ def test_bytes_pass_unchanged_and_streams_stay_apart(launch):
     program = shell(r"[ $RANK = 0 ] || { printf '\033[31m\377\0\r\nno end'; echo aside >&2; }")
     result = run(*launch, *program, text=False)
     assert result.stdout == b"\033[31m\xff\0\r\nno end"
-    assert result.stderr.splitlines()[1:] == [b"aside"]
+    # The first node's start line may come after another node's output.
+    aside, start_line = sorted(result.stderr.splitlines())
+    assert (aside, start_line[:14]) == (b"aside", b"rsrun: 2 ranks")
 
 
 def test_merged_streams_keep_their_order(launch):
