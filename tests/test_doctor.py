@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from harness import PYTHONS, RSRUN, rsrun, run
+from harness import PYTHONS, RSRUN, rsrun, run, slow
 
 SHIFTED_CLOCK = """
 #include <sys/syscall.h>
@@ -136,6 +136,7 @@ def test_a_pair_that_cannot_connect(scratch_cluster, bare_python):
     assert "warning all-reduce not tried, because of the network" in report
 
 
+@slow
 def test_a_switch_that_drops_large_packets(scratch_cluster, bare_python):
     scratch_cluster.change(["node1", "node2", "node3"], "ip link set ib0 gso_max_segs 1")
     scratch_cluster.change(["switch"], "ip link set node3-ib0 mtu 1500")

@@ -1,7 +1,7 @@
 """The choice of a network, on a test cluster with faults."""
 
 import pytest
-from harness import PROGRAMS, RSRUN, lines, run, screen_of, shell
+from harness import PROGRAMS, RSRUN, lines, run, screen_of, shell, slow
 
 NODES = ["node1", "node2", "node3"]
 CHOICE = shell("echo $GLOO_SOCKET_IFNAME $NCCL_SOCKET_IFNAME $MASTER_ADDR $RSRUN_ADDRESS")
@@ -79,6 +79,7 @@ def test_nccl_gets_every_network_that_is_as_good_as_the_best(scratch_cluster):
     assert interfaces_for_nccl() == {frozenset(["eth0", "ib0"])}
 
 
+@slow
 def test_a_fast_network_that_is_up_but_dead(scratch_cluster):
     scratch_cluster.control("block", "node3", "ib0")
     assert train(*scratch_cluster.salloc("-N3"), RSRUN) == ["eth0"] * 3

@@ -220,7 +220,9 @@ def test_ranks_that_stand_for_tasks_get_their_share_of_the_cores(cluster):
 def test_nodes_that_lack_the_binary_are_sent_it(scratch_cluster, tmp_path):
     scratch_cluster.change(["login", "node1"], f"cp {RSRUN} /run/rsrun")
     function = "greet() { echo hello; }; export -f greet"
-    line = f"{function}; /run/rsrun --no-python bash -c 'echo $(hostname) $(greet) $(readlink /proc/$PPID/exe)'"
+    # On a busy machine, the copy takes long enough for a notice.
+    launch = "/run/rsrun --wait-notice=100 --no-python"
+    line = f"{function}; {launch} bash -c 'echo $(hostname) $(greet) $(readlink /proc/$PPID/exe)'"
     result = run(*scratch_cluster.salloc("-N3"), "bash", "-c", line, env={"XDG_CACHE_HOME": tmp_path})
     (copy,) = tmp_path.glob("rsrun/*/rsrun")
     assert lines(result.stdout) == ["node1 hello /run/rsrun", f"node2 hello {copy}", f"node3 hello {copy}"]
