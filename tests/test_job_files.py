@@ -107,6 +107,27 @@ def test_a_command_may_be_continued(command, words, tmp_path):
     assert planned[planned.index("t.py") + 1 :] == words
 
 
+@pytest.mark.parametrize("typed", ["1.10", "1e-3", "0x1F", "+5", "True", ".5", "9" * 30])
+def test_a_number_stays_as_it_was_typed(typed, tmp_path):
+    text = f"""
+x-value: &value {typed}
+x-values: [&values {{not: [it]}}]
+"rdzv-id": {typed} # or 7
+role:
+  # The next line has it.
+  &role {typed}
+env: {{A: {typed}, B: *value, C: *role, 'D' : !!str {typed}}}
+no-python: true
+command: [printenv, A, B, C, D, ROLE_NAME, TORCHELASTIC_RUN_ID]
+"""
+    assert rsrun("--config", job_file(tmp_path, text)).stdout.split() == [typed] * 6
+
+
+@pytest.mark.parametrize("text", ["command: [x, !y ]", "command:\n- x\n- !y z", "command: x\nenv: {A: !y z}"])
+def test_an_exclamation_mark_is_not_dropped(text, tmp_path):
+    assert "begins with !y needs quotes" in rsrun("--config", job_file(tmp_path, text), code=2).stderr
+
+
 def test_merge_keys(tmp_path):
     text = """
 x-small: &small {nproc_per_node: 2, role: small, no-python: true}
@@ -127,7 +148,7 @@ env: {<<: *env, B: new}
         ("command: " + "[" * 50_000 + "]" * 50_000, "line 1: more than 128 brackets are open"),
         (f"env: {{A: &a {'x' * 50_000}}}\ncommand: [t.py{',*a' * 3000}]", "larger than 16 MiB"),
         (f"env: {{A: &a 0.{'1' * 50_000}}}\ncommand: [t.py{',*a' * 400}]", "larger than 16 MiB"),
-        (f"setup: &a [{'x,' * 5000}]\ncommand: [{'*a,' * 5000}]", "more than 250000 values"),
+        (f"x-a: &a {{command: [{'x,' * 5000}]}}\n<<: [{'*a,' * 5000}]", "more than 250000 values"),
     ],
     ids=range(4),
 )

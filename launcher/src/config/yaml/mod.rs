@@ -77,7 +77,6 @@ impl Document {
                 return Err(document.error(&[key], format!("this rsrun reads version {VERSION} only")));
             }
         }
-        // As in Compose files, a key that begins with `x-` only holds something for an alias to name.
         document.entries.retain(|(key, _)| plain_key(key) != "version" && !plain_key(key).starts_with("x-"));
         Ok(document)
     }

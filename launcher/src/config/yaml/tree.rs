@@ -1,7 +1,4 @@
 //! Reads YAML into a tree whose values are text as it was typed.
-//!
-//! serde_yaml gives a number's text only to a reader that asks for text, and asking fails for a list. So a first
-//! reading takes the shape, which is all that it keeps, and the second the text.
 
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
@@ -14,6 +11,8 @@ use serde::de::{self, DeserializeSeed, Deserializer, EnumAccess, IgnoredAny, Map
 /// With each alias counted as what it stands for.
 const MAX_MEBIBYTES: usize = 16;
 const MAX_VALUES: usize = 250_000;
+/// That of `roles.trainer.env.NAME`.
+const LONGEST_PATH: usize = 4;
 const MERGE_KEY: &str = "<<";
 
 pub enum YamlNode {
@@ -23,184 +22,176 @@ pub enum YamlNode {
     Map(Vec<(String, YamlNode)>),
 }
 
-/// Where the keys of the first two levels are in the text, by their paths.
+/// Where the keys are in the text, by their paths.
 pub type KeyOffsets = Vec<(Vec<String>, usize)>;
 
 pub fn read(text: &str) -> Result<(YamlNode, KeyOffsets), serde_yaml::Error> {
-    let input = || serde_yaml::Deserializer::from_str(text);
-    let shape = ShapeReader(&Size::default()).deserialize(input())?;
-    let reading = Reading { text, size: Size::default(), keys: RefCell::default() };
-    let root = TextReader { shape: &shape, path: Some(Vec::new()), reading: &reading }.deserialize(input())?;
-    Ok((root, reading.keys.into_inner()))
+    let source = Source { text, values: Cell::new(0), bytes: Cell::new(0), keys: RefCell::default() };
+    let reader = NodeReader { source: &source, path: &[], key: "" };
+    let root = reader.deserialize(serde_yaml::Deserializer::from_str(text))?;
+    Ok((root, source.keys.into_inner()))
 }
 
-/// How much has been read, in values and bytes.
-#[derive(Default)]
-struct Size(Cell<(usize, usize)>);
-
-impl Size {
-    fn add<E: de::Error>(&self, length: usize) -> Result<(), E> {
-        self.0.update(|(values, bytes)| (values + 1, bytes + length));
-        match self.0.get() {
-            (values, _) if values > MAX_VALUES => {
-                Err(E::custom(format!("with its aliases written out, the file has more than {MAX_VALUES} values")))
-            }
-            (_, bytes) if bytes > MAX_MEBIBYTES << 20 => {
-                Err(E::custom(format!("with its aliases written out, the file is larger than {MAX_MEBIBYTES} MiB")))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
-enum Shape {
-    Null,
-    Scalar,
-    List(Vec<Shape>),
-    /// Of the values.
-    Map(Vec<Shape>),
-}
-
-/// Follows every alias, so that a file which is too large is refused before it takes memory.
-#[derive(Clone, Copy)]
-struct ShapeReader<'a>(&'a Size);
-
-impl<'de> DeserializeSeed<'de> for ShapeReader<'_> {
-    type Value = Shape;
-
-    fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<Shape, D::Error> {
-        input.deserialize_any(self)
-    }
-}
-
-macro_rules! visit_as {
-    ($shape:expr, $($method:ident($($scalar:ty)?)),*) => {$(
-        fn $method<E: de::Error>(self $(, _: $scalar)?) -> Result<Shape, E> {
-            self.0.add(0).map(|()| $shape)
-        }
-    )*};
-}
-
-impl<'de> Visitor<'de> for ShapeReader<'_> {
-    type Value = Shape;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("any value")
-    }
-
-    visit_as!(Shape::Null, visit_none(), visit_unit());
-    visit_as!(Shape::Scalar, visit_bool(bool), visit_f64(f64), visit_i64(i64), visit_u64(u64));
-    visit_as!(Shape::Scalar, visit_i128(i128), visit_u128(u128));
-
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Shape, E> {
-        self.0.add(text.len()).map(|()| Shape::Scalar)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Shape, A::Error> {
-        let mut shapes = Vec::new();
-        while let Some(shape) = items.next_element_seed(self)? {
-            // In a list, such as a command, `null` and `~` are words like any other.
-            shapes.push(if let Shape::Null = shape { Shape::Scalar } else { shape });
-        }
-        self.0.add(0).map(|()| Shape::List(shapes))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Shape, A::Error> {
-        let mut shapes = Vec::new();
-        while let Some((_, shape)) = entries.next_entry_seed(self, self)? {
-            shapes.push(shape);
-        }
-        self.0.add(0).map(|()| Shape::Map(shapes))
-    }
-
-    /// A value with a tag.
-    fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<Shape, A::Error> {
-        let (tag, _): (String, _) = tagged.variant()?;
-        Err(de::Error::custom(format!("a value that begins with !{} needs quotes", tag.trim_start_matches('!'))))
-    }
-}
-
-struct Reading<'a> {
+struct Source<'a> {
     text: &'a str,
-    size: Size,
+    /// How much has been read.
+    values: Cell<usize>,
+    bytes: Cell<usize>,
     keys: RefCell<KeyOffsets>,
+}
+
+impl Source<'_> {
+    fn count<E: de::Error>(&self, length: usize) -> Result<(), E> {
+        self.values.update(|values| values + 1);
+        self.bytes.update(|bytes| bytes + length);
+        if self.values.get() > MAX_VALUES {
+            return Err(E::custom(format!("with its aliases written out, the file has more than {MAX_VALUES} values")));
+        }
+        if self.bytes.get() > MAX_MEBIBYTES << 20 {
+            return Err(E::custom(format!(
+                "with its aliases written out, the file is larger than {MAX_MEBIBYTES} MiB"
+            )));
+        }
+        Ok(())
+    }
+
+    fn keep<E: de::Error>(&self, text: &str) -> Result<YamlNode, E> {
+        self.count(text.len()).map(|()| YamlNode::Text(text.into()))
+    }
+
+    /// serde_yaml lends out a part of the text for each scalar that has no escapes.
+    fn offset_of(&self, part: &str) -> Option<usize> {
+        part.as_ptr().addr().checked_sub(self.text.as_ptr().addr()).filter(|&offset| offset <= self.text.len())
+    }
+
+    /// The scalar that follows the key or the anchor which ends at `offset`.
+    fn word_after(&self, offset: usize) -> Option<&str> {
+        let rest = self.text[offset..].lines().filter_map(|line| line.split('#').next());
+        let mut words = rest.flat_map(|line| line.split([' ', '\t', ':', ',', '}', ']', '"', '\'']));
+        let word = words.find(|word| !word.is_empty() && !word.starts_with(['&', '!']))?;
+        let Some(name) = word.strip_prefix('*') else { return Some(word) };
+        let anchor = format!("&{name}");
+        let mut ends = self.text[..offset].rmatch_indices(&anchor).map(|(start, _)| start + anchor.len());
+        let end = ends.find(|&end| end < offset && self.text[end..].starts_with(char::is_whitespace))?;
+        self.word_after(end)
+    }
 }
 
 /// Unless it has escapes, it is a part of the text.
 #[derive(Deserialize)]
 #[serde(transparent)]
-struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+struct Word<'a>(#[serde(borrow)] Cow<'a, str>);
 
-struct TextReader<'a> {
-    shape: &'a Shape,
-    /// The keys that lead here, as long as those below are to be noted.
-    path: Option<Vec<String>>,
-    reading: &'a Reading<'a>,
+/// Reads the value of `key`, which `path` ends with.
+#[derive(Clone, Copy)]
+struct NodeReader<'a> {
+    source: &'a Source<'a>,
+    path: &'a [String],
+    key: &'a str,
 }
 
-impl<'de> DeserializeSeed<'de> for TextReader<'_> {
+impl NodeReader<'_> {
+    /// Of a value that may also be a list, serde_yaml gives a number's worth, and `1.10` would become `1.1`.
+    fn as_typed<E: de::Error>(self, value: impl ToString) -> Result<YamlNode, E> {
+        let typed = self.source.offset_of(self.key).and_then(|key| self.source.word_after(key + self.key.len()));
+        self.source.keep(typed.unwrap_or(&value.to_string()))
+    }
+
+    /// In a list, such as a command, `null` and `~` are words like any other.
+    fn next_word<'de, A: SeqAccess<'de>>(self, items: &mut A) -> Result<Option<YamlNode>, A::Error> {
+        let Some(Word(word)) = items.next_element()? else { return Ok(None) };
+        // A reader of text is not told of a tag.
+        let before = &self.source.text[..self.source.offset_of(&word).unwrap_or(0)];
+        let previous = before.trim_end_matches(' ').rsplit([' ', '\n', '[', ',']).next().unwrap_or_default();
+        if previous.starts_with('!') && !previous.starts_with("!!") {
+            return Err(needs_quotes(previous));
+        }
+        self.source.keep(&word).map(Some)
+    }
+}
+
+fn needs_quotes<E: de::Error>(tag: &str) -> E {
+    E::custom(format!("a value that begins with !{} needs quotes", tag.trim_start_matches('!')))
+}
+
+impl<'de> DeserializeSeed<'de> for NodeReader<'_> {
     type Value = YamlNode;
 
     fn deserialize<D: Deserializer<'de>>(self, input: D) -> Result<YamlNode, D::Error> {
-        match self.shape {
-            Shape::Null => IgnoredAny::deserialize(input).map(|_| YamlNode::Empty),
-            Shape::List(_) => input.deserialize_seq(self),
-            Shape::Map(_) => input.deserialize_map(self),
-            Shape::Scalar => {
-                let text = String::deserialize(input)?;
-                // A number's length shows only now.
-                self.reading.size.add(text.len()).map(|()| YamlNode::Text(text))
-            }
+        // As in Compose files, a key that begins with `x-` only holds something for an alias to name.
+        if self.path.len() == 1 && super::plain_key(self.key).starts_with("x-") {
+            return IgnoredAny::deserialize(input).map(|_| YamlNode::Empty);
         }
+        input.deserialize_any(self)
     }
 }
 
-impl<'a> TextReader<'a> {
-    fn shapes(&self) -> &'a [Shape] {
-        match self.shape {
-            Shape::List(shapes) | Shape::Map(shapes) => shapes,
-            Shape::Null | Shape::Scalar => &[],
+macro_rules! visit_as_typed {
+    ($($method:ident($scalar:ty)),*) => {$(
+        fn $method<E: de::Error>(self, value: $scalar) -> Result<YamlNode, E> {
+            self.as_typed(value)
         }
-    }
-
-    /// Returns the path for the key's value.
-    fn note(&self, key: &str) -> Option<Vec<String>> {
-        let path = [self.path.as_deref()?, &[key.into()]].concat();
-        let offset = key.as_ptr().addr().checked_sub(self.reading.text.as_ptr().addr());
-        if let Some(offset) = offset.filter(|&offset| offset < self.reading.text.len()) {
-            self.reading.keys.borrow_mut().push((path.clone(), offset));
-        }
-        (path.len() < 2).then_some(path)
-    }
+    )*};
 }
 
-impl<'de> Visitor<'de> for TextReader<'_> {
+impl<'de> Visitor<'de> for NodeReader<'_> {
     type Value = YamlNode;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a list or `key: value` lines")
+        f.write_str("any value")
+    }
+
+    visit_as_typed!(visit_bool(bool), visit_f64(f64), visit_i64(i64), visit_u64(u64));
+    visit_as_typed!(visit_i128(i128), visit_u128(u128));
+
+    fn visit_none<E: de::Error>(self) -> Result<YamlNode, E> {
+        self.visit_unit()
+    }
+
+    fn visit_unit<E: de::Error>(self) -> Result<YamlNode, E> {
+        Ok(YamlNode::Empty)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<YamlNode, E> {
+        self.source.keep(text)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<YamlNode, A::Error> {
         let mut nodes = Vec::new();
-        for shape in self.shapes() {
-            nodes.extend(items.next_element_seed(TextReader { shape, path: None, reading: self.reading })?);
+        loop {
+            self.source.count(0)?;
+            let item = if self.key == MERGE_KEY { items.next_element_seed(self) } else { self.next_word(&mut items) };
+            let Some(node) = item? else { return Ok(YamlNode::List(nodes)) };
+            nodes.push(node);
         }
-        Ok(YamlNode::List(nodes))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<YamlNode, A::Error> {
         let mut nodes = Vec::new();
         let mut seen = HashSet::new();
-        for shape in self.shapes() {
-            let Some(Key(key)) = entries.next_key()? else { break };
+        while let Some(Word(key)) = entries.next_key()? {
+            self.source.count(key.len())?;
             if !seen.insert(key.clone()) {
                 return Err(de::Error::custom(format!("`{key}` is given twice in the entries that begin")));
             }
-            let value = entries.next_value_seed(TextReader { shape, path: self.note(&key), reading: self.reading })?;
+            let mut path = self.path.to_vec();
+            if key != MERGE_KEY && path.len() < LONGEST_PATH {
+                path.push(key.to_string());
+                self.source.count(path.iter().map(String::len).sum())?;
+                if let Some(offset) = self.source.offset_of(&key) {
+                    self.source.keys.borrow_mut().push((path.clone(), offset));
+                }
+            }
+            let value = entries.next_value_seed(NodeReader { source: self.source, path: &path, key: &key })?;
             nodes.push((key.into_owned(), value));
         }
         merge(nodes)
+    }
+
+    /// A value with a tag.
+    fn visit_enum<A: EnumAccess<'de>>(self, tagged: A) -> Result<YamlNode, A::Error> {
+        let (tag, _): (String, _) = tagged.variant()?;
+        Err(needs_quotes(&tag))
     }
 }
 
