@@ -17,12 +17,18 @@ pub fn start(name: &str, arguments: &[&str], vars: &Vars) -> io::Result<Child> {
     let mut command = Command::new("/proc/self/exe");
     command.arg0(name).args(arguments).envs(vars.iter());
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-    // SAFETY: two system calls, and no allocation. A scheduler signals every process, and these are needed after that.
-    unsafe { command.pre_exec(|| Ok(SigSet::all().thread_block().and_then(|()| setsid()).map(drop)?)) };
+    // A scheduler signals every process, and these are needed after that.
+    block_signals(&mut command);
     let mut helpers = tree::HELPERS.lock().unwrap();
     let child = command.spawn()?;
     helpers.push(Pid::from_raw(child.id() as i32));
     Ok(child)
+}
+
+/// Has the child block all signals, in a session of its own.
+pub(super) fn block_signals(command: &mut Command) {
+    // SAFETY: two system calls, and no allocation.
+    unsafe { command.pre_exec(|| Ok(SigSet::all().thread_block().and_then(|()| setsid()).map(drop)?)) };
 }
 
 /// From now on, they count as any other descendant.

@@ -14,6 +14,7 @@ pub mod python;
 pub mod rdma;
 pub mod sentinel;
 pub mod signals;
+pub mod spawn;
 pub mod text_file;
 pub mod tree;
 pub mod usage;

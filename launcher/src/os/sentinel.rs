@@ -3,14 +3,12 @@
 //! The sentinel stands where a rank does, and like a rank it is not rsrun's binary. It blocks all signals, so that
 //! those which it was sent stay visible.
 
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::setsid;
+use nix::sys::signal::Signal;
 use procfs::process::Process;
 
-use super::tree;
+use super::{helper, tree};
 
 pub struct Sentinel(Child);
 
@@ -19,8 +17,7 @@ impl Sentinel {
     pub fn start() -> Option<Sentinel> {
         let mut command = Command::new("cat");
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        // SAFETY: two system calls, and no allocation.
-        unsafe { command.pre_exec(|| Ok(SigSet::all().thread_block().and_then(|()| setsid()).map(drop)?)) };
+        helper::block_signals(&mut command);
         command.spawn().ok().map(Sentinel)
     }
 

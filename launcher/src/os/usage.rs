@@ -25,7 +25,8 @@ impl Usage {
     /// `None` also if the kernel denies reading it.
     pub fn of(pid: Pid) -> Option<Usage> {
         let process = Process::new(pid.as_raw()).ok()?;
-        let (stat, io) = (process.stat().ok()?, process.io().ok()?);
+        let stat = process.stat().ok()?;
+        let io = process.io().ok()?;
         let scheduled = process.schedstat().ok()?;
         Some(Usage {
             main_thread_time: Duration::from_nanos(scheduled.sum_exec_runtime),

@@ -11,15 +11,14 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
-use nix::unistd::{Pid, setsid};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use rsrun_sys::cpus;
 
+use crate::os::spawn::spawn;
 use crate::os::{limits, tree};
 
 pub struct RankSpec {
@@ -54,22 +53,21 @@ impl RankSpec {
         for &cpu in self.cpus.iter().flatten() {
             mask.set(cpu)?;
         }
-        let is_bound = self.cpus.is_some();
-        let prepare = move || {
+        let [stdin, stdout, stderr] = &self.stdio;
+        let prepare = || {
+            dup2_stdin(stdin)?;
+            dup2_stdout(stdout)?;
+            dup2_stderr(stderr)?;
             setsid()?;
             set_pdeathsig(Signal::SIGKILL)?;
             limits::restore_open_files()?;
-            if is_bound {
+            if self.cpus.is_some() {
                 sched_setaffinity(Pid::from_raw(0), &mask)?;
             }
             Ok(())
         };
-        let [stdin, stdout, stderr] = self.stdio;
-        let mut command = Command::new(&self.argv[0]);
-        command.args(&self.argv[1..]).env_clear().envs(self.env).stdin(stdin).stdout(stdout).stderr(stderr);
-        // SAFETY: `prepare` makes system calls only, and does not allocate.
-        unsafe { command.pre_exec(prepare) };
         let _alive = tree::ABANDONED.lock();
-        Ok(Pid::from_raw(command.spawn()?.id() as i32))
+        // SAFETY: `prepare` makes system calls only.
+        unsafe { spawn(&self.argv, &self.env, prepare) }
     }
 }

@@ -81,7 +81,8 @@ impl Library {
         let contents = Arc::new(unsafe { Mmap::map(&file) }.ok()?);
         let elf = object::File::parse(&contents[..]).ok()?;
         let own: Vec<&MemoryMap> = maps.iter().filter(|map| map.pathname == MMapPath::Path(path.clone())).collect();
-        let (start, end) = (own.first()?.address.0, own.last()?.address.1);
+        let start = own.first()?.address.0;
+        let end = own.last()?.address.1;
         let base = elf.segments().map(|segment| segment.address()).min()? & !(procfs::page_size() - 1);
         let addresses = |name| elf.section_by_name(name).map(|its| its.address()..its.address() + its.size());
         let data = |name| {
