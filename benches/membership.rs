@@ -75,7 +75,9 @@ fn converse(coordinator: &mut Coordinator, mut reports: Vec<(AgentId, Report)>, 
 
 /// The seconds to form the job and admit its ranks to the store, and to do so again without one node.
 fn simulate(count: u32) -> [f64; 2] {
-    let (nodes, hour, now) = (NodeRange { min: count - 1, max: count }, Duration::from_secs(3600), Instant::now());
+    let nodes = NodeRange { min: count - 1, max: count };
+    let hour = Duration::from_secs(3600);
+    let now = Instant::now();
     let rules = Rules {
         checks_health: false,
         nodes,
@@ -102,9 +104,11 @@ fn simulate(count: u32) -> [f64; 2] {
 
 fn main() {
     let best = |count| (0..5).map(|_| simulate(count)).reduce(|a, b| [a[0].min(b[0]), a[1].min(b[1])]).unwrap();
-    let (small, large) = (best(1229), best(12_288));
+    let small = best(1229);
+    let large = best(12_288);
     for (index, name) in ["form", "restart"].iter().enumerate() {
-        let (small, large) = (small[index], large[index]);
+        let small = small[index];
+        let large = large[index];
         println!("{name:8} 1,229 nodes {small:.3} s, 12,288 nodes {large:.3} s, ratio {:.1}", large / small);
     }
 }

@@ -138,7 +138,8 @@ impl Server {
     }
 
     fn time(&self, name: &'static str, work: impl FnOnce()) -> Row {
-        let (cpu, start) = (self.cpu_seconds(), Instant::now());
+        let cpu = self.cpu_seconds();
+        let start = Instant::now();
         work();
         let wall = start.elapsed().as_secs_f64();
         (name, [(self.cpu_seconds() - cpu) * 1e3, wall * 1e3])
@@ -200,7 +201,8 @@ fn in_turns(
     steps: usize,
     step: impl Fn(usize, &[TcpStream]),
 ) -> [Row; 2] {
-    let (before, mut wall) = (sides.each_ref().map(|(server, _)| server.cpu_seconds()), [Duration::ZERO; 2]);
+    let before = sides.each_ref().map(|(server, _)| server.cpu_seconds());
+    let mut wall = [Duration::ZERO; 2];
     for (number, side) in (0..steps).flat_map(|number| [(number, 0), (number, 1)]) {
         let start = Instant::now();
         step(number, &sides[side].1);
@@ -269,11 +271,14 @@ fn beside_hogs(server: &Server) -> Vec<Row> {
     ask_all(&clients[..1], &values.concat(), 4);
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let (mut hog, list, mut reply) = (&clients[1], on_list(MULTI_GET, "key", 100_000), vec![0; 100_000 * 72]);
+            let mut hog = &clients[1];
+            let list = on_list(MULTI_GET, "key", 100_000);
+            let mut reply = vec![0; 100_000 * 72];
             ask_all(&clients[..1], &on_key(GET, "large", &[]).repeat(100), 0);
             while hog.write_all(&list).and_then(|()| hog.read_exact(&mut reply)).is_ok() {}
         });
-        let (start, mut pings) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut pings = Vec::new();
         while start.elapsed() < HOGS_TIME {
             pings.push(server.time("slowest ping beside two hogs", || ask_all(&clients[2..], &PING, 4)));
             std::thread::sleep(Duration::from_millis(1));
@@ -291,7 +296,8 @@ fn print_medians(rounds: &[[Vec<Row>; 2]]) {
             times[times.len() / 2]
         };
         let columns = [0, 1].map(|clock| {
-            let (ours, theirs) = (median(0, clock), median(1, clock));
+            let ours = median(0, clock);
+            let theirs = median(1, clock);
             format!("{ours:12.0} {theirs:9.0} {:7.2}", theirs / ours)
         });
         println!("{name:34} {}", columns.join(" "));

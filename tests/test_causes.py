@@ -5,7 +5,20 @@ import shutil
 import sys
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, read_until, rsrun, run, screen_of, shell, slow, started, wait_until
+from harness import (
+    PROGRAMS,
+    PYTHONS,
+    RSRUN,
+    finish,
+    read_until,
+    rsrun,
+    run,
+    screen_of,
+    shell,
+    slow,
+    started,
+    wait_until,
+)
 from prerequisites import require_root
 
 PUBLIC = PROGRAMS / "public_hangs.py"
@@ -115,6 +128,32 @@ def test_gloos_abort_over_sizes_is_called_a_mismatch():
     verdict = report("other_sizes", code=134)
     assert re.match(r"error: the ranks' collectives differ, as rank 1 found at other_sizes: .*4.* vs", verdict), verdict
     assert "\n  Rank 0 was at other_sizes.\n" in verdict
+
+
+@pytest.mark.parametrize(
+    ("fault", "difference"),
+    [
+        ("type", "402 on: rank 0 .* all_reduce of 4 float32 at .* rank 1 .* all_reduce of 4 int32 at"),
+        pytest.param(
+            "size", "403 on: rank 0 .* broadcast of 4 float32 at .* rank 1 .* broadcast of 5 float32 at", marks=slow
+        ),
+        pytest.param("reduction", "402 on: rank 0 .* by SUM at .* rank 1 .* by MAX at", marks=slow),
+    ],
+)
+@pytest.mark.parametrize("where", ["here", "two_nodes"])
+def test_calls_that_differ_are_named_although_the_library_goes_on(fault, difference, where, request):
+    launch = [RSRUN, "--nproc-per-node=2", "--preload=torch"]
+    if where == "two_nodes":
+        launch = [*request.getfixturevalue("cluster").salloc("-N2"), RSRUN]
+    said = run(*launch, PUBLIC, "unnoticed", fault).stderr
+    assert re.search(rf"calls differ from their call {difference} public_hangs.py:\d+ in unnoticed\n", said), said
+
+
+@pytest.mark.parametrize("version", ["2.16", pytest.param("2.11", marks=slow)])
+def test_right_calls_that_are_not_alike_raise_no_alarm(version):
+    launch = ["--nproc-per-node=2", "--preload=torch,torch._dynamo", "--wait-notice=99"]
+    said = rsrun(*launch, PUBLIC, "only_seemingly_different", env={"PYTHON_EXEC": PYTHONS[version]}).stderr
+    assert "differ from" not in said and "call_log" not in said, said
 
 
 def test_a_rank_that_the_kernel_hides_is_called_so():

@@ -32,6 +32,7 @@ def findings(style, fault, version="2.16"):
         ("ddp", "nan_in_backward", IN_THE_MANUAL.strip().removeprefix("rsrun: ").replace(" (laptop)", "")),
         pytest.param("ddp", "drift", DRIFT, marks=slow),
         pytest.param("without_optimizer", "nan", NAN + "the input of all_reduce at numerics.py", marks=slow),
+        pytest.param("without_optimizer", "drift", DRIFT, marks=slow),
         pytest.param("compiled", "nan_in_backward", NAN + "that of a parameter of shape [6, 12]", marks=slow),
     ],
 )

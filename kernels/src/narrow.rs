@@ -84,7 +84,8 @@ impl Format {
 
     #[inline(always)]
     fn widen(self, bits: u32) -> f32 {
-        let (magnitude, anchor) = (bits & self.nan(), self.subnormal_anchor());
+        let magnitude = bits & self.nan();
+        let anchor = self.subnormal_anchor();
         let subnormal = (f32::from_bits(anchor.to_bits() + magnitude) - anchor).to_bits();
         let normal = (magnitude << (23 - self.mantissa_bits)) + self.bias();
         let finite = if magnitude >> self.mantissa_bits == 0 { subnormal } else { normal };
@@ -95,7 +96,8 @@ impl Format {
     /// What is too large becomes `overflow`.
     #[inline(always)]
     fn narrow(self, value: f32, overflow: u32) -> u32 {
-        let (magnitude, anchor) = (value.to_bits() & !SIGN, self.subnormal_anchor());
+        let magnitude = value.to_bits() & !SIGN;
+        let anchor = self.subnormal_anchor();
         let subnormal = (value.abs() + anchor).to_bits().wrapping_sub(anchor.to_bits());
         let normal = drop_bits(magnitude.wrapping_sub(self.bias()), 23 - self.mantissa_bits).min(overflow);
         let finite = if magnitude < self.bias() + (1 << 23) { subnormal } else { normal };
@@ -108,7 +110,8 @@ fn sixteen_bit_conversions_agree_with_the_half_crate() {
     use half::{bf16, f16};
     let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
     for bits in 0..=u16::MAX {
-        let (half, brain) = (f16::from_bits(bits).to_f32(), bf16::from_bits(bits).to_f32());
+        let half = f16::from_bits(bits).to_f32();
+        let brain = bf16::from_bits(bits).to_f32();
         assert!(same(f16_to_f32(bits), half) && same(bf16_to_f32(bits), brain), "{bits:#x}");
         // Ties of both formats, and their neighbours.
         for offset in [0, 0xFFF, 0x1000, 0x1001, 0x7FFF, 0x8000, 0x8001] {

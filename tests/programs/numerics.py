@@ -9,7 +9,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 style, fault = sys.argv[1:]
-dist.init_process_group("gloo")
+backend = os.environ.get("BACKEND", "gloo")
+device = "cuda" if backend == "nccl" else "cpu"
+torch.set_default_device(device)
+dist.init_process_group(backend)
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
 
@@ -18,10 +21,13 @@ def is_due(name, step):
 
 
 def without_optimizer():
+    weights, own_total = torch.ones(4), torch.zeros(1)
     for step in range(1, 9):
         gradient = torch.ones(4)
         gradient[0] = math.nan if is_due("nan", step) else -math.inf
         dist.all_reduce(gradient)
+        weights -= 0.01 * gradient[1] + is_due("drift", step)
+        own_total += rank
 
 
 def parallelized(model):
@@ -30,7 +36,7 @@ def parallelized(model):
         from torch.distributed.fsdp import fully_shard
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-        mesh = init_device_mesh("cpu", (ranks,))
+        mesh = init_device_mesh(device, (ranks,))
         if style == "fsdp":
             return fully_shard(model, mesh=mesh)
         return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
@@ -44,7 +50,7 @@ def train():
     torch.manual_seed(0)
     model = parallelized(torch.nn.Sequential(torch.nn.Linear(6, 12), torch.nn.Tanh(), torch.nn.Linear(12, 6)))
     optimizer = torch.optim.Adam(model.parameters(), fused=style == "fused_scaler" or None)
-    scaler = torch.amp.GradScaler("cpu") if "scaler" in style else None
+    scaler = torch.amp.GradScaler(device) if "scaler" in style else None
     torch.manual_seed(0 if style == "tensor_parallel" else rank)
     for step in range(1, 17):
         batch = torch.randn(8, 6) * (math.nan if is_due("nan", step) else 1)

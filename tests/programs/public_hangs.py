@@ -1,6 +1,8 @@
 """Hangs and failures of kinds that users of PyTorch have reported. The first argument names one."""
 
 import ctypes
+import datetime
+import functools
 import os
 import queue
 import sys
@@ -16,6 +18,9 @@ from torch.utils.file_baton import FileBaton
 
 directory = Path(tempfile.gettempdir())
 rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+backend = os.environ.get("BACKEND", "gloo")
+device = "cuda" if backend == "nccl" else "cpu"
+ones = functools.partial(torch.ones, device=device)
 
 
 class Samples(Dataset):
@@ -49,7 +54,7 @@ def prefetcher():
     if rank == 1:
         threading.Thread(target=lambda: batches.put(await_shard()), name="prefetcher", daemon=True).start()
         batches.get()
-    dist.all_reduce(torch.ones(1))
+    dist.all_reduce(ones(1))
 
 
 def in_native_code():
@@ -68,20 +73,20 @@ def lock_held_at_fork():
     if rank == 1:
         lock.acquire()
     for batch in DataLoader(Samples(load_under_lock), num_workers=1):
-        dist.all_reduce(batch)
+        dist.all_reduce(batch.to(device))
 
 
 def barrier_in_finally():
     try:
         if rank == 1:
             raise ValueError("bad sample 1234")
-        dist.all_reduce(torch.ones(4))
+        dist.all_reduce(ones(4))
     finally:
         dist.barrier()
 
 
 def ring_of_sends():
-    dist.send(torch.ones(4), (rank + 1) % ranks)
+    dist.send(ones(4), (rank + 1) % ranks)
 
 
 def new_group_by_members_only():
@@ -95,7 +100,7 @@ def second_thread():
 
     def save():
         time.sleep(0.5 * rank)
-        dist.broadcast(torch.ones(1), 1 - rank)
+        dist.broadcast(ones(1), 1 - rank)
 
     threading.Thread(target=save, name="saver", daemon=True).start()
     time.sleep(0.5 * (1 - rank))
@@ -104,13 +109,71 @@ def second_thread():
 
 def other_calls():
     if rank == 1:
-        dist.broadcast(torch.ones(2, dtype=torch.int64), 0)
-    dist.all_reduce(torch.ones(4))
+        dist.broadcast(ones(2, dtype=torch.int64), 0)
+    dist.all_reduce(ones(4))
 
 
 def other_sizes():
-    dist.all_reduce(torch.ones(4 if rank else 4000))
+    dist.all_reduce(ones(4 if rank else 4000))
     dist.barrier()
+
+
+def unnoticed():
+    """The library goes on, with wrong numbers. The second argument says what the last rank does otherwise."""
+    for step in range(300):
+        fault = sys.argv[2] if (rank, step) == (ranks - 1, 200) else ""
+        tensor = ones(4, dtype=torch.int32 if fault == "type" else torch.float32)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if fault == "reduction" else dist.ReduceOp.SUM)
+        dist.broadcast(ones(5 if fault == "size" else 4), 0)
+
+
+def only_seemingly_different():
+    """Right calls that are not alike."""
+    dist.broadcast(ones(4) if rank else ones(16, dtype=torch.uint8), 0)
+    dist.all_to_all_single(ones(2 * rank + 2), ones(3), [rank + 1] * 2, [1, 2])
+    dist.send(ones(1), 1) if rank == 0 else dist.recv(ones(1), 0)
+    dist.all_gather_object([None] * ranks, "x" * 100 * rank)
+
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), find_unused_parameters=True)
+    with model.join():
+        for _ in range(2 + rank):
+            model(ones(2)).sum().backward()
+
+    def step(tensor):
+        dist.all_reduce(tensor + 1)
+        dist.broadcast(tensor, 0)
+
+    files = []
+
+    def note_files(graph, inputs):
+        files.append(torch._guards.TracingContext.get().traced_code[0].co_filename)
+        return graph
+
+    (torch.compile(step, backend=note_files) if rank else step)(ones(3))
+    assert set(files) == ({__file__} if rank else set()), files
+    dist.all_reduce(ones(7))
+    dist.destroy_process_group()
+
+
+def illegal_access():
+    data = ones(8)
+    data[torch.tensor([99 * rank], device=device)].sum().item()
+    dist.all_reduce(data)
+
+
+def endless_kernel():
+    if rank == 1:
+        torch.cuda._sleep(1 << 37)
+        torch.cuda.synchronize()
+    dist.barrier()
+
+
+def watchdog():
+    group = dist.new_group(timeout=datetime.timedelta(seconds=15))
+    dist.barrier(group)
+    if rank == 1:
+        await_shard()
+    dist.all_reduce(ones(1), group=group)
 
 
 class Nccl2(torch._C._distributed_c10d.Backend):
@@ -132,7 +195,7 @@ def wait_outside_torch_distributed():
     group = dist.new_group(backend="other")
     if rank == 1:
         await_shard()
-    dist.all_reduce(torch.ones(1), group=group, async_op=True).wait()
+    dist.all_reduce(ones(1), group=group, async_op=True).wait()
 
 
 def worker_error():
@@ -143,7 +206,7 @@ def worker_error():
 
 
 def full_disk():
-    torch.save(torch.ones(1 << 20), sys.argv[2])
+    torch.save(ones(1 << 20), sys.argv[2])
 
 
 def uncaught_in_cpp():
@@ -173,6 +236,8 @@ def slow_work():
     (directory / "shard").touch()
 
 
-dist.init_process_group("gloo")
+dist.init_process_group(backend)
 dist.barrier()
 globals()[sys.argv[1]]()
+if backend == "nccl":
+    torch.cuda.synchronize()

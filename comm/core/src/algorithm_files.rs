@@ -43,7 +43,8 @@ pub(crate) struct Imported {
 
 impl Imported {
     pub fn new(program: &Program, rank: usize) -> std::result::Result<Imported, Flaw> {
-        let (mut plans, mut hasher) = (program.verify()?.plans(), DefaultHasher::new());
+        let mut plans = program.verify()?.plans();
+        let mut hasher = DefaultHasher::new();
         program.hash(&mut hasher);
         let most_to_one = |round: &Round| {
             let mut peers: Vec<usize> = round.sends.iter().map(|send| send.peer).collect();
@@ -140,7 +141,8 @@ pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
 
 pub fn read(path: &Path) -> Result<String> {
     let read = || {
-        let (file, limit) = (File::open(path)?, MAX_MEBIBYTES << 20);
+        let file = File::open(path)?;
+        let limit = MAX_MEBIBYTES << 20;
         let too_large = || io::Error::other(format!("too large: it is {MAX_MEBIBYTES} MiB or more"));
         if file.metadata()?.len() >= limit {
             return Err(too_large());
@@ -177,7 +179,8 @@ pub(crate) fn load(rank: usize, ranks: usize) -> Result<Vec<Imported>> {
         let imported = Program::parse(&xml).and_then(|program| Imported::new(&program, rank));
         imported.map(Some).map_err(|flaw| complaint(file, flaw))
     };
-    let (mut loaded, mut skipped) = (Vec::new(), Vec::new());
+    let mut loaded = Vec::new();
+    let mut skipped = Vec::new();
     for (variable, path) in named_paths() {
         let outcomes = match files_at(&path) {
             Ok(files) => files.iter().map(|file| import(file)).collect(),

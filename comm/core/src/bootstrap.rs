@@ -121,8 +121,8 @@ pub fn connect_from(
     let contact = Contact { address, node: site.node, local_name: random::word()? };
     let listener = Listener::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
-    let (introduction, whom) =
-        (Introduction { build: BUILD.into(), rank, ranks, contact, files }, "the rank that made the unique id");
+    let introduction = Introduction { build: BUILD.into(), rank, ranks, contact, files };
+    let whom = "the rank that made the unique id";
     let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
     let to_root =
         listener::connect(Address::Network(root), secret, &introduction, None, &limits, whom)?.ok_or_else(lost)?;
@@ -138,7 +138,8 @@ pub fn own_host() -> String {
 }
 
 fn serve_root(mut listener: Listener) -> Result<()> {
-    let (mut callers, limits) = (Vec::<Incoming<Introduction>>::new(), WaitLimits::default());
+    let mut callers = Vec::<Incoming<Introduction>>::new();
+    let limits = WaitLimits::default();
     let expected = |caller: Option<&Incoming<Introduction>>| caller.map_or(1, |caller| caller.payload.ranks);
     // Everyone is heard before any is refused, so that everyone learns why.
     while callers.len() < expected(callers.first()) && expected(callers.last()) == expected(callers.first()) {

@@ -125,7 +125,8 @@ mod tests {
     #[test]
     fn a_tight_loop_gets_fewer_marks_that_stand_for_as_many_calls() {
         for (microseconds, marks) in [(1000, 6300..6500), (10, 380..420)] {
-            let (sampler, start) = (Sampler::default(), Instant::now());
+            let sampler = Sampler::default();
+            let start = Instant::now();
             let weight = |number| sampler.weight(number, || start + Duration::from_micros(microseconds) * number);
             let weights: Vec<u32> = (1..=102_400).map(weight).filter(|&weight| weight > 0).collect();
             assert!(marks.contains(&weights.len()), "{}", weights.len());

@@ -41,8 +41,8 @@ impl Group {
 
     /// Ranks of one colour form a new group, ordered by key. All ranks must call it, even those with no colour.
     pub fn split(&mut self, colour: Option<u32>, key: i64) -> Result<Option<Group>> {
-        let (rank_info, timeout) =
-            (self.executor.split(colour.map(i64::from), key)?, self.executor.connections().limits.timeout);
+        let rank_info = self.executor.split(colour.map(i64::from), key)?;
+        let timeout = self.executor.connections().limits.timeout;
         rank_info.map(|rank_info| Group::join(&rank_info.id, rank_info.rank, rank_info.ranks, timeout)).transpose()
     }
 
@@ -218,6 +218,7 @@ fn call<T: Element>(collective: Collective, input: *const T, output: *mut T, cou
 }
 
 fn op<T: Element>(direction: Direction, peer: usize, data: *const [T]) -> P2pOp {
-    let (buffer, bytes) = (data.cast::<T>() as usize, data.len() * size_of::<T>());
+    let buffer = data.cast::<T>() as usize;
+    let bytes = data.len() * size_of::<T>();
     P2pOp { op_id: 0, direction, peer: Some(peer), tag: 0, buffer, bytes, data_type: Some(T::TYPE) }
 }

@@ -11,7 +11,9 @@ static GROUPS_JOINED: AtomicU64 = AtomicU64::new(0);
 impl Group {
     /// Joins all ranks of the job that rsrun or torchrun has started. `timeout` is that of [`Group::join`].
     pub fn join_job(timeout: Option<Duration>) -> Result<Group> {
-        let (rank, ranks, store) = (variable("RANK")?, variable("WORLD_SIZE")?, JobStore::connect(timeout)?);
+        let rank = variable("RANK")?;
+        let ranks = variable("WORLD_SIZE")?;
+        let store = JobStore::connect(timeout)?;
         let key = format!("rank 0's id for group {}", GROUPS_JOINED.fetch_add(1, Ordering::Relaxed));
         if rank == 0 {
             store.set(&key, &UniqueId::new()?.0)?;

@@ -42,7 +42,8 @@ impl JobStore {
             self.request(&[&[WAIT][..], &1u64.to_le_bytes()].concat(), key, &[])?;
             self.reply::<1>()?;
             self.request(&[GET], key, &[])?;
-            let (length, mut value) = (u64::from_le_bytes(self.reply()?), Vec::new());
+            let length = u64::from_le_bytes(self.reply()?);
+            let mut value = Vec::new();
             let is_whole = (&self.stream).take(length).read_to_end(&mut value)? as u64 == length;
             is_whole.then_some(value).ok_or(io::ErrorKind::UnexpectedEof.into())
         };

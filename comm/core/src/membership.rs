@@ -41,7 +41,8 @@ impl Invitation {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        let (port, flag) = (self.server.port().to_le_bytes(), [self.ask_first.into()]);
+        let port = self.server.port().to_le_bytes();
+        let flag = [self.ask_first.into()];
         let bytes = [&job_name()[..], &self.secret.to_le_bytes(), &ip.octets(), &port, &flag].concat();
         let room = &mut id.0[INVITATION_OFFSET..];
         room.iter().all(|&byte| byte == 0).then(|| room[..bytes.len()].copy_from_slice(&bytes))?;
@@ -104,7 +105,8 @@ pub enum Outcome {
 
 impl MembershipServer {
     pub fn open(ask_first: bool) -> Result<(MembershipServer, Invitation)> {
-        let ((listener, server), secret) = (socket::listen_on_network(&own_host())?, random::secret()?);
+        let (listener, server) = socket::listen_on_network(&own_host())?;
+        let secret = random::secret()?;
         let listener = Listener::new(vec![listener], secret);
         Ok((MembershipServer { listener, members: Vec::new() }, Invitation { server, secret, ask_first }))
     }

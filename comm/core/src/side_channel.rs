@@ -36,7 +36,8 @@ pub struct SideChannel {
 impl SideChannel {
     /// All ranks call this together.
     pub fn open(host: &mut HostExecutor) -> Result<SideChannel> {
-        let ((listener, address), secret) = (socket::listen_on_network(&own_host())?, random::secret()?);
+        let (listener, address) = socket::listen_on_network(&own_host())?;
+        let secret = random::secret()?;
         let addresses = host.share(&(address, secret))?;
         Ok(SideChannel {
             rank: host.rank(),
@@ -48,7 +49,8 @@ impl SideChannel {
 
     /// Returns the connection that carried the message.
     pub fn send(&self, receiver: usize, subject: &str, id: Option<UniqueId>, limits: &WaitLimits) -> Result<PrivateFd> {
-        let ((address, secret), whom) = (self.addresses[receiver], format!("rank {receiver}"));
+        let (address, secret) = self.addresses[receiver];
+        let whom = format!("rank {receiver}");
         let message = SideMessage { sender: self.rank, subject: subject.into(), id };
         let gone = || ErrorKind::Remote.because(format!("cannot reach {whom} at {address}: it has exited or aborted"));
         let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..limits.clone() };

@@ -67,7 +67,8 @@ impl Tracer {
     /// The record of a call that begins now.
     pub fn call(&self, number: u32, operation: Operation, venue: Venue, bytes: usize) -> Record {
         let (Member { communicator, rank: member, ranks: peer }, now) = (self.member, self.now());
-        let (kind, bytes) = (Kind::Began, bytes as u64);
+        let kind = Kind::Began;
+        let bytes = bytes as u64;
         Record {
             communicator,
             call: number,

@@ -93,7 +93,8 @@ static ATTACHED: RwLock<BTreeMap<Handle, (Origin, Arc<Own>)>> = RwLock::new(BTre
 
 impl Handle {
     pub fn reserve(is_made_in_background: bool) -> (Handle, Arc<HandleEntry>) {
-        let (origin, made) = (Origin::here(), OnceLock::new());
+        let origin = Origin::here();
+        let made = OnceLock::new();
         let entry = Arc::new(HandleEntry { origin, aborted: Arc::default(), made, is_made_in_background });
         let mut table = TABLE.lock().unwrap();
         let handle = loop {

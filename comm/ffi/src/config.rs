@@ -63,7 +63,8 @@ impl Config {
     pub unsafe fn read(config: *const c_void) -> Result<Option<Config>> {
         // SAFETY: as the caller promises.
         let Some(original) = (unsafe { contents(config) })? else { return Ok(None) };
-        let (mut bytes, mut strings) = (original.to_vec(), Vec::new());
+        let mut bytes = original.to_vec();
+        let mut strings = Vec::new();
         let mut replace = |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
         for offset in STRINGS {
             if let Some(address) = field(original, offset).map(usize::from_ne_bytes).filter(|&address| address != 0) {

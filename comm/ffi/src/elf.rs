@@ -54,7 +54,8 @@ impl ElfLibrary {
 
     /// The directories in `DT_RPATH` or `DT_RUNPATH`.
     pub fn search_path(&self, tag: u32) -> Vec<PathBuf> {
-        let (file, data) = (self.parsed(), &self.contents[..]);
+        let file = self.parsed();
+        let data = &self.contents[..];
         let (sections, endian) = (file.elf_section_table(), file.endian());
         let list = sections.dynamic(endian, data).ok().flatten().and_then(|(entries, link)| {
             let entry = entries.iter().find(|entry| entry.tag32(endian) == Some(tag))?;

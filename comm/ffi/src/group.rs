@@ -182,7 +182,8 @@ impl CallGroup {
             Routing::One(work, _) => Some(work),
             Routing::Forwarded => None,
         });
-        let (mut batches, mut blocking) = (Vec::new(), Vec::new());
+        let mut batches = Vec::new();
+        let mut blocking = Vec::new();
         for work in self.work.into_iter().chain(alone) {
             match work {
                 GroupItem::Blocking(work) => blocking.push(work),

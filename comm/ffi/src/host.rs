@@ -90,7 +90,8 @@ pub unsafe extern "C" fn rsrunHostPerform(
         ];
         let reduction =
             Reduction { operator: Operator::ALL[operator], factor: (factor != 0).then_some(Factor::At(factor)) };
-        let (collective, data_type) = (kinds[kind], DataType::ALL[data_type]);
+        let collective = kinds[kind];
+        let data_type = DataType::ALL[data_type];
         // SAFETY: as the caller promises.
         unsafe {
             executor.perform(&Call {
@@ -140,9 +141,10 @@ pub unsafe extern "C" fn rsrunHostPost(
     data_type: usize,
 ) -> Complaint {
     answer(|| {
-        let (direction, data_type) =
-            (if is_send { Direction::Send } else { Direction::Receive }, DataType::ALL[data_type]);
-        let (peer, bytes) = (peer.try_into().ok(), count * data_type.size());
+        let direction = if is_send { Direction::Send } else { Direction::Receive };
+        let data_type = DataType::ALL[data_type];
+        let peer = peer.try_into().ok();
+        let bytes = count * data_type.size();
         // SAFETY: as the caller promises.
         unsafe { executor.post(P2pOp { op_id, direction, peer, tag, buffer, bytes, data_type: Some(data_type) }) }
     })

@@ -64,7 +64,9 @@ mod tests {
         let timings = timings.map(|(bytes, alone, beside)| timing(bytes, alone, beside));
         let record = json!({"gpu": "", "nodes": 1, "ranks": 2, "collectives": {"all_reduce": timings}});
         let routes = Routes::of(&serde_json::from_value(record).unwrap());
-        let (collective, data_type, reduction) = (Collective::AllReduce, DataType::F32, Reduction::SUM);
+        let collective = Collective::AllReduce;
+        let data_type = DataType::F32;
+        let reduction = Reduction::SUM;
         let call = Call { collective, input: 0, output: 0, count: 256, data_type, reduction, stream: Stream(0) };
 
         let sizes = [0, 1020, 1024, 3000, 4096, 4100, 16384, 65532, 65536, 65540, 262_144, 1 << 30];

@@ -47,7 +47,8 @@ pub(crate) fn candidates(collective: Collective, layout: &Layout) -> impl Iterat
 }
 
 fn microseconds(collective: Collective, algorithm: Algorithm, bytes: f64, layout: &Layout) -> f64 {
-    let (nodes, neighbours) = (layout.nodes() as f64, layout.most_on_a_node() as f64 - 1.0);
+    let nodes = layout.nodes() as f64;
+    let neighbours = layout.most_on_a_node() as f64 - 1.0;
     let passes = if collective == Collective::AllReduce { 2.0 } else { 1.0 };
     let steps_and_fan =
         |shape: Shape| (shape.steps(layout.nodes()) as f64, shape.children(0, layout.nodes()).count() as f64);

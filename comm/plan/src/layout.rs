@@ -16,7 +16,9 @@ pub struct Layout {
 impl Layout {
     /// Takes the name of each rank's node. A node's ranks need not be consecutive.
     pub fn new(names: impl IntoIterator<Item = impl Hash + Eq>) -> Layout {
-        let (mut numbers, mut nodes, mut places) = (HashMap::new(), Vec::<Vec<usize>>::new(), Vec::new());
+        let mut numbers = HashMap::new();
+        let mut nodes = Vec::<Vec<usize>>::new();
+        let mut places = Vec::new();
         for (rank, name) in names.into_iter().enumerate() {
             let node = *numbers.entry(name).or_insert(nodes.len());
             nodes.resize(numbers.len(), Vec::new());
@@ -24,7 +26,8 @@ impl Layout {
             nodes[node].push(rank);
         }
         let sizes = || nodes.iter().map(Vec::len);
-        let (fewest, most) = (sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
+        let fewest = sizes().min().unwrap_or(0);
+        let most = sizes().max().unwrap_or(0);
         Layout { nodes, places, fewest, most }
     }
 

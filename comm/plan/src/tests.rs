@@ -69,7 +69,8 @@ pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, 
     };
     let mut messages = HashMap::<(usize, usize), VecDeque<Element>>::new();
     // Each rank's round, and the next fold in it once the round's messages are sent.
-    let (mut states, mut crossings) = (vec![(0, None); plans.len()], 0);
+    let mut states = vec![(0, None); plans.len()];
+    let mut crossings = 0;
     loop {
         let before = states.clone();
         for (rank, (round, next_fold)) in states.iter_mut().enumerate() {
@@ -82,7 +83,8 @@ pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, 
             let is_waiting = |from, to| messages.get(&(from, to)).is_some_and(|queue| !queue.is_empty());
             let Some(fold) = folds.get(*next) else {
                 if !sends.iter().any(|send| is_waiting(rank, send.peer)) {
-                    (*round, *next_fold) = (*round + 1, None);
+                    *round += 1;
+                    *next_fold = None;
                 }
                 continue;
             };
@@ -108,7 +110,8 @@ pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, 
 
 #[test]
 fn the_algorithm_follows_the_size_and_the_layout() {
-    let (node, cluster) = (Layout::new([0; 8]), Layout::new((0..512).map(|rank| rank / 8)));
+    let node = Layout::new([0; 8]);
+    let cluster = Layout::new((0..512).map(|rank| rank / 8));
     assert_eq!(choose(Collective::AllReduce, 8, &node), Algorithm::OneShot);
     assert!(matches!(choose(Collective::AllReduce, 8, &Layout::new([0; 64])), Algorithm::OneTree(_)));
     assert!(matches!(choose(Collective::AllReduce, 1 << 20, &node), Algorithm::TreePerRank(_)));
@@ -133,7 +136,8 @@ proptest! {
     #[test]
     fn every_plan_computes_its_collective(kind in 0..8usize, root in 0..20usize, nodes in 1..14u8, names in prop::collection::vec(any::<u8>(), 1..20)) {
         let layout = Layout::new(names.iter().map(|name| name % nodes));
-        let (ranks, collective) = (layout.ranks(), Collective::all(root % layout.ranks())[kind]);
+let ranks = layout.ranks();
+let collective = Collective::all(root % layout.ranks())[kind];
         for algorithm in cost::candidates(collective, &layout) {
             let plans: Vec<Plan> = (0..ranks).map(|rank| Plan::new(collective, algorithm, rank, &layout)).collect();
             let (outputs, crossings) = run_plans(&plans, &layout);

@@ -79,7 +79,8 @@ impl Plan {
         };
         let (rounds, cuts) = match collective {
             Collective::AllReduce => {
-                let (up, down) = (forest.collect(|own| chunk(Output, own)), forest.spread(|own| chunk(Output, own)));
+                let up = forest.collect(|own| chunk(Output, own));
+                let down = forest.spread(|own| chunk(Output, own));
                 ([up, down].concat(), forest.owners.len())
             }
             Collective::Reduce { .. } | Collective::ReduceScatter => (forest.collect(|_| chunk(Output, 0)), 1),
@@ -105,7 +106,8 @@ fn reduction(into: Span, ranks: impl IntoIterator<Item = usize>, rank: usize, ow
 }
 
 fn between_leaders(rank: usize, layout: &Layout) -> Vec<Round> {
-    let (members, result) = (layout.members(layout.node_of(rank)), chunk(Output, 0));
+    let members = layout.members(layout.node_of(rank));
+    let result = chunk(Output, 0);
     let send = |from, peers: &[usize]| {
         peers.iter().filter(|&&peer| peer != rank).map(|&peer| Send { from, peer }).collect::<Vec<_>>()
     };
@@ -147,7 +149,8 @@ impl Trees<'_> {
 
     fn place(&self, owner: usize) -> TreePosition {
         let (layout, nodes) = (self.layout, self.layout.nodes());
-        let (home, node) = (layout.node_of(owner), layout.node_of(self.rank));
+        let home = layout.node_of(owner);
+        let node = layout.node_of(self.rank);
         let relay = |distance: usize| layout.relay((home + distance) % nodes, owner);
         let distance = (node + nodes - home) % nodes;
         let mut children = BTreeMap::<usize, Vec<usize>>::new();
@@ -167,7 +170,8 @@ impl Trees<'_> {
     fn spread(&self, origin: impl Fn(usize) -> Span) -> Vec<Round> {
         let mut rounds = vec![Round::default(); self.last_step() + 1];
         for (index, &owner) in self.owners.iter().enumerate() {
-            let (place, into) = (self.place(owner), chunk(Output, index));
+            let place = self.place(owner);
+            let into = chunk(Output, index);
             let from = if owner == self.rank { origin(index) } else { into };
             match place.parent {
                 Some((parent, step)) => rounds[step].folds.push(Fold { into, sources: vec![Source::Peer(parent)] }),
@@ -188,7 +192,8 @@ impl Trees<'_> {
     fn collect(&self, destination: impl Fn(usize) -> Span) -> Vec<Round> {
         let mut rounds = vec![Round { reduces: true, ..Round::default() }; self.last_step() + 1];
         for (index, &owner) in self.owners.iter().enumerate() {
-            let (mut place, mut so_far) = (self.place(owner), chunk(Input, index));
+            let mut place = self.place(owner);
+            let mut so_far = chunk(Input, index);
             if self.layout.ranks() == 1 {
                 place.children.insert(0, Vec::new());
             }

@@ -33,7 +33,8 @@ impl Sysfs {
         let on_node = self.list(&format!("devices/system/node/node{}/cpulist", nodes[index]))?;
         let near = &on_node & allowed;
         let on_same_node = |nodes_of_devices: &[usize]| nodes_of_devices.iter().filter(|&&n| n == nodes[index]).count();
-        let (position, sharers) = (on_same_node(&nodes[..index]), on_same_node(&nodes));
+        let position = on_same_node(&nodes[..index]);
+        let sharers = on_same_node(&nodes);
         let cpus = match binding {
             Binding::Node => near,
             Binding::Socket => {
@@ -112,7 +113,9 @@ mod tests {
         write("devices/system/node/node0/cpulist".into(), "0-3,8-11".into());
         write("devices/system/node/node1/cpulist".into(), "4-7,12-15".into());
         for cpu in 0..16 {
-            let (directory, core, pair) = (format!("devices/system/cpu/cpu{cpu}"), cpu % 8, cpu % 8 / 2 * 2);
+            let directory = format!("devices/system/cpu/cpu{cpu}");
+            let core = cpu % 8;
+            let pair = cpu % 8 / 2 * 2;
             write(format!("{directory}/topology/core_siblings_list"), "0-15".into());
             write(format!("{directory}/topology/thread_siblings_list"), format!("{core},{}", core + 8));
             write(format!("{directory}/cache/index0/shared_cpu_list"), format!("{core},{}", core + 8));

@@ -20,7 +20,8 @@ pub fn send(socket: impl AsFd, message: &[u8], attachment: Option<BorrowedFd>) -
 
 pub fn receive<Address: SockaddrLike>(socket: impl AsFd, into: &mut [u8]) -> nix::Result<Received<Address>> {
     // The kernel passes no more than this, and a list that is cut short could not be read and closed.
-    let (mut parts, mut space) = ([IoSliceMut::new(into)], nix::cmsg_space!([RawFd; 253]));
+    let mut parts = [IoSliceMut::new(into)];
+    let mut space = nix::cmsg_space!([RawFd; 253]);
     let message = recvmsg(socket.as_fd().as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let mut attachment = None;
     for control in message.cmsgs().into_iter().flatten() {

@@ -14,3 +14,8 @@ pub fn secret() -> io::Result<u128> {
 pub fn id() -> io::Result<String> {
     Ok(format!("{:032x}", secret()?))
 }
+
+/// Whether the user means this name. Of one that [`id`] has made, the first 8 digits are enough.
+pub fn is_name_of(typed: &str, name: &str) -> bool {
+    name == typed || typed.len() >= 8 && name.len() == 32 && name.starts_with(typed)
+}

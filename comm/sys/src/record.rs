@@ -104,7 +104,8 @@ impl Record {
     pub fn encode(&self) -> [u64; RECORD_WORDS] {
         let halves = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let what = u32::from_le_bytes([self.kind as u8, self.operation as u8, self.venue as u8, 0]);
-        let (place, what) = (halves(self.call, self.member), halves(what, self.peer));
+        let place = halves(self.call, self.member);
+        let what = halves(what, self.peer);
         [self.communicator, place, what, self.bytes, self.begin, self.end, self.busy]
     }
 

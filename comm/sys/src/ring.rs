@@ -163,7 +163,8 @@ mod tests {
     #[test]
     fn beside_a_writer_every_record_is_read_whole_or_counted() {
         const RECORDS: u32 = 300_000;
-        let (mut reader, mut read) = (Reader::new(Ring::create(64).unwrap()), Vec::new());
+        let mut reader = Reader::new(Ring::create(64).unwrap());
+        let mut read = Vec::new();
         let ring = reader.ring.clone();
         let writer = std::thread::spawn(move || (0..RECORDS).for_each(|call| ring.write(&[numbered(call)])));
         while !writer.is_finished() {

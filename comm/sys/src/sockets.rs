@@ -18,7 +18,8 @@ const REQUEST_BYTES: u32 = 72;
 pub fn silence(connection: impl AsFd) -> io::Result<Duration> {
     // SAFETY: the structure holds only integers.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let (descriptor, mut length) = (connection.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    let descriptor = connection.as_fd().as_raw_fd();
+    let mut length = size_of_val(&info) as libc::socklen_t;
     // SAFETY: the kernel writes at most `length` bytes.
     let outcome =
         unsafe { libc::getsockopt(descriptor, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut length) };
@@ -67,7 +68,8 @@ pub fn owner(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>>
 
 /// A kernel without the module for TCP answers as if no socket existed, so it is tried on one that does.
 fn open_sock_diag() -> Option<OwnedFd> {
-    let (family, protocol) = (AddressFamily::Netlink, SockProtocol::NetlinkSockDiag);
+    let family = AddressFamily::Netlink;
+    let protocol = SockProtocol::NetlinkSockDiag;
     let kernel = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, protocol).ok()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).ok()?;
     ask(&kernel, listener.local_addr().ok()?, (Ipv4Addr::LOCALHOST, 1).into(), 0).ok()?.map(|_| kernel)
@@ -105,7 +107,8 @@ fn request(local: SocketAddr, remote: SocketAddr, interface: u32) -> [u8; REQUES
     let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
     let mut request = [0; _];
     let mut put = |at: usize, bytes: &[u8]| request[at..at + bytes.len()].copy_from_slice(bytes);
-    let (all_states, no_cookie) = ([0xFF; 4], [0xFF; 8]);
+    let all_states = [0xFF; 4];
+    let no_cookie = [0xFF; 8];
     put(0, &REQUEST_BYTES.to_ne_bytes());
     put(4, &SOCK_DIAG_BY_FAMILY.to_ne_bytes());
     put(6, &(libc::NLM_F_REQUEST as u16).to_ne_bytes());
@@ -127,7 +130,8 @@ fn request(local: SocketAddr, remote: SocketAddr, interface: u32) -> [u8; REQUES
 fn parse(reply: &[u8]) -> Option<Entry> {
     let (header, socket) = reply.split_first_chunk::<16>()?;
     let word = |at: usize| socket.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes);
-    let (user, inode) = (word(64)?, word(68)?.into());
+    let user = word(64)?;
+    let inode = word(68)?.into();
     (header[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then_some(Entry { state: socket[1], user, inode })
 }
 

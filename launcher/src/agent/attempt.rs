@@ -13,6 +13,7 @@ use tokio::signal::unix::{self, SignalKind};
 use tokio::task::JoinSet;
 
 use super::autopsy::{self, RankOutput};
+use super::calls::CallReports;
 use super::member::Member;
 use super::progress::ProgressReports;
 use super::ranks::{Ranks, StopProgress};
@@ -52,6 +53,7 @@ pub struct Attempt {
     monitor: Monitor,
     outputs: Vec<RankOutput>,
     reports: ProgressReports,
+    calls: CallReports,
     output_progress: Arc<pump::AttemptProgress>,
     /// Closing it tells the pumps that no process is left.
     end_of_ranks: Option<PipeWriter>,
@@ -86,6 +88,7 @@ impl Attempt {
         let recent = outputs.iter().map(|output| (output.rank, output.recent.clone())).collect();
         Ok(Attempt {
             reports: ProgressReports::new(&assignment, recent, member),
+            calls: CallReports::new(),
             assignment,
             started,
             ranks,
@@ -140,6 +143,7 @@ impl Attempt {
             member.report(Report::Breakpoint(self.assignment.first_rank + index as u32, place));
         }
         self.report_numerics(member);
+        self.calls.compare(&self.monitor, &self.assignment, member);
         self.report_failures(member);
         if self.is_polling && !self.monitor.awaits_answers() {
             self.is_polling = false;
@@ -226,6 +230,8 @@ impl Attempt {
         self.report_kills(member);
         // The hooks' last messages may be for the recorder.
         self.monitor.catch_up();
+        self.calls.compare(&self.monitor, &self.assignment, member);
+        self.calls.report(&self.assignment, member);
         self.report_numerics(member);
     }
 

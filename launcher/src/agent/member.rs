@@ -67,7 +67,8 @@ impl Member {
     pub fn begin_speaking(&self, takes_over: bool) {
         let Agent { placement, vars, .. } = &self.agent;
         let node = slurm::node_name(vars).unwrap_or(&self.host).into();
-        let (job, run_id) = (status_server::job_key(placement), placement.run_id.clone());
+        let job = status_server::job_key(placement);
+        let run_id = placement.run_id.clone();
         self.agent.note(Event::Coordinating(Coordination { job, run_id, node, takes_over }));
     }
 

@@ -2,6 +2,7 @@
 
 mod attempt;
 mod autopsy;
+mod calls;
 mod circumstances;
 mod event_loop;
 mod join;

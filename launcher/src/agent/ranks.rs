@@ -215,7 +215,8 @@ impl Ranks {
             }
             let rank = &mut self.ranks[index];
             let now = now();
-            (rank.running, rank.exit) = (false, Some(exit.clone()));
+            rank.running = false;
+            rank.exit = Some(exit.clone());
             ended.push((index, exit.clone()));
             if exit != Exit::Code(0) && !rank.told_to_stop {
                 self.failed_ranks.push(FailedRank { index, exit, began: rank.exiting_since(now).unwrap_or(now) });

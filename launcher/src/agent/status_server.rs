@@ -110,7 +110,8 @@ pub fn job_key(placement: &Placement) -> String {
 }
 
 fn job_info(placement: &Placement, vars: &Vars) -> JobInfo {
-    let (job, array_job) = (job_key(placement), slurm::scontrol::job_name(vars));
+    let job = job_key(placement);
+    let array_job = slurm::scontrol::job_name(vars);
     let names = [
         Some(&*vars.owner().to_string()),
         slurm::job_id(vars),

@@ -64,7 +64,8 @@ fn attach_here(job: Option<&str>, rank: u32) -> Result<Option<i32>> {
     for (job_info, mut socket) in client::agents_on_this_node(job)? {
         client::ensure_same_build(&job_info)?;
         socket.write_all(&[[DEBUG_REQUEST].as_slice(), &rank.to_be_bytes()].concat())?;
-        let (mut output, mut line) = (BufReader::new(socket.try_clone()?), String::new());
+        let mut output = BufReader::new(socket.try_clone()?);
+        let mut line = String::new();
         output.read_line(&mut line)?;
         match serde_json::from_str(&line).context("the job has just ended")? {
             DebugAnswer::NotHere => {}

@@ -75,8 +75,11 @@ fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
         Role::Head(mut node_set) => {
             let spares: Vec<String> =
                 node_set.hosts.drain(node_set.nodes.max as usize..).map(|(host, _)| host).collect();
-            notes.extend((!spares.is_empty()).then(|| format!("spares: {}", hostlist::summarize(&spares))));
-            (nodes, here) = (launched_nodes(&node_set, vars, &mut notes), 0);
+            if !spares.is_empty() {
+                notes.push(format!("spares: {}", hostlist::summarize(&spares)));
+            }
+            nodes = launched_nodes(&node_set, vars, &mut notes);
+            here = 0;
             started_by = format!("rsrun, through {}", node_set.spawner.name());
             let first = Placement::under_head(
                 options,

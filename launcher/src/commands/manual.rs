@@ -147,7 +147,9 @@ fn entry(flag: &Arg) -> (String, String) {
             None => format!("`{}`", choice.get_name()),
         });
         let choices = choices.collect::<Vec<_>>().join(", ");
-        meaning.extend((!choices.is_empty()).then(|| format!(": {choices}")));
+        if !choices.is_empty() {
+            meaning += &format!(": {choices}");
+        }
         let defaults = flag.get_default_values().iter().filter(|default| !default.is_empty());
         meaning.extend(defaults.map(|default| format!(" [default: {}]", default.display())));
     }
@@ -158,9 +160,15 @@ fn markdown(sections: &[Section]) -> String {
     let mut page = "# Options, variables and exit codes\n\nWritten by `rsrun --print-manual markdown`.\n".to_string();
     for Section { title, usage, introduction, entries } in sections {
         page += &format!("\n## {title}\n");
-        page.extend((!usage.is_empty()).then(|| format!("\n```text\n{usage}```\n")));
-        page.extend((!introduction.is_empty()).then(|| format!("\n{}\n", escape_prose(introduction))));
-        page.extend((!entries.is_empty()).then_some("\n| | |\n|---|---|\n"));
+        if !usage.is_empty() {
+            page += &format!("\n```text\n{usage}```\n");
+        }
+        if !introduction.is_empty() {
+            page += &format!("\n{}\n", escape_prose(introduction));
+        }
+        if !entries.is_empty() {
+            page += "\n| | |\n|---|---|\n";
+        }
         for (term, meaning) in entries {
             page += &format!("| `{}` | {} |\n", term.replace('|', "\\|"), escape_prose(meaning).replace('|', "\\|"));
         }

@@ -50,11 +50,15 @@ impl JobFile {
                     let flag = flags().find(|flag| name(flag) == plain);
                     let flag = flag.ok_or_else(|| document.unknown_key(key, flags().map(name).chain(SECTIONS)))?;
                     job.flags.extend(argument(&document, key, value, flag, vars)?);
-                    job.given.extend((!matches!(value, YamlNode::Empty)).then(|| flag.get_id().clone()));
+                    if !matches!(value, YamlNode::Empty) {
+                        job.given.push(flag.get_id().clone());
+                    }
                 }
             }
         }
-        job.command.iter_mut().take(1).for_each(|script| *script = with_home(script, vars));
+        if let Some(script) = job.command.first_mut() {
+            *script = with_home(script, vars);
+        }
         Ok(job)
     }
 }

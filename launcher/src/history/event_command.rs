@@ -33,7 +33,8 @@ impl EventCommand {
     pub fn start(command: &str, vars: &Vars, sink: Arc<dyn OutputSink>) -> Option<EventCommand> {
         let started = helper::start(NAME, &[command], vars);
         let child = started.inspect_err(|error| sink.say(&format!("rsrun: cannot run --on-event: {error}"))).ok()?;
-        let (mut input, complaints) = (child.stdin?, BufReader::new(child.stdout?));
+        let mut input = child.stdin?;
+        let complaints = BufReader::new(child.stdout?);
         let (lines, queued) = mpsc::sync_channel::<String>(MAX_QUEUED);
         std::thread::spawn(move || queued.into_iter().try_for_each(|line| input.write_all(line.as_bytes())));
         let (running, ended) = mpsc::channel();

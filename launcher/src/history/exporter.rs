@@ -37,7 +37,8 @@ impl Exporter {
         match target.clone() {
             MetricsTarget::File(path) => {
                 let path = schedulers::with_job_id(path.as_ref(), &record.run_id, vars);
-                let ((changes, changed), (running, ended)) = (mpsc::sync_channel(1), mpsc::channel());
+                let (changes, changed) = mpsc::sync_channel(1);
+                let (running, ended) = mpsc::channel();
                 let keep_current = move || {
                     let current = || shared.lock().unwrap().clone();
                     let errors = changed.into_iter().filter_map(|()| replace(&path, &current()).err());

@@ -14,13 +14,12 @@ use crate::os::clock;
 use crate::os::vars::Vars;
 use crate::report::record::tails::Tails;
 use crate::report::record::{self, Record};
+use rsrun_sys::random;
 
 /// A running job writes its record this often, and counts as lost after some times as long.
 pub const HEARTBEAT_SECONDS: f64 = 30.0;
 const MISSED_BEATS: f64 = 3.5;
 const MAX_NAME_CHARS: usize = 48;
-/// A random id is shown by so many of its digits.
-const LEAST_PREFIX: usize = 8;
 
 pub fn directory(vars: &Vars) -> Result<PathBuf> {
     let state = vars.user_directory("XDG_STATE_HOME", ".local/state");
@@ -55,7 +54,7 @@ impl JobFiles {
     /// By Slurm's id, the `--rdzv-id` or rsrun's process id, and the last only if no job has that as another name.
     pub fn called(directory: &Path, name: &str) -> Result<Vec<JobFiles>> {
         let name = as_part_of_name(name);
-        let fits = |its: &str| its == name || name.len() >= LEAST_PREFIX && its.len() == 32 && its.starts_with(&name);
+        let fits = |its: &str| random::is_name_of(&name, its);
         let (named, others): (Vec<_>, Vec<_>) =
             JobFiles::all(directory)?.into_iter().partition(|job| job.parts().skip(2).any(fits));
         Ok(if named.is_empty() {

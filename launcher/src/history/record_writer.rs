@@ -132,7 +132,8 @@ impl OpenRecord {
     fn take_over(&mut self, mut earlier: Record) {
         earlier.continue_as(&self.record);
         self.record = earlier;
-        (self.tails, self.output_bytes) = (self.files.read_output().unwrap_or_default(), None);
+        self.tails = self.files.read_output().unwrap_or_default();
+        self.output_bytes = None;
     }
 
     /// The record as it is stored, if a later coordinator has taken it over, as on the other side of a partition.
@@ -143,7 +144,8 @@ impl OpenRecord {
 
     fn serve(mut self, incoming: &Receiver<Message>, progress: &WriterProgress, directory: PathBuf) {
         let heartbeat = Duration::from_secs_f64(HEARTBEAT_SECONDS);
-        let (mut record_due, mut output_due) = (Instant::now() + DELAY, None);
+        let mut record_due = Instant::now() + DELAY;
+        let mut output_due = None;
         let mut unpruned = Some(directory);
         loop {
             let due = output_due.map_or(record_due, |output_due: Instant| output_due.min(record_due));
@@ -185,7 +187,8 @@ impl OpenRecord {
         }
         self.record.apply(event, time, &self.secrets);
         if let Event::Output { attempt, pieces } = event {
-            let (attempt, most) = (self.record.writer.earlier_attempts + attempt, tail_bytes(self.record.ranks()));
+            let attempt = self.record.writer.earlier_attempts + attempt;
+            let most = tail_bytes(self.record.ranks());
             for piece in pieces {
                 self.new_entries += &self.tails.add(attempt, piece, most);
             }

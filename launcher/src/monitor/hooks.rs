@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
+use rsrun_proto::job::calls::CallBatch;
 use rsrun_proto::job::{Call, Frame, NumericsReading, Stage};
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::descriptors::{self, Received};
@@ -84,6 +85,7 @@ enum HookMessage {
     Failed(LibraryFailure),
     GlooCalls(gloo::Calls),
     Numerics(NumericsReading),
+    Calls(CallBatch),
     /// The process waits there for a debugger.
     Breakpoint(Frame),
     /// The hook waits for a file of rsrun's that has been deleted.
@@ -210,6 +212,9 @@ pub struct Hooks {
     pub has_raised: bool,
     pub misses_bundle: bool,
     pub numerics: Vec<(usize, NumericsReading)>,
+    pub calls: Vec<(usize, CallBatch)>,
+    /// Each rank's last process that has sent calls, and how many others did so before it.
+    callers: Vec<Option<(i32, u64)>>,
     pub breakpoints: Vec<(usize, Frame)>,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
@@ -235,6 +240,8 @@ impl Hooks {
             has_raised: false,
             misses_bundle: false,
             numerics: Vec::new(),
+            calls: Vec::new(),
+            callers: vec![None; ranks],
             breakpoints: Vec::new(),
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
@@ -277,7 +284,8 @@ impl Hooks {
 
     pub fn debug(&mut self, index: usize, connection: OwnedFd) -> Option<()> {
         let hook = self.debuggable(index)?;
-        let (pid, address) = (hook.pid, UnixAddr::new_abstract(hook.address.as_abstract_name()?).ok()?);
+        let pid = hook.pid;
+        let address = UnixAddr::new_abstract(hook.address.as_abstract_name()?).ok()?;
         let rights = [ControlMessage::ScmRights(&[connection.as_raw_fd()])];
         sendmsg(self.socket.as_raw_fd(), &[IoSlice::new(b"d")], &rights, MsgFlags::empty(), Some(&address)).ok()?;
         self.by_rank[index].iter_mut().find(|hook| hook.pid == pid)?.is_at_breakpoint = false;
@@ -333,6 +341,16 @@ impl Hooks {
             }
             HookMessage::Numerics(reading) => {
                 self.numerics.push((index, reading));
+                return None;
+            }
+            HookMessage::Calls(mut batch) => {
+                // A script may run several programs, whose groups have the same names.
+                let (pid, earlier_programs) = self.callers[index].get_or_insert((message.pid, 0));
+                *earlier_programs += u64::from(std::mem::replace(pid, message.pid) != message.pid);
+                for kind in &mut batch.kinds {
+                    kind.group ^= *earlier_programs;
+                }
+                self.calls.push((index, batch));
                 return None;
             }
             HookMessage::Ring => {
@@ -396,7 +414,8 @@ impl Hooks {
                 hook.take(state);
                 hook.leaving_since = hook.leaving_since.filter(|_| was_seen).or(Some(now()));
                 self.has_raised |= raised.is_some();
-                (hook.is_exiting, hook.raised) = (true, raised);
+                hook.is_exiting = true;
+                hook.raised = raised;
             }
             _ => {}
         }

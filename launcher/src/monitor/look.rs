@@ -44,7 +44,8 @@ impl Monitor {
 
         let mut ranks = Vec::new();
         let mut stacks = DistinctStacks::default();
-        let (mut dumps, mut native_stacks) = (JoinSet::new(), JoinSet::new());
+        let mut dumps = JoinSet::new();
+        let mut native_stacks = JoinSet::new();
         let table = SocketTable::read();
         for (index, leader) in leaders.into_iter().enumerate() {
             let shared = self.lock();

@@ -24,6 +24,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::Pid;
+use rsrun_proto::job::calls::CallBatch;
 use rsrun_proto::job::{Exit, Frame, HardwareFault, NumericsReading, Stage};
 use rsrun_server::SharedStore;
 use rsrun_server::running_time::{now, since};
@@ -162,6 +163,11 @@ impl Monitor {
     /// What the ranks have found since the last call, by their indices.
     pub fn take_numerics(&self) -> Vec<(usize, NumericsReading)> {
         std::mem::take(&mut self.lock().hooks.numerics)
+    }
+
+    /// Likewise.
+    pub fn take_calls(&self) -> Vec<(usize, CallBatch)> {
+        std::mem::take(&mut self.lock().hooks.calls)
     }
 
     /// Those since the last call. The first call starts the reading, so that a very short job is spared it.

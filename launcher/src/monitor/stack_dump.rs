@@ -27,7 +27,9 @@ impl StackDump {
         fs::metadata(&path).ok().map(identity).filter(|file| *file == self.pipe.1)?;
         let mut pipe = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
         let thread = tree::known_to_itself_as(self.thread, tree::threads_of(pid))?;
-        Self::waits_for_the_gil(thread).await.then_some(())?;
+        if !Self::waits_for_the_gil(thread).await {
+            return None;
+        }
         // SAFETY: the call takes three integers. It is aimed at the hook's thread, so no call of the program's
         // is interrupted.
         unsafe { libc::syscall(libc::SYS_tgkill, pid.as_raw(), thread.as_raw(), self.signal) };

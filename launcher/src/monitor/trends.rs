@@ -74,7 +74,8 @@ impl MemoryTrend {
     }
 
     fn growth_in(&self, series: &VecDeque<MemorySample>) -> Option<MemoryGrowth> {
-        let (first, last) = (series.front()?, series.get(STEPS)?);
+        let first = series.front()?;
+        let last = series.get(STEPS)?;
         let gain = last.used.checked_sub(first.used).filter(|&gain| gain > 0)?;
         let least = gain.div_ceil(4 * STEPS as u64);
         series
@@ -99,7 +100,8 @@ mod tests {
 
     /// `used` gives the second rank's MiB for each second, of which 64 GiB are free.
     fn growth(seconds: u64, used: impl Fn(u64) -> u64) -> Option<(u64, Option<u32>)> {
-        let (mut trend, start) = (MemoryTrend::default(), Instant::now());
+        let mut trend = MemoryTrend::default();
+        let start = Instant::now();
         for second in (0..=seconds).step_by(2) {
             let room = Room { free_bytes: 64 << 30, used_bytes: None };
             trend.add(room, vec![1 << 30, used(second) << 20], start + Duration::from_secs(second));

@@ -156,7 +156,8 @@ impl<S: Copy + Ord> Lines<S> {
             self.ready.push(b'\n');
         }
         self.ready.append(&mut self.waiting);
-        (self.open, self.waiting_until) = (None, None);
+        self.open = None;
+        self.waiting_until = None;
     }
 
     fn show(&mut self, source: S) {
@@ -177,8 +178,10 @@ impl<S: Copy + Ord> Lines<S> {
             line.text.drain(..from + frame);
             line.lacks_start = false;
         }
-        (line.due, line.written) = (None, line.text.len());
-        (self.open, self.mid_line) = (Some((source, line.text.len())), true);
+        line.due = None;
+        line.written = line.text.len();
+        self.open = Some((source, line.text.len()));
+        self.mid_line = true;
     }
 }
 

@@ -31,7 +31,8 @@ impl LogFile {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         if self.file.is_some() && self.room.is_some_and(|room| room < bytes.len()) {
             fs::rename(&self.path, self.path.with_extension("log.1"))?;
-            (self.file, self.room) = (None, Some(rotation_bytes()));
+            self.file = None;
+            self.room = Some(rotation_bytes());
         }
         self.room = self.room.map(|room| room.saturating_sub(bytes.len()));
         let file = self.file.take().map_or_else(|| append_to(&self.path), Ok)?;

@@ -18,7 +18,9 @@ pub fn argv(options: &Options, vars: &Vars, local_rank: u32) -> Vec<OsString> {
         line.extend([interpreter(vars), "-u".into(), "-c".into(), RUN_PATH.into()]);
     } else if !options.no_python {
         line.extend([interpreter(vars), "-u".into()]);
-        line.extend(options.module.then(|| "-m".into()));
+        if options.module {
+            line.push("-m".into());
+        }
     }
     line.extend(options.command.iter().map(|argument| with_local_rank(argument, local_rank)));
     line

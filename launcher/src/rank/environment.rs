@@ -128,9 +128,13 @@ impl Environment<'_> {
             Setting::new("RSRUN_MASTER_PORT", self.assignment.store_port.to_string(), FROM_STORE),
         ];
         settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
-        settings.extend(self.options.share_gpus.then(|| Setting::new("RSRUN_SHARE_GPUS", "1", "--share-gpus")));
+        if self.options.share_gpus {
+            settings.push(Setting::new("RSRUN_SHARE_GPUS", "1", "--share-gpus"));
+        }
         let checks_numerics = self.options.check_numerics;
-        settings.extend(checks_numerics.then(|| Setting::new("RSRUN_CHECK_NUMERICS", "1", "--check-numerics")));
+        if checks_numerics {
+            settings.push(Setting::new("RSRUN_CHECK_NUMERICS", "1", "--check-numerics"));
+        }
         settings.extend(algorithm_files_setting(&self.options.algo));
         if self.options.comm != Comm::Vendor {
             settings.push(self.put_first("LD_LIBRARY_PATH", &self.bundle.join(bundle::SHIM_DIRECTORY), "--comm"));

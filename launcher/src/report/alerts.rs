@@ -51,7 +51,8 @@ impl Alerts {
                 Some(Alert { kind: "straggler", text: words(notice), host: None, ranks: Some(ranks) })
             }
             Event::AttemptEnded { cause: Some(cause), hosts_at_fault, .. } => {
-                let (text, host) = (verdict::headline(cause), hosts_at_fault.first());
+                let text = verdict::headline(cause);
+                let host = hosts_at_fault.first();
                 match cause {
                     Cause::Hung { .. } => self.stall(text, host),
                     Cause::RankFailed { failure, .. } => {

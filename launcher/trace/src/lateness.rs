@@ -94,7 +94,8 @@ impl Lateness {
                     least_delay: LEAST_DELAY.max(own_error.saturating_add(middle_error)),
                 });
                 longest_stay = longest_stay.max(ends[index] - begin);
-                (first, last) = (first.min(begin), last.max(ends[index]));
+                first = first.min(begin);
+                last = last.max(ends[index]);
             }
         }
 
@@ -148,7 +149,8 @@ fn times_outside(Calls { all, collectives, .. }: &Calls, ends: &[u64]) -> Vec<Op
             inside_until = inside_until.max(ends[index]);
             times.push((is_collective[index] && collectives >= START_UP_CALLS).then_some(outside));
             if is_collective[index] {
-                (outside, collectives) = (0, collectives + 1);
+                outside = 0;
+                collectives += 1;
             }
         }
     }
@@ -180,7 +182,9 @@ fn tallies(ranks: usize, all: &[Call], judged: &[&Vec<usize>], delays: &[u64]) -
         parts.dedup_by_key(|(rank, _)| *rank);
         for (rank, Reverse(delay)) in parts {
             tallies[rank].calls += 1;
-            tallies[rank].delays.extend((delay > 0).then_some(delay));
+            if delay > 0 {
+                tallies[rank].delays.push(delay);
+            }
         }
     }
     tallies.iter_mut().for_each(|tally| tally.delays.sort_unstable_by_key(|&delay| Reverse(delay)));

@@ -25,7 +25,8 @@ pub fn speed(bytes_per_second: f64) -> String {
 fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     let mut unit = 0;
     while value >= step - 0.5 && unit + 1 < units.len() {
-        (value, unit) = (value / step, unit + 1);
+        value /= step;
+        unit += 1;
     }
     format!("{} {}", rounded(value), units[unit])
 }

@@ -134,7 +134,8 @@ async fn find_fastest(target: &Target) -> (usize, Duration) {
         let tries = if index > 0 && record > SUSPICIOUSLY_SLOW { TRIES_AGAINST_A_SLOW_LEADER } else { 1 };
         for _ in 0..tries {
             if let Some(time) = best_burst(address.ip, target, limit).await {
-                (winner, record) = (index, time);
+                winner = index;
+                record = time;
                 break;
             }
         }

@@ -51,7 +51,8 @@ struct GpuClock {
 
 /// The GPU's context must be current. The ring's mapping and the stream must last as long as it does.
 pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<Arc<RunningClock>> {
-    let (kernel, control) = (MarkKernels::load(gpu)?.clock, Arc::<Control>::default());
+    let kernel = MarkKernels::load(gpu)?.clock;
+    let control = Arc::<Control>::default();
     let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, control: control.clone(), best: None };
     clock.align()?;
     in_background("rsrun-gpu-clock", move || {

@@ -28,7 +28,8 @@ pub fn connect(gpu: Gpu, options: GpuOptions, host: &mut HostExecutor, limits: &
         let (files, recording) = agree_on_success(host, loaded)?;
         let mut executor = CudaExecutor { peer_memory, kernels, order, slices_run: 0, files: Vec::new() };
         self_test::run(&mut executor, stream, host, limits).inspect_err(|_| executor.peer_memory.flag_table.abort())?;
-        (executor.peer_memory.recording, executor.files) = (recording, files);
+        executor.peer_memory.recording = recording;
+        executor.files = files;
         let PeerMemory { rank, layout, device_bytes, .. } = &executor.peer_memory;
         log::info(|| format!("rank {rank} on GPU {} takes {device_bytes} bytes: {layout:?}", gpu.ordinal));
         Ok(executor)

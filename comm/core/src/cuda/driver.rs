@@ -44,7 +44,8 @@ impl Gpu {
         if !initialize()? {
             return Ok(None);
         }
-        let (mut context, mut ordinal) = (null_mut(), 0);
+        let mut context = null_mut();
+        let mut ordinal = 0;
         // SAFETY: the driver is loaded, and the results have places to go.
         unsafe {
             cuda!(cuCtxGetCurrent(&mut context))?;

@@ -62,7 +62,8 @@ impl FlagTable {
     pub fn new(rank: usize, ranks: usize) -> Result<FlagTable> {
         let memory = SharedMemory::create(offset_of_peer(ranks))?;
         let presence = memory.as_fd().try_clone_to_owned()?;
-        let (path, presence) = (shared_memory::path_of(&presence), Mutex::new(Some(presence)));
+        let path = shared_memory::path_of(&presence);
+        let presence = Mutex::new(Some(presence));
         let flag_table = FlagTable { memory, presence, path, rank, ranks, failure: OnceLock::new() };
         for flag in (0..ranks).flat_map(|peer| &flag_table.flags(peer)[FlagKind::Free as usize]) {
             flag.set.store(1, SeqCst);
@@ -110,7 +111,8 @@ impl FlagTable {
     }
 
     fn find_failure(&self) -> Option<Error> {
-        let (rank, reports) = (self.rank, &self.status().errors[..self.ranks]);
+        let rank = self.rank;
+        let reports = &self.status().errors[..self.ranks];
         let first_with = |cause| reports.iter().position(|report| report.cause.load(Acquire) == cause);
         let mismatch = first_with(MISMATCH).map(|peer| {
             let [ours, theirs] = [&reports[peer].ours, &reports[peer].theirs].map(|call| describe(call.load(Relaxed)));

@@ -122,9 +122,11 @@ impl Loaded {
     }
 
     fn describe(&self, peer_memory: &PeerMemory, call: &Call) -> abi::Plan {
-        let (file, size, reduces) = (&self.file, call.data_type.size(), call.collective.reduces());
-        let (chunk, wide_size) =
-            (call.count / file.plan.cuts, if reduces { partial_size(call.data_type) } else { size });
+        let file = &self.file;
+        let size = call.data_type.size();
+        let reduces = call.collective.reduces();
+        let chunk = call.count / file.plan.cuts;
+        let wide_size = if reduces { partial_size(call.data_type) } else { size };
         let even_share = chunk.div_ceil(most_blocks(peer_memory)).max(SHORTEST_SLICE).min(chunk);
         let longest = longest_slice(file) / wide_size;
         let longest = if longest > SLICE_ALIGNMENT { longest - longest % SLICE_ALIGNMENT } else { longest };

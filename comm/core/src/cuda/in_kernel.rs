@@ -17,8 +17,10 @@ const ONE_SHOT_BYTES: usize = 4 << 20;
 /// # Safety
 /// The call's buffers and stream must be valid on the communicator's GPU.
 pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call) -> Result<()> {
-    let (layout, mut collective) = (&peer_memory.layout, describe(peer_memory, call));
-    let (ranks, bytes) = (layout.ranks, collective.bytes as usize);
+    let layout = &peer_memory.layout;
+    let mut collective = describe(peer_memory, call);
+    let ranks = layout.ranks;
+    let bytes = collective.bytes as usize;
     if bytes <= small_limit(ranks) {
         let blocks = 1 + bytes.div_ceil(8 * SMALL_THREADS).min(layout.small_blocks);
         // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
@@ -66,12 +68,14 @@ fn offers(peer_memory: &PeerMemory, call: &Call) -> Option<[abi::Offer; MAX_RANK
         Reach::Allocations if buffer != 0 && !is_open_to_peers(buffer) => None,
         _ => Some([buffer as u64; MAX_RANKS]),
     };
-    let (inputs, outputs) = (addresses(call.input)?, addresses(call.output)?);
+    let inputs = addresses(call.input)?;
+    let outputs = addresses(call.output)?;
     Some(std::array::from_fn(|rank| abi::Offer { input: inputs[rank], output: outputs[rank] }))
 }
 
 fn describe(peer_memory: &PeerMemory, call: &Call) -> abi::Collective {
-    let (ranks, bytes) = (peer_memory.layout.ranks, (call.count * call.data_type.size()) as u64);
+    let ranks = peer_memory.layout.ranks;
+    let bytes = (call.count * call.data_type.size()) as u64;
     let all = u32::MAX >> (MAX_RANKS - ranks);
     let (pattern, senders, receivers, input_stride, output_stride) = match call.collective {
         Collective::AllReduce => (Pattern::Shares, all, all, 0, 0),

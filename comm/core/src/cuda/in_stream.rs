@@ -27,7 +27,8 @@ pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call, slic
     let slice_elements = peer_memory.peer_region.slot_bytes / call.data_type.size();
     let mut steps = Vec::new();
     for round in schedule(peer_memory, call) {
-        let (slices, first) = (round.slices(slice_elements).collect::<Vec<_>>(), *slices_run);
+        let slices = round.slices(slice_elements).collect::<Vec<_>>();
+        let first = *slices_run;
         let slot = |index: usize| (first + index) % SLOTS;
         // All slots are filled before the first is awaited, so that a rank does as much as it can in its turn.
         for index in 0..slices.len() + SLOTS - 1 {
@@ -74,7 +75,8 @@ unsafe fn launch_all(
 
 /// Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
 fn schedule(peer_memory: &PeerMemory, call: &Call) -> Vec<Round> {
-    let (layout, bytes) = (&peer_memory.layout, call.count * call.data_type.size());
+    let layout = &peer_memory.layout;
+    let bytes = call.count * call.data_type.size();
     let is_cheap = layout.peer_access && !layout.spans_nodes && bytes <= peer_memory.peer_region.slot_bytes;
     if call.collective != Collective::AllReduce || !is_cheap {
         return call.schedule(peer_memory.rank, layout.ranks);
@@ -115,7 +117,8 @@ fn folds(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> a
     };
     round.receives().for_each(|(peer, count)| step.peers[peer].received = (count * call.data_type.size()) as u64);
     for fold in &round.folds {
-        let (into, bytes) = (call.address(fold.into) as u64, bytes_of(call, fold.into));
+        let into = call.address(fold.into) as u64;
+        let bytes = bytes_of(call, fold.into);
         if !round.reduces {
             add_copy(&mut step.work, into, address(&fold.sources[0]), bytes);
             continue;
@@ -147,7 +150,8 @@ fn empty_step(peer_memory: &PeerMemory, call: &Call, awaited: FlagKind, signalle
     let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
     let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
     let (expected, announced) = (NO_SIGNATURE, NO_SIGNATURE);
-    let (control, arithmetic) = (abi::Control::default(), arithmetic(call));
+    let control = abi::Control::default();
+    let arithmetic = arithmetic(call);
     abi::Step { control, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
 }
 

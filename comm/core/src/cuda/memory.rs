@@ -144,7 +144,8 @@ impl Mapping {
     pub fn import(gpu: Gpu, handle: &[u8], entry: Option<Importer>) -> Result<Arc<Mapping>> {
         let bytes = <[u8; IPC_HANDLE_BYTES]>::try_from(handle).map_err(|_| ErrorKind::Cuda.because("no IPC handle"))?;
         let handle = sys::CUipcMemHandle { reserved: bytes.map(|byte| c_char::from_ne_bytes([byte])) };
-        let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+        let mut address = 0;
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         // SAFETY: the driver checks the handle.
         unsafe { cuda!(cuIpcOpenMemHandle_v2(&mut address, handle, flags)) }?;
         Ok(Arc::new(Mapping::new(gpu, address, Resource::Imported { address, _entry: entry })))

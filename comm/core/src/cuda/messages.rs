@@ -40,9 +40,11 @@ pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, messages: &[Messa
 
 unsafe fn run_by_windows(peer_memory: &PeerMemory, kernels: &Kernels, message: &Message, stream: Stream) -> Result<()> {
     let (mut parameter, blocks) = describe(peer_memory, &[*message]);
-    let (link, (awaited, _)) = (&peer_memory.links[message.peer], FlagKind::of(message.direction));
+    let link = &peer_memory.links[message.peer];
+    let (awaited, _) = FlagKind::of(message.direction);
     (0..message.bytes).step_by(WINDOW_BYTES).try_for_each(|start| {
-        (parameter.first_byte, parameter.last_byte) = (start as u64, (start + WINDOW_BYTES) as u64);
+        parameter.first_byte = start as u64;
+        parameter.last_byte = (start + WINDOW_BYTES) as u64;
         // SAFETY: as the caller promises.
         unsafe {
             await_flags(lanes(message.bytes - start).map(|lane| link.awaited(awaited, lane)), stream)?;

@@ -114,11 +114,13 @@ struct Module {
 impl Module {
     fn load(gpu: Gpu, ptx: &'static str) -> Result<Module> {
         static LOADED: LazyLock<Mutex<HashMap<(Gpu, usize), Module>>> = LazyLock::new(Mutex::default);
-        let (mut loaded, key) = (LOADED.lock().unwrap(), (gpu, ptx.as_ptr() as usize));
+        let mut loaded = LOADED.lock().unwrap();
+        let key = (gpu, ptx.as_ptr() as usize);
         if let Some(module) = loaded.get(&key) {
             return Ok(*module);
         }
-        let (version, mut handle) = (driver::version()?, null_mut());
+        let version = driver::version()?;
+        let mut handle = null_mut();
         if version < OLDEST_DRIVER {
             return Err(ErrorKind::Cuda.because("rsrun's kernels need driver 535 or later"));
         }

@@ -84,8 +84,9 @@ impl StreamOrder {
     /// # Safety
     /// The stream must belong to the current context.
     pub unsafe fn in_turn(&mut self, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
-        let (stream, last_call, last_captured_call) =
-            (stream.0 as CUstream, self.last_call.event as CUevent, self.last_captured_call as CUevent);
+        let stream = stream.0 as CUstream;
+        let last_call = self.last_call.event as CUevent;
+        let last_captured_call = self.last_captured_call as CUevent;
         // SAFETY: the events are ours, the caller vouches for the stream, and nodes live as long as their capture.
         unsafe {
             let Some(Frontier { id, graph, .. }) = frontier(stream)? else {
@@ -126,7 +127,10 @@ impl StreamOrder {
 
 unsafe fn frontier(stream: CUstream) -> Result<Option<Frontier>> {
     let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (mut id, mut graph, mut nodes, mut count) = (0, null_mut(), null(), 0);
+    let mut id = 0;
+    let mut graph = null_mut();
+    let mut nodes = null();
+    let mut count = 0;
     // SAFETY: the caller vouches for the stream, and the list is copied before the stream is used again.
     unsafe {
         cuda!(cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, &mut nodes, &mut count))?;

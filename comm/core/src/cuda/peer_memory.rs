@@ -79,7 +79,8 @@ impl PeerMemory {
         let places = agree(host, RankDevice::here(gpu, options.blocks))?;
         // The peers have now closed their mappings of retired inboxes.
         release_retired();
-        let (rank, layout) = (host.rank(), GpuLayout::of(&places)?);
+        let rank = host.rank();
+        let layout = GpuLayout::of(&places)?;
         let own = FlagTable::new(rank, layout.ranks).and_then(|flag_table| {
             Ok((Arc::new(flag_table), Mapping::allocate(gpu, size_of::<State>(), size_of::<State>(), stream)?))
         });
@@ -144,8 +145,9 @@ impl PeerMemory {
     }
 
     pub fn channel(&self, peer: usize, direction: Direction, first_lane: usize) -> Channel {
-        let (link, sends, (awaited, signalled)) =
-            (&self.links[peer], direction == Direction::Send, FlagKind::of(direction));
+        let link = &self.links[peer];
+        let sends = direction == Direction::Send;
+        let (awaited, signalled) = FlagKind::of(direction);
         Channel {
             lanes: if sends { link.outgoing } else { link.incoming } + self.peer_region.offset(first_lane) as u64,
             awaited: link.awaited(awaited, first_lane),
@@ -182,7 +184,8 @@ impl PeerMemory {
         stream: &PrivateStream,
         host: &mut HostExecutor,
     ) -> Result<bool> {
-        let (gpu, bytes) = (self.gpu, self.inbox_bytes(neighbours));
+        let gpu = self.gpu;
+        let bytes = self.inbox_bytes(neighbours);
         let own = Mapping::allocate(gpu, bytes, inbox::peer_regions_offset(&self.layout), stream);
         let offer = own.clone().map(|own| (own.address, own.export().ok()));
         let offers = agree(host, offer)?;
@@ -213,7 +216,8 @@ impl PeerMemory {
     }
 
     fn assign_peer_regions(&mut self, neighbours: &[usize]) {
-        let (first, size) = (inbox::peer_regions_offset(&self.layout), self.peer_region.bytes());
+        let first = inbox::peer_regions_offset(&self.layout);
+        let size = self.peer_region.bytes();
         let offset = |receiver: usize, sender: usize| {
             (first + neighbours.iter().filter(|&&other| other < sender && other != receiver).count() * size) as u64
         };
@@ -225,7 +229,8 @@ impl PeerMemory {
 
     /// Where only kernels use the flags, they need not cross the bus.
     fn move_flags_to_inboxes(&mut self, stream: &PrivateStream) -> Result<()> {
-        let (rank, start) = (self.rank, inbox::flags_offset(&self.layout) as u64);
+        let rank = self.rank;
+        let start = inbox::flags_offset(&self.layout) as u64;
         for (peer, link) in self.links.iter_mut().enumerate() {
             link.awaited = self.inboxes[rank] + start + flags::offset_of_peer(peer) as u64;
             link.signalled = self.inboxes[peer] + start + flags::offset_of_peer(rank) as u64;

@@ -61,7 +61,9 @@ impl PlanTables {
 
     fn end_half(&mut self, half: Half) {
         let move_count = self.moves.len() as u32 - half.first_move;
-        self.halves.extend((move_count > 0).then_some(Half { move_count, ..half }));
+        if move_count > 0 {
+            self.halves.push(Half { move_count, ..half });
+        }
     }
 }
 

@@ -107,7 +107,8 @@ impl Registry {
     /// Memory that CUDA cannot export is left as it is.
     pub fn register(&self, buffer: usize) {
         let Ok((allocation, handle)) = self.gpu.with(|| Allocation::exported(buffer)) else { return };
-        let (mut registered, own) = (self.registered.lock().unwrap(), self.export_table(self.rank));
+        let mut registered = self.registered.lock().unwrap();
+        let own = self.export_table(self.rank);
         if let Some(known) = registered.iter_mut().find(|known| known.allocation == allocation) {
             return known.registrations.push(buffer);
         }
@@ -130,13 +131,15 @@ impl Registry {
         if !registrations.is_empty() {
             return Ok(());
         }
-        let (index, registry) = (registered.remove(at).index, self.clone());
+        let index = registered.remove(at).index;
+        let registry = self.clone();
         let export = &self.export_table(self.rank).exports[index];
         let version = export.version.load(SeqCst);
         drop(registered);
         in_background("rsrun-withdraw", move || {
             if registry.gpu.apart_from_captures(|| registry.last_call.wait()).is_ok() {
-                let (_one_writer, own) = (registry.registered.lock().unwrap(), registry.export_table(registry.rank));
+                let _one_writer = registry.registered.lock().unwrap();
+                let own = registry.export_table(registry.rank);
                 own.exports[index].version.store(NO_VERSION, SeqCst);
                 own.changes.fetch_add(1, SeqCst);
             }
@@ -191,7 +194,8 @@ impl Registry {
             self.export_table(import.peer).exports[import.index].mappings[self.rank].is_mapped.store(false, SeqCst);
         }
         for (peer, index) in self.peers().flat_map(|peer| (0..MAX_EXPORTS).map(move |index| (peer, index))) {
-            let (export, version) = (&self.export_table(peer).exports[index], version_of(peer, index));
+            let export = &self.export_table(peer).exports[index];
+            let version = version_of(peer, index);
             let handle = export.handle.each_ref().map(|byte| byte.load(SeqCst));
             if version == NO_VERSION || imports.iter().any(|import| (import.peer, import.index) == (peer, index)) {
                 continue;

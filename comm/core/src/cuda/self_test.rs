@@ -96,8 +96,10 @@ impl SelfTest {
     fn start(&self, executor: &mut CudaExecutor) -> Result<()> {
         let (input, stream): (usize, Stream) = (self.memory.address as usize, self.stream.0);
         CHECKS.into_iter().try_for_each(|check| {
-            let (output, count) = (self.output(check), self.count(check));
-            let (data_type, reduction) = (DataType::U32, Reduction::SUM);
+            let output = self.output(check);
+            let count = self.count(check);
+            let data_type = DataType::U32;
+            let reduction = Reduction::SUM;
             let call = |collective| Call { collective, input, output, count, data_type, reduction, stream };
             let messages = (0..self.ranks).filter(|&peer| peer != self.rank).flat_map(|peer| {
                 [(Direction::Send, input), (Direction::Receive, output)].map(|(direction, buffer)| Message {
@@ -124,7 +126,8 @@ impl SelfTest {
             let count = self.count(check);
             let blocks = if matches!(check, Check::LargeAllReduce) { 1 } else { self.ranks };
             let mut output = vec![0u32; blocks * count];
-            let (into, from) = (output.as_mut_ptr().cast(), self.output(check) as u64);
+            let into = output.as_mut_ptr().cast();
+            let from = self.output(check) as u64;
             // SAFETY: the region is at least as long as `output`, which is kept until it has been written.
             unsafe { cuda!(cuMemcpyDtoHAsync_v2(into, from, output.len() * 4, self.stream.raw())) }?;
             self.stream.synchronize()?;

@@ -77,7 +77,8 @@ impl GpuLocations {
     /// All ranks call this together. Each reads its links to the ranks before it.
     pub fn read_links(&self, communicator: &Communicator) -> Result<Topology> {
         assert!(self.0.len() <= MAX_RANKS, "a longer row could not be shared");
-        let (earlier, own) = (&self.0[..communicator.rank()], &self.0[communicator.rank()]);
+        let earlier = &self.0[..communicator.rank()];
+        let own = &self.0[communicator.rank()];
         let rows = communicator.share(&earlier.iter().map(|other| own.link_to(other)).collect::<Vec<_>>())?;
         Ok(Topology(self.pairs().zip(rows.into_iter().flatten()).collect()))
     }

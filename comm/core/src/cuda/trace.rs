@@ -33,7 +33,8 @@ impl TraceContext {
     fn open(gpu: Gpu) -> Result<TraceContext> {
         let ring = agent::share_ring()?;
         let ring_on_gpu = Mapping::of_host(gpu, ring.memory.clone())?;
-        let (clock_stream, clock) = (None, Weak::new());
+        let clock_stream = None;
+        let clock = Weak::new();
         let mut context =
             TraceContext { ring, ring_on_gpu, pages: Vec::new(), used_bytes: PAGE_BYTES, clock_stream, clock };
         context.take_zeros(gpu).map(|_counters| context)

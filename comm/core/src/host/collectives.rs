@@ -61,7 +61,8 @@ impl CallSlice<'_> {
     /// The slice of a chunk, and its length. Empty chunks are sent once, so that their labels are compared.
     fn piece(&self, span: Span) -> Option<(Operand, usize)> {
         let (start, length) = self.extent(span);
-        let (size, count) = (self.call.data_type.size(), length.saturating_sub(self.offset).min(self.slice));
+        let size = self.call.data_type.size();
+        let count = length.saturating_sub(self.offset).min(self.slice);
         let address = match (span.buffer, self.scaled_inputs) {
             (Buffer::Partial, _) => self.partials + span.start * self.slice * host::partial_size(self.call.data_type),
             (Buffer::Input, Some(scaled)) => scaled + span.start * self.slice * size,
@@ -170,7 +171,8 @@ impl Engine {
         // A peer may be waiting for us to dial, whatever it thinks the call is.
         cached.peers.iter().try_for_each(|&peer| self.link_set.open(peer, Direction::Send))?;
         if let Some(next) = cached.greeted {
-            let (greeting, mut is_sent) = (task.label.encode(true), false);
+            let greeting = task.label.encode(true);
+            let mut is_sent = false;
             self.repeat(task, |engine| {
                 let send = |link: &mut dyn Link| Ok(link.send(greeting, &[], false)?.then_some(()));
                 is_sent = is_sent || engine.link_set.attempt(next, Direction::Send, send)?.is_some();
@@ -348,7 +350,8 @@ impl Engine {
         let Some(header) = self.link_set.attempt(peer, Direction::Receive, |link| link.header())? else {
             return Ok(Frame::Absent);
         };
-        let (ours, (theirs, is_greeting)) = (task.label_with(peer, Buffer::Output), Label::decode(header.label));
+        let ours = task.label_with(peer, Buffer::Output);
+        let (theirs, is_greeting) = Label::decode(header.label);
         if theirs != ours {
             return Err(ours.difference(self.link_set.connections.rank, peer, theirs).into());
         }

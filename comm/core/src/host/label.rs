@@ -95,7 +95,8 @@ impl Label {
 
 impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (data_type, count) = (DataType::ALL.get(usize::from(self.data_type)), self.count);
+        let data_type = DataType::ALL.get(usize::from(self.data_type));
+        let count = self.count;
         let Some(kind) = KINDS.get(usize::from(self.kind)) else {
             let (size, unit) = data_type.map_or((1, "bytes"), |known| (known.size() as u64, known.name()));
             write!(f, "a message of {} {unit}", count / size)?;

@@ -258,7 +258,8 @@ impl HostExecutor {
         if connections.failure().is_some() {
             return Ok(());
         }
-        let (rank, deadline) = (self.rank(), Instant::now() + RECEIPT_WAIT);
+        let rank = self.rank();
+        let deadline = Instant::now() + RECEIPT_WAIT;
         for (peer, ours) in close_notices.into_iter().enumerate().filter(|&(peer, _)| peer != rank) {
             let limit = if ours.sent > 0 { deadline - Instant::now() } else { Duration::ZERO };
             let Some(theirs) = connections.close_notice(peer, limit) else { continue };
@@ -312,7 +313,8 @@ impl Drop for HostExecutor {
 
 unsafe fn run_even(collectives: &mut Collectives, call: &Call, rank: usize, ranks: usize) -> Result<()> {
     call.collective.root().map_or(Ok(()), |root| check_rank("root", root, ranks))?;
-    let ([inputs, outputs], mut call) = (call.collective.blocks(rank, ranks), *call);
+    let [inputs, outputs] = call.collective.blocks(rank, ranks);
+    let mut call = *call;
     let own_block = |buffer, blocks| buffer + if blocks > 1 { rank * call.count * call.data_type.size() } else { 0 };
     let is_in_place =
         call.collective != Collective::AllToAll && own_block(call.input, inputs) == own_block(call.output, outputs);
@@ -328,7 +330,8 @@ unsafe fn run_even(collectives: &mut Collectives, call: &Call, rank: usize, rank
 fn are_even(collectives: &mut Collectives, counts: [&[usize]; 2], rank: usize) -> Result<bool> {
     let each = || counts.into_iter().flatten().map(|&count| count as i64);
     let mut extremes = [each().max(), each().map(|count| -count).max()].map(Option::unwrap_or_default);
-    let (buffer, reduction) = (extremes.as_mut_ptr() as usize, Reduction { operator: Operator::Max, factor: None });
+    let buffer = extremes.as_mut_ptr() as usize;
+    let reduction = Reduction { operator: Operator::Max, factor: None };
     let call = Call { data_type: DataType::I64, reduction, ..on_bytes(Collective::AllReduce, buffer, buffer, 2) };
     // SAFETY: it is in place, on two elements.
     unsafe { run_even(collectives, &call, rank, counts[0].len()) }?;

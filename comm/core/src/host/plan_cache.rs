@@ -69,7 +69,8 @@ impl CachedPlan {
     ) -> CachedPlan {
         let (rank, ranks) = (connections.rank, connections.layout.ranks());
         let others = |peer: &usize| *peer != rank;
-        let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+        let next = (rank + 1) % ranks;
+        let previous = (rank + ranks - 1) % ranks;
         let senders = plan.rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer);
         let sources: BTreeSet<usize> = senders.chain([previous]).filter(others).collect();
         let receivers = plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer);

@@ -96,7 +96,8 @@ impl Stopwatch {
         if !self.is_running() {
             return;
         }
-        let ((begin, end), count) = (self.lap(), peers.clone().count() as u64);
+        let (begin, end) = self.lap();
+        let count = peers.clone().count() as u64;
         for peer in peers {
             self.add(Kind::Reduce, peer, (begin, end), end - begin, bytes);
             self.add(Kind::Receive, peer, (begin, end), (end - begin) / count, 0);
@@ -120,6 +121,8 @@ impl Stopwatch {
         if phase.end == end && kind == Kind::Wait {
             return;
         }
-        (phase.end, phase.busy, phase.bytes) = (end, phase.busy + busy, phase.bytes + bytes as u64);
+        phase.end = end;
+        phase.busy += busy;
+        phase.bytes += bytes as u64;
     }
 }

@@ -32,7 +32,9 @@ fn on_ranks_with_files<T: Send>(
     files: impl Fn(usize) -> Vec<Imported> + Sync,
     work: impl Fn(Group) -> T + Sync,
 ) -> Vec<T> {
-    let (id, files, work) = (UniqueId::new().unwrap(), &files, &work);
+    let id = UniqueId::new().unwrap();
+    let files = &files;
+    let work = &work;
     thread::scope(|scope| {
         let start = |(rank, &node)| {
             let limits = WaitLimits { timeout: Some(TIMEOUT), ..WaitLimits::default() };
@@ -109,8 +111,8 @@ impl Case {
             Some(&operator) => Reduction { operator, factor: None },
             None => Reduction { factor: Some(Factor::Value(factor.try_into().unwrap())), ..Reduction::SUM },
         };
-        let (collective, count) =
-            (kinds.get(self.kind).copied().unwrap_or(AllReduce), self.bytes / self.data_type.size());
+        let collective = kinds.get(self.kind).copied().unwrap_or(AllReduce);
+        let count = self.bytes / self.data_type.size();
         Call { data_type: self.data_type, reduction, ..on_bytes(collective, 0, 0, count) }
     }
 
@@ -133,7 +135,8 @@ impl Case {
         let inputs: Vec<_> = (0..ranks).flat_map(|rank| vec![period.block(rank, block); copies(rank)]).collect();
         let operand = |address| Operand { address, is_partial: false };
         let sources: Vec<_> = inputs.iter().map(|input| operand(input.as_ptr() as usize)).collect();
-        let (mut total, operator) = (vec![0; period.bytes], self.call(0, ranks).reduction.operator);
+        let mut total = vec![0; period.bytes];
+        let operator = self.call(0, ranks).reduction.operator;
         let fold = Fold { operator, sources: &sources, into: operand(total.as_mut_ptr() as usize), count: 211, ranks };
         // SAFETY: all hold one period.
         unsafe { host::fold(self.data_type, &fold) };
@@ -163,7 +166,8 @@ impl Case {
             Collective::AllToAll => [ranks, ranks],
             _ => [1, 1],
         };
-        let (block, margin) = (call.count * self.data_type.size(), 16 + self.misalignment * self.data_type.size());
+        let block = call.count * self.data_type.size();
+        let margin = 16 + self.misalignment * self.data_type.size();
         let within = |blocks| if blocks < inputs.max(outputs) { rank * block } else { 0 };
         let starts = [[within(inputs), within(outputs)], [0, inputs * block + margin], [0, margin]][self.placing];
         let [input, output] = starts.map(|start| start + margin);
@@ -302,7 +306,8 @@ fn a_receive_takes_its_tag_past_earlier_messages_and_from_any_rank() {
                 if is_sender { messages.clone() } else { messages.clone().map(|data| vec![0; data.len()]) };
             for tag in if is_sender { [0, 1] } else { [1, 0] } {
                 let (direction, peer) = if is_sender { (Direction::Send, Some(1)) } else { (Direction::Receive, None) };
-                let (buffer, bytes) = (buffers[tag].as_mut_ptr() as usize, buffers[tag].len());
+                let buffer = buffers[tag].as_mut_ptr() as usize;
+                let bytes = buffers[tag].len();
                 let op = P2pOp { op_id: 0, direction, peer, tag: tag as u64, buffer, bytes, data_type: None };
                 // SAFETY: the buffer outlives the call.
                 unsafe { group.executor.transfer(vec![op]) }.unwrap();
@@ -351,7 +356,8 @@ fn an_open_receive_from_a_rank_that_has_left_fails_alone() {
     on_ranks(&(vec![0, 0, 1], true), |mut group| {
         let mut data = [0u8];
         if group.rank() == 0 {
-            let (direction, buffer) = (Direction::Receive, data.as_mut_ptr() as usize);
+            let direction = Direction::Receive;
+            let buffer = data.as_mut_ptr() as usize;
             let op = P2pOp { op_id: 7, direction, peer: Some(2), tag: 0, buffer, bytes: 1, data_type: None };
             // SAFETY: the buffer outlives the delivery.
             unsafe { group.executor.post(op) }.unwrap();

@@ -151,7 +151,8 @@ impl ShmLink {
 
     /// Where a piece goes that follows `position`, and the position after it. A piece never wraps around.
     fn place(&self, side: usize, position: usize, bytes: usize) -> (*mut u8, usize) {
-        let (mask, bytes) = (self.ring_bytes - 1, bytes.next_multiple_of(LINE_BYTES));
+        let mask = self.ring_bytes - 1;
+        let bytes = bytes.next_multiple_of(LINE_BYTES);
         let start = if (position & mask) + bytes > self.ring_bytes { (position | mask) + 1 } else { position };
         (self.memory.as_mut_ptr().wrapping_add(RINGS_START + side * self.ring_bytes + (start & mask)), start + bytes)
     }
@@ -193,8 +194,10 @@ impl ShmLink {
         if !self.peer_has_taken(has_room)? {
             return Ok(false);
         }
-        let (index, mut inline) = ((self.written % SLOTS) as usize, [0; INLINE_BYTES]);
-        (self.positions[index], self.write_position) = (self.write_position, end);
+        let index = (self.written % SLOTS) as usize;
+        let mut inline = [0; INLINE_BYTES];
+        self.positions[index] = self.write_position;
+        self.write_position = end;
         self.written = self.written.wrapping_add(1);
         let slot = &self.ours().slots[index];
         // SAFETY: the peer has taken what was in this slot and in these bytes.
@@ -203,12 +206,14 @@ impl ShmLink {
             slot.contents.get().write(Contents { bytes, header, inline });
         }
         slot.stamp.store(self.written, Release);
-        (self.has_news, self.progress) = (true, true);
+        self.has_news = true;
+        self.progress = true;
         Ok(true)
     }
 
     fn next(&self) -> nix::Result<Option<&Contents>> {
-        let (has_gone, slot) = (self.has_gone(), &self.theirs().slots[(self.taken % SLOTS) as usize]);
+        let has_gone = self.has_gone();
+        let slot = &self.theirs().slots[(self.taken % SLOTS) as usize];
         if slot.stamp.load(Acquire) == self.taken.wrapping_add(1) {
             // SAFETY: the peer leaves a stamped slot alone until we have taken it.
             return Ok(Some(unsafe { &*slot.contents.get() }));
@@ -227,7 +232,8 @@ impl ShmLink {
 
     /// The kernel may forbid it, and in another namespace the peer's process id may mean someone else.
     fn try_borrowing(&mut self) {
-        let (state, mut proof) = (&self.theirs().state.0, [0; 8]);
+        let state = &self.theirs().state.0;
+        let mut proof = [0; 8];
         let peer = getsockopt(&self.socket, sockopt::PeerCredentials).map(|peer| Pid::from_raw(peer.pid())).ok();
         self.lender = peer.filter(|&peer| {
             read_from(peer, state.proof_address.load(Relaxed), &mut proof)
@@ -237,14 +243,16 @@ impl ShmLink {
     }
 
     fn borrow(&mut self, address: usize, into: &mut [u8]) -> nix::Result<bool> {
-        let (start, end) = (self.received, into.len().min(self.received + BORROW_STEP_BYTES));
+        let start = self.received;
+        let end = into.len().min(self.received + BORROW_STEP_BYTES);
         let was_read = self.lender.is_some_and(|lender| read_from(lender, address + start, &mut into[start..end]));
         // A lender that fails closes the link before its caller can change the payload.
         fence(SeqCst);
         if self.has_gone() {
             return Err(Errno::EPIPE);
         }
-        (self.received, self.progress) = (end, true);
+        self.received = end;
+        self.progress = true;
         if !was_read {
             // Some kinds of memory cannot be read from outside. The peer sees this, and sends the frame again.
             self.ours().state.0.borrows.store(false, Relaxed);
@@ -301,7 +309,8 @@ impl Link for ShmLink {
         self.read_position = self.locate(self.next().ok().flatten().expect("the header comes first")).1;
         self.taken = self.taken.wrapping_add(1);
         self.ours().taken.0.store(self.taken, Release);
-        (self.has_news, self.progress) = (true, true);
+        self.has_news = true;
+        self.progress = true;
     }
 
     fn receive(&mut self, into: &mut [u8]) -> nix::Result<bool> {

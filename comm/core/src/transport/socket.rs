@@ -95,7 +95,8 @@ fn on_node(name: u64) -> nix::Result<UnixAddr> {
 
 /// Returns how many bytes there was room for.
 pub fn send(stream: &PrivateFd, parts: [&[u8]; 2]) -> nix::Result<usize> {
-    let (raw, flags) = (stream.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
+    let raw = stream.as_raw_fd();
+    let flags = MsgFlags::MSG_NOSIGNAL;
     settled(match parts {
         [only, []] | [[], only] => socket::send(raw, only, flags),
         _ => socket::sendmsg::<()>(raw, &parts.map(IoSlice::new), &[], flags, None),
@@ -112,7 +113,8 @@ pub fn receive(stream: &PrivateFd, into: &mut [u8]) -> nix::Result<usize> {
 
 /// All that comes until the connection ends.
 pub fn receive_all(stream: &PrivateFd, limits: &WaitLimits, awaited: impl Fn() -> String) -> Result<Vec<u8>> {
-    let (mut all, mut part) = (Vec::new(), [0; 16 << 10]);
+    let mut all = Vec::new();
+    let mut part = [0; 16 << 10];
     loop {
         match receive(stream, &mut part) {
             Ok(0) => limits.wait(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLIN)], &awaited)?,

@@ -31,7 +31,8 @@ pub struct TcpLink {
 
 impl TcpLink {
     pub fn new(socket: PrivateFd) -> TcpLink {
-        let (outbox, inbox) = (Vec::new(), Vec::new());
+        let outbox = Vec::new();
+        let inbox = Vec::new();
         TcpLink { socket, outbox, sent: None, inbox, start: 0, end: 0, header: None, received: 0, progress: false }
     }
 
@@ -93,20 +94,24 @@ impl Link for TcpLink {
 
     fn release(&mut self) {
         self.start += self.payload_bytes();
-        (self.header, self.progress) = (None, true);
+        self.header = None;
+        self.progress = true;
     }
 
     fn receive(&mut self, into: &mut [u8]) -> nix::Result<bool> {
         let at_hand = (self.end - self.start).min(into.len() - self.received);
         into[self.received..][..at_hand].copy_from_slice(&self.inbox[self.start..][..at_hand]);
-        (self.start, self.received) = (self.start + at_hand, self.received + at_hand);
+        self.start += at_hand;
+        self.received += at_hand;
         if self.received < into.len() {
             let new = socket::receive(&self.socket, &mut into[self.received..])?;
             self.progress |= new > 0;
             self.received += new;
         }
         if self.received == into.len() {
-            (self.header, self.received, self.progress) = (None, 0, true);
+            self.header = None;
+            self.received = 0;
+            self.progress = true;
         }
         Ok(self.header.is_none())
     }

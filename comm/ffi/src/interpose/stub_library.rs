@@ -115,7 +115,8 @@ fn stub(name: &'static CStr) -> Vec<u8> {
 fn stub_library(core: &[u8], stubbed: &'static [CString]) -> Result<Vec<u8>, object::write::Error> {
     let mut image = Vec::new();
     let mut writer = Writer::new(Endianness::Little, true, &mut image);
-    let (soname, needed) = (writer.add_dynamic_string(b"libnccl.so.2"), writer.add_dynamic_string(core));
+    let soname = writer.add_dynamic_string(b"libnccl.so.2");
+    let needed = writer.add_dynamic_string(core);
     let names: Vec<_> = stubbed.iter().map(|name| writer.add_dynamic_string(name.to_bytes())).collect();
     let symbols = names.len() as u32 + 1;
     writer.reserve_null_dynamic_symbol_index();

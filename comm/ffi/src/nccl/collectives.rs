@@ -52,7 +52,8 @@ macro_rules! collectives {
             comm: Handle, stream: Pointer, config: *const c_void,
         ) -> c_int {
             let call = || {
-                let (data_type, reduction) = (data_type(datatype)?, Reduction::SUM);
+let data_type = data_type(datatype)?;
+let reduction = Reduction::SUM;
                 Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
             };
             // SAFETY: nccl.h asks the same of the caller.
@@ -157,7 +158,8 @@ macro_rules! messages {
                 };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);
                 let too_many = || ErrorKind::InvalidArgument.because("the count is more than memory can hold");
-                let (bytes, peer) = (bytes.ok_or_else(too_many)?, natural(peer, "peer")?);
+let bytes = bytes.ok_or_else(too_many)?;
+let peer = natural(peer, "peer")?;
                 let message = Message { direction: $direction, peer, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
                 unsafe { group::submit(GroupItem::Message(own.communicator.clone(), message)) }

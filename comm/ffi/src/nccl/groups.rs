@@ -51,7 +51,8 @@ pub unsafe extern "C" fn ncclGroupSimulateEnd(simulation: Option<&mut Simulation
 fn bytes_moved(work: &GroupItem) -> f32 {
     match work {
         GroupItem::Collective(communicator, call) => {
-            let (ranks, block) = (communicator.ranks() as f32, call.count as f32 * call.data_type.size() as f32);
+            let ranks = communicator.ranks() as f32;
+            let block = call.count as f32 * call.data_type.size() as f32;
             match call.collective {
                 Collective::AllReduce => 2.0 * block * (ranks - 1.0) / ranks,
                 Collective::Reduce { .. } | Collective::Broadcast { .. } => block,

@@ -92,7 +92,9 @@ unsafe fn join(slot: HandleSlot, ids: &[UniqueId], rank: c_int, ranks: c_int, ra
             Err(error) => pending.finish(Err(error)),
         };
     }
-    let (gpu, returns_early, ids) = (Gpu::current()?, config.returns_early, ids.to_vec());
+    let gpu = Gpu::current()?;
+    let returns_early = config.returns_early;
+    let ids = ids.to_vec();
     let make = move |aborted| {
         let options = CreationOptions { gpu, config, aborted, is_derived: false };
         match invitation {
@@ -211,7 +213,9 @@ pub unsafe extern "C" fn ncclCommSplit(
         };
         let name = recording::name_of_child(parent, colour);
         forward!(ncclCommSplit(parent, colour, key, child, config))?;
-        let (child, config, attached) = (slot_at(child)?, Config::read(config)?, parent.attached());
+        let child = slot_at(child)?;
+        let config = Config::read(config)?;
+        let attached = parent.attached();
         group::defer(move |ended| {
             ended?;
             child.detach();

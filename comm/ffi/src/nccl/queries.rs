@@ -56,7 +56,8 @@ pub unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut 
         let communicator = &own.communicator;
         let nvml_index =
             communicator.settings().gpu.and_then(|gpu| gpu.nvml_index()).map_or(-1, |index| index as c_int);
-        let (rank, ranks) = (communicator.rank() as c_int, communicator.ranks() as c_int);
+        let rank = communicator.rank() as c_int;
+        let ranks = communicator.ranks() as c_int;
         config::write_properties(properties, [rank, ranks, device(communicator), nvml_index])
     })
 }

@@ -68,8 +68,11 @@ fn warn_of_settings(rank: usize, spans_nodes: bool, config: &Config) {
 }
 
 fn turn_to_vendor(communicator: Communicator, options: CreationOptions) -> Result<Handle> {
-    let (vendor, rank, ranks) = (vendor::library()?, communicator.rank(), communicator.ranks());
-    let (everyone, limits) = (Vec::from_iter(0..ranks), (options.aborted.clone(), Some(ID_TIMEOUT)));
+    let vendor = vendor::library()?;
+    let rank = communicator.rank();
+    let ranks = communicator.ranks();
+    let everyone = Vec::from_iter(0..ranks);
+    let limits = (options.aborted.clone(), Some(ID_TIMEOUT));
     let id = communicator.pass_id(&everyone, "turn to NVIDIA's library", limits, || vendor.unique_id())?;
     let theirs = in_vendor(vendor, &[id], RankInfo { id, rank, ranks }, &options)?;
     attach(theirs, Ok(communicator), options);

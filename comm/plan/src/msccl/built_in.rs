@@ -133,7 +133,8 @@ impl Writer<'_> {
         earlier.iter().for_each(|&(other, step)| blocks[other].steps[step].is_awaited = true);
 
         // A step has room for one dependency.
-        let (steps, awaits) = (&mut blocks[block].steps, earlier.pop());
+        let steps = &mut blocks[block].steps;
+        let awaits = earlier.pop();
         let wait = Step { kind: StepKind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
         steps.extend(earlier.into_iter().map(|position| Step { awaits: Some(position), ..wait }));
         let position = (block, steps.len());

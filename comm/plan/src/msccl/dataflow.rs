@@ -43,7 +43,9 @@ impl Dataflow {
                     Some(flow.add(rank, Provenance::Input(chunk), None));
             }
         }
-        let (mut sums, mut sent, mut first_sent) = (HashMap::new(), Vec::new(), Vec::with_capacity(events.len()));
+        let mut sums = HashMap::new();
+        let mut sent = Vec::new();
+        let mut first_sent = Vec::with_capacity(events.len());
         for (number, &Event { id: StepId { rank, .. }, step, sender, .. }) in events.iter().enumerate() {
             first_sent.push(sent.len());
             for offset in 0..step.count {
@@ -63,7 +65,9 @@ impl Dataflow {
                     (a, b) => a.or(b).expect("only a wait has no operand"),
                 };
                 step.destination.into_iter().for_each(|place| cells[cell(place)] = (Some(result), Some(number)));
-                sent.extend(step.kind.sends().then_some(result));
+                if step.kind.sends() {
+                    sent.push(result);
+                }
             }
         }
 
@@ -102,7 +106,8 @@ impl Dataflow {
     }
 
     fn compare(&self, node: usize, (owner, chunk): Wanted, ranks: usize, events: &[Event]) -> Result<(), String> {
-        let (mut has, mut open) = (vec![false; ranks], vec![node]);
+        let mut has = vec![false; ranks];
+        let mut open = vec![node];
         while let Some(node) = open.pop() {
             let Node { rank, origin, .. } = self.nodes[self.nodes[node].twin];
             match origin {
@@ -128,7 +133,8 @@ impl Dataflow {
 
 fn wanted(program: &Program, rank: usize, chunk: usize) -> Wanted {
     let cuts = program.cuts();
-    let (block, within) = (chunk / cuts, chunk % cuts);
+    let block = chunk / cuts;
+    let within = chunk % cuts;
     match program.collective {
         Collective::AllReduce | Collective::Reduce { .. } => (None, chunk),
         Collective::ReduceScatter => (None, rank * cuts + chunk),

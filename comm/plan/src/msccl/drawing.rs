@@ -70,7 +70,8 @@ impl Drawing<'_> {
 
     fn write(&self, out: &mut impl Write) -> fmt::Result {
         let Program { name, collective, chunks, .. } = self.program;
-        let (collective, ranks) = (collective_name(*collective), self.program.ranks());
+        let collective = collective_name(*collective);
+        let ranks = self.program.ranks();
         let title = format!("{name}: {collective} on {ranks} ranks, nchunksperloop {chunks}");
         let (class, verdict) = self.flaw.as_ref().map_or(("", "Proved.".into()), |flaw| ("flaw", flaw.to_string()));
         let letters = (title.chars().count() * 3 / 2).max(verdict.len()).max(LEGEND.len());
@@ -88,7 +89,8 @@ impl Drawing<'_> {
         for event in &self.events {
             for (class, cause) in [("message", event.sender), ("dependency", event.awaited)] {
                 let Some(cause) = cause else { continue };
-                let ((x1, top), (x2, y2)) = (self.position(self.events[cause].id), self.position(event.id));
+                let (x1, top) = self.position(self.events[cause].id);
+                let (x2, y2) = self.position(event.id);
                 writeln!(out, r#"<line class="{class}" x1="{x1}" y1="{}" x2="{x2}" y2="{y2}"/>"#, top + BOX_HEIGHT)?;
             }
         }
@@ -101,8 +103,10 @@ impl Drawing<'_> {
     }
 
     fn write_rank(&self, out: &mut impl Write, rank: usize, bottom: usize) -> fmt::Result {
-        let (left, top) = (self.edges[rank], TOP - 58);
-        let (width, height) = (self.edges[rank + 1] - left - MARGIN, bottom - top - MARGIN / 2);
+        let left = self.edges[rank];
+        let top = TOP - 58;
+        let width = self.edges[rank + 1] - left - MARGIN;
+        let height = bottom - top - MARGIN / 2;
         writeln!(out, r#"<rect class="rank" x="{left}" y="{top}" width="{width}" height="{height}" rx="6"/>"#)?;
         text(out, "title middle", (left + width / 2, top + 20), &format!("rank {rank}"))?;
         for (id, block) in self.program.ranks[rank].blocks.iter().enumerate() {

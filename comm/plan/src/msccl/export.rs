@@ -12,12 +12,15 @@ impl Program {
     }
 
     fn write(&self, out: &mut impl Write) -> fmt::Result {
-        let (name, collective, ranks) = (escape(&self.name), collective_name(self.collective), self.ranks());
+        let name = escape(&self.name);
+        let collective = collective_name(self.collective);
+        let ranks = self.ranks();
         let blocks = self.ranks.iter().flat_map(|rank| &rank.blocks);
         let channels = blocks.map(|block| block.channel + 1).max().unwrap_or(1);
         let [in_place, out_of_place] =
             [BufferMode::InPlace, BufferMode::OutOfPlace].map(|each| u8::from(self.buffer_modes.contains(&each)));
-        let (fewest, most) = (self.bytes.start(), if *self.bytes.end() == u64::MAX { 0 } else { *self.bytes.end() });
+        let fewest = self.bytes.start();
+        let most = if *self.bytes.end() == u64::MAX { 0 } else { *self.bytes.end() };
         write!(out, r#"<algo name="{name}" proto="Simple" nchannels="{channels}" nchunksperloop="{}""#, self.chunks)?;
         write!(out, r#" ngpus="{ranks}" coll="{collective}""#)?;
         self.collective.root().map_or(Ok(()), |root| write!(out, r#" root="{root}""#))?;
@@ -33,7 +36,8 @@ impl Program {
 }
 
 fn write_block(out: &mut impl Write, id: usize, block: &Block) -> fmt::Result {
-    let (send, receive) = (or_minus_one(block.sends_to), or_minus_one(block.receives_from));
+    let send = or_minus_one(block.sends_to);
+    let receive = or_minus_one(block.receives_from);
     writeln!(out, r#"    <tb id="{id}" send="{send}" recv="{receive}" chan="{}">"#, block.channel)?;
     for (index, &Step { kind, source, destination, count, awaits, is_awaited }) in block.steps.iter().enumerate() {
         write!(out, r#"      <step s="{index}" type="{}""#, kind.name())?;

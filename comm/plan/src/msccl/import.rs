@@ -184,7 +184,8 @@ impl<'a> Element<'a> {
         let in_place = self.flag("inplace")?;
         let out_of_place = self.optional("outofplace").map_or(Ok(!in_place), |_| self.flag("outofplace"))?;
         let buffer_modes = [in_place.then_some(BufferMode::InPlace), out_of_place.then_some(BufferMode::OutOfPlace)];
-        let (fewest, most) = (self.bytes("minBytes")?, self.bytes("maxBytes")?);
+        let fewest = self.bytes("minBytes")?;
+        let most = self.bytes("maxBytes")?;
         if most != 0 && fewest > most {
             return Err(format!("minBytes is {fewest}, which is more than the {most} of maxBytes"));
         }
@@ -213,7 +214,8 @@ impl<'a> Element<'a> {
         }
         for (key, area) in [("i_chunks", Area::Input), ("o_chunks", Area::Output)] {
             // Generators write 0 for a buffer that is used only under the other's name.
-            let (declared, real) = (self.number(key)?, program.chunks_in(id, area));
+            let declared = self.number(key)?;
+            let real = program.chunks_in(id, area);
             if declared != 0 && declared != real {
                 return Err(format!("{key} of rank {id} is {declared}, but nchunksperloop makes it {real}"));
             }

@@ -46,8 +46,11 @@ struct Schedule {
 impl Proof<'_> {
     /// One for each rank.
     pub fn plans(&self) -> Vec<Plan> {
-        let (collective, cuts, ranks) = (self.program.collective, self.program.cuts(), self.program.ranks());
-        let (nodes, (demands, tasks)) = (&self.dataflow.nodes, find_tasks(&self.dataflow));
+        let collective = self.program.collective;
+        let cuts = self.program.cuts();
+        let ranks = self.program.ranks();
+        let nodes = &self.dataflow.nodes;
+        let (demands, tasks) = find_tasks(&self.dataflow);
         let mut schedule = Schedule { rounds: vec![BTreeMap::new(); ranks], partials: vec![0; ranks] };
         let round_after = |round: usize, reduces: bool| round + 1 + usize::from(round.is_multiple_of(2) == reduces);
 
@@ -71,10 +74,12 @@ impl Proof<'_> {
 
         let mut saved = HashMap::new();
         for &PendingFold { node, ref operands } in &tasks {
-            let (Home { round, span: into }, rank) = (homes[node], nodes[node].rank);
+            let Home { round, span: into } = homes[node];
+            let rank = nodes[node].rank;
             let mut sources = Vec::with_capacity(operands.len());
             for &operand in operands {
-                let (owner, mut from) = (nodes[operand].rank, homes[operand].span);
+                let owner = nodes[operand].rank;
+                let mut from = homes[operand].span;
                 // Collectives that only copy overwrite their input with itself.
                 if from.buffer == Buffer::Input && collective.reduces() {
                     let shift = if collective == Collective::ReduceScatter { owner * cuts } else { 0 };
@@ -96,7 +101,8 @@ impl Proof<'_> {
         for (rank, outputs) in self.dataflow.outputs.iter().enumerate() {
             for (index, &node) in outputs.iter().enumerate() {
                 if let (round, None) = written(node) {
-                    let (into, sources) = (chunk(Buffer::Output, index), vec![Source::Local(homes[node].span)]);
+                    let into = chunk(Buffer::Output, index);
+                    let sources = vec![Source::Local(homes[node].span)];
                     schedule.round(rank, round).folds.push(Fold { into, sources });
                 }
             }
@@ -129,7 +135,8 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Pendi
         }
     }
     // A fold takes at most one message from each peer.
-    let (mut tasks, mut last_task_of) = (Vec::new(), vec![None; outputs.len()]);
+    let mut tasks = Vec::new();
+    let mut last_task_of = vec![None; outputs.len()];
     for node in (0..nodes.len()).rev() {
         let mut pair = match nodes[node].origin {
             _ if demands[node].uses == 0 || demands[node].is_merged => continue,

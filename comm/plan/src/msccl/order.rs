@@ -92,7 +92,8 @@ impl<'a> Run<'a> {
     }
 
     fn perform(&mut self, id: StepId, step: &'a Step) {
-        let (number, block) = (self.events.len(), self.program.block(id));
+        let number = self.events.len();
+        let block = self.program.block(id);
         let sender = self.inbound(id, step).and_then(|route| self.in_flight.get_mut(&route)?.pop_front());
         let done = &mut self.done[id.rank];
         let awaited = step.awaits.map(|(block, step)| done[block][step]);
@@ -160,7 +161,8 @@ impl<'a> Run<'a> {
             };
             let visited = seen.len();
             if let Some(first) = seen.insert(id, visited) {
-                let (blocker, blocks) = (next.0, visited - first);
+                let blocker = next.0;
+                let blocks = visited - first;
                 return id.flaw(format!(
                     "deadlock: it waits for {what}, but {blocker} is stuck too, in a cycle of {blocks} waits"
                 ));

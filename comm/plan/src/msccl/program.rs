@@ -229,7 +229,8 @@ pub(super) struct Memory {
 
 impl Memory {
     pub(super) fn new(program: &Program, buffer_mode: BufferMode) -> Memory {
-        let (mut starts, mut cells) = (Vec::new(), 0);
+        let mut starts = Vec::new();
+        let mut cells = 0;
         for rank in 0..program.ranks() {
             let [inputs, outputs, scratch] = Area::NAMES.map(|(_, area)| program.chunks_in(rank, area));
             let within = |own, other| if own < other && other > program.cuts() { rank * program.cuts() } else { 0 };

@@ -27,7 +27,8 @@ pub fn check(events: &[Event], memory: &Memory) -> Result<(), Flaw> {
     let mut conflicts = open_conflicts(events, memory)?;
     conflicts.sort_by_key(|conflict| conflict.earlier);
     let by_earlier: Vec<&[Conflict]> = conflicts.chunk_by(|a, b| a.earlier == b.earlier).collect();
-    let (mut marks, mut visited) = (Vec::<Accesses>::new(), 0);
+    let mut marks = Vec::<Accesses>::new();
+    let mut visited = 0;
     // One sweep follows as many events as there are bits, and marks all that come after each.
     for batch in by_earlier.chunks(Accesses::BITS as usize) {
         let start = batch[0][0].earlier;
@@ -46,7 +47,9 @@ pub fn check(events: &[Event], memory: &Memory) -> Result<(), Flaw> {
         }
         for (bit, group) in batch.iter().enumerate() {
             if let Some(race) = group.iter().find(|conflict| marks[conflict.later - start] & 1 << bit == 0) {
-                let (other, place, [ours, theirs]) = (events[race.earlier].id, race.place, race.verbs);
+                let other = events[race.earlier].id;
+                let place = race.place;
+                let [ours, theirs] = race.verbs;
                 return Err(events[race.later].id.flaw(format!(
                     "race: it {ours} {place}, which block {}, step {} {theirs}, and neither waits for the other",
                     other.block, other.step
@@ -58,7 +61,8 @@ pub fn check(events: &[Event], memory: &Memory) -> Result<(), Flaw> {
 }
 
 fn open_conflicts(events: &[Event], memory: &Memory) -> Result<Vec<Conflict>, Flaw> {
-    let (mut writers, mut readers) = (vec![None; memory.cells], vec![Vec::new(); memory.cells]);
+    let mut writers = vec![None; memory.cells];
+    let mut readers = vec![Vec::new(); memory.cells];
     // The last step of another block that a block has waited for.
     let mut known = HashMap::<(usize, usize, usize), usize>::new();
     let mut conflicts = Vec::<Conflict>::new();

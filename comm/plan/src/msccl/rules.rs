@@ -56,7 +56,8 @@ fn check_step(program: &Program, id: StepId, step: &Step) -> Result<(), String> 
     }
     for (verb, place) in [("reads", step.source), ("writes", step.destination)] {
         let Some(place) = place else { continue };
-        let (last, chunks) = (place.area.at(place.chunk + step.count - 1), program.chunks_in(id.rank, place.area));
+        let last = place.area.at(place.chunk + step.count - 1);
+        let chunks = program.chunks_in(id.rank, place.area);
         if last.chunk >= chunks {
             return Err(format!("out of bounds: it {verb} {last}, but that buffer has {chunks} chunks"));
         }

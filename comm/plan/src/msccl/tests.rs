@@ -151,7 +151,9 @@ fn a_reply_orders_two_blocks() {
             r#"<step s="0" type="{kind}" srcbuf="i" srcoff="0" dstbuf="i" dstoff="0" cnt="1" depid="-1" hasdep="0"/>"#
         )
     };
-    let (send, receive, reply) = (step("s"), step("r"), step("rrcs"));
+    let send = step("s");
+    let receive = step("r");
+    let reply = step("rrcs");
     let xml = format!(
         r#"<algo name="" nchunksperloop="1" ngpus="2" coll="allreduce" inplace="1">
         <gpu id="0" i_chunks="1" o_chunks="0" s_chunks="0">
@@ -193,9 +195,11 @@ fn every_built_in_algorithm_is_proved_on_several_nodes() {
 
 /// Partial sums wander between ranks and meet at random, and so does the total, until all have it who should.
 fn random_reduction(dice: &mut Dice) -> Program {
-    let (ranks, cuts) = (1 + dice.below(5), 1 + dice.below(2));
+    let ranks = 1 + dice.below(5);
+    let cuts = 1 + dice.below(2);
     let collective = [Collective::AllReduce, Collective::ReduceScatter, Collective::Reduce { root: 0 }][dice.below(3)];
-    let (mut plans, mut partials) = (vec![Plan { rounds: Vec::new(), cuts }; ranks], 0);
+    let mut plans = vec![Plan { rounds: Vec::new(), cuts }; ranks];
+    let mut partials = 0;
     let span = |buffer, start| Span { buffer, start, count: 1 };
     let mut combine = |rank: usize, output: Option<usize>, parts: &[(usize, Span)]| {
         partials += 1;
@@ -272,7 +276,8 @@ fn assert_an_interleaving_is_right(program: &Program, buffer_mode: BufferMode, d
         // Blocks run in bursts, so that one can get far ahead.
         let burst = ready.iter().find(|(id, _)| Some((id.rank, id.block)) == last).filter(|_| dice.below(4) > 0);
         let &(id, step) = burst.unwrap_or_else(|| &ready[dice.below(ready.len())]);
-        let (block, offset) = (program.block(id), cursors[id.rank][id.block].1);
+        let block = program.block(id);
+        let offset = cursors[id.rank][id.block].1;
         let at = |place: ChunkRef| address(id.rank, place.area.at(place.chunk + offset));
         let operands = step.source.into_iter().chain(step.destination.filter(|_| step.kind == StepKind::Reduce));
         let mut value: Vec<_> =
@@ -300,11 +305,13 @@ fn assert_an_interleaving_is_right(program: &Program, buffer_mode: BufferMode, d
 fn mutate(program: &mut Program, dice: &mut Dice) {
     let ranks = program.ranks();
     let RankProgram { blocks, scratch_chunks } = &mut program.ranks[dice.below(ranks)];
-    let (index, other) = (dice.below(blocks.len()), dice.below(blocks.len()));
+    let index = dice.below(blocks.len());
+    let other = dice.below(blocks.len());
     let awaited = (other, dice.below(blocks[other].steps.len()));
     let block = &mut blocks[index];
     let [here, there] = [(); 2].map(|()| dice.below(block.steps.len()));
-    let (step, place) = (&mut block.steps[here], Area::NAMES[dice.below(3)].1.at(dice.below(4)));
+    let step = &mut block.steps[here];
+    let place = Area::NAMES[dice.below(3)].1.at(dice.below(4));
     match dice.below(12) {
         0 => step.kind = StepKind::NAMES[dice.below(9)].1,
         1 => step.source = Some(place),
@@ -325,7 +332,9 @@ fn mutate(program: &mut Program, dice: &mut Dice) {
 
 #[test]
 fn no_mutant_is_proved_and_then_wrong() {
-    let (mut dice, mut survivors, mut reasons) = (Dice::new(), 0, HashMap::new());
+    let mut dice = Dice::new();
+    let mut survivors = 0;
+    let mut reasons = HashMap::new();
     let layout = Layout::new([0, 0, 1]);
     let built_in = algorithms(Collective::AllReduce, &layout).into_iter();
     let mut seeds: Vec<_> = built_in.map(|each| Program::built_in(Collective::AllReduce, each, &layout)).collect();
@@ -346,7 +355,8 @@ fn no_mutant_is_proved_and_then_wrong() {
                         assert_an_interleaving_is_right(&mutant, buffer_mode, &mut dice);
                     }
                     assert_lowering_is_right(&proof);
-                    (survivors, parent) = (survivors + 1, mutant.clone());
+                    survivors += 1;
+                    parent = mutant.clone();
                 }
             }
         }

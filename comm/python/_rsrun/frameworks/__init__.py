@@ -7,6 +7,7 @@ module, and `after_import(module)`. Either may be missing. It is loaded only if 
 # The framework's module, and its adapter.
 ADAPTERS = {
     "torch": "pytorch",
+    "torch._dynamo.eval_frame": "dynamo",
     "torch.distributed.launcher": "torchrun",
     "cupy_backends.cuda": "cupy",
     "jax.distributed": "jax",

@@ -1,4 +1,4 @@
-"""Gives PyTorch the NCCL shim, the "rsrun" backend and the job's store."""
+"""Gives PyTorch the NCCL shim, the "rsrun" backend and the job's store, and has its collectives noted."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from types import ModuleType
 
 from _rsrun.backend.registration import register_backend
 from _rsrun.frameworks.own_address import guide_rendezvous
+from _rsrun.hook import call_log
 from _rsrun.shim import serve_nccl
 
 
@@ -17,3 +18,4 @@ def before_import(directory: str) -> None:
 def after_import(torch: ModuleType) -> None:
     register_backend(torch)
     guide_rendezvous()
+    call_log.install(torch)

@@ -15,6 +15,7 @@ import os
 import sys
 
 from _rsrun import BUNDLE
+from _rsrun.hook import call_log
 from _rsrun.hook.debugger import Debugger
 from _rsrun.hook.gloo_calls import GlooCalls
 from _rsrun.hook.rank_state import RankState
@@ -155,7 +156,17 @@ class Agent(Line):
                 except Exception:
                     # The program has changed a group while it was being read. The next question follows soon.
                     self.send({"Answer": None})
+                self.send_calls()
                 self.send_gloo_calls(is_last=False)
+
+    def send_calls(self) -> None:
+        try:
+            batch = call_log.take()
+        except Exception:
+            # A call with wrong arguments was noted before it failed.
+            return
+        if batch and self.rank_state.own_world is None:
+            self.send({"Calls": batch})
 
     def send_gloo_calls(self, is_last: bool) -> None:
         if self.gloo_calls and self.rank_state.stage == "Imported":
@@ -180,6 +191,7 @@ class Agent(Line):
             # For good: a thread that is inside torch when the interpreter ends would abort the process.
             self.answering.acquire(timeout=2)
             self.send_exit_notice()
+            self.send_calls()
             self.send_gloo_calls(is_last=True)
 
     def send_exit_notice(self) -> None:

@@ -6,6 +6,7 @@ import atexit
 import functools
 import sys
 import weakref
+from types import FrameType
 from typing import Any, Callable
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from _rsrun.numerics.gradients import Gradients
 from _rsrun.numerics.results import Results, is_being_recorded, is_checkable, local
+from _rsrun.numerics.variables import Variables
 from _rsrun.numerics.weights import Weights, replicated_modules
 
 # A program that steps inside its backward pass has an optimizer for each parameter.
@@ -29,6 +31,7 @@ class Checks:
     def __init__(self, send: Callable[[dict[str, object]], None]) -> None:
         self.send, self.results = send, Results()
         self.gradients = Gradients(self.results, send)
+        self.variables = Variables(self.results, send)
         self.steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.weights: weakref.WeakKeyDictionary[Any, Weights] = weakref.WeakKeyDictionary()
         self.optimizers = self.sums = 0
@@ -60,10 +63,12 @@ class Checks:
         if is_checkable(gradient):
             self.gradients.add_gradient(parameter, gradient.sum(dtype=torch.float32))
 
-    def note_sum(self, name: str, tensor: torch.Tensor, file: str, line: int) -> None:
+    def note_sum(self, name: str, tensor: torch.Tensor, caller: FrameType, is_of_all_ranks: bool) -> None:
+        if is_of_all_ranks and not self.has_optimizer:
+            self.variables.check_sum(tensor, lambda: caller.f_locals)
         if is_checkable(tensor) and tensor.numel() > 1:
             self.sums += 1
-            description = f"the input of {name} at {file.rpartition('/')[2]}:{line}"
+            description = f"the input of {name} at {caller.f_code.co_filename.rpartition('/')[2]}:{caller.f_lineno}"
             # The maximum has any NaN, but not the -inf of a mask.
             largest = tensor.amax().float().clamp(min=0)
             if self.has_optimizer:
@@ -119,11 +124,9 @@ def with_check(name: str, checks: Checks) -> Callable[..., object]:
     @functools.wraps(function)
     def checked(*arguments: object, **keywords: object) -> object:
         if not is_compiling():
-            tensor, caller = (
-                arguments[position] if len(arguments) > position else keywords.get(keyword),
-                sys._getframe(1),
-            )
-            checks.attempt(checks.note_sum, name, tensor, caller.f_code.co_filename, caller.f_lineno)
+            tensor = arguments[position] if len(arguments) > position else keywords.get(keyword)
+            group = arguments[position + 2] if len(arguments) > position + 2 else keywords.get("group")
+            checks.attempt(checks.note_sum, name, tensor, sys._getframe(1), group is None)
         return function(*arguments, **keywords)
 
     return checked

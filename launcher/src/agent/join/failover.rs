@@ -38,7 +38,8 @@ impl Membership {
             Some(Some(Ok(greeted))) => {
                 let port = greeted.connection.peer_address.port();
                 self.is_at_endpoint = self.endpoint.as_ref().is_some_and(|endpoint| endpoint.1 == port);
-                (self.coordinates, self.coordinator_name) = (false, greeted.peer.host);
+                self.coordinates = false;
+                self.coordinator_name = greeted.peer.host;
                 self.coordinator_address = Some(greeted.connection.peer_address);
                 self.link = greeted.connection.into_link();
                 let _ = self.link.reports.send(Report::Join(Box::new(offer)));
@@ -52,8 +53,10 @@ impl Membership {
 
     fn take_over(&mut self, offer: Offer, seniors: Vec<HostAndPort>) {
         let Credentials { hello, secret, .. } = self.credentials.clone();
-        (self.coordinates, self.is_at_endpoint) = (true, false);
-        (self.coordinator_name, self.coordinator_address) = (hello.host.clone(), None);
+        self.coordinates = true;
+        self.is_at_endpoint = false;
+        self.coordinator_name = hello.host.clone();
+        self.coordinator_address = None;
         self.link = coordinate(self.rules.clone(), hello, offer, secret, self.server.take_agents());
         for senior in seniors {
             let (credentials, reporter) = (self.credentials.clone(), self.reporter.clone());

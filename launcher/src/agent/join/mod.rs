@@ -109,7 +109,8 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
     let mut network_info = node.network_info.clone();
     if !placement.is_on_one_machine {
         let listener = listen(None, &[0])?;
-        (network_info.probe_port, network_info.token) = (listener.address().port(), random::word()?);
+        network_info.probe_port = listener.address().port();
+        network_info.token = random::word()?;
         probe::answer(listener, network_info.token);
     }
     let mut offer = Offer {
@@ -267,7 +268,8 @@ impl DiscoveryState {
                     tokio::task::spawn_blocking(move || Pmi::share(descriptor, here.map(|here| (here, secret))));
                 let (pmi, (announced_address, secret)) =
                     sharing.await?.context("cannot learn from mpiexec where rank 0 is")?;
-                (self.pmi, self.secret) = (Some(pmi), Some(secret));
+                self.pmi = Some(pmi);
+                self.secret = Some(secret);
                 Ok(listener.map_or_else(|| self.call(announced_address), Approach::Listen))
             }
         }

@@ -45,7 +45,9 @@ pub fn check(name: &'static str, mut complaints: Vec<Finding>, otherwise: impl I
         let rest = complaints.split_off(MAX_LINES);
         complaints.push(Finding { text: format!("and {} more", rest.len()), hint: "", ..rest[0] });
     }
-    complaints.extend(complaints.is_empty().then(|| Finding::fine(otherwise)));
+    if complaints.is_empty() {
+        complaints.push(Finding::fine(otherwise));
+    }
     complaints.into_iter().map(|finding| Finding { check: name, ..finding }).collect()
 }
 

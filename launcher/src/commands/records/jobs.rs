@@ -97,7 +97,8 @@ fn nodes(records: impl Iterator<Item = Record>, as_json: bool) -> Vec<String> {
                 failures.count += 1;
                 failures.jobs.insert(place);
                 failures.is_certain |= attempt.is_fault_of_node;
-                (failures.last_time, failures.last_job) = (attempt.ended.unwrap_or_default(), record.name().into());
+                failures.last_time = attempt.ended.unwrap_or_default();
+                failures.last_job = record.name().into();
                 failures.last_cause = attempt.cause.clone().unwrap_or_default();
             }
         }
@@ -126,6 +127,8 @@ fn nodes(records: impl Iterator<Item = Record>, as_json: bool) -> Vec<String> {
     };
     let headings = ["HOST", "FAILURES", "LAST", "JOB", "CAUSE"].map(String::from).to_vec();
     let mut lines = table(&[headings].into_iter().chain(ranked.into_iter().map(row)).collect::<Vec<_>>());
-    lines.extend((!bad.is_empty()).then(|| format!("\n--exclude='{exclude}'")));
+    if !bad.is_empty() {
+        lines.push(format!("\n--exclude='{exclude}'"));
+    }
     lines
 }

@@ -58,7 +58,9 @@ fn attempts(record: &Record) -> Vec<String> {
     };
     let headings = ["ATTEMPT", "AFTER", "LASTED", "RANKS", "END"].map(String::from).to_vec();
     let mut lines = table(&[headings].into_iter().chain(shown.iter().map(row)).collect::<Vec<_>>());
-    lines.extend((shown.len() < record.attempts.len()).then(|| "--json has the earlier attempts".into()));
+    if shown.len() < record.attempts.len() {
+        lines.push("--json has the earlier attempts".into());
+    }
     lines.push(String::new());
     lines
 }

@@ -14,6 +14,7 @@ use rsrun_proto::job::Status;
 
 use crate::agent::status_server::{JobInfo, SOCKET_PREFIX};
 use crate::schedulers::slurm::srun;
+use rsrun_sys::random;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -52,7 +53,8 @@ impl JobConnection {
 }
 
 pub fn ensure_same_build(job_info: &JobInfo) -> Result<()> {
-    let (ours, theirs) = (crate::config::BUILD, &job_info.build);
+    let ours = crate::config::BUILD;
+    let theirs = &job_info.build;
     ensure!(
         ours == theirs,
         "this is rsrun {ours}, but the job runs rsrun {theirs}\nhint: ask with the job's own binary"
@@ -62,18 +64,15 @@ pub fn ensure_same_build(job_info: &JobInfo) -> Result<()> {
 
 /// The user's agents that have that name, each with a connection that has read the greeting.
 pub fn agents_on_this_node(wanted: Option<&str>) -> Result<Vec<(JobInfo, UnixStream)>> {
-    const LEAST_PREFIX: usize = 8;
     let prefix = format!("{SOCKET_PREFIX}{}-", geteuid());
     // Not through procfs, which gives up on the whole table if any user's socket has a name that is not text.
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
     let names: BTreeSet<&str> = names.filter(|name| name.starts_with(&prefix)).collect();
-    let fits = |name: &String, wanted: &str| {
-        name == wanted || wanted.len() >= LEAST_PREFIX && name.len() == 32 && name.starts_with(wanted)
+    let is_wanted = |job_info: &JobInfo| {
+        wanted.is_none_or(|wanted| job_info.names.iter().any(|name| random::is_name_of(wanted, name)))
     };
-    let is_wanted =
-        |job_info: &JobInfo| wanted.is_none_or(|wanted| job_info.names.iter().any(|name| fits(name, wanted)));
     Ok(names.into_iter().filter_map(connect).filter(|(job_info, _)| is_wanted(job_info)).collect())
 }
 

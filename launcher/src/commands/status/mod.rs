@@ -52,7 +52,9 @@ pub fn run(options: &StatusOptions, vars: &Vars) -> Result<i32> {
         let mut answering = Vec::new();
         for mut job in live {
             let Some(status) = job.ask()? else { continue };
-            lines.extend((!options.json && !lines.is_empty()).then(String::new));
+            if !options.json && !lines.is_empty() {
+                lines.push(String::new());
+            }
             match options.json {
                 true => lines.push(views::json(&job.job_info.title, &status, options.stacks).to_string()),
                 false => lines.extend(views::text(&job.job_info.title, &status, options)),
@@ -86,6 +88,8 @@ fn show_ended(records: &[Record], options: &StatusOptions) -> Vec<String> {
         return records.iter().rev().map(|record| summary::json(record).to_string()).collect();
     }
     let mut sections: Vec<Vec<String>> = records.iter().take(MAX_ENDED_SHOWN).rev().map(summary::text).collect();
-    sections.extend((records.len() > MAX_ENDED_SHOWN).then(|| vec!["rsrun jobs lists the earlier ones".into()]));
+    if records.len() > MAX_ENDED_SHOWN {
+        sections.push(vec!["rsrun jobs lists the earlier ones".into()]);
+    }
     sections.join(&String::new())
 }

@@ -79,7 +79,8 @@ fn running_under_slurm(wanted: Option<&str>) -> Result<Option<String>> {
 
 /// The newest with that name, and those of the same allocation if the name is the allocation's.
 fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
-    let (name, vars) = (name.map(String::from), vars.clone());
+    let name = name.map(String::from);
+    let vars = vars.clone();
     let (sender, records) = mpsc::channel();
     std::thread::spawn(move || {
         let all = records::called(name.as_deref(), &vars).unwrap_or_default();

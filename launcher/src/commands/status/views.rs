@@ -101,7 +101,9 @@ fn table(ranks: &[Rank]) -> Vec<String> {
     }
     let cut: usize = groups.iter().skip(MAX_ROWS).map(Vec::len).sum();
     let mut lines = report::table(&rows);
-    lines.extend((cut > 0).then(|| format!("and {cut} more ranks; --json has all")));
+    if cut > 0 {
+        lines.push(format!("and {cut} more ranks; --json has all"));
+    }
     lines
 }
 
@@ -161,7 +163,8 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
     };
     let ranks = ranks::all(snapshot);
     let describe = |rank: &Rank| {
-        let (usage, gpu) = (rank.seen.and_then(|seen| seen.usage), rank.seen.and_then(|seen| seen.gpu));
+        let usage = rank.seen.and_then(|seen| seen.usage);
+        let gpu = rank.seen.and_then(|seen| seen.gpu);
         let mut description = json!({
             "rank": rank.number,
             "host": rank.agent_info.host,

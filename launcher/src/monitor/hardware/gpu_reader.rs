@@ -20,7 +20,9 @@ pub struct GpuReader {
 impl GpuReader {
     /// `None` if the job has no GPU of NVIDIA's here.
     pub fn start(vars: &Vars) -> Option<GpuReader> {
-        gpus::listed(vars).map_or_else(gpus::has_nvidia_driver, |listed| !listed.is_empty()).then_some(())?;
+        if !gpus::listed(vars).map_or_else(gpus::has_nvidia_driver, |listed| !listed.is_empty()) {
+            return None;
+        }
         let child = helper::start(NAME, &[], vars).ok()?;
         Some(GpuReader { questions: child.stdin?, answers: BufReader::new(child.stdout?) })
     }

@@ -28,7 +28,9 @@ pub fn find<'a, 'b>(ranks: &'a [Rank<'b>], chain: &Chain<'a, 'b>) -> Option<Disa
 /// A rank has left its loop through `finally` or `except`, and made a call there that the others do not.
 fn unwinding<'a, 'b>(ranks: &'a [Rank<'b>], chain: &Chain) -> Option<Disagreement<'a, 'b>> {
     let usual = fold(chain.waiters.iter().chain(&chain.absent).copied(), |rank| rank.handling().is_some());
-    (usual.len() > 1).then_some(())?;
+    if usual.len() <= 1 {
+        return None;
+    }
     let handlers = ranks.iter().filter(|rank| rank.call().is_some() && rank.handling().is_some());
     let odd_ones = fold(handlers, |rank| rank.handling().map(|(text, _)| text)).into_iter().next()?;
     let (exception, stack) = odd_ones[0].handling()?;
@@ -82,10 +84,14 @@ fn cycle<'a, 'b>(ranks: &'a [Rank<'b>], chain: &Chain<'a, 'b>) -> Option<Disagre
     // A send and a receive that face each other are under way.
     let is_sending = |rank: &Rank| rank.call().is_some_and(|call| call.name.starts_with("send"));
     let kinds = fold(members.iter().copied(), is_sending).len();
-    (members.len() > 2 || kinds == 1).then_some(())?;
+    if members.len() <= 2 && kinds != 1 {
+        return None;
+    }
     let mut steps: Vec<String> =
         members.iter().take(MAX_RANKS_SHOWN_OF_A_CYCLE).map(|rank| rank.number.to_string()).collect();
-    steps.extend((members.len() > MAX_RANKS_SHOWN_OF_A_CYCLE).then(|| "...".into()));
+    if members.len() > MAX_RANKS_SHOWN_OF_A_CYCLE {
+        steps.push("...".into());
+    }
     steps.push(members[0].number.to_string());
     let place = if kinds == 1 { format!("in {name}{}", at(members[0].stack)) } else { "in send and recv".into() };
     Some(Disagreement {
@@ -96,7 +102,12 @@ fn cycle<'a, 'b>(ranks: &'a [Rank<'b>], chain: &Chain<'a, 'b>) -> Option<Disagre
 }
 
 fn numbers_of_groups<'a, 'b>(ranks: &'a [Rank<'b>]) -> Option<Disagreement<'a, 'b>> {
-    ranks.iter().filter_map(Rank::call).find(|call| call.name == Call::NEW_GROUP)?;
+    // NCCL's new_group waits for nobody, so there the ranks come to wait in groups of different names.
+    let waits = || ranks.iter().filter_map(Rank::call);
+    let first = waits().find(|call| call.group.is_some());
+    let is_misnamed =
+        |call: &Call| first.is_some_and(|first| call.members == first.members && call.group != first.group);
+    waits().find(|call| call.name == Call::NEW_GROUP || is_misnamed(call))?;
     // The default group is the first.
     let calls = |rank: &Rank| rank.seen?.groups?.checked_sub(1);
     let mut groups = fold(ranks.iter().filter(|rank| calls(rank).is_some()), calls);

@@ -153,7 +153,9 @@ fn state(rank: &Rank, awaited: &Call) -> String {
     let mut state = if rank.wait.is_some() { "is busy with other collectives".into() } else { rank.doing() };
     let Some(seen) = rank.seen.filter(|seen| seen.raised.is_none()) else { return state };
     let has_ended = matches!(seen.condition, Condition::Exited(_) | Condition::Exiting);
-    state.extend((!has_ended).then(|| rank.whereabouts()));
+    if !has_ended {
+        state += &rank.whereabouts();
+    }
     let in_init = awaited.name == Call::INIT;
     match (seen.stage, seen.collectives) {
         (Stage::Unknown, _) if in_init && !rank.is_at_store => state + ", not connected to the store",

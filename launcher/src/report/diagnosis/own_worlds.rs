@@ -35,7 +35,9 @@ fn world_of<'a>(owners: &[&Rank<'a>]) -> Option<World<'a>> {
     for owner in owners {
         for member in members_of(owner) {
             let is_new = found.insert(member.rank, owner.in_own_world(member.rank, Some(member))).is_none();
-            (is_new && member.size == size).then_some(())?;
+            if !is_new || member.size != size {
+                return None;
+            }
         }
     }
     let ranks = (0..size).map(|number| found.remove(&number).unwrap_or_else(|| first.in_own_world(number, None)));

@@ -126,7 +126,9 @@ impl<'a> Rank<'a> {
     pub fn awaited_worker(&self) -> Option<Worker<'a>> {
         const WAITS: [&str; 5] = ["/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/popen_fork.py"];
         let innermost = self.stack.last().filter(|frame| is_in_library(frame))?;
-        WAITS.iter().any(|file| innermost.file.ends_with(file)).then_some(())?;
+        if !WAITS.iter().any(|file| innermost.file.ends_with(file)) {
+            return None;
+        }
         let wants_process = self
             .stack
             .iter()

@@ -56,7 +56,9 @@ pub fn in_brief(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
             lines.extend(other_stacks(group));
         }
     }
-    lines.extend((cut > 0).then(|| format!("{cut} more ranks are elsewhere; rsrun status --stacks shows all")));
+    if cut > 0 {
+        lines.push(format!("{cut} more ranks are elsewhere; rsrun status --stacks shows all"));
+    }
     lines
 }
 

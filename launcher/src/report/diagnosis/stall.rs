@@ -10,7 +10,9 @@ pub fn diagnose(snapshot: &Snapshot, ranks: &[Rank]) -> Option<Diagnosis> {
     let running: Vec<&Rank> = ranks.iter().filter(is_running).collect();
     let mut nodes = snapshot.agents.iter().map(|(_, node)| node.as_ref());
     let has_ended = |node: &NodeSnapshot| node.ranks.iter().all(|rank| matches!(rank.condition, Condition::Exited(_)));
-    nodes.all(|node| node.is_some_and(|node| node.is_stalled || has_ended(node))).then_some(())?;
+    if !nodes.all(|node| node.is_some_and(|node| node.is_stalled || has_ended(node))) {
+        return None;
+    }
 
     let state = |rank: &Rank| format!("{}{}", rank.doing(), rank.whereabouts());
     let groups = fold(running.iter().copied(), state);
@@ -21,7 +23,9 @@ pub fn diagnose(snapshot: &Snapshot, ranks: &[Rank]) -> Option<Diagnosis> {
     let innermost =
         first.stack.last().filter(|&frame| Some(frame) != first.place() && first.awaited_worker().is_none());
     line.extend(innermost.map(|frame| format!(", inside {}", frame_text(frame))));
-    line.extend((groups.len() > 1).then(|| format!(", and {} more elsewhere", running.len() - odd_ones.len())));
+    if groups.len() > 1 {
+        line += &format!(", and {} more elsewhere", running.len() - odd_ones.len());
+    }
     Some(Diagnosis {
         reason: format!("stall {}", state(first)),
         line,

@@ -26,7 +26,9 @@ impl Attempt {
 
 /// The parts add up to the time from the job's start until it was last heard of.
 pub fn of(record: &Record) -> [Part; 7] {
-    let (attempts, dropped, end) = (&record.attempts, &record.dropped_attempts, record.updated);
+    let attempts = &record.attempts;
+    let dropped = &record.dropped_attempts;
+    let end = record.updated;
     let sum = |part: &dyn Fn(&Attempt) -> f64| attempts.iter().map(part).fold(0.0, |sum, part| sum + part);
     let start_up = attempts.first().map_or(end, |first| first.started + first.start_up_seconds) - record.started;
     let training = dropped.training_seconds + sum(&|attempt| attempt.training_seconds(end));

@@ -132,7 +132,8 @@ impl Record {
         let time = time.max(self.updated);
         match event {
             Event::Coordinating(coordination) => {
-                (self.writer.job, self.writer.node) = (coordination.job.clone(), coordination.node.clone());
+                self.writer.job = coordination.job.clone();
+                self.writer.node = coordination.node.clone();
                 self.run_id = one_line(&coordination.run_id, MAX_LINE_BYTES);
             }
             Event::Started { attempt, nodes } => self.start_attempt(*attempt, nodes, time),
@@ -208,7 +209,8 @@ impl Record {
             old.verdict = None;
         }
         if self.attempts.len() > MAX_ATTEMPTS {
-            let (old, sum) = (self.attempts.remove(1), &mut self.dropped_attempts);
+            let old = self.attempts.remove(1);
+            let sum = &mut self.dropped_attempts;
             sum.count += 1;
             sum.training_seconds += old.training_seconds(time);
             sum.hang_seconds += old.hang_seconds;
@@ -224,7 +226,9 @@ impl Record {
     fn close_attempt(&mut self, outcome: &str, cause: Option<String>) {
         let time = self.updated;
         if let Some(attempt) = self.open_attempt() {
-            (attempt.ended, attempt.outcome, attempt.cause) = (Some(time), Some(outcome.into()), cause);
+            attempt.ended = Some(time);
+            attempt.outcome = Some(outcome.into());
+            attempt.cause = cause;
         }
     }
 

@@ -16,7 +16,8 @@ pub fn html(record: &Record, state: &str, start: &str) -> String {
     let title = format!("rsrun job {}", record.name());
     let length = in_words(record.updated - record.started);
     let hosts = record.attempts.last().map_or("no node", |attempt| &attempt.hosts);
-    let (ranks, restarts) = (counted(record.ranks(), "rank"), counted(record.restarts(), "restart"));
+    let ranks = counted(record.ranks(), "rank");
+    let restarts = counted(record.restarts(), "restart");
     let extent = escaped(&format!("{ranks} on {hosts}, from {start} for {length}, with {restarts}"));
     let body = format!(
         r#"<header class="wide"><h1>{} <code>{}</code></h1><p>{extent}</p></header>
@@ -46,7 +47,8 @@ fn verdict(record: &Record, state: &str) -> String {
     };
     let code = end.map(|end| format!("<p>Exit code {}</p>", end.exit_code)).unwrap_or_default();
     let text = end.and_then(|end| end.verdict.as_ref()).map(|text| format!("<pre>{}</pre>", escaped(text)));
-    let (headline, text) = (escaped(&headline), text.unwrap_or_default());
+    let headline = escaped(&headline);
+    let text = text.unwrap_or_default();
     format!(r#"<section class="answer {tone}"><h2>Verdict</h2><strong>{headline}</strong>{code}{text}</section>"#)
 }
 
@@ -56,7 +58,8 @@ fn time_account(record: &Record) -> String {
     let total = parts.iter().map(|part| part.seconds).sum::<f64>().max(1e-3);
     let mut svg = Svg::new(540.0, ROW * parts.len() as f64, "Where the time went");
     for (row, part) in parts.iter().enumerate() {
-        let (y, width) = (ROW * row as f64, 280.0 * part.seconds / total);
+        let y = ROW * row as f64;
+        let width = 280.0 * part.seconds / total;
         svg.text("end", [130.0, y + ROW / 2.0], part.name);
         svg.rectangle(part.key, [140.0, y + 4.0], [width, ROW - 8.0], "");
         let figure = format!("{}, {:.0}%", in_words(part.seconds), 100.0 * part.seconds / total);

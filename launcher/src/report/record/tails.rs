@@ -72,7 +72,8 @@ impl Tails {
     pub fn parse(contents: &[u8]) -> Result<Tails> {
         let contents = contents.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         ensure!(contents.starts_with(HEADING), "it is not rsrun's output of version 1");
-        let (mut tails, mut rest) = (Tails::default(), &contents[HEADING.len()..]);
+        let mut tails = Tails::default();
+        let mut rest = &contents[HEADING.len()..];
         while let Some((line, after)) = rest.split_once('\n')
             && let Ok(numbers) = line.split(' ').map(str::parse).collect::<Result<Vec<u64>, _>>()
             && let [attempt, rank, offset, length] = numbers[..]

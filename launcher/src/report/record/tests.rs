@@ -38,7 +38,8 @@ proptest! {
         pieces in prop::collection::vec((0u32..3, 0u64..2, "[a\u{e9}1 \n]{0,12}"), 0..30),
         cut in 0usize..20,
     ) {
-        let (mut tails, mut written) = (Tails::default(), [const { String::new() }; 3]);
+let mut tails = Tails::default();
+let mut written = [const { String::new() }; 3];
         let mut file = tails.contents();
         for (rank, skipped, text) in pieces {
             written[rank as usize] += &format!("{}{text}", "-".repeat(skipped as usize));

@@ -2,13 +2,13 @@
 
 mod ending;
 pub mod file;
+mod wrong_numbers;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rsrun_proto::job::{
-    Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Frame, GpuShortage, Killed, Notice,
-    NumericsFinding, RankSet,
+    Absence, Assignment, Cause, CutOff, Exit, Failure, FailureKind, Frame, GpuShortage, Killed, Notice, RankSet,
 };
 
 pub use self::ending::Ending;
@@ -153,7 +153,8 @@ pub fn notice(notice: &Notice) -> String {
             frame_text(place)
         ),
         Notice::Hardware(fault) => format!("rsrun: on {}, {}", fault.host, fault.text),
-        Notice::Numerics(finding, host) => format!("rsrun: {}", numerics(finding, host)),
+        Notice::Numerics(finding, host) => format!("rsrun: {}", wrong_numbers::numerics(finding, host)),
+        Notice::CallsDiffer(mismatch, hosts) => format!("rsrun: {}", wrong_numbers::call_mismatch(mismatch, hosts)),
         Notice::AlsoFailed(failures) => {
             let line = |failure: &Failure| {
                 let ranks = hostlist::summarize_numbers(&failure.ranks.iter().collect::<Vec<_>>());
@@ -169,21 +170,6 @@ pub fn notice(notice: &Notice) -> String {
 fn ranks_named(ranks: &RankSet) -> String {
     let ranks: Vec<u32> = ranks.iter().collect();
     format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, hostlist::summarize_numbers(&ranks))
-}
-
-fn numerics(finding: &NumericsFinding, host: &str) -> String {
-    let mut who = ranks_named(finding.ranks());
-    who.extend((finding.ranks().iter().count() == 1).then(|| format!(" ({host})")));
-    match finding {
-        NumericsFinding::NotFinite { step, source, .. } => {
-            let source = source.as_ref().map(|source| format!(", in {source}")).unwrap_or_default();
-            format!("at step {step}, a NaN or an infinity entered the gradients on {who}{source}")
-        }
-        NumericsFinding::Diverged { step, last_equal, others, .. } => {
-            let before = last_equal.map(|step| format!("; they were equal after step {step}")).unwrap_or_default();
-            format!("after step {step}, the weights of {who} differ from those of {}{before}", ranks_named(others))
-        }
-    }
 }
 
 fn gpu_shortage(GpuShortage { hosts, ranks, view }: &GpuShortage) -> String {

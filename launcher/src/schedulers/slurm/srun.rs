@@ -53,7 +53,9 @@ pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>>
             break;
         }
         let mut options = vec![format!("--nodes={}", tasks.len()), format!("--ntasks={}", tasks.len())];
-        options.extend((parts.len() > 1).then(|| format!("--het-group={component}")));
+        if parts.len() > 1 {
+            options.push(format!("--het-group={component}"));
+        }
         // Each agent gets all that the job has on its node, even GPUs that are tied to tasks which this step lacks.
         options.push("--whole".into());
         options.extend(part.gpus.as_ref().map(|request| gpu_option(request, tasks, part.tasks.len())).transpose()?);

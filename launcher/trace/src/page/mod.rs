@@ -38,7 +38,8 @@ pub(crate) fn html(analysis: &Analysis, words: &Summary) -> String {
 
 /// A whole page in rsrun's style. `body` is HTML.
 pub fn document(title: &str, body: &str) -> String {
-    let (title, style) = (escaped(title), include_str!("style.css"));
+    let title = escaped(title);
+    let style = include_str!("style.css");
     format!(
         r#"<!DOCTYPE html>
 <html lang="en">

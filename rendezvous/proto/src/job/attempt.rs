@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use super::calls::{CallBatch, CallComparison, CallMismatch};
 use super::failures::Evidence;
 use super::hardware::HardwareFaults;
 use super::numerics::Numerics;
@@ -71,6 +72,8 @@ pub(super) struct Attempt {
     places: Vec<(u32, Frame)>,
     hardware: HardwareFaults,
     numerics: Numerics,
+    /// Until the first mismatch, from which the later ones follow.
+    calls: Option<CallComparison>,
     world_size: u32,
     pub orders: Vec<(AgentId, Order)>,
     pub notices: Vec<Notice>,
@@ -117,6 +120,7 @@ impl Attempt {
             places: Vec::new(),
             hardware: HardwareFaults::default(),
             numerics: Numerics::default(),
+            calls: Some(CallComparison::default()),
             world_size: first.world_size(),
             orders: Vec::new(),
             notices: Vec::new(),
@@ -164,6 +168,10 @@ impl Attempt {
 
     fn agent_of(&self, rank: u32) -> Option<&AgentInfo> {
         self.agent_infos.iter().map(|(_, agent_info)| agent_info).rfind(|agent_info| agent_info.first_rank <= rank)
+    }
+
+    fn host_of(&self, rank: u32) -> String {
+        self.agent_of(rank).map(|its| its.host.clone()).unwrap_or_default()
     }
 
     pub fn is_over(&self) -> bool {
@@ -236,7 +244,9 @@ impl Attempt {
 
     /// Returns the whole attempt's, once the agents have reported.
     pub fn progress(&mut self, agent: AgentId, node_snapshot: NodeSnapshot, now: Instant) -> Option<Progress> {
-        (!self.is_stopping() && self.progress.add(agent, node_snapshot, self.unfinished.len(), now)).then_some(())?;
+        if self.is_stopping() || !self.progress.add(agent, node_snapshot, self.unfinished.len(), now) {
+            return None;
+        }
         let longest_wait = self.watch.notable_wait(now);
         if !longest_wait.is_zero() {
             self.progress.leave_out(longest_wait, now);
@@ -254,7 +264,7 @@ impl Attempt {
 
     /// Ranks usually stop at the same place, which is said once.
     pub fn breakpoint(&mut self, rank: u32, place: Frame) {
-        let host = self.agent_of(rank).map(|its| its.host.clone()).unwrap_or_default();
+        let host = self.host_of(rank);
         if self.breakpoints.insert(place.clone()) {
             self.notices.push(Notice::Breakpoint { rank, host, place });
         }
@@ -271,6 +281,22 @@ impl Attempt {
 
     pub fn numerics(&mut self, rank: u32, reading: NumericsReading, now: Instant) {
         self.numerics.add(rank, reading, now);
+    }
+
+    pub fn calls(&mut self, batches: Vec<(u32, CallBatch)>) {
+        for (rank, mut batch) in batches {
+            if let Some(mismatch) = self.calls.as_mut().and_then(|calls| calls.add(rank, &mut batch)) {
+                self.calls_differ(mismatch);
+            }
+        }
+    }
+
+    /// Ranks that are being stopped may make any call.
+    pub fn calls_differ(&mut self, mismatch: CallMismatch) {
+        if self.calls.take().is_some() && !self.is_stopping() {
+            let hosts = mismatch.calls.each_ref().map(|(rank, _)| self.host_of(*rank));
+            self.notices.push(Notice::CallsDiffer(mismatch.into(), hosts));
+        }
     }
 
     pub fn raised(&mut self, now: Instant) {
@@ -357,8 +383,7 @@ impl Attempt {
                 .push(self.cut_off().filter(|its| its.silent > 1).map_or(Notice::NodeLost(host), Notice::CutOff));
         }
         for finding in self.numerics.advance(self.world_size as usize, Some(now).filter(|_| !is_over)) {
-            let agent_info = finding.ranks().iter().next().and_then(|rank| self.agent_of(rank));
-            let host = agent_info.map(|its| its.host.clone()).unwrap_or_default();
+            let host = finding.ranks().iter().next().map(|rank| self.host_of(rank)).unwrap_or_default();
             self.notices.push(Notice::Numerics(finding, host));
         }
         let is_done = |snapshot_request: &mut SnapshotRequest| {
@@ -387,10 +412,16 @@ impl Attempt {
             world_size: self.world_size,
         };
         let (mut cause, rest) = evidence.blame(now);
-        cause.iter_mut().for_each(|cause| self.hardware.attach_to(cause, now));
+        if let Some(cause) = &mut cause {
+            self.hardware.attach_to(cause, now);
+        }
         let killed = std::mem::take(&mut self.killed);
-        self.notices.extend((!killed.is_empty()).then(|| Notice::Killed(Killed::merge(killed))));
-        self.notices.extend((!rest.is_empty()).then_some(Notice::AlsoFailed(rest)));
+        if !killed.is_empty() {
+            self.notices.push(Notice::Killed(Killed::merge(killed)));
+        }
+        if !rest.is_empty() {
+            self.notices.push(Notice::AlsoFailed(rest));
+        }
         cause
     }
 

@@ -94,7 +94,8 @@ impl Failures {
         let kind = self.0.entry(signature(&failure)).or_insert_with(fresh);
         kind.ranks.extend(failure.ranks.iter());
         if order(&failure, began) < order(&kind.first, kind.began) {
-            (kind.first, kind.began) = (failure, began);
+            kind.first = failure;
+            kind.began = began;
         }
     }
 

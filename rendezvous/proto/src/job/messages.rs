@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::calls::{CallBatch, CallMismatch};
 use super::network::{Interface, NetworkInfo, ProbeResult, Target};
 use super::{AgentId, Diagnosis, FailoverState, Frame, Identity, NodeSnapshot, PriorState, RankSet, Status};
 use super::{Event, GpuShortage, GpuView, HardwareFault, NumericsFinding, NumericsReading, OutputPiece};
@@ -161,6 +162,10 @@ pub enum Report {
     Hardware(HardwareFault),
     /// From that rank, under `--check-numerics`.
     Numerics(u32, NumericsReading),
+    /// Those that ranks of other agents make too, each batch with its rank.
+    Calls(Vec<(u32, CallBatch)>),
+    /// Between two of the agent's own ranks.
+    CallsDiffer(Box<CallMismatch>),
     /// Answers [`Order::CheckHealth`].
     Health {
         fault: Option<String>,
@@ -288,6 +293,8 @@ pub enum Notice {
     },
     /// With the host of the first rank that it names.
     Numerics(NumericsFinding, String),
+    /// With the two ranks' hosts.
+    CallsDiffer(Box<CallMismatch>, [String; 2]),
     /// Ranks' own errors for which the attempt's cause has no room.
     AlsoFailed(Vec<Failure>),
 }

@@ -1,6 +1,7 @@
 //! Membership: which nodes run which ranks, when they restart, and how the job ends.
 
 mod attempt;
+pub mod calls;
 mod coordinator;
 mod events;
 mod failover_state;

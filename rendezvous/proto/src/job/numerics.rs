@@ -164,7 +164,8 @@ mod tests {
 
     /// Each step has a checksum for each rank.
     fn findings(steps: &[[u64; 4]], replica_set: Option<u64>) -> Vec<(u64, Vec<u32>)> {
-        let (mut numerics, now) = (Numerics::default(), Instant::now());
+        let mut numerics = Numerics::default();
+        let now = Instant::now();
         let mut found = Vec::new();
         for (step, checksums) in (1..).zip(steps) {
             for (rank, &checksum) in (0..).zip(checksums) {

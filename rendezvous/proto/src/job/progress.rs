@@ -87,7 +87,8 @@ impl ProgressWatch {
         let found = (self.find_stragglers)(&snapshot);
         self.stragglers = found.as_ref().map_or(0, |found| found.ranks.len() as u32);
         if let Some(seconds) = found.as_ref().and_then(|found| self.uncounted_loss(found, &waited, now)) {
-            (self.lost_seconds, self.counted_until) = (self.lost_seconds + seconds, now);
+            self.lost_seconds += seconds;
+            self.counted_until = now;
         }
         let notice = match found {
             Some(found) => self.notice_of(found, now),

@@ -51,8 +51,12 @@ impl Quorum {
             if *has_started || view.leader != self.own || self.tallies.contains_key(view) {
                 let tally = self.tallies.entry(*view).or_default();
                 tally.has_started |= has_started;
-                tally.present.extend(is_member.then_some(agent));
-                tally.gone.extend(leader_is_gone.then_some(view.leader));
+                if *is_member {
+                    tally.present.insert(agent);
+                }
+                if *leader_is_gone {
+                    tally.gone.insert(view.leader);
+                }
             }
         }
         self.forget_what_is_superseded();

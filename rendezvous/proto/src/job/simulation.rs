@@ -87,7 +87,8 @@ impl World {
     }
 
     fn open(&mut self, agent: usize, coordinator: usize, reports: VecDeque<Report>) {
-        (self.nodes[agent].connection, self.nodes[agent].search_ends) = (Some(self.connections.len()), None);
+        self.nodes[agent].connection = Some(self.connections.len());
+        self.nodes[agent].search_ends = None;
         let orders = VecDeque::new();
         let is_open = [true; 2];
         let is_closed_well = [false; 2];
@@ -138,7 +139,8 @@ impl World {
         for connection in
             self.connections.iter_mut().filter(|its| [its.agent, its.coordinator][end] == node && its.is_open[end])
         {
-            (connection.is_open[end], connection.is_closed_well[end]) = (false, in_good_order);
+            connection.is_open[end] = false;
+            connection.is_closed_well[end] = in_good_order;
         }
     }
 
@@ -215,7 +217,8 @@ impl World {
     fn leave(&mut self, index: usize, silence: Duration) {
         self.close_ends(index, 0, false);
         self.stop(index, FENCE_GRACE.div_duration_f32(TICK) as u32);
-        (self.nodes[index].connection, self.nodes[index].last_contact) = (None, Some(self.now - silence));
+        self.nodes[index].connection = None;
+        self.nodes[index].last_contact = Some(self.now - silence);
     }
 
     fn stop(&mut self, node: usize, ticks: u32) {
@@ -308,7 +311,8 @@ impl World {
         if node.search_ends.is_none() {
             let silence = self.now - node.last_contact.expect("it has had a coordinator");
             let search = Search::new(index as u64, &node.failover_state, &self.rules, node.likeliest, silence);
-            (node.search_ends, node.search) = (Some(self.now + search.limit), Some(search));
+            node.search_ends = Some(self.now + search.limit);
+            node.search = Some(search);
         }
         // What runs out before the next tick does so now.
         let has_run_out = node.search_ends < Some(self.now + TICK);

@@ -68,7 +68,8 @@ impl Watch {
 
     /// Notes for how long the longest wait has lasted, if there is one.
     pub fn update(&mut self, waiter: Waiter, longest: Option<Duration>, now: Instant) -> Option<Notice> {
-        let (waited, total) = (self.waited(now), self.total(now));
+        let waited = self.waited(now);
+        let total = self.total(now);
         if let Some(since) = self.since.remove(&waiter) {
             self.oldest_first.remove(&(since, waiter));
         }
@@ -96,7 +97,8 @@ impl Watch {
     }
 
     pub fn count_from(&mut self, now: Instant) {
-        (self.total, self.counts_from) = (Duration::ZERO, Some(now));
+        self.total = Duration::ZERO;
+        self.counts_from = Some(now);
     }
 
     /// The longest that goes on, or zero.

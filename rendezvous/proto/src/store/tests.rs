@@ -134,7 +134,7 @@ proptest! {
         // Operation codes and small lengths, so that much of the noise parses.
         let mut bytes = GREETING.to_vec();
         for (code, length, with_code) in words {
-            bytes.extend(with_code.then_some(code));
+if with_code { bytes.push(code); }
             bytes.extend(sized(&vec![code; length as usize]));
         }
         prop_assert_eq!(decode_in_pieces(&bytes, piece), decode_in_pieces(&bytes, bytes.len()));

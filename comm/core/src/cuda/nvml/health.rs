@@ -75,8 +75,12 @@ impl HealthReader {
             let uuid = uuid_of(device).unwrap_or_default();
             // A slice's name does not say which GPU it is of.
             let names_it = |id: &String| *id == index.to_string() || uuid.starts_with(id) || id.starts_with("MIG-");
-            listed.is_none_or(|listed| listed.iter().any(names_it)).then_some(())?;
-            register.zip(event_set).map(|(register, event_set)| register(device, XID_EVENTS, event_set));
+            if listed.is_some_and(|listed| !listed.iter().any(names_it)) {
+                return None;
+            }
+            if let (Some(register), Some(event_set)) = (register, event_set) {
+                register(device, XID_EVENTS, event_set);
+            }
             // `nvmlPciInfo_t` has the numbers after 16 bytes of text.
             let [_, _, _, _, domain, bus, slot, ..] = ask!(nvmlDeviceGetPciInfo_v3(device => Device) -> [c_uint; 17])?;
             let links = (0..MOST_NVLINKS).filter(|&link| link_state(device, link) == Some(1)).collect();
@@ -131,8 +135,11 @@ fn processes_on(device: Device) -> Option<Vec<(u32, Option<u64>)>> {
     type List = extern "C" fn(Device, &mut c_uint, *mut ProcessInfo) -> c_int;
     // SAFETY: that is the function's type.
     let list = unsafe { find::<List>("nvmlDeviceGetComputeRunningProcesses_v3") }?;
-    let (mut processes, mut count) = ([ProcessInfo::default(); MAX_PROCESSES], MAX_PROCESSES as c_uint);
-    (list(device, &mut count, processes.as_mut_ptr()) == SUCCESS).then_some(())?;
+    let mut processes = [ProcessInfo::default(); MAX_PROCESSES];
+    let mut count = MAX_PROCESSES as c_uint;
+    if list(device, &mut count, processes.as_mut_ptr()) != SUCCESS {
+        return None;
+    }
     let known = |bytes| Some(bytes).filter(|&bytes| bytes != u64::MAX);
     Some(processes.iter().take(count as usize).map(|process| (process.pid, known(process.bytes))).collect())
 }

@@ -70,7 +70,9 @@ pub fn driver_version() -> Option<String> {
 
 fn text_from(write: impl FnOnce(*mut u8, c_uint) -> c_int) -> Option<String> {
     let mut text = [0u8; 96];
-    (write(text.as_mut_ptr(), text.len() as c_uint) == SUCCESS).then_some(())?;
+    if write(text.as_mut_ptr(), text.len() as c_uint) != SUCCESS {
+        return None;
+    }
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
 }
 

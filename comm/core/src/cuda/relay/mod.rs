@@ -61,7 +61,8 @@ impl ProxyBuffer {
 
     /// The next piece of a frame's data in one of the regions, or `None` if the frame does not fit a slot.
     fn piece(&self, peer_region: usize, frame: &Frame, done: usize) -> Option<*mut [u8]> {
-        let (slot, bytes) = (frame.slot as usize, frame.bytes as usize);
+        let slot = frame.slot as usize;
+        let bytes = frame.bytes as usize;
         let start = (slot < self.peer_region.slots).then(|| self.peer_region.offset(slot))?;
         let place = self.memory.as_ptr().wrapping_add(peer_region + start + done);
         let fits = bytes <= self.peer_region.offset(slot + 1) - start;
@@ -76,7 +77,8 @@ pub fn start(
     host: &mut HostExecutor,
     limits: &WaitLimits,
 ) -> Result<()> {
-    let (rank, mut side_channel) = (host.rank(), SideChannel::open(host)?);
+    let rank = host.rank();
+    let mut side_channel = SideChannel::open(host)?;
     let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..limits.clone() };
     let tracer = host.connections().tracer.clone();
     let connect = |proxy_buffer: ProxyBuffer| {
@@ -85,11 +87,13 @@ pub fn start(
         } else {
             side_channel.receive(proxy_buffer.peer, SUBJECT, &limits)?.1
         };
-        let (queue, header, tracer) = (VecDeque::new(), Default::default(), tracer.clone());
+        let queue = VecDeque::new();
+        let header = Default::default();
+        let tracer = tracer.clone();
         Ok(Connection { proxy_buffer, socket, queue, sent: 0, header, received: 0, arrival: Record::default(), tracer })
     };
-    let (connections, flag_table) =
-        (proxy_buffers.into_iter().map(connect).collect::<Result<Vec<_>>>(), Arc::downgrade(flag_table));
+    let connections = proxy_buffers.into_iter().map(connect).collect::<Result<Vec<_>>>();
+    let flag_table = Arc::downgrade(flag_table);
     let started =
         connections.and_then(|connections| in_background("rsrun-relay", move || run(connections, &flag_table)));
     agree_on_success(host, started)
@@ -168,7 +172,8 @@ impl Connection {
             for (slot, flag) in self.proxy_buffer.flags()[kind as usize].iter().enumerate() {
                 if flag.set.load(Acquire) != 0 {
                     flag.set.store(0, Relaxed);
-                    let (signature, bytes) = (flag.signature.load(Relaxed), flag.bytes.load(Relaxed));
+                    let signature = flag.signature.load(Relaxed);
+                    let bytes = flag.bytes.load(Relaxed);
                     self.queue.push_back(Frame { kind, slot: slot as u64, signature, bytes });
                 }
             }

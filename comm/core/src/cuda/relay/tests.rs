@@ -16,8 +16,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 fn two_nodes() -> [(Arc<FlagTable>, ProxyBuffer); 2] {
     let id = UniqueId::new().unwrap();
     let connect = move |rank| {
-        let (flag_table, view) =
-            (Arc::new(FlagTable::new(rank, 2).unwrap()), ProxyBuffer::new(1 - rank, PEER_REGION).unwrap());
+        let flag_table = Arc::new(FlagTable::new(rank, 2).unwrap());
+        let view = ProxyBuffer::new(1 - rank, PEER_REGION).unwrap();
         let mut host = HostExecutor::join(&id, rank, 2, Some(TIMEOUT)).unwrap();
         start(
             vec![ProxyBuffer { memory: view.memory.clone(), ..view }],
@@ -44,13 +44,15 @@ fn a_slot_crosses_with_its_flag_and_is_acknowledged() {
     let nodes = two_nodes();
     let data: Vec<u8> = (0..2 * PIECE_BYTES + 5).map(|index| (index % 251) as u8).collect();
     for (sender, receiver) in [(0, 1), (1, 0)] {
-        let ((own_flag_table, from), (their_flag_table, into)) = (&nodes[sender], &nodes[receiver]);
+        let (own_flag_table, from) = &nodes[sender];
+        let (their_flag_table, into) = &nodes[receiver];
         let slot = |proxy_buffer: &ProxyBuffer, start| {
             proxy_buffer.memory.as_ptr().wrapping_add(start + PEER_REGION.offset(1))
         };
         // SAFETY: the data fits the slot, which the relay leaves alone until its flag is set.
         unsafe { slot(from, from.outgoing()).copy_from(data.as_ptr(), data.len()) };
-        let (filled, free) = (&from.flags()[FILLED as usize][1], &own_flag_table.flags(receiver)[FREE as usize][1]);
+        let filled = &from.flags()[FILLED as usize][1];
+        let free = &own_flag_table.flags(receiver)[FREE as usize][1];
         free.delivered.store(0, Relaxed);
         filled.signature.store(77, Relaxed);
         filled.bytes.store(data.len() as u64, Relaxed);
@@ -66,7 +68,8 @@ fn a_slot_crosses_with_its_flag_and_is_acknowledged() {
 
 #[test]
 fn a_forked_worker_does_not_hide_that_its_rank_has_gone() {
-    let ([(flag_table, _), (of_peer, _)], (end, holder)) = (two_nodes(), pipe().unwrap());
+    let [(flag_table, _), (of_peer, _)] = two_nodes();
+    let (end, holder) = pipe().unwrap();
     // SAFETY: the child makes only system calls.
     let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
         drop(holder);

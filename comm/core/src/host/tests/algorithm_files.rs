@@ -61,7 +61,8 @@ proptest! {
     #[test]
     fn an_exported_algorithm_runs_and_is_right(places in places(1), case in cases()) {
         let ranks = places.0.len();
-        let (layout, case) = (Layout::new((0..ranks).map(|rank| rank % 3)), Case { bytes: (case.bytes / 8 + 1).next_multiple_of(8 * ranks), ..case });
+let layout = Layout::new((0..ranks).map(|rank| rank % 3));
+let case = Case { bytes: (case.bytes / 8 + 1).next_multiple_of(8 * ranks), ..case };
         let collective = case.call(0, ranks).collective;
         for algorithm in algorithms(collective, &layout) {
             let mut program = Program::built_in(collective, algorithm, &layout);
@@ -107,18 +108,22 @@ fn ranks_that_disagree_see_it_although_only_some_use_a_file() {
 
 #[test]
 fn mutants_that_are_proved_run_correctly() {
-    let (mut rng, mut survivors) = (TestRng::deterministic_rng(RngAlgorithm::XorShift), 0);
+    let mut rng = TestRng::deterministic_rng(RngAlgorithm::XorShift);
+    let mut survivors = 0;
     let mut below = |limit: usize| rng.next_u32() as usize % limit;
     for xml in SAMPLES.iter().cycle().take(30) {
         // Every second part is the value of an attribute, and gets that of another of its name.
-        let (mut parts, original) = (xml.split('"').collect::<Vec<_>>(), Program::parse(xml).unwrap());
+        let mut parts = xml.split('"').collect::<Vec<_>>();
+        let original = Program::parse(xml).unwrap();
         let mut program = original.clone();
         for _ in 0..400 {
-            let (mut mutant, target) = (parts.clone(), below(parts.len() / 2) * 2);
+            let mut mutant = parts.clone();
+            let target = below(parts.len() / 2) * 2;
             let donors: Vec<&[&str]> = parts.chunks_exact(2).filter(|pair| pair[0] == parts[target]).collect();
             mutant[target + 1] = donors[below(donors.len())][1];
             if let Some(proved) = Program::parse(&mutant.join("\"")).ok().filter(|each| each.verify().is_ok()) {
-                (parts, program) = (mutant, proved);
+                parts = mutant;
+                program = proved;
             }
         }
         survivors += usize::from(program != original);

@@ -149,7 +149,8 @@ impl Coordinator {
         }
         self.events.push(Event::Started { attempt: self.attempts, nodes });
         self.finishers = Finishers { attempt: self.attempts, ..Finishers::default() };
-        (self.attempts, self.failed_surveys) = (self.attempts + 1, 0);
+        self.attempts += 1;
+        self.failed_surveys = 0;
         self.health_checks = Default::default();
         self.quorum.commit_proposal();
         self.send_failover_states(None);

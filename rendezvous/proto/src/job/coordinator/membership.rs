@@ -29,7 +29,9 @@ impl Coordinator {
         }
         if let Err(conflict) = self.roster.admit(agent, offer) {
             let cause = Cause::Conflict(conflict);
-            self.orders.extend((agent != HOST).then(|| (agent, Order::End(Some(cause.clone())))));
+            if agent != HOST {
+                self.orders.push((agent, Order::End(Some(cause.clone()))));
+            }
             // A job that has already run is not brought down by a newcomer's mistake.
             if self.attempts == 0 {
                 self.refuse(cause, now);

@@ -243,6 +243,8 @@ impl Coordinator {
             (Report::StoppedAt(rank, place), Phase::Running(attempt)) => attempt.stopped_at(rank, place),
             (Report::Hardware(fault), Phase::Running(attempt)) => attempt.hardware_fault(fault, now),
             (Report::Numerics(rank, reading), Phase::Running(attempt)) => attempt.numerics(rank, reading, now),
+            (Report::Calls(batches), Phase::Running(attempt)) => attempt.calls(batches),
+            (Report::CallsDiffer(mismatch), Phase::Running(attempt)) => attempt.calls_differ(*mismatch),
             (Report::Training, Phase::Running(attempt)) => attempt.training(agent, now),
             (Report::Progress(node_snapshot), Phase::Running(attempt)) => {
                 self.events.extend(attempt.progress(agent, node_snapshot, now).map(Event::Progress))
