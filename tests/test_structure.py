@@ -8,8 +8,8 @@ from harness import ROOT
 from rust_imports import imports
 
 # Each may use only those after it.
-LAUNCHER = "commands head agent rank history monitor report placement schedulers config output bundle os".split()
-PYTHON = "checkup preload hook numerics frameworks backend shim errors".split()
+LAUNCHER = "commands head agent rank history monitor mpi report placement schedulers config output bundle os".split()
+PYTHON = "checkup preload hook numerics frameworks call_log backend shim errors".split()
 
 
 def upward(order, edges):

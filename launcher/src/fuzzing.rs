@@ -79,7 +79,7 @@ fn resolve(line: &str, vars: &Vars) -> Result<(), TestCaseError> {
     let (Ok(options), Ok(task)) = (config::parse_launch(&words(line), vars), schedulers::innermost(vars)) else {
         return Ok(());
     };
-    match placement::resolve(&options, vars, task.as_ref(), "id") {
+    match placement::resolve(&options, vars, task.as_ref(), &Default::default(), "id") {
         Ok(Role::Agent(placement)) => {
             prop_assert!((1..=placement.agents.max).contains(&placement.agents.min), "{placement:?}")
         }

@@ -9,6 +9,7 @@ mod fuzzing;
 mod head;
 mod history;
 mod monitor;
+mod mpi;
 mod os;
 mod output;
 mod placement;

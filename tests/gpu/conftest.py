@@ -15,6 +15,12 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.fixture(autouse=True)
+def own_claims(tmp_path_factory, monkeypatch):
+    """The tests share the GPU, which rsrun need not say."""
+    monkeypatch.setenv("RSRUN_CLAIMS_DIR", str(tmp_path_factory.mktemp("claims")))
+
+
 @pytest.fixture
 def mps():
     """The variables with which processes run on the GPU at the same time. No test shares its server with another."""

@@ -9,6 +9,8 @@ from one_gpu import NCCL, on_one_gpu
 
 PUBLIC = PROGRAMS / "public_hangs.py"
 STOCK_NCCL = {"LD_PRELOAD": NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": 1, "BACKEND": "nccl"}
+# The watchdog would sleep for a minute before it aborts.
+STOCK_NCCL["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = 500
 # NCCL takes seconds to start on a GPU that other tests use too.
 FLAGS = ["--comm=vendor", "--wait-notice=99", "--shutdown-timeout=1"]
 

@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::str::FromStr;
 use std::time::Duration;
 
-use rsrun_sys::c10d::{ADD, GET, SET, VALIDATE, WAIT};
+use rsrun_sys::c10d::{ADD, APPEND, GET, SET, VALIDATE, WAIT};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -19,8 +19,13 @@ impl JobStore {
     /// `timeout` limits each wait for a key.
     pub fn connect(timeout: Option<Duration>) -> Result<JobStore> {
         let (host, port): (String, u16) = (variable("MASTER_ADDR")?, variable("MASTER_PORT")?);
+        JobStore::connect_to(&host, port, timeout)
+    }
+
+    #[doc(hidden)]
+    pub fn connect_to(host: &str, port: u16, timeout: Option<Duration>) -> Result<JobStore> {
         let open = || {
-            let mut stream = TcpStream::connect((host.as_str(), port))?;
+            let mut stream = TcpStream::connect((host, port))?;
             stream.set_nodelay(true)?;
             stream.set_read_timeout(timeout)?;
             stream.write_all(&VALIDATE).map(|()| stream)
@@ -34,6 +39,11 @@ impl JobStore {
 
     pub fn set(&self, key: &str, value: &[u8]) -> Result<()> {
         self.request(&[SET], key, &field(value)).map_err(|error| self.explain(key, error))
+    }
+
+    #[doc(hidden)]
+    pub fn append(&self, key: &str, value: &[u8]) -> Result<()> {
+        self.request(&[APPEND], key, &field(value)).map_err(|error| self.explain(key, error))
     }
 
     /// Waits until the key has been set.

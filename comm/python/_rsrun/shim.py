@@ -15,9 +15,9 @@ _served_by: Callable[[], bytes] = bytes
 
 
 def serve_nccl(client: str) -> None:
-    """`client` is a shared library that the program is about to load."""
+    """`client` is a shared library that the program is about to load, or is empty if that opens NCCL by name."""
     global _served_by
-    if os.environ.get("RSRUN_COMM", "vendor") == "vendor" or not os.path.exists(client):
+    if os.environ.get("RSRUN_COMM", "vendor") == "vendor" or (client and not os.path.exists(client)):
         return
     try:
         import ctypes

@@ -12,6 +12,7 @@ use rsrun_server::running_time::{now, since, sleep_until};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::task::JoinSet;
 
+use super::advice::Advice;
 use super::autopsy::{self, RankOutput};
 use super::calls::CallReports;
 use super::member::Member;
@@ -54,6 +55,8 @@ pub struct Attempt {
     outputs: Vec<RankOutput>,
     reports: ProgressReports,
     calls: CallReports,
+    /// Only on the first node, in the first attempt.
+    advice: Option<Advice>,
     output_progress: Arc<pump::AttemptProgress>,
     /// Closing it tells the pumps that no process is left.
     end_of_ranks: Option<PipeWriter>,
@@ -89,6 +92,7 @@ impl Attempt {
         Ok(Attempt {
             reports: ProgressReports::new(&assignment, recent, member),
             calls: CallReports::new(),
+            advice: (assignment.first_rank == 0 && assignment.attempt == 0).then(Advice::default),
             assignment,
             started,
             ranks,
@@ -144,6 +148,9 @@ impl Attempt {
         }
         self.report_numerics(member);
         self.calls.compare(&self.monitor, &self.assignment, member);
+        if let Some(advice) = &mut self.advice {
+            advice.on_frameworks(&self.monitor, member, self.assignment.world_size());
+        }
         self.report_failures(member);
         if self.is_polling && !self.monitor.awaits_answers() {
             self.is_polling = false;
@@ -211,6 +218,9 @@ impl Attempt {
             member.report(Report::Hardware(fault));
         }
         self.monitor.sample_memory();
+        if let Some(advice) = &mut self.advice {
+            advice.on_solitude(&self.monitor, member, Some(since(self.started)));
+        }
         self.reports.report_if_due(&self.monitor, member);
         if member.agent.options.comm != Comm::Vendor
             && self.assignment.first_rank == 0
@@ -253,6 +263,9 @@ impl Attempt {
         let has_gone_wrong = self.ranks.is_stopping() || !self.ranks.failed_ranks.is_empty();
         for fault in self.monitor.finish_with_hardware(has_gone_wrong).await {
             member.report(Report::Hardware(fault));
+        }
+        if let Some(advice) = self.advice.as_mut().filter(|_| !has_gone_wrong) {
+            advice.on_solitude(&self.monitor, member, None);
         }
         let outputs = std::mem::take(&mut self.outputs);
         let failures = autopsy::failures(outputs, &self.ranks, &self.monitor, self.started, member).await;

@@ -52,7 +52,7 @@ pub async fn failures(
     let mut failures = Failures::default();
     let mut shown = HashSet::new();
     let mut bystanders_place = None;
-    let circumstances = Circumstances::new(&member.agent.vars);
+    let circumstances = Circumstances::new(&member.agent.vars, member.setup.node.slots.len());
     for (index, mut output) in outputs.into_iter().enumerate() {
         let mut stream_tail = StreamTail::default();
         for stream in output.streams.drain(..) {

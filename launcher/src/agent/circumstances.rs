@@ -15,18 +15,21 @@ const FAILED_WRITE: [&str; 6] =
 /// How PyTorch and NCCL say that /dev/shm may be the trouble.
 const SHARED_MEMORY: [&str; 4] = ["shared memory", "Bus error", "</torch_", "/dev/shm"];
 const NO_MEMORY: [&str; 4] = ["MemoryError", "bad_alloc", "allocate memory", "signal: Killed"];
+const PORT_IN_USE: [&str; 3] = ["EADDRINUSE", "Address already in use", "address already in use"];
 /// A container gets 64 MiB unless it asks for more.
 const SMALL_SHM_BYTES: u64 = 1 << 30;
 const MAX_FILE_SYSTEMS: usize = 2;
 
 pub struct Circumstances<'a> {
     vars: &'a Vars,
+    /// On this node.
+    ranks: usize,
     full_file_systems: LazyCell<Vec<Space>>,
 }
 
 impl Circumstances<'_> {
-    pub fn new(vars: &Vars) -> Circumstances<'_> {
-        Circumstances { vars, full_file_systems: LazyCell::new(file_systems::full_ones) }
+    pub fn new(vars: &Vars, ranks: usize) -> Circumstances<'_> {
+        Circumstances { vars, ranks, full_file_systems: LazyCell::new(file_systems::full_ones) }
     }
 
     /// `python` is the interpreter that raised its exception.
@@ -59,6 +62,10 @@ impl Circumstances<'_> {
         if failure.exception.as_ref().is_some_and(|exception| exception.contains("No module named")) {
             found.extend(python.map(|python| format!("The Python that ran it is {python}.")));
             found.extend(self.hint_on_python(failure, python));
+        }
+        if self.ranks > 1 && says(&PORT_IN_USE) {
+            found.push(format!("{} copies of the program run on {host}, and may all want that port.", self.ranks));
+            found.push("hint: a program that starts its own workers needs --nproc-per-node 1".into());
         }
         found
     }

@@ -67,7 +67,12 @@ impl EventLoop {
             member.begin_speaking(false);
         }
         Ok(EventLoop {
-            status_server: StatusServer::open(&member.agent.placement, &member.agent.vars, reporter)?,
+            status_server: StatusServer::open(
+                &member.agent.placement,
+                &member.agent.options,
+                &member.agent.vars,
+                reporter,
+            )?,
             member,
             interruptions,
             starter: RankStarter::default(),

@@ -1,5 +1,6 @@
 //! The agent: joins the job, and runs this node's ranks whenever the coordinator says so.
 
+mod advice;
 mod attempt;
 mod autopsy;
 mod calls;
@@ -28,8 +29,9 @@ use crate::os::signals::Interruptions;
 use crate::os::vars::Vars;
 use crate::output::OutputSink;
 use crate::output::logs::Logs;
+use crate::placement::claims::Claim;
 use crate::placement::node::Node;
-use crate::placement::{Discovery, Placement};
+use crate::placement::{Discovery, Placement, gpu_choice};
 use crate::report::verdict::Ending;
 use crate::schedulers;
 use event_loop::EventLoop;
@@ -53,12 +55,19 @@ struct NodeSetup {
     node: Node,
     bundle: PathBuf,
     logs: Logs,
+    _gpus: Option<Claim>,
 }
 
 impl Agent {
     pub async fn run(mut self, mut interruptions: Interruptions) -> Result<Ending> {
         let host = hostname::get()?.to_string_lossy().into_owned();
-        let (setup, fault) = match self.set_up() {
+        let setup = tokio::select! {
+            setup = self.set_up() => setup,
+            signal = interruptions.next_stop() => {
+                return Ok(Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
+            }
+        };
+        let (setup, fault) = match setup {
             Ok(setup) => (setup, None),
             // The coordinator ends the job on all nodes with this, which would otherwise wait for us.
             Err(error)
@@ -83,12 +92,19 @@ impl Agent {
         EventLoop::new(Member::new(self, host, setup, membership), interruptions)?.run().await
     }
 
-    fn set_up(&self) -> Result<NodeSetup> {
+    /// It may wait for GPUs.
+    async fn set_up(&mut self) -> Result<NodeSetup> {
         if let Some(directory) = &self.options.trace {
             recorder::prepare(directory)?;
         }
+        let Agent { options, vars, placement, sink, .. } = self;
+        gpu_choice::apply_filter(placement, options, vars)?;
+        let own_gpus = gpu_choice::take_free(placement, options, vars, &**sink).await?;
+        let node = Node::inspect(options, placement, vars)?;
+        let used_gpus = gpu_choice::note_use(placement, node.slots.len(), options, vars, &**sink).await;
         Ok(NodeSetup {
-            node: Node::inspect(&self.options, &self.placement, &self.vars)?,
+            node,
+            _gpus: own_gpus.or(used_gpus),
             bundle: bundle::extract(&self.vars)?,
             logs: Logs::create(
                 self.options

@@ -18,6 +18,8 @@ use super::join::host_and_port;
 use super::member::Member;
 use super::ranks::Ranks;
 use crate::monitor::{Monitor, hooks};
+use crate::mpi::{self, MpiService};
+use crate::os::hostlist;
 use crate::output::pump;
 use crate::output::recent::RecentOutput;
 use crate::rank::environment::Environment;
@@ -25,12 +27,15 @@ use crate::rank::preload::Preloader;
 use crate::rank::routes::{self, RankLabel};
 use crate::rank::{RankSpec, StartError, command, container, script};
 use crate::report::verdict;
+use crate::schedulers;
 
 /// Keeps the preloader from one attempt to the next. From its first failure on, ranks start normally.
 #[derive(Default)]
 pub struct RankStarter {
     preloader: Option<Preloader>,
     has_tried_preloading: bool,
+    /// Of the latest attempt.
+    mpi: Option<MpiService>,
 }
 
 impl RankStarter {
@@ -87,8 +92,10 @@ impl RankStarter {
     ) -> Result<Vec<RankOutput>> {
         let mut outputs = Vec::new();
         let count = member.setup.node.slots.len() as u32;
+        self.mpi = mpi_share(member, assignment)
+            .map(|share| MpiService::new(share, member.agent.vars.clone(), monitor.mpi_state()));
         for index in 0..count {
-            let (spec, mut output) = prepare(member, assignment, index, monitor, progress)?;
+            let (spec, mut output) = prepare(member, assignment, index, monitor, self.mpi.as_mut(), progress)?;
             let started = self.start(spec, index + 1 == count, member);
             ranks.add(started.as_ref().copied().map_err(|error| error.code));
             monitor.started(index as usize, started.as_ref().ok().copied());
@@ -125,12 +132,29 @@ pub fn announce(member: &Member, assignment: &Assignment) {
     }
 }
 
+/// `None` if there is only one rank, or if the launcher of the agents has made an MPI world of just these ranks.
+fn mpi_share(member: &Member, assignment: &Assignment) -> Option<mpi::Share> {
+    let Member { agent, host, setup, membership, .. } = member;
+    let world_size = assignment.world_size();
+    let is_its_task =
+        agent.placement.agents.max == world_size && agent.placement.position == Some(assignment.first_rank);
+    let keeps_outer_world = is_its_task && agent.head.is_none() && schedulers::offers_mpi_world(&agent.vars);
+    (world_size > 1 && !(keeps_outer_world && assignment.attempt == 0)).then(|| mpi::Share {
+        name: format!("rsrun-{:016x}", assignment.token),
+        world_size,
+        ranks: assignment.first_rank..assignment.first_rank + setup.node.slots.len() as u32,
+        host: hostlist::short_name(host).into(),
+        store: (membership.store_host(assignment).into(), assignment.store_port),
+    })
+}
+
 /// Makes the log directory of this agent's rank `index`, and starts the pumps for its output.
 fn prepare(
     member: &Member,
     assignment: &Assignment,
     index: u32,
     monitor: &Monitor,
+    mpi: Option<&mut MpiService>,
     progress: &Arc<pump::AttemptProgress>,
 ) -> Result<(RankSpec, RankOutput)> {
     let Member { agent, host, setup, .. } = member;
@@ -157,6 +181,10 @@ fn prepare(
 
     let mut env = variables(member, assignment, index, directory.as_deref());
     env.insert(hooks::VARIABLE.into(), monitor.instructions(index, &stderr).into());
+    if let Some(mpi) = mpi {
+        env.retain(|name, _| !mpi::is_foreign_variable(name));
+        env.extend(mpi.listen_for(index as usize).context("cannot listen for MPI_Init")?);
+    }
     let mut spec = RankSpec {
         argv: command::argv(&agent.options, &agent.vars, local_rank),
         env,

@@ -16,6 +16,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 
 use super::join::reporter::Reporter;
+use crate::config::Options;
 use crate::monitor::Monitor;
 use crate::os::vars::Vars;
 use crate::placement::{Discovery, Placement};
@@ -58,14 +59,14 @@ pub struct StatusServer {
 }
 
 impl StatusServer {
-    pub fn open(placement: &Placement, vars: &Vars, reporter: Reporter) -> Result<StatusServer> {
+    pub fn open(placement: &Placement, options: &Options, vars: &Vars, reporter: Reporter) -> Result<StatusServer> {
         let address = SocketAddr::from_abstract_name(format!("{SOCKET_PREFIX}{}-{}", geteuid(), random::id()?))?;
         let listener =
             std::os::unix::net::UnixListener::bind_addr(&address).context("cannot listen for rsrun status")?;
         listener.set_nonblocking(true)?;
         let listener = UnixListener::from_std(listener)?;
         let answers = watch::Sender::new(String::new());
-        let job_info = Arc::new(line(&job_info(placement, vars)));
+        let job_info = Arc::new(line(&job_info(placement, options, vars)));
         let subscription = answers.subscribe();
         let debuggable = Debuggable::default();
         let ranks = debuggable.clone();
@@ -109,11 +110,13 @@ pub fn job_key(placement: &Placement) -> String {
     format!("{} {ports:?}", placement.job)
 }
 
-fn job_info(placement: &Placement, vars: &Vars) -> JobInfo {
+fn job_info(placement: &Placement, options: &Options, vars: &Vars) -> JobInfo {
+    let title = placement.origin.clone().unwrap_or(format!("job {}", placement.run_id));
     let job = job_key(placement);
     let array_job = slurm::scontrol::job_name(vars);
     let names = [
-        Some(&*vars.owner().to_string()),
+        Some(&*options.parent.as_ref().map_or(vars.owner(), |parent| parent.pid).to_string()),
+        options.own_role(),
         slurm::job_id(vars),
         array_job.as_deref(),
         Some(&placement.run_id),
@@ -124,7 +127,7 @@ fn job_info(placement: &Placement, vars: &Vars) -> JobInfo {
         build: crate::config::BUILD.into(),
         job,
         slurm_job: slurm::job_id(vars).map(String::from),
-        title: placement.origin.clone().unwrap_or(format!("job {}", placement.run_id)),
+        title: options.own_role().map(|role| format!("role {role} of {title}")).unwrap_or(title),
         names: names.into_iter().flatten().collect(),
     }
 }

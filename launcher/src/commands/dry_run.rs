@@ -8,14 +8,16 @@ use rsrun_proto::job::Assignment;
 use rsrun_proto::job::network::Interface;
 use serde::Serialize;
 
+use super::roles;
 use crate::bundle;
 use crate::config::values::RankCount;
-use crate::config::{Options, Setting};
-use crate::os::hostlist;
+use crate::config::{self, Options, Setting};
 use crate::os::vars::Vars;
+use crate::os::{gpus, hostlist};
 use crate::placement::node::Node;
+use crate::placement::node_choice::NodeChoice;
 use crate::placement::slots::{self, LocalRank, Slot};
-use crate::placement::{self, Discovery, Placement, Role};
+use crate::placement::{self, Discovery, Placement, Role, gpu_choice};
 use crate::rank::command;
 use crate::rank::environment::{Environment, FROM_LOGS, FROM_NETWORK, FROM_STORE};
 use crate::report::counted;
@@ -60,15 +62,41 @@ struct Variable {
 }
 
 pub fn run(options: &Options, inherited: &Vars) -> Result<i32> {
-    let plan = plan(options, inherited)?;
-    let text = if options.json { serde_json::to_string_pretty(&plan)? + "\n" } else { render(&plan)? };
+    let text = if !options.job_file_role.is_empty() {
+        of_roles(options, inherited)?
+    } else if options.json {
+        serde_json::to_string_pretty(&plan(options, inherited)?)? + "\n"
+    } else {
+        render(&plan(options, inherited)?)?
+    };
     Ok(std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()).map(|()| 0)?)
 }
 
+fn of_roles(options: &Options, inherited: &Vars) -> Result<String> {
+    let mut plans = serde_json::Map::new();
+    let mut texts = Vec::new();
+    for role in roles::plan::without_starting(options, inherited)? {
+        let plan = plan(&config::parse_launch(&role.arguments, inherited)?, inherited)?;
+        texts.push(format!("role {}\n{}", role.spec.name, render(&plan)?));
+        plans.insert(role.spec.name, serde_json::to_value(plan)?);
+    }
+    let json = serde_json::json!({ "version": FORMAT_VERSION, "roles": plans });
+    Ok(if options.json { serde_json::to_string_pretty(&json)? + "\n" } else { texts.join("\n") })
+}
+
 fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
-    let vars = &options.with_env(inherited);
+    let mut vars = options.with_env(inherited);
     let task = schedulers::innermost(inherited)?;
-    let role = placement::resolve(options, vars, task.as_ref(), MADE_UP_ID)?;
+    let mut role = placement::resolve(options, &vars, task.as_ref(), &NodeChoice::of_parent(options), MADE_UP_ID)?;
+    let shown = gpus::listed(&vars);
+    if let Role::Agent(placement) = &mut role {
+        gpu_choice::apply_filter(placement, options, &mut vars)?;
+        gpu_choice::take_first(placement, options, &mut vars)?;
+    }
+    let vars = &vars;
+    let narrowed = gpus::listed(vars).filter(|ids| Some(ids) != shown.as_ref());
+    let narrowed = narrowed
+        .map(|ids| Setting::new(gpus::visibility_variable(vars), ids.join(","), "the GPUs picked, if they are free"));
     let mut notes = placement::notes::of(options, vars, task.as_ref(), &role);
     let (placement, nodes, here, started_by, node);
     match role {
@@ -125,6 +153,7 @@ fn plan(options: &Options, inherited: &Vars) -> Result<DryRun> {
     let settings = settings
         .chain(node.nccl_conf.iter().cloned())
         .chain(options.env_settings())
+        .chain(narrowed)
         .chain(environment.settings(0, None));
     let argv = command::argv(options, vars, assignment.first_local_rank());
     Ok(DryRun {
@@ -193,9 +222,12 @@ fn joined_nodes(
         here as usize,
         PlannedNode { host: Some(hostname::get()?.to_string_lossy().into()), ranks: per_node * own_ranks },
     );
-    notes.extend((count > 1).then(|| {
-        "the other nodes, and their order, are known only once they join; they are taken to be like this one".into()
-    }));
+    if count > 1 {
+        notes.push(
+            "the other nodes, and their order, are known only once they join; they are taken to be like this one"
+                .into(),
+        );
+    }
     Ok((nodes, here as usize))
 }
 
@@ -221,6 +253,7 @@ fn assignment(placement: &Placement, nodes: &[PlannedNode], here: usize, node: &
         hosts: Vec::new(),
         store_host: String::new(),
         store_port: 0,
+        token: 0,
         store_is_at_coordinator: true,
         network: (nodes.len() > 1).then_some(unknown),
         equal_interfaces: Vec::new(),

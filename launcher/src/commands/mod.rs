@@ -9,6 +9,7 @@ mod doctor;
 mod dry_run;
 mod manual;
 mod records;
+mod roles;
 mod run;
 mod status;
 mod store;
@@ -28,8 +29,10 @@ use crate::config::builtin::RANK_ARGUMENT;
 use crate::head::call_back;
 use crate::history::event_command;
 use crate::monitor::hardware::gpu_reader;
+use crate::mpi::pmix;
 use crate::os::gpus;
 use crate::os::vars::Vars;
+use roles::handover::{self, RoleFiles};
 
 /// Returns the exit code. A subcommand is picked by hand, so that a script may have any name and any arguments.
 pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
@@ -37,10 +40,15 @@ pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
     let line = match arguments {
         [name, ..] if name == gpus::PROBE_NAME => return gpus::probe(),
         [name] if name == gpu_reader::NAME => return gpu_reader::serve(&vars),
+        [name] if name == pmix::NAME => return pmix::serve(&vars),
         [name, command] if name == event_command::NAME => {
             return event_command::serve(&command.to_string_lossy(), &vars);
         }
         [_, flag, signals] if flag == AGENT_ARGUMENT => return run::as_agent_of_head(signals),
+        [_, flag, files] if flag == handover::ARGUMENT => {
+            let arguments = RoleFiles(files.into()).arguments()?;
+            return run::start_job(config::parse_launch(&arguments, &vars)?, vars);
+        }
         [_, flag, rest @ ..] if flag == call_back::ARGUMENT => return call_back::call_head(rest, &vars),
         [_, flag, program @ ..] if flag == RANK_ARGUMENT => return run_builtin_rank(program, &vars),
         _ => arguments.get(1..).unwrap_or_default(),

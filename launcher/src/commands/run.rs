@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use nix::sys::signal::Signal;
+use rsrun_proto::job::Cause;
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::random;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{algo, dry_run};
+use super::roles::handover::RoleFiles;
+use super::{algo, dry_run, roles};
 use crate::agent::{Agent, uplink};
 use crate::config::Options;
 use crate::config::values::Signals;
@@ -21,10 +23,11 @@ use crate::os::vars::Vars;
 use crate::os::{block_on, helper, tree};
 use crate::output::screen::Screen;
 use crate::output::{OutputSink, Stream};
+use crate::placement::node_choice::{self, NodeChoice};
 use crate::placement::{self, Role};
 use crate::report::verdict::Ending;
-use crate::schedulers::kubernetes;
 use crate::schedulers::slurm::requeue::Requeue;
+use crate::schedulers::{Task, kubernetes};
 use crate::{head, schedulers};
 
 /// A reader that has taken nothing for this long has stalled.
@@ -52,8 +55,9 @@ fn serve_head(guard_pipe: GuardPipe, handled: &[Signal]) -> Result<i32> {
 }
 
 fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32> {
-    let screen = Arc::new(Screen::open()?);
-    let error_file = vars.text("TORCHELASTIC_ERROR_FILE").map(String::from);
+    let screen = Arc::new(Screen::open(options.own_role())?);
+    let role_files = RoleFiles::of(&options);
+    let error_file = vars.text("TORCHELASTIC_ERROR_FILE").filter(|_| role_files.is_none()).map(String::from);
     let requeue = Requeue::if_wanted(&options, &vars, screen.clone())?;
     let history = History::new(&options, &options.with_env(&vars), screen.clone());
     block_on(async {
@@ -73,7 +77,12 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
         let ending = play_role(guard_pipe, options, vars.clone(), screen.clone(), history.clone(), interruptions)
             .await
             .unwrap_or_else(Ending::from);
-        if let Some(message) = &ending.message {
+        let ending = match &role_files {
+            Some(files) => files.hand_over(ending),
+            None => ending,
+        };
+        let shown = Ending { message: ending.message.clone().filter(|_| role_files.is_none()), ..ending.clone() };
+        if let Some(message) = &shown.message {
             kubernetes::leave_termination_message(message, &vars);
         }
         // The event loop goes on noting signals.
@@ -82,7 +91,7 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
                 requeue.after_the_end(ending.code, ending.user_signal_ago);
             }
             tree::clear(&[], Duration::ZERO);
-            let code = conclude(ending.clone(), &screen, error_file, &signals, grace);
+            let code = conclude(shown, &screen, error_file, &signals, grace);
             history.finish(if code == ending.code {
                 ending
             } else {
@@ -150,15 +159,27 @@ async fn play_role(
     vars: Vars,
     screen: Arc<Screen>,
     history: History,
-    interruptions: Interruptions,
+    mut interruptions: Interruptions,
 ) -> Result<Ending> {
+    if !options.job_file_role.is_empty() {
+        guard_pipe.on_break(interruptions.signal_sender(), tree::abandon);
+        return roles::run(&options, &options.with_env(&vars), screen, interruptions).await;
+    }
     for key in &options.rdzv_conf.unknown_keys {
         screen.say(&format!("rsrun: --rdzv-conf {key} means nothing to rsrun or to torchrun"));
     }
     let fresh_id = random::id()?;
     let task = schedulers::innermost(&vars)?;
     let vars = options.with_env(&vars);
-    let role = placement::resolve(&options, &vars, task.as_ref(), &fresh_id);
+    let choice = tokio::select! {
+        choice = choose_nodes(&options, &vars, task.as_ref(), &screen) => choice?,
+        signal = interruptions.next_stop() => {
+            let host = hostname::get()?.to_string_lossy().into();
+            return Ok(Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
+        }
+        () = guard_pipe.broken() => tree::abandon(),
+    };
+    let role = placement::resolve(&options, &vars, task.as_ref(), &choice, &fresh_id);
     for note in role.iter().flat_map(|role| placement::notes::of(&options, &vars, task.as_ref(), role)) {
         screen.say(&format!("rsrun: {note}"));
     }
@@ -183,5 +204,16 @@ async fn play_role(
             Ok(Ending::from(error).left_to_another().await)
         }
         Err(error) => Err(error),
+    }
+}
+
+async fn choose_nodes(options: &Options, vars: &Vars, task: Option<&Task>, screen: &Screen) -> Result<NodeChoice> {
+    // What is wrong with the nodes is said when the job is placed.
+    match placement::nodes_to_choose_from(options, vars, task).unwrap_or_default() {
+        Some(offered) if options.parent.is_none() && options.builtin.is_none() => {
+            let count = options.nnodes.map_or(usize::MAX, |nodes| nodes.max as usize);
+            node_choice::choose(&offered, count, options, vars, screen).await
+        }
+        _ => Ok(NodeChoice::of_parent(options)),
     }
 }

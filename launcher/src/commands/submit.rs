@@ -25,8 +25,8 @@ pub struct SubmitOptions {
 pub fn run(options: &SubmitOptions, vars: &Vars) -> Result<i32> {
     let stem = options.job_file.file_stem().unwrap_or_default().to_string_lossy();
     let job = JobFile::load(&options.job_file, vars).unwrap_or_else(|error| config::usage_error(error).exit());
-    ensure!(!job.command.is_empty(), "{} has no `command`", options.job_file.display());
-    let script = sbatch::script(job, &stem, vars)?;
+    ensure!(!job.command.is_empty() || !job.roles.is_empty(), "{} has no `command`", options.job_file.display());
+    let script = sbatch::script(job, &options.job_file, &stem, vars)?;
     if options.dry_run {
         return Ok(std::io::stdout().write_all(&script).map(|()| 0)?);
     }

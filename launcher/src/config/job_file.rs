@@ -2,22 +2,25 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::LazyLock;
 
-use anyhow::Result;
-use clap::{Arg, CommandFactory, Id};
+use anyhow::{Result, ensure};
+use clap::{Arg, Command, CommandFactory, Id};
 
 use super::options::Options;
+use super::roles::RoleSpec;
 use super::spelling::{complaint_about, name, spell, takes_value};
-use super::values;
 use super::yaml::{Document, YamlNode, plain_key};
+use super::{accelerate, values};
 use crate::os::text_file;
-use crate::os::vars::Vars;
+use crate::os::vars::{Vars, is_name};
 
 /// Options that say what to do with a job, and so are no part of one.
-const NOT_OF_A_JOB: [&str; 7] =
-    ["builtin", "config", "dry-run", "json", "print-completion", "print-manual", "job-file-env"];
-const SECTIONS: [&str; 4] = ["command", "slurm", "setup", "version"];
-const PATHS: [&str; 6] = ["algo", "log-dir", "hostfile", "metrics", "profile", "trace"];
+const NOT_OF_A_JOB: [&str; 5] = ["config", "dry-run", "json", "print-completion", "print-manual"];
+const SECTIONS: [&str; 5] = ["command", "roles", "slurm", "setup", "version"];
+const ROLE_KEYS: [&str; 3] = ["command", "service", "wait-for"];
+const PATHS: [&str; 7] = ["algo", "env-file", "log-dir", "hostfile", "metrics", "profile", "trace"];
+const MAX_ROLES: usize = 64;
 
 #[derive(Default)]
 pub struct JobFile {
@@ -31,36 +34,134 @@ pub struct JobFile {
     pub slurm: Vec<(String, Option<String>)>,
     /// Shell commands to run in the batch script before rsrun.
     pub setup: Vec<String>,
+    pub roles: Vec<RoleSpec>,
 }
 
 impl JobFile {
     pub fn load(path: &Path, vars: &Vars) -> Result<JobFile> {
         let document = Document::parse(&path.display().to_string(), &text_file::read(path)?)?;
-        let options = Options::command();
-        let flags =
-            || options.get_arguments().filter(|flag| !flag.is_positional() && !NOT_OF_A_JOB.contains(&name(flag)));
         let mut job = JobFile::default();
+        if accelerate::is_its_file(&document) {
+            job.apply(accelerate::read(&document, vars)?, &document)?;
+            return Ok(job);
+        }
         for (key, value) in &document.entries {
             match plain_key(key).as_str() {
-                "command" => job.command = command(&document, key, value)?,
-                "env" => job.env = document.variables_of(key, value)?,
                 "setup" => job.setup = document.items_of(key, value)?,
                 "slurm" => job.slurm = slurm_options(&document, key, value)?,
-                plain => {
-                    let flag = flags().find(|flag| name(flag) == plain);
-                    let flag = flag.ok_or_else(|| document.unknown_key(key, flags().map(name).chain(SECTIONS)))?;
-                    job.flags.extend(argument(&document, key, value, flag, vars)?);
-                    if !matches!(value, YamlNode::Empty) {
-                        job.given.push(flag.get_id().clone());
-                    }
-                }
+                "roles" => job.roles = roles(&document.section(key, value)?, vars)?,
+                _ => job.take(&document, (key, value), &SECTIONS, vars)?,
             }
         }
-        if let Some(script) = job.command.first_mut() {
-            *script = with_home(script, vars);
+        if let Some(role) = job.roles.iter().find(|role| role.command.is_empty() && job.command.is_empty()) {
+            return Err(document.error(&["roles", &role.name], format!("role `{}` has no `command`", role.name)));
         }
         Ok(job)
     }
+
+    /// An entry that a role may have too.
+    fn take(
+        &mut self,
+        document: &Document,
+        (key, value): (&str, &YamlNode),
+        other_keys: &[&str],
+        vars: &Vars,
+    ) -> Result<()> {
+        match plain_key(key).as_str() {
+            "command" => {
+                self.command = command(document, key, value)?;
+                if let Some(script) = self.command.first_mut() {
+                    *script = with_home(script, vars);
+                }
+            }
+            "env" => self.env = document.variables_of(key, value)?,
+            plain => {
+                let known = || flags().map(name).chain(other_keys.iter().copied());
+                let flag =
+                    flags().find(|flag| name(flag) == plain).ok_or_else(|| document.unknown_key(key, known()))?;
+                self.flags.extend(argument(document, key, value, flag, vars)?);
+                if !matches!(value, YamlNode::Empty) {
+                    self.given.push(flag.get_id().clone());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, launch: accelerate::Launch, document: &Document) -> Result<()> {
+        self.env = launch.env;
+        for (option, value) in launch.flags {
+            let argument = OsString::from(format!("--{option}={value}"));
+            if let Some(complaint) = complaint_about(&argument) {
+                return Err(document.error(&[], complaint));
+            }
+            self.flags.push(argument);
+        }
+        Ok(())
+    }
+}
+
+fn flags<'a>() -> impl Iterator<Item = &'a Arg> {
+    static COMMAND: LazyLock<Command> = LazyLock::new(Options::command);
+    let is_of_a_job = |flag: &&Arg| !flag.is_positional() && !flag.is_hide_set() && !NOT_OF_A_JOB.contains(&name(flag));
+    COMMAND.get_arguments().filter(is_of_a_job)
+}
+
+fn roles(section: &Document, vars: &Vars) -> Result<Vec<RoleSpec>> {
+    ensure!(section.entries.len() <= MAX_ROLES, section.error(&[], format!("there are more than {MAX_ROLES} roles")));
+    let mut roles = Vec::new();
+    for (name, value) in &section.entries {
+        if !is_name(&name.replace('-', "_")) {
+            return Err(
+                section.error(&[name], format!("{name:?} is not a role's name, which has letters, digits, - and _"))
+            );
+        }
+        roles.push(role(name, &section.section(name, value)?, section, vars)?);
+    }
+    // A role can start once all that it waits for can.
+    let mut startable: Vec<&str> = Vec::new();
+    while let Some(next) = roles.iter().find(|role: &&RoleSpec| {
+        !startable.contains(&role.name.as_str())
+            && role.awaited.iter().all(|(other, _)| startable.contains(&other.as_str()))
+    }) {
+        startable.push(&next.name);
+    }
+    if let Some(stuck) = roles.iter().find(|role| !startable.contains(&role.name.as_str())) {
+        return Err(
+            section.error(&[&stuck.name], format!("`{}` can never start, since roles wait in a circle", stuck.name))
+        );
+    }
+    Ok(roles)
+}
+
+fn role(name: &str, document: &Document, all: &Document, vars: &Vars) -> Result<RoleSpec> {
+    let mut job = JobFile::default();
+    let mut is_service = false;
+    let mut awaited = Vec::new();
+    for (key, value) in &document.entries {
+        match plain_key(key).as_str() {
+            "service" if matches!(value, YamlNode::Empty) => {}
+            "service" => {
+                is_service =
+                    values::truth(&document.text_of(&[key], value)?).map_err(|error| document.error(&[key], error))?
+            }
+            "wait-for" => {
+                for item in document.items_of(key, value)? {
+                    let target = item.split_once(':').and_then(|(role, port)| {
+                        let (known, _) = all.entries.iter().find(|(known, _)| plain_key(known) == plain_key(role))?;
+                        Some((known.clone(), port.trim().parse().ok()?))
+                    });
+                    let complaint =
+                        || document.error(&[key], format!("{item:?} is not ROLE:PORT, with a role of this file"));
+                    awaited.push(target.ok_or_else(complaint)?);
+                }
+            }
+            _ => job.take(document, (key, value), &ROLE_KEYS, vars)?,
+        }
+    }
+    let flags = job.flags.iter().map(|flag| flag.to_string_lossy().into());
+    let flags = flags.chain(job.env.iter().map(|(name, value)| format!("--job-file-env={name}={value}"))).collect();
+    Ok(RoleSpec { name: name.into(), flags, command: job.command, is_service, awaited })
 }
 
 fn argument(document: &Document, key: &str, value: &YamlNode, flag: &Arg, vars: &Vars) -> Result<Option<OsString>> {

@@ -1,9 +1,13 @@
 //! What the user has asked for: flags, torchrun's variables, job files and profiles. Once parsed, it stays fixed.
 
+pub mod accelerate;
 pub mod builtin;
+pub mod env_file;
+pub mod host_filter;
 pub mod job_file;
 mod options;
 pub mod profile;
+pub mod roles;
 mod spelling;
 pub mod values;
 mod yaml;

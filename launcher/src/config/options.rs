@@ -12,6 +12,8 @@ use rsrun_proto::job::{NodeRange, WaitLimits};
 
 use super::Setting;
 use super::builtin::Builtin;
+use super::host_filter::HostFilter;
+use super::roles::{self, Parent, RoleSpec};
 use super::values::{
     self, Endpoint, Filters, InterfaceChoice, MetricsTarget, NumaBinding, RankCount, RankFilter, RendezvousSettings,
     Signals, StreamChoice,
@@ -20,6 +22,8 @@ use crate::os::vars::Vars;
 
 /// The flags under this heading are rsrun's own. All others are torchrun's.
 pub const OWN_HEADING: &str = "Beyond torchrun";
+
+const LONGEST_WAIT_FOR_GPUS: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Starts a distributed job and watches over it. Takes torchrun's flags, and needs none of them under Slurm.
 #[derive(Debug, Clone, Parser)]
@@ -32,7 +36,7 @@ pub const OWN_HEADING: &str = "Beyond torchrun";
 )]
 pub struct Options {
     /// The program, then its arguments, which rsrun does not read
-    #[arg(value_name = "SCRIPT", required_unless_present_any = ["print_completion", "print_manual"])]
+    #[arg(value_name = "SCRIPT", required_unless_present_any = ["print_completion", "print_manual", "job_file_role"])]
     pub command: Vec<OsString>,
     /// Print a completion script and exit
     #[arg(long, value_name = "SHELL")]
@@ -166,12 +170,21 @@ pub struct Options {
     /// Let ranks share the visible GPUs; each sees its GPU as device 0
     #[arg(long, help_heading = OWN_HEADING)]
     pub share_gpus: bool,
+    /// Give each rank this many GPUs that no other rsrun of yours has, and wait until there are enough
+    #[arg(long, value_name = "N", conflicts_with = "share_gpus", value_parser = clap::value_parser!(u32).range(..=1024), help_heading = OWN_HEADING)]
+    pub gpus_per_rank: Option<u32>,
     /// Start the job on these hosts through ssh, as in 'node[1-3]' or a:2,b:4
     #[arg(long, value_name = "LIST", overrides_with = "hostfile", help_heading = OWN_HEADING)]
     pub hosts: Option<String>,
     /// The same from a host file of Open MPI, MPICH or DeepSpeed
     #[arg(long, value_name = "FILE", help_heading = OWN_HEADING)]
     pub hostfile: Option<PathBuf>,
+    /// Use only these hosts, or these GPUs of theirs, as in node1@node2:0,2
+    #[arg(long, value_name = "HOST[:GPUS]@…", conflicts_with = "exclude", help_heading = OWN_HEADING)]
+    pub include: Option<HostFilter>,
+    /// Leave out these hosts, or these GPUs of theirs
+    #[arg(long, value_name = "HOST[:GPUS]@…", help_heading = OWN_HEADING)]
+    pub exclude: Option<HostFilter>,
     /// Which ssh client to use
     #[arg(long, value_name = "CLIENT", default_value = "auto", ignore_case = true, help_heading = OWN_HEADING)]
     pub ssh: SshClient,
@@ -187,10 +200,19 @@ pub struct Options {
     /// The same from a job file
     #[arg(long, value_parser = values::variable, hide = true, help_heading = OWN_HEADING)]
     job_file_env: Vec<(String, String)>,
+    /// Set the variables in this file of NAME=VALUE lines, such as .deepspeed_env; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = OWN_HEADING)]
+    env_file: Vec<PathBuf>,
+    /// One of a job file's roles
+    #[arg(long, value_parser = roles::from_json::<RoleSpec>, hide = true, help_heading = OWN_HEADING)]
+    pub job_file_role: Vec<RoleSpec>,
+    /// This rsrun runs one role for another
+    #[arg(long, value_parser = roles::from_json::<Parent>, hide = true, help_heading = OWN_HEADING)]
+    pub parent: Option<Parent>,
     /// The subcommand whose ranks the job runs
     #[arg(long, hide = true, help_heading = OWN_HEADING)]
     pub builtin: Option<Builtin>,
-    /// Read options, the environment and the command from a job file
+    /// Read options, the environment and the command from a job file, or apply a file of Accelerate's
     #[arg(long, value_name = "FILE", help_heading = OWN_HEADING)]
     config: Option<PathBuf>,
     /// Begin each line of output with the host and the global rank
@@ -296,6 +318,10 @@ impl Options {
             ensure!(!self.standalone, "--standalone runs on this node, but --hosts or --hostfile names others");
             ensure!(self.node_rank.is_none(), "--node-rank is for one node, but --hosts or --hostfile starts them all");
         }
+        if self.takes_own_gpus() {
+            // A node joins only when it has its GPUs.
+            self.rdzv_conf.join_timeout = self.rdzv_conf.join_timeout.max(LONGEST_WAIT_FOR_GPUS);
+        }
         let asks_for_tls =
             |name: &&str| name.starts_with("TORCH_TCPSTORE_TLS_") && vars.text(name).is_some_and(|value| value != "0");
         if let Some(name) = vars.names().find(asks_for_tls) {
@@ -308,6 +334,17 @@ impl Options {
             "TORCHELASTIC_ENABLE_FILE_TIMER asks for torchrun's timer server, which rsrun does not have"
         );
         Ok(())
+    }
+
+    /// Whether the ranks are to have GPUs that no other rsrun has.
+    pub fn takes_own_gpus(&self) -> bool {
+        let shares_nodes = self.parent.as_ref().is_some_and(|parent| parent.shares_nodes);
+        self.gpus_per_rank.is_some() || shares_nodes && !self.share_gpus
+    }
+
+    /// Its name, if this rsrun runs one of a job file's roles.
+    pub fn own_role(&self) -> Option<&str> {
+        self.parent.as_ref().map(|_| self.role.as_str())
     }
 
     /// Later ones win.

@@ -9,7 +9,8 @@ use clap::{Arg, Command, CommandFactory};
 
 use super::job_file::JobFile;
 use super::options::{OWN_HEADING, Options};
-use super::usage_error;
+use super::roles::ROLE_FLAG;
+use super::{env_file, usage_error};
 use crate::os::vars::Vars;
 
 /// The flags of torchrun that have no `PET_` variable.
@@ -42,7 +43,7 @@ pub fn canonical(arguments: &[OsString], vars: &Vars) -> Result<Vec<OsString>, c
         }
     }
 
-    if let Some(path) = config.filter(|_| job.command.is_empty() && rest.peek().is_none()) {
+    if let Some(path) = config.filter(|_| job.command.is_empty() && job.roles.is_empty() && rest.peek().is_none()) {
         return Err(usage_error(format!("{} has no `command`, and no script follows it", path.display())));
     }
     given.extend(&job.given);
@@ -52,12 +53,28 @@ pub fn canonical(arguments: &[OsString], vars: &Vars) -> Result<Vec<OsString>, c
     }
     line.extend(job.flags);
     line.extend(job.env.iter().map(|(name, value)| format!("--job-file-env={name}={value}").into()));
+    line.extend(job.roles.iter().map(|role| format!("{ROLE_FLAG}{}", serde_json::json!(role)).into()));
     line.extend(flags);
+    let mut line = with_env_files_read(line)?;
     line.push("--".into());
     if rest.peek().is_some() {
         line.extend(rest.cloned())
     } else {
         line.extend(job.command.into_iter().map(OsString::from))
+    }
+    Ok(line)
+}
+
+/// Other nodes may not see the files.
+fn with_env_files_read(flags: Vec<OsString>) -> Result<Vec<OsString>, clap::Error> {
+    let mut line = Vec::new();
+    for flag in flags {
+        let Some(path) = flag.as_bytes().strip_prefix(b"--env-file=") else {
+            line.push(flag);
+            continue;
+        };
+        let variables = env_file::read(Path::new(OsStr::from_bytes(path))).map_err(usage_error)?;
+        line.extend(variables.iter().map(|(name, value)| format!("--env={name}={value}").into()));
     }
     Ok(line)
 }

@@ -102,6 +102,7 @@ pub async fn run(
         directory,
         vars,
         gpus_of_head: None,
+        listed_as: None,
         interpreter: interpreter_beside_binary().map(Into::into),
     };
     let signals = Signals(options.handled_signals()).to_string();
@@ -113,7 +114,7 @@ pub async fn run(
                  hint: if rsrun runs in a container, put srun in front of the container's command",
                 node_set.origin
             );
-            for step in srun::steps(parts, node_set.hosts.len(), vars)? {
+            for step in srun::steps(parts, node_set, vars)? {
                 let job_spec = job_spec(step.nodes.clone(), None, srun::withheld(vars));
                 head.start_step(step, job_spec, &signals)?;
             }
@@ -125,6 +126,7 @@ pub async fn run(
             for (node, (host, _)) in (0..).zip(&node_set.hosts) {
                 let mut job_spec = job_spec(node..node + 1, Some(directory.clone()), carried.clone());
                 job_spec.gpus_of_head = gpus::listed(vars).filter(|_| under_scheduler).map(|ids| ids.len() as u32);
+                job_spec.listed_as = Some(host.clone());
                 let limit = link_limit(options);
                 let host = host.clone();
                 let client = options.ssh;

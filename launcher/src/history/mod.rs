@@ -71,9 +71,14 @@ impl History {
             version: record::VERSION,
             command: one_line(&command, MAX_COMMAND_BYTES),
             directory: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
+            role: options.own_role().map(String::from),
             slurm_job: slurm::job_id(vars).map(String::from),
             slurm_cluster: slurm::cluster_name(vars).map(String::from),
-            writer: Writer { host, pid: vars.owner(), ..Writer::default() },
+            writer: Writer {
+                host,
+                pid: options.parent.as_ref().map_or(vars.owner(), |parent| parent.pid),
+                ..Writer::default()
+            },
             started: clock::now(),
             requeues: slurm::requeues(vars),
             ..Record::default()

@@ -5,8 +5,8 @@ use serde::Deserialize;
 
 use crate::output::last_words::{self, LastWords};
 
-/// How gloo, NCCL and PyTorch's store say that the other side has gone, or is late.
-const LOST_PEER: [&str; 11] = [
+/// How gloo, NCCL, JAX and PyTorch's store say that the other side has gone, or is late.
+const LOST_PEER: [&str; 12] = [
     "Connection closed by peer",
     "Connection reset by peer",
     "Broken pipe",
@@ -18,11 +18,12 @@ const LOST_PEER: [&str; 11] = [
     "wait timeout after",
     "Socket Timeout",
     "collective operation timeout",
+    "JAX distributed service detected fatal errors",
 ];
 /// How gloo says that a message does not fit the receiver's buffer, and PyTorch's checks that calls differ.
 const MISMATCH: [&str; 2] = ["op.preamble.length <= op.nbytes", "Detected mismatch between collectives"];
 /// One of these, in lower case, is in what they print.
-const FOREIGN_LIBRARIES: [&str; 4] = ["gloo", "nccl", "c10d", "torch/distributed"];
+const FOREIGN_LIBRARIES: [&str; 5] = ["gloo", "jax", "nccl", "c10d", "torch/distributed"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 enum Origin {
@@ -84,13 +85,20 @@ pub struct LibraryFailure {
 enum LibraryCause {
     Mismatch,
     LostPeer,
+    NotServed,
 }
 
 impl LibraryFailure {
+    pub fn of_mpi(reason: &str) -> LibraryFailure {
+        let message = format!("the program cannot use MPI: {reason}");
+        LibraryFailure { cause: LibraryCause::NotServed, message, may_be_handled: false }
+    }
+
     pub fn kind(&self) -> FailureKind {
         match self.cause {
             LibraryCause::Mismatch => FailureKind::Mismatch,
             LibraryCause::LostPeer => FailureKind::LostPeer,
+            LibraryCause::NotServed => FailureKind::Own,
         }
     }
 }

@@ -61,6 +61,12 @@ pub struct OwnWorld {
     pub state: RankState,
 }
 
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+pub enum Framework {
+    Accelerate,
+    DeepSpeed,
+}
+
 /// One other than the main thread.
 #[derive(Deserialize)]
 pub struct Thread {
@@ -86,6 +92,8 @@ enum HookMessage {
     GlooCalls(gloo::Calls),
     Numerics(NumericsReading),
     Calls(CallBatch),
+    Uses(Framework),
+    MakesOwnWorld,
     /// The process waits there for a debugger.
     Breakpoint(Frame),
     /// The hook waits for a file of rsrun's that has been deleted.
@@ -215,6 +223,8 @@ pub struct Hooks {
     pub calls: Vec<(usize, CallBatch)>,
     /// Each rank's last process that has sent calls, and how many others did so before it.
     callers: Vec<Option<(i32, u64)>>,
+    pub frameworks: Vec<Framework>,
+    pub has_made_own_world: Vec<bool>,
     pub breakpoints: Vec<(usize, Frame)>,
     /// Present if the job is traced.
     recorder: Option<Inbox>,
@@ -242,6 +252,8 @@ impl Hooks {
             numerics: Vec::new(),
             calls: Vec::new(),
             callers: vec![None; ranks],
+            frameworks: Vec::new(),
+            has_made_own_world: vec![false; ranks],
             breakpoints: Vec::new(),
             recorder,
             buffer: vec![0; MAX_MESSAGE_BYTES],
@@ -351,6 +363,14 @@ impl Hooks {
                     kind.group ^= *earlier_programs;
                 }
                 self.calls.push((index, batch));
+                return None;
+            }
+            HookMessage::Uses(framework) => {
+                self.frameworks.push(framework);
+                return None;
+            }
+            HookMessage::MakesOwnWorld => {
+                self.has_made_own_world[index] = true;
                 return None;
             }
             HookMessage::Ring => {

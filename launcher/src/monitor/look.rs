@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rsrun_proto::job::{Condition, Frame, GroupMember, NodeSnapshot, RankSnapshot, Stage, Worker, WorkerKind};
+use rsrun_proto::job::{Call, Condition, Frame, GroupMember, NodeSnapshot, RankSnapshot, Stage, Worker, WorkerKind};
 use rsrun_server::running_time::{now, since};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -106,6 +106,7 @@ impl MonitorState {
         let main = self.ranks[index].main.map(|(_, pid)| pid).or(self.ranks[index].pid);
         RankSnapshot {
             collectives: self.hooks.of(index).and_then(|hook| hook.state.collectives),
+            condition: self.ranks[index].exit.clone().map(Condition::Exited).unwrap_or_default(),
             usage: self.ranks[index].trend.usage(),
             waited: self.hooks.pacers[index].waited().as_millis() as u64,
             paces: self.hooks.pacers[index].paces(),
@@ -133,6 +134,7 @@ impl MonitorState {
         let raised = hook.and_then(|hook| hook.raised.as_ref());
         let handling = current.and_then(|hook| hook.handling.as_ref()).filter(|its| !its.kind().blames_peer());
         let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
+        let in_mpi_init = |waited| (Call { name: "MPI_Init".into(), ..Call::default() }, waited);
         let members = self.hooks.members(index).map(|(hook, world)| member(hook, world, index, activity, stacks));
         RankSnapshot {
             members: members.collect(),
@@ -141,7 +143,7 @@ impl MonitorState {
                 .map(|hook| hook.state.stage)
                 .filter(|&stage| current.is_some() || stage >= Stage::Joined)
                 .unwrap_or_default(),
-            wait: self.waiting_hook(index).and_then(wait),
+            wait: self.wait_in_mpi_init(index).map(in_mpi_init).or(self.waiting_hook(index).and_then(wait)),
             stack: current.and_then(|hook| stacks.index_of(&hook.state.stack)),
             workers: self.workers_of(index, &family, stacks),
             groups: hook.and_then(|hook| hook.state.groups),

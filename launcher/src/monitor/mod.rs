@@ -31,13 +31,14 @@ use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
+use crate::mpi::MpiState;
 use crate::os::memory::MemoryCgroups;
 use crate::os::tree;
 use crate::os::usage::Usage;
 use activity::Families;
 use errors::{Exception, LibraryFailure};
 use hardware::Hardware;
-use hooks::{Hook, Hooks, Leaving};
+use hooks::{Framework, Hook, Hooks, Leaving};
 use out_of_memory::KillCounter;
 use recorder::Inbox;
 use shim::ShimWatch;
@@ -46,6 +47,13 @@ use trends::{MemoryTrend, RankTrend};
 
 /// Waits that seem to have begun this close together are the same one.
 const SAME_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Solitude {
+    /// Each has started processes that form a group.
+    OwnWorkers,
+    NoGroup,
+}
 
 #[derive(Clone)]
 pub struct Monitor {
@@ -65,6 +73,7 @@ struct MonitorState {
     memory: MemoryTrend,
     /// From the first sample until the ranks have ended.
     hardware: Option<Hardware>,
+    mpi: Arc<Mutex<MpiState>>,
     reported_wait: Option<Instant>,
     reported_stall: Option<Instant>,
 }
@@ -95,6 +104,7 @@ impl Monitor {
             cgroups: MemoryCgroups::find(),
             memory: MemoryTrend::default(),
             hardware: None,
+            mpi: Arc::default(),
             reported_wait: None,
             reported_stall: None,
         };
@@ -103,6 +113,10 @@ impl Monitor {
 
     pub fn instructions(&self, index: u32, stderr: &File) -> String {
         self.lock().hooks.instructions(index, stderr)
+    }
+
+    pub fn mpi_state(&self) -> Arc<Mutex<MpiState>> {
+        self.lock().mpi.clone()
     }
 
     pub fn started(&self, index: usize, pid: Option<Pid>) {
@@ -228,6 +242,7 @@ impl Monitor {
         let in_own_worlds = in_own_worlds.filter(|(hook, world)| world.state.call.is_some() && hook.is_responsive());
         let in_hooks = in_hooks.chain(in_own_worlds.map(|(hook, _)| hook));
         let waits = in_hooks.map(|hook| since(hook.still_since)).chain(self.store.longest_wait());
+        let waits = waits.chain((0..shared.ranks.len()).filter_map(|index| shared.wait_in_mpi_init(index)));
         let longest = waits.max().filter(|&longest| longest >= shortest);
         shared.hooks.ask_all();
         let began = longest.map(|longest| now() - longest);
@@ -284,6 +299,23 @@ impl Monitor {
         (0..shared.ranks.len()).all(has_joined)
     }
 
+    /// What the ranks have done instead of joining the job's process group, if all of them have done the same.
+    pub fn solitude(&self) -> Option<Solitude> {
+        let shared = self.lock();
+        let of_rank = |index| match shared.hooks.of(index)?.state.stage {
+            Stage::Started | Stage::Imported if shared.hooks.has_made_own_world[index] => Some(Solitude::OwnWorkers),
+            Stage::Imported => Some(Solitude::NoGroup),
+            _ => None,
+        };
+        let first = of_rank(0).filter(|_| !shared.mpi.lock().unwrap().is_used)?;
+        (1..shared.ranks.len()).all(|index| of_rank(index) == Some(first)).then_some(first)
+    }
+
+    /// The frameworks that the ranks have begun to use since the last call, of those whose launchers have settings.
+    pub fn take_frameworks(&self) -> Vec<Framework> {
+        std::mem::take(&mut self.lock().hooks.frameworks)
+    }
+
     /// The ranks that have come to a breakpoint since the last call, by their indices.
     pub fn take_breakpoints(&self) -> Vec<(usize, Frame)> {
         std::mem::take(&mut self.lock().hooks.breakpoints)
@@ -309,6 +341,10 @@ impl Monitor {
     fn lock(&self) -> MutexGuard<'_, MonitorState> {
         let mut shared = self.shared.lock().unwrap();
         shared.hooks.receive();
+        let mpi_failure = shared.mpi.lock().unwrap().failure.take();
+        if let Some((index, reason)) = mpi_failure {
+            shared.hooks.library_failures[index] = Some((LibraryFailure::of_mpi(&reason), now()));
+        }
         shared
     }
 }
@@ -324,6 +360,12 @@ impl MonitorState {
                 rank.main = Some((hook.pid, pid));
             }
         }
+    }
+
+    fn wait_in_mpi_init(&self, index: usize) -> Option<Duration> {
+        let mpi = self.mpi.lock().unwrap();
+        let (_, came) = mpi.waiting.iter().find(|(waiter, _)| *waiter == index && self.ranks[index].exit.is_none())?;
+        Some(since(*came))
     }
 
     /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.

@@ -7,10 +7,12 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
@@ -83,6 +85,14 @@ fn replace_command_line() -> Option<()> {
 pub struct GuardPipe(PipeReader);
 
 impl GuardPipe {
+    /// Returns soon after the guard has died.
+    pub async fn broken(&self) {
+        let mut pipe = [PollFd::new(self.0.as_fd(), PollFlags::empty())];
+        while poll(&mut pipe, PollTimeout::ZERO) != Ok(1) {
+            tokio::time::sleep(ORPHAN_TIMEOUT).await;
+        }
+    }
+
     /// Runs `last_act` when the guard dies, on a thread of its own, so that nothing which blocks can delay it.
     pub fn on_break(mut self, signal_sender: SignalSender, last_act: fn() -> !) {
         std::thread::spawn(move || {

@@ -82,6 +82,11 @@ pub fn compress(hosts: &[String]) -> String {
     write_runs(&hosts.iter().map(|host| split_number(host)).collect::<Vec<_>>(), usize::MAX)
 }
 
+/// Without its domain.
+pub fn short_name(host: &str) -> &str {
+    if host.parse::<std::net::IpAddr>().is_ok() { host } else { host.split('.').next().unwrap_or(host) }
+}
+
 /// Names the hosts briefly, for a message. A list that does not compress well is cut short.
 pub fn summarize(hosts: &[String]) -> String {
     let mut parts: Vec<(&str, usize, Option<u64>)> = hosts.iter().map(|host| split_number(host)).collect();

@@ -19,17 +19,19 @@ const DRAIN_POLL: Duration = Duration::from_millis(50);
 pub struct Screen {
     /// The same console twice if both streams go to one place.
     consoles: [Arc<Console>; 2],
+    /// That of a job file, which rsrun's own messages then name.
+    role: Option<String>,
 }
 
 impl Screen {
-    pub fn open() -> io::Result<Screen> {
+    pub fn open(role: Option<&str>) -> io::Result<Screen> {
         let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let identity = |file: &File| file.metadata().map(|metadata| (metadata.dev(), metadata.ino()));
         let merged = identity(&stdout)? == identity(&stderr)?;
         let first = Console::start(stdout);
         let second = if merged { first.clone() } else { Console::start(stderr) };
-        Ok(Screen { consoles: [first, second] })
+        Ok(Screen { consoles: [first, second], role: role.map(String::from) })
     }
 
     /// Lets go of the unfinished lines.
@@ -83,6 +85,8 @@ impl OutputSink for Screen {
     }
 
     fn say(&self, message: &str) {
+        let named = self.role.as_ref().map(|role| message.replacen("rsrun: ", &format!("rsrun: role {role}: "), 1));
+        let message = named.as_deref().unwrap_or(message);
         let _ = self.console(Stream::Stderr).update(|lines| lines.interject(format!("{message}\n").as_bytes()));
     }
 }

@@ -2,9 +2,13 @@
 //! starts the agents. Then, for an agent, how many ranks it runs, on which GPUs and CPUs, and over which networks.
 
 mod by_hand;
+pub mod claims;
+pub mod gpu_choice;
 mod gpu_view;
 pub mod network;
 pub mod node;
+pub mod node_choice;
+mod node_filter;
 pub mod notes;
 pub mod slots;
 mod under_launcher;
@@ -21,6 +25,8 @@ use crate::schedulers::host_slots::Slots;
 use crate::schedulers::slurm::Allocation;
 use crate::schedulers::{self, NodeSet, allocated_hosts, stable_hash};
 
+use node_choice::NodeChoice;
+
 const ONE_NODE: NodeRange = NodeRange { min: 1, max: 1 };
 
 #[derive(Debug, PartialEq)]
@@ -35,6 +41,8 @@ pub struct Placement {
     pub agents: NodeRange,
     /// The nodes' names in order, where the launcher lists them.
     pub hosts: Vec<String>,
+    /// This node's name in the list of a head that has reached it by that name.
+    pub listed_as: Option<String>,
     /// The hosts that a platform has given the job for itself, even if torchrun's flags then form it.
     pub platform_hosts: Vec<String>,
     /// This agent's place among the agents.
@@ -87,13 +95,19 @@ pub enum Discovery {
 }
 
 /// `task` is what [`schedulers::innermost`] has found. `fresh_id` is for a job whose agents need not agree on one.
-pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &str) -> Result<Role> {
+pub fn resolve(
+    options: &Options,
+    vars: &Vars,
+    task: Option<&Task>,
+    choice: &NodeChoice,
+    fresh_id: &str,
+) -> Result<Role> {
+    let offered = nodes_on_offer(options, vars, task)?;
     let launchers_share = task.map(|task| task.ranks_if_alone);
     let platform_hosts = task.filter(|task| !task.shares_output).map(Task::hosts).unwrap_or_default();
-    // A launcher has put this process where it is, so it is not the one to start others.
-    let is_a_task = task.is_some_and(|task| task.shares_output);
     let task = task.filter(|task| task.size > 1 && !is_overridden(task, options));
-    if let Some(node_set) = hosts_from_options(options)? {
+    if options.hosts.is_some() || options.hostfile.is_some() {
+        let node_set = narrow(offered.expect("the options name hosts"), choice, options)?;
         if let Some(Task { launcher, size, .. }) = task {
             anyhow::bail!(
                 "{launcher} has started {size} copies of rsrun, and each would start the job on {}",
@@ -107,18 +121,15 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
     }
     let allocation = Allocation::read(vars);
     let stays_here = names_loopback(options);
-    let offered = match &allocation {
-        _ if options.standalone || is_a_task || stays_here => None,
-        Some(allocation) => Some(allocation.whole()?),
-        None => schedulers::allocation_without_srun(vars)?,
-    };
-    let own_share =
+    let mut own_share =
         offered.as_ref().map(|node_set| node_set.hosts[0].1).or(allocation.as_ref().map(Allocation::ranks_here));
     let origin =
         offered.as_ref().map(|node_set| node_set.origin.clone()).or(allocation.as_ref().map(Allocation::origin));
     let mut nodes = options.nnodes.unwrap_or(ONE_NODE);
     if let Some(node_set) = offered.filter(|node_set| !is_started_by_hand(options, node_set)) {
-        let node_set = narrow(node_set, options)?;
+        let node_set = narrow(node_set, choice, options)?;
+        let has_left_this_node = allocated_hosts(vars).first() != Some(&node_set.hosts[0].0);
+        own_share = Some(node_set.hosts[0].1);
         nodes = node_set.nodes;
         ensure!(
             options.node_rank.is_none_or(|node_rank| node_rank == 0 && nodes == ONE_NODE),
@@ -126,7 +137,10 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
              hint: drop --node-rank; or, if you start rsrun on each node, give their number as --nnodes",
             node_set.origin
         );
-        if node_set.hosts.len() > 1 || allocation.is_some_and(|allocation| !allocation.is_on_a_node) {
+        if node_set.hosts.len() > 1
+            || has_left_this_node
+            || allocation.is_some_and(|allocation| !allocation.is_on_a_node)
+        {
             return Ok(Role::Head(node_set));
         }
     }
@@ -138,6 +152,26 @@ pub fn resolve(options: &Options, vars: &Vars, task: Option<&Task>, fresh_id: &s
         awaits_no_others: nodes.min == 1 && allocated_hosts(vars).len() == 1,
         ..placement
     })))
+}
+
+/// The nodes of the host list or the allocation, unless this rsrun is to run just where it is.
+fn nodes_on_offer(options: &Options, vars: &Vars, task: Option<&Task>) -> Result<Option<NodeSet>> {
+    // A launcher has put this process where it is, so it is not the one to start others.
+    let is_a_task = task.is_some_and(|task| task.shares_output);
+    let offered = match (hosts_from_options(options)?, Allocation::read(vars)) {
+        (Some(listed), _) => Some(listed),
+        _ if options.standalone || is_a_task || names_loopback(options) => None,
+        (_, Some(allocation)) => Some(allocation.whole()?),
+        (_, None) => schedulers::allocation_without_srun(vars)?,
+    };
+    offered.map(|node_set| node_filter::apply(node_set, options)).transpose()
+}
+
+/// The same, if this rsrun is the one to choose among them.
+pub fn nodes_to_choose_from(options: &Options, vars: &Vars, task: Option<&Task>) -> Result<Option<NodeSet>> {
+    let is_placed = task.is_some_and(|task| task.size > 1 && !is_overridden(task, options));
+    let offered = nodes_on_offer(options, vars, task)?;
+    Ok(offered.filter(|node_set| !is_placed && !is_started_by_hand(options, node_set)))
 }
 
 /// On a platform, a script that passes torchrun's flags means them, as Kubeflow's `PET_` variables do.
@@ -159,7 +193,7 @@ fn hosts_from_options(options: &Options) -> Result<Option<NodeSet>> {
         }
         (None, None) => return Ok(None),
     };
-    narrow(slots.into_node_set(origin)?, options).map(Some)
+    slots.into_node_set(origin).map(Some)
 }
 
 /// The hosts on which the launcher, the platform or the scheduler says that the job's agents are.
@@ -185,7 +219,11 @@ fn is_started_by_hand(options: &Options, offered: &NodeSet) -> bool {
 }
 
 /// Applies `--nnodes` and `--nproc-per-node` to the nodes on offer.
-fn narrow(mut node_set: NodeSet, options: &Options) -> Result<NodeSet> {
+fn narrow(mut node_set: NodeSet, choice: &NodeChoice, options: &Options) -> Result<NodeSet> {
+    if !choice.nodes.is_empty() {
+        node_set.keep(&choice.nodes);
+        node_set.overlaps = choice.overlaps;
+    }
     if let Some(nodes) = options.nnodes {
         let offered = node_set.hosts.len() as u32;
         ensure!(nodes.min <= offered, "--nnodes is {nodes}, but {} has only {offered}", node_set.origin);
@@ -193,7 +231,9 @@ fn narrow(mut node_set: NodeSet, options: &Options) -> Result<NodeSet> {
         // With restarts, the others wait as spares.
         node_set.hosts.truncate(if options.max_restarts > 0 { usize::MAX } else { nodes.max as usize });
     }
-    node_set.hosts.iter_mut().for_each(|(_, ranks)| *ranks = options.nproc_per_node.unwrap_or(*ranks));
+    for (_, ranks) in &mut node_set.hosts {
+        *ranks = options.nproc_per_node.unwrap_or(*ranks);
+    }
     Ok(node_set)
 }
 
@@ -209,6 +249,7 @@ impl Placement {
         Placement {
             agents,
             hosts: Vec::new(),
+            listed_as: None,
             platform_hosts: Vec::new(),
             position,
             ranks,

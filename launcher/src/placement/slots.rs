@@ -73,6 +73,7 @@ pub fn plan(
     let first = if placement.has_own_gpus { 0 } else { placement.first_local_rank as usize };
     let device_of = |local: usize| match (task_gpus, tasks_per_gpu) {
         _ if options.share_gpus => local % gpus.len(),
+        _ if let Some(each) = options.gpus_per_rank => local * each as usize,
         (Some(count), _) if !options.virtual_local_rank => local % count as usize,
         (None, Some(tasks)) => local / tasks as usize,
         _ => local,
@@ -137,6 +138,10 @@ fn divide(sets: &[CpuSet], sysfs: &Sysfs) -> Vec<CpuSet> {
 }
 
 fn shown_gpu(device: usize, gpus: &[Gpu], options: &Options, vars: &Vars) -> Result<Option<String>> {
+    if let Some(each @ 2..) = options.gpus_per_rank {
+        let own = gpus::listed(vars).unwrap_or_default().into_iter().skip(device).take(each as usize);
+        return Ok(Some(own.collect::<Vec<_>>().join(",")));
+    }
     if !options.share_gpus && gpus::must_be_shown_singly(vars) {
         return Ok(gpus::visible(vars)?.get(device).map(|slice| slice.id.clone()));
     }

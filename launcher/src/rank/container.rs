@@ -19,7 +19,8 @@ const RUNTIMES: [(&str, &str); 2] = [("apptainer", "APPTAINER_BIND"), ("singular
 /// The scripts in that directory run in the order of their names.
 const SCRIPT_IN_CONTAINER: &str = "/.singularity.d/env/99-rsrun.sh";
 /// Other launchers' variables are dropped on purpose, and the host's libraries may not load in the container.
-const LEFT_OUTSIDE: [&str; 6] = ["SLURM_", "OMPI_", "PMI_", "MPI_", "LD_LIBRARY_PATH", "PYTHONPATH"];
+const LEFT_OUTSIDE: [&str; 7] =
+    ["SLURM_", "OMPI_COMM_", "PMI_RANK", "PMI_SIZE", "MPI_", "LD_LIBRARY_PATH", "PYTHONPATH"];
 
 /// Does nothing unless the command names a runtime. Returns the script, which must be kept while the rank runs.
 pub fn reach_into(

@@ -46,7 +46,7 @@ impl Environment<'_> {
         let mut settings = self.node.profile_settings.clone();
         if let Some(gpu) = &slot.gpu {
             for name in gpus::variables_to_narrow(self.inherited) {
-                settings.push(Setting::new(name, gpu, "--share-gpus or --virtual-local-rank"));
+                settings.push(Setting::new(name, gpu, "--share-gpus, --gpus-per-rank or --virtual-local-rank"));
             }
         }
         settings.extend(self.as_torchrun(index, local_rank));
@@ -110,6 +110,13 @@ impl Environment<'_> {
             let names: Vec<&str> = [interface].into_iter().chain(equals).collect();
             let pattern = network::nccl_pattern(&names, &self.node.addresses);
             defaults.push(Setting::new("NCCL_SOCKET_IFNAME", pattern, source));
+        }
+        if self.options.share_gpus {
+            defaults.push(Setting::new(
+                "XLA_PYTHON_CLIENT_PREALLOCATE",
+                "false",
+                "--share-gpus, since JAX would take most",
+            ));
         }
         if self.assignment.node_ranks.len() > 1 {
             defaults.push(Setting::new("OMP_NUM_THREADS", "1", "as under torchrun, for several ranks on a node"));

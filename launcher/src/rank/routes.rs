@@ -48,7 +48,8 @@ pub fn plan(options: &Options, label: &RankLabel, destinations: Destinations) ->
             on_terminal: admitted && !logged(stream) && destinations.terminals[stream as usize].is_some(),
             prefix: match (options.label, teed(stream)) {
                 (true, teed) if !teed || options.log_line_prefix_template.is_none() => {
-                    format!("[{}:{rank}] ", label.host)
+                    let role = options.own_role().map(|role| format!("{role} ")).unwrap_or_default();
+                    format!("[{role}{}:{rank}] ", label.host)
                 }
                 (_, true) => prefix(options, label),
                 (_, false) => String::new(),

@@ -14,6 +14,7 @@ mod torchrun;
 use anyhow::Result;
 use rsrun_proto::job::Assignment;
 
+pub use mpi::offers_mpi_world;
 pub use node_set::{GpuRequest, NodeSet, SchedulerShell, Spawner, StepPart};
 pub use task::{Contact, Task, stable_hash};
 
@@ -54,13 +55,13 @@ pub fn allocation_without_srun(vars: &Vars) -> Result<Option<NodeSet>> {
     detect(SCHEDULERS_WITHOUT_SRUN, vars)
 }
 
-/// The nodes of the scheduler's job, if there is one that can be read.
 /// Puts the job's id in the place of each `%j`.
 pub fn with_job_id(path: &std::ffi::OsStr, run_id: &str, vars: &Vars) -> std::path::PathBuf {
     let id = slurm::job_id(vars).unwrap_or(run_id).replace('/', "_");
     path.to_str().map_or(path.into(), |path| path.replace("%j", &id).into())
 }
 
+/// The nodes of the scheduler's job, if there is one that can be read.
 pub fn allocated_hosts(vars: &Vars) -> Vec<String> {
     let nodes = match slurm::Allocation::read(vars) {
         Some(allocation) => allocation.whole().ok(),

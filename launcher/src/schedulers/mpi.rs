@@ -85,6 +85,11 @@ pub fn flux(vars: &Vars) -> Result<Option<Task>> {
     )
 }
 
+/// Whether a program that this process starts could join the launcher's other tasks in `MPI_Init`.
+pub fn offers_mpi_world(vars: &Vars) -> bool {
+    ["PMI_FD", "PMIX_RANK", "PALS_RANKID"].iter().any(|name| vars.has(name))
+}
+
 fn scheduler_hosts(vars: &Vars) -> Result<Vec<String>> {
     Ok(allocation_without_srun(vars)?.map(NodeSet::into_hosts).unwrap_or_default())
 }

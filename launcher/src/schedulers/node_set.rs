@@ -1,5 +1,6 @@
 //! The nodes on which a head is to start agents.
 
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -15,6 +16,10 @@ pub struct NodeSet {
     /// The nodes to use, in order.
     pub hosts: Vec<(String, RankCount)>,
     pub spawner: Spawner,
+    /// They are not simply the allocation's first ones.
+    pub is_picked: bool,
+    /// Its steps are not to wait for others on the same nodes.
+    pub overlaps: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -70,7 +75,29 @@ pub enum GpuRequest {
 impl NodeSet {
     pub fn new(origin: String, hosts: Vec<(String, RankCount)>, spawner: Spawner) -> Result<NodeSet> {
         ensure!(!hosts.is_empty(), "{origin} names no host");
-        Ok(NodeSet { origin, nodes: NodeRange::exactly(hosts.len() as u32), hosts, spawner })
+        Ok(NodeSet {
+            origin,
+            nodes: NodeRange::exactly(hosts.len() as u32),
+            hosts,
+            spawner,
+            is_picked: false,
+            overlaps: false,
+        })
+    }
+
+    /// Keeps only these, in this order. A Slurm job must have one component.
+    pub fn keep(&mut self, hosts: &[String]) {
+        let known: HashMap<&String, usize> = self.hosts.iter().map(|(host, _)| host).zip(0..).collect();
+        let indices: Vec<usize> = hosts.iter().filter_map(|host| known.get(host).copied()).collect();
+        self.is_picked |= indices.iter().zip(0..).any(|(&index, place)| index != place);
+        self.hosts = indices.iter().map(|&index| self.hosts[index].clone()).collect();
+        self.nodes = NodeRange::exactly(self.hosts.len() as u32);
+        if let Spawner::Srun(parts) = &mut self.spawner {
+            let tasks = &mut parts[0].tasks;
+            let kept: HashSet<usize> = indices.iter().copied().collect();
+            let others = (0..tasks.len()).filter(|index| !kept.contains(index));
+            *tasks = indices.iter().copied().chain(others).map(|index| tasks[index]).collect();
+        }
     }
 
     pub fn into_hosts(self) -> Vec<String> {

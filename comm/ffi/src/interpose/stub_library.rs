@@ -30,7 +30,7 @@ const STUB_BYTES: usize = 32;
 const PAGE: u64 = 64 << 10;
 
 /// Serves the NCCL calls of the library at `client`, which must not have been loaded yet. It does nothing if that
-/// library imports none. `wheel` is a directory that holds NVIDIA's library, or is empty.
+/// library imports none. An empty `client` stands for one that opens NCCL by its name. `wheel` is a directory that holds NVIDIA's library, or is empty.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn rsrunServeNccl(client: *const c_char, wheel: *const c_char) -> c_int {
     // SAFETY: the caller passes C strings.
@@ -39,8 +39,9 @@ pub unsafe extern "C" fn rsrunServeNccl(client: *const c_char, wheel: *const c_c
 }
 
 fn serve(client: &Path, wheel: PathBuf) -> Result<(), Box<dyn Error>> {
-    let imports = ElfLibrary::open(client)?.nccl_imports();
-    if imports.is_empty() {
+    let opens_by_name = client.as_os_str().is_empty();
+    let imports = if opens_by_name { Vec::new() } else { ElfLibrary::open(client)?.nccl_imports() };
+    if imports.is_empty() && !opens_by_name {
         let is_static = ElfLibrary::open(client)?.has_pytorchs_nccl_backend();
         return if is_static { Err("PyTorch has it linked in statically".into()) } else { Ok(()) };
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from _rsrun.hook import call_log
+from _rsrun import call_log
 
 
 def after_import(eval_frame: Any) -> None:

@@ -1,21 +1,33 @@
-"""Lets a bare `jax.distributed.initialize()` find the job's other ranks."""
+"""Lets a bare `jax.distributed.initialize()` find the job's other ranks, and a rank that has failed end at once."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib.util
 import inspect
 import os
+import signal
 import socket
+import sys
 from typing import Any
 
 from _rsrun.frameworks import store_client
+from _rsrun.shim import serve_nccl
 
 ADDRESS_KEY = b"rsrun/jax/coordinator"
 
 
-def after_import(distributed: Any) -> None:
+def before_import(_: str) -> None:
+    plugins = [os.path.join(entry, "jax_plugins", f"xla_cuda{version}") for entry in sys.path for version in (12, 13)]
+    if any(map(os.path.isdir, plugins)):
+        serve_nccl("")
+
+
+def after_import(jax: Any) -> None:
+    distributed, state = jax.distributed, sys.modules["jax._src.distributed"].global_state
     initialize = distributed.initialize
+    skip_shutdown_after_exception(state)
 
     @functools.wraps(initialize)
     def initialize_in_job(*arguments: object, **keywords: object) -> object:
@@ -26,9 +38,42 @@ def after_import(distributed: Any) -> None:
             return initialize(*arguments, **keywords)
         found = settings(given.get("initialization_timeout", 300))
         # An older JAX has fewer parameters.
-        return initialize(**{**{name: found[name] for name in found if name in signature.parameters}, **given})
+        initialize(**{**{name: found[name] for name in found if name in signature.parameters}, **given})
+        if state.preemption_sync_manager and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            state.preemption_sync_manager = IdlePreemptionManager(state)
+        return None
 
     distributed.initialize = initialize_in_job
+
+
+def skip_shutdown_after_exception(state: Any) -> None:
+    """JAX would wait at exit for all ranks to end too, and those wait for this one."""
+    shutdown = state.shutdown
+
+    def shut_down() -> None:
+        if getattr(sys, "last_value", None) is None or hasattr(sys, "ps1"):
+            return shutdown()
+        # Their destructors would wait as well.
+        for part in state.preemption_sync_manager, state.client, state.service:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
+        return None
+
+    state.shutdown = shut_down
+
+
+class IdlePreemptionManager:
+    """JAX swallows SIGTERM, for programs that ask it when to save. Until this one asks, the signal ends it."""
+
+    def __init__(self, state: Any) -> None:
+        self.state, self.manager = state, state.preemption_sync_manager
+        self.handler = ctypes.create_string_buffer(256)
+        ctypes.CDLL(None).sigaction(signal.SIGTERM, ctypes.create_string_buffer(256), self.handler)
+
+    def __getattr__(self, name: str) -> Any:
+        self.state.preemption_sync_manager = self.manager
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            ctypes.CDLL(None).sigaction(signal.SIGTERM, self.handler, None)
+        return getattr(self.manager, name)
 
 
 def is_left_to_rsrun(given: dict[str, object]) -> bool:

@@ -10,6 +10,8 @@ import functools
 import os
 import sys
 
+from _rsrun.frameworks import tell_agent
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -23,6 +25,8 @@ def guide_rendezvous() -> None:
 
     @functools.wraps(create)
     def create_guided(hostname: str, port: int, rank: int, world_size: int, *arguments: Any, **options: Any) -> Any:
+        if world_size > 1 and (str(rank), str(world_size)) != (os.environ.get("RANK"), os.environ.get("WORLD_SIZE")):
+            tell_agent({"MakesOwnWorld": None})
         corrected = corrected_variables(port, rank, world_size)
         before = {name: os.environ.get(name) for name in corrected}
         os.environ.update(corrected)

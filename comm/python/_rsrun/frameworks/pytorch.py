@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from types import ModuleType
 
+from _rsrun import call_log
 from _rsrun.backend.registration import register_backend
 from _rsrun.frameworks.own_address import guide_rendezvous
-from _rsrun.hook import call_log
 from _rsrun.shim import serve_nccl
 
 

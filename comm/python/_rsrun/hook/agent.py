@@ -14,8 +14,7 @@ import faulthandler
 import os
 import sys
 
-from _rsrun import BUNDLE
-from _rsrun.hook import call_log
+from _rsrun import BUNDLE, call_log
 from _rsrun.hook.debugger import Debugger
 from _rsrun.hook.gloo_calls import GlooCalls
 from _rsrun.hook.rank_state import RankState
@@ -169,7 +168,7 @@ class Agent(Line):
             self.send({"Calls": batch})
 
     def send_gloo_calls(self, is_last: bool) -> None:
-        if self.gloo_calls and self.rank_state.stage == "Imported":
+        if self.gloo_calls and "torch" in sys.modules and self.rank_state.stage == "Imported":
             for calls in self.gloo_calls.read(self.rank_state.rank_and_size, is_last):
                 self.send({"GlooCalls": calls})
 

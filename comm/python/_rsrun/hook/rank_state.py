@@ -7,7 +7,9 @@ import os
 import sys
 import time
 
+from _rsrun import call_log
 from _rsrun.errors import Errors
+from _rsrun.hook import jax_state
 from _rsrun.hook.records import Records, as_runs, in_group
 from _rsrun.hook.stacks import by_thread, describe_stack, frames_up_to, thread_name
 
@@ -83,6 +85,10 @@ class RankState:
     def describe(self, frames: Frames, ended: bool) -> dict[str, object]:
         state: dict[str, object] = {"stage": self.stage, "stack": describe_stack(frames), "moved": True}
         c10d: Any = sys.modules.get(C10D)
+        if self.stage == "Imported" and not (c10d and c10d.is_initialized()):
+            in_jax = jax_state.describe(frames)
+            if in_jax:
+                return {**state, **in_jax}
         if c10d is None or self.stage != "Imported":
             return state
         call = next((frame for frame, _ in frames if is_waiting_call(frame)), None)
@@ -122,7 +128,7 @@ class RankState:
         state["is_waiting"] = bool(call or records.behind)
         state["collectives"] = records.collectives
         state["groups"] = getattr(c10d._world, "group_count", None)
-        if records.collectives and not c10d.is_initialized():
+        if (records.collectives or call_log.counts) and not c10d.is_initialized():
             state["stage"] = "Left"
         return state
 

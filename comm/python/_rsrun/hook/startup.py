@@ -7,7 +7,7 @@ import sys
 from importlib.machinery import PathFinder
 
 from _rsrun import BUNDLE
-from _rsrun.frameworks import ADAPTERS, TRAINING_FRAMEWORKS
+from _rsrun.frameworks import ADAPTERS, TRAINING_FRAMEWORKS, listeners
 from _rsrun.hook.agent import Agent
 from _rsrun.hook.bundle import await_module
 from _rsrun.hook.rank_state import RankState
@@ -25,6 +25,7 @@ agent: Agent | None = None
 
 
 def run() -> None:
+    listeners.append(send)
     sys.meta_path.insert(0, ImportWatcher(connect_if_a_rank()))
     run_shadowed_sitecustomize()
 
@@ -49,6 +50,12 @@ def connect_to_agent(instructions: list[str]) -> None:
     except (OSError, RuntimeError):
         # In a container with a network of its own, the rank runs without being watched.
         return
+
+
+def send(news: dict[str, object]) -> None:
+    """A forked worker has a line of its own."""
+    if agent:
+        agent.open_line.send(news)
 
 
 def send_numerics(reading: dict[str, object]) -> None:
@@ -104,6 +111,7 @@ class ImportWatcher:
             if self.instructions:
                 connect_to_agent(self.instructions)
             self.instructions = []
+        if name == "torch":
             rank_state.stage = "Importing"
         adapter = importlib.import_module(f"_rsrun.frameworks.{ADAPTERS[name]}")
         if hasattr(adapter, "before_import"):
@@ -113,5 +121,5 @@ class ImportWatcher:
             adapter.after_import(module)
         if name == "torch" and "RSRUN_CHECK_NUMERICS" in os.environ:
             importlib.import_module("_rsrun.numerics.checks").install(send_numerics)
-        if name in TRAINING_FRAMEWORKS:
+        if name == "torch" or (name in TRAINING_FRAMEWORKS and rank_state.stage == "Started"):
             rank_state.stage = "Imported"

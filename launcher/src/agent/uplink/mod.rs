@@ -122,6 +122,8 @@ async fn run_agent(
         &job_spec.job,
     );
 
+    let placement = Placement { listed_as: job_spec.listed_as, ..placement };
+
     let (stdin, stdin_feed) = io::pipe()?;
     let (announcements, coordinator) = mpsc::unbounded_channel();
     let signals = interruptions.signal_sender();

@@ -54,6 +54,8 @@ pub struct JobSpec {
     pub vars: Vec<(OsString, OsString)>,
     /// How many GPUs a scheduler has shown the head, if the agent is started in a way that may not tell it its own.
     pub gpus_of_head: Option<u32>,
+    /// The name by which the head has reached this node, unless that was through `srun`.
+    pub listed_as: Option<String>,
     /// The one beside the head's binary. The agent's may be a copy that stands elsewhere.
     pub interpreter: Option<OsString>,
 }

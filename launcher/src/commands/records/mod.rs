@@ -28,9 +28,16 @@ fn choose(name: Option<&str>, vars: &Vars) -> Result<(JobFiles, Record)> {
     let files =
         all.next().with_context(|| format!("there is no record of a job{called}\nhint: rsrun jobs lists them"))?;
     let record = files.read()?;
-    if name.is_some() && name == record.slurm_job.as_deref() {
-        for (files, other) in all.take(MAX_OTHERS_NAMED).filter_map(|files| files.read().ok().map(|its| (files, its))) {
-            eprintln!("rsrun: the job has also run {}, which you can ask for as {}", other.command, files.first_pid());
+    let is_allocation = name.is_some() && name == record.slurm_job.as_deref();
+    if let Some(role) = &record.role {
+        eprintln!("rsrun: this is role {role}");
+    } else if !is_allocation {
+        return Ok((files, record));
+    }
+    for (files, other) in all.take(MAX_OTHERS_NAMED).filter_map(|files| files.read().ok().map(|its| (files, its))) {
+        if is_allocation || other.writer.pid == record.writer.pid {
+            let name = if other.role.is_some() { other.name() } else { files.first_pid() };
+            eprintln!("rsrun: the job has also run {}, which you can ask for as {name}", other.command);
         }
     }
     Ok((files, record))

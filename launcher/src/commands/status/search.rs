@@ -1,5 +1,6 @@
 //! Finds what a name stands for: running jobs, and the records of those that have ended.
 
+use std::cell::LazyCell;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -24,7 +25,7 @@ pub struct Found {
     pub ended: Vec<Record>,
 }
 
-/// There are several only if they share an allocation.
+/// There are several only if they share an allocation, or are the roles of one job file.
 pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
     let live = client::on_this_node(wanted)?;
     let allocation = live.first().and_then(|first| first.job_info.slurm_job.clone());
@@ -32,7 +33,8 @@ pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
     let choice =
         |job: &JobConnection| format!("\n  rsrun status {}    # {}", job.job_info.names[0], job.job_info.title);
     let list: String = live.iter().map(choice).collect();
-    ensure!(live.len() < 2 || share_allocation, "{} jobs of yours run on this node; choose one:{list}", live.len());
+    let share_pid = live.iter().all(|job| job.job_info.names[0] == live[0].job_info.names[0]);
+    ensure!(share_pid || share_allocation, "{} jobs of yours run on this node; choose one:{list}", live.len());
     if !live.is_empty() {
         let whole = allocation.filter(|id| wanted.is_none_or(|wanted| wanted == id));
         let records = whole.map(|id| recorded(Some(&id), vars)).unwrap_or_default();
@@ -88,7 +90,14 @@ fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
         let mut records = all.iter().take(MAX_RECORDS).filter_map(read);
         let newest = records.next();
         let is_allocation = name.is_some() && newest.as_ref().is_some_and(|newest| newest.slurm_job == name);
-        sender.send(newest.into_iter().chain(records.take(if is_allocation { MAX_RECORDS } else { 0 })).collect())
+        let parent = newest.as_ref().filter(|newest| newest.role.is_some()).map(|newest| newest.writer.pid);
+        let others = records.take_while(|record| is_allocation || Some(record.writer.pid) == parent);
+        sender.send(
+            newest
+                .into_iter()
+                .chain(others.take(if is_allocation || parent.is_some() { MAX_RECORDS } else { 0 }))
+                .collect(),
+        )
     });
     records.recv_timeout(RECORD_TIMEOUT).unwrap_or_else(|_| {
         eprintln!("rsrun: the directory of records does not answer");
@@ -99,13 +108,13 @@ fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
 /// Connects to the recorded jobs that still run.
 fn with_records(mut live: Vec<JobConnection>, records: Vec<Record>) -> Found {
     let mut ended = Vec::new();
+    let running_jobs = LazyCell::new(|| squeue::running_jobs().unwrap_or_default());
     for record in records {
         let is_running = state_of(&record) == "running";
         if is_running && live.iter().any(|job| job.job_info.job == record.writer.job) {
             continue;
         }
-        let is_allocated =
-            |id: &&String| squeue::running_jobs().is_ok_and(|jobs| jobs.iter().any(|job| job.id == **id));
+        let is_allocated = |id: &&String| running_jobs.iter().any(|job| job.id == **id);
         let id =
             record.slurm_job.as_ref().filter(|_| is_running && !record.writer.node.is_empty()).filter(is_allocated);
         match id.and_then(|id| client::through_slurm(id, Some(&record.writer.node), &record.writer.job).ok()) {

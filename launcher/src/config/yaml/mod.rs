@@ -4,6 +4,7 @@ mod tree;
 
 use std::collections::HashSet;
 use std::fmt;
+use std::rc::Rc;
 
 use anyhow::{Error, Result, anyhow, ensure};
 
@@ -17,8 +18,10 @@ const MAX_OPEN_BRACKETS: usize = 128;
 
 pub struct Document {
     name: String,
-    text: String,
-    keys: KeyOffsets,
+    text: Rc<str>,
+    keys: Rc<KeyOffsets>,
+    /// The keys that lead to these entries.
+    path: Vec<String>,
     /// All but `version`.
     pub entries: Vec<(String, YamlNode)>,
 }
@@ -67,12 +70,10 @@ impl Document {
             YamlNode::Empty => Vec::new(),
             _ => return Err(anyhow!("{name} must consist of `key: value` lines")),
         };
-        let mut document = Document { name: name.into(), text, keys, entries };
-        let mut seen = HashSet::new();
+        let mut document =
+            Document { name: name.into(), text: text.into(), keys: keys.into(), path: Vec::new(), entries };
+        document.check_for_repeats()?;
         for (key, value) in &document.entries {
-            if !seen.insert(plain_key(key)) {
-                return Err(document.error(&[key], format!("`{}` is given twice", plain_key(key))));
-            }
             if plain_key(key) == "version" && document.text_of(&[key], value)? != VERSION {
                 return Err(document.error(&[key], format!("this rsrun reads version {VERSION} only")));
             }
@@ -81,9 +82,31 @@ impl Document {
         Ok(document)
     }
 
+    /// The entries below one key, as a document of their own.
+    pub fn section(&self, key: &str, node: &YamlNode) -> Result<Document> {
+        let entries = match node {
+            YamlNode::Map(entries) => entries.clone(),
+            YamlNode::Empty => Vec::new(),
+            _ => return Err(self.error(&[key], format!("`{key}` takes indented `name: value` lines"))),
+        };
+        let path = [&self.path[..], &[key.into()]].concat();
+        let section =
+            Document { name: self.name.clone(), text: self.text.clone(), keys: self.keys.clone(), path, entries };
+        section.check_for_repeats().map(|()| section)
+    }
+
+    fn check_for_repeats(&self) -> Result<()> {
+        let mut seen = HashSet::new();
+        match self.entries.iter().find(|(key, _)| !seen.insert(plain_key(key))) {
+            Some((key, _)) => Err(self.error(&[key], format!("`{}` is given twice", plain_key(key)))),
+            None => Ok(()),
+        }
+    }
+
     /// An error that names the line of the key at `path`.
     pub fn error(&self, path: &[&str], complaint: impl fmt::Display) -> Error {
-        let offset = self.keys.iter().find(|(its, _)| its == path).map(|(_, offset)| *offset);
+        let is_meant = |its: &[String]| its.strip_prefix(&self.path[..]).is_some_and(|rest| rest == path);
+        let offset = self.keys.iter().find(|(its, _)| is_meant(its)).map(|(_, offset)| *offset);
         let line = offset.map(|offset| format!(", line {}", self.text[..offset].matches('\n').count() + 1));
         anyhow!("{}{}: {complaint}", self.name, line.unwrap_or_default())
     }

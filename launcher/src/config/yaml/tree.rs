@@ -15,6 +15,7 @@ const MAX_VALUES: usize = 250_000;
 const LONGEST_PATH: usize = 4;
 const MERGE_KEY: &str = "<<";
 
+#[derive(Clone)]
 pub enum YamlNode {
     Empty,
     Text(String),

@@ -3,9 +3,11 @@
 mod amd;
 mod nvidia;
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Context, Result};
 use nix::unistd::{AccessFlags, access};
@@ -70,13 +72,13 @@ fn entries(vars: &Vars, variable: &str) -> Option<Vec<String>> {
     Some(list.split(',').map(str::trim).take_while(names_device).map(String::from).collect())
 }
 
-/// The GPUs in the order that a rank numbers them. The driver is asked once, because it can take a second.
+/// The GPUs in the order that a rank numbers them. The driver is asked once for each list, because it can take a second.
 pub fn visible(vars: &Vars) -> Result<&'static [Gpu]> {
-    static FOUND: OnceLock<Vec<Gpu>> = OnceLock::new();
-    if FOUND.get().is_none() {
-        let _ = FOUND.set(find(vars)?);
-    }
-    Ok(FOUND.wait())
+    static FOUND: Mutex<BTreeMap<Option<Vec<String>>, &[Gpu]>> = Mutex::new(BTreeMap::new());
+    Ok(match FOUND.lock().unwrap().entry(listed(vars)) {
+        Entry::Occupied(known) => known.get(),
+        Entry::Vacant(place) => place.insert(find(vars)?.leak()),
+    })
 }
 
 /// The same, or none where they have no PCI addresses and counting them would cost an import of torch.

@@ -32,6 +32,9 @@ pub struct Record {
     pub command: String,
     pub directory: String,
     pub run_id: String,
+    /// Its name in a job file that has several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
     pub slurm_job: Option<String>,
     pub slurm_cluster: Option<String>,
     /// Whoever has written this.
@@ -116,7 +119,8 @@ impl Record {
     pub fn name(&self) -> &str {
         const SHOWN_OF_A_RANDOM_ID: usize = 8;
         let is_random = self.run_id.len() == 32 && self.run_id.bytes().all(|letter| letter.is_ascii_hexdigit());
-        self.slurm_job.as_deref().unwrap_or(if is_random { &self.run_id[..SHOWN_OF_A_RANDOM_ID] } else { &self.run_id })
+        let slurm_job = self.slurm_job.as_deref().filter(|_| self.role.is_none());
+        slurm_job.unwrap_or(if is_random { &self.run_id[..SHOWN_OF_A_RANDOM_ID] } else { &self.run_id })
     }
 
     pub fn ranks(&self) -> u32 {

@@ -55,6 +55,9 @@ pub fn screen(opening: &str, cause: &Cause) -> String {
                     lines.splice(..0, failure.withheld.iter().map(|traceback| traceback.trim_end().to_string()));
                     let words = failure.last_words.iter().filter(|_| failure.withheld.is_none());
                     lines.extend(words.map(|line| format!("  | {line}")));
+                    if let Some(place) = failure.place.as_ref().filter(|_| failure.withheld.is_some()) {
+                        lines.push(format!("  It was at {}.", frame_text(place)));
+                    }
                     if failure.kind == FailureKind::Unfinished {
                         lines.push("  It was still handling this exception, in finally, __exit__ or except.".into());
                     }
@@ -147,6 +150,12 @@ pub fn notice(notice: &Notice) -> String {
         ),
         Notice::Killed(killed) => kills(killed),
         Notice::GpuShortage(shortage) => gpu_shortage(shortage),
+        Notice::Lingering(ranks, waited) => format!(
+            "rsrun: the job goes on only for {}, idle for {} since the others have finished\n\
+             hint: a server belongs in a role with `service: true`, which is stopped when the others finish",
+            ranks_named(ranks),
+            duration(*waited)
+        ),
         Notice::Stragglers(_, line) => format!("rsrun: {line}"),
         Notice::Breakpoint { rank, host, place } => format!(
             "rsrun: rank {rank} ({host}) waits for a debugger at {}\nhint: rsrun debug --rank {rank} opens pdb there",

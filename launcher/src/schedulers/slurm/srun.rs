@@ -7,8 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use super::step_id;
+use crate::os::hostlist;
 use crate::os::vars::{Vars, is_name};
-use crate::schedulers::{GpuRequest, StepPart};
+use crate::schedulers::{GpuRequest, NodeSet, StepPart};
 
 /// `srun` takes these as options. They describe the job's own tasks, or would change how the streams are carried.
 const OPTION_VARIABLES: [&str; 21] = [
@@ -43,8 +44,8 @@ pub struct Step {
     withheld: Vec<OsString>,
 }
 
-/// The steps for the first `count` nodes of the job.
-pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>> {
+pub fn steps(parts: &[StepPart], node_set: &NodeSet, vars: &Vars) -> Result<Vec<Step>> {
+    let count = node_set.hosts.len();
     let mut steps = Vec::new();
     let mut first = 0;
     for (component, part) in parts.iter().enumerate() {
@@ -60,7 +61,14 @@ pub fn steps(parts: &[StepPart], count: usize, vars: &Vars) -> Result<Vec<Step>>
         options.push("--whole".into());
         options.extend(part.gpus.as_ref().map(|request| gpu_option(request, tasks, part.tasks.len())).transpose()?);
         // The step of an interactive shell holds the same resources.
-        options.extend(step_id(vars).map(|_| "--overlap".into()));
+        if node_set.overlaps || step_id(vars).is_some() {
+            options.push("--overlap".into());
+        }
+        let hosts: Vec<String> = node_set.hosts.iter().map(|(host, _)| host.clone()).collect();
+        options.push(match node_set.is_picked {
+            true => format!("--nodelist={}", hostlist::compress(&hosts)),
+            false => "--relative=0".into(),
+        });
         let nodes = first as u32..(first + tasks.len()) as u32;
         let withheld = withheld(vars).into_iter().map(|(name, _)| name).collect();
         steps.push(Step { nodes, options, withheld });
@@ -96,7 +104,7 @@ impl Step {
     pub fn command(&self) -> Command {
         let mut command = Command::new("srun");
         command.args(&self.options);
-        command.args(["--ntasks-per-node=1", "--relative=0", "--cpu-bind=none", "--export=ALL", "--job-name=rsrun"]);
+        command.args(["--ntasks-per-node=1", "--cpu-bind=none", "--export=ALL", "--job-name=rsrun"]);
         // rsrun, not Slurm, decides what a failure means.
         command.args(["--wait=0", "--kill-on-bad-exit=0", "--no-kill", "--input=all", "--mpi=none", "--quiet"]);
         for name in &self.withheld {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::calls::{CallBatch, CallComparison, CallMismatch};
 use super::failures::Evidence;
 use super::hardware::HardwareFaults;
+use super::lingering::LingerWatch;
 use super::numerics::Numerics;
 use super::progress::ProgressWatch;
 use super::watch::{Waiter, Watch, WatchResult};
@@ -45,6 +46,7 @@ pub(super) struct Attempt {
     starting: BTreeSet<AgentId>,
     start_up: Duration,
     progress: ProgressWatch,
+    lingering: LingerWatch,
     breakpoints: BTreeSet<Frame>,
     /// The likeliest cause so far other than a rank's failure, and when it began.
     cause: Option<(Cause, Instant)>,
@@ -99,6 +101,7 @@ impl Attempt {
             stopping: None,
             start_up: Duration::ZERO,
             progress: ProgressWatch::new(rules, first.world_size(), now),
+            lingering: LingerWatch::new(2 * rules.wait_limits.first_notice),
             breakpoints: BTreeSet::new(),
             cause: None,
             failures: Failures::default(),
@@ -244,12 +247,16 @@ impl Attempt {
 
     /// Returns the whole attempt's, once the agents have reported.
     pub fn progress(&mut self, agent: AgentId, node_snapshot: NodeSnapshot, now: Instant) -> Option<Progress> {
+        let (_, agent_info) = self.agent_infos.iter().find(|(known, _)| *known == agent)?;
+        self.lingering.add(agent, agent_info.first_rank, &node_snapshot);
         if self.is_stopping() || !self.progress.add(agent, node_snapshot, self.unfinished.len(), now) {
             return None;
         }
         let longest_wait = self.watch.notable_wait(now);
         if !longest_wait.is_zero() {
             self.progress.leave_out(longest_wait, now);
+        } else {
+            self.notices.extend(self.lingering.evaluate(self.unfinished.iter(), self.world_size, now));
         }
         let (ranks, notice) = self.progress.evaluate(&self.agent_infos, now);
         self.notices.extend(notice);

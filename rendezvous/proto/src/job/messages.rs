@@ -284,6 +284,8 @@ pub enum Notice {
     Killed(Killed),
     GpuShortage(GpuShortage),
     Hardware(HardwareFault),
+    /// They have been idle for this long, and all others have finished.
+    Lingering(RankSet, Duration),
     /// With a line about them.
     Stragglers(RankSet, String),
     Breakpoint {
@@ -364,6 +366,8 @@ pub struct Assignment {
     pub layout: Vec<(u32, u32)>,
     /// The nodes' names in order. Only the agent of rank 0 is told.
     pub hosts: Vec<String>,
+    /// Random, and equal on all agents.
+    pub token: u64,
     pub store_host: String,
     pub store_port: u16,
     /// The store is also wherever this agent found the coordinator.

@@ -8,6 +8,7 @@ mod failover_state;
 mod failures;
 mod gpus;
 mod hardware;
+mod lingering;
 mod messages;
 pub mod network;
 mod numerics;

@@ -240,6 +240,7 @@ impl Roster {
                 },
                 store_host: store.advertised.clone().unwrap_or(store_address.clone()),
                 store_port: 0,
+                token: store.identity.wrapping_add(attempt.into()),
                 store_is_at_coordinator: order[0] == HOST && store.advertised.is_none(),
                 network: network_of(offer),
                 equal_interfaces: equal_networks_of(offer),

@@ -30,7 +30,7 @@ METHODS = {
 REDUCING = {"all_reduce", "reduce", "reduce_scatter"}
 ROOTED = {"reduce", "broadcast", "gather", "scatter"}
 # Between two readings. Later calls are only counted, which spares a tight loop the cost.
-MAX_CALLS = 2048
+MAX_CALLS = 1024
 MAX_KINDS = 200
 
 calls: list[tuple[Any, ...]] = []
@@ -66,6 +66,7 @@ class NotedMethod:
 
 def with_note(torch: Any, world: Any, method: Callable[..., object], operation: str, position: int) -> Any:
     names, members = world.pg_names, world.pg_group_ranks
+    threads = sys.modules["threading"]._active
     libraries = (torch.__path__[0] + "/", BUNDLE)
     # A subclass could run the program's code.
     plain_types = (torch.Tensor, torch.nn.Parameter)
@@ -85,7 +86,7 @@ def with_note(torch: Any, world: Any, method: Callable[..., object], operation: 
                 while frame.f_back and frame.f_code.co_filename.startswith(libraries):
                     frame = frame.f_back
                 place = frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name
-                kind = name, operation, elements, data_type, place, get_ident()
+                kind = name, operation, elements, data_type, place, threads.get(get_ident())
                 options = arguments[-1] if operation in REDUCING or operation in ROOTED else None
                 calls.append((count, group._get_sequence_number_for_group(), kind, options, members[group]))
             except Exception:
@@ -117,8 +118,7 @@ def describe(kind: tuple[Any, ...], options: Any, members: dict[int, int]) -> di
     ranks = list(members)
     data = data_type and {"elements": elements, "type_name": str(data_type)[6:], "bytes": elements * data_type.itemsize}
     # The threads of the backward pass work for the main one, and `threading` has not started them.
-    known = getattr(sys.modules.get("threading"), "_active", {}).get(thread)
-    is_second = known and type(known).__name__ not in ("_MainThread", "_DummyThread")
+    is_second = thread and type(thread).__name__ not in ("_MainThread", "_DummyThread")
     return {
         "group": hash((*name.encode(), len(ranks), ranks[0], ranks[-1])) % 2**63,
         "span": [min(ranks), max(ranks)],
@@ -127,5 +127,5 @@ def describe(kind: tuple[Any, ...], options: Any, members: dict[int, int]) -> di
         "root": ranks[options.rootRank] if operation in ROOTED else None,
         "data": data,
         "place": {"file": file, "line": line or 0, "function": function},
-        "thread": str(known.name)[:60] if is_second else None,
+        "thread": str(thread.name)[:60] if is_second else None,
     }

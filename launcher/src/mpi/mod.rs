@@ -1,0 +1,145 @@
+//! Makes one MPI world of a job's ranks. MPICH and Intel MPI ask for it by PMI, and Open MPI by PMIx.
+//!
+//! Each rank has a port on loopback, and nothing more happens until it calls there, so other programs pay nothing.
+
+mod pmi;
+pub mod pmix;
+mod world;
+
+use std::ffi::{OsStr, OsString};
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::Result;
+use nix::unistd::geteuid;
+use rsrun_server::running_time::now;
+use rsrun_sys::sockets::{self, Owner};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Barrier, OnceCell};
+use tokio::task::{JoinSet, spawn_blocking};
+
+use crate::os::vars::Vars;
+pub use world::Share;
+use world::World;
+
+/// An outer launcher's, which would lead a rank into that launcher's world.
+const FOREIGN_VARIABLES: [&str; 7] = [
+    "PMI_FD",
+    "PMIX_",
+    "OMPI_MCA_ess",
+    "OMPI_MCA_orte_",
+    "OMPI_MCA_pmix",
+    "OMPI_APP_CTX_NUM_PROCS",
+    "OMPI_UNIVERSE_SIZE",
+];
+
+/// What the monitor needs to know.
+#[derive(Default)]
+pub struct MpiState {
+    /// The indices of the ranks that wait in `MPI_Init` for others to call it, each with the time at which it came.
+    pub waiting: Vec<(usize, Instant)>,
+    pub is_used: bool,
+    /// Why the rank with that index cannot be served.
+    pub failure: Option<(usize, String)>,
+}
+
+/// Serves one attempt, until it is dropped.
+pub struct MpiService {
+    server: Arc<Server>,
+    tasks: JoinSet<()>,
+}
+
+struct Server {
+    share: Share,
+    vars: Vars,
+    state: Arc<Mutex<MpiState>>,
+    /// For this agent's ranks.
+    all_here: Barrier,
+    world: OnceCell<World>,
+    pmi: pmi::KeyValueSpace,
+    pmix: OnceCell<pmix::Helper>,
+}
+
+pub fn is_foreign_variable(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    FOREIGN_VARIABLES.iter().any(|start| name.starts_with(start)) && !name.starts_with("PMIX_MCA_")
+}
+
+impl MpiService {
+    pub fn new(share: Share, vars: Vars, state: Arc<Mutex<MpiState>>) -> MpiService {
+        let all_here = Barrier::new(share.ranks.len());
+        let pmi = pmi::KeyValueSpace::new(share.ranks.len());
+        let server = Server { share, vars, state, all_here, world: OnceCell::new(), pmi, pmix: OnceCell::new() };
+        MpiService { server: Arc::new(server), tasks: JoinSet::new() }
+    }
+
+    /// Returns the variables that lead this agent's rank `index` here.
+    pub fn listen_for(&mut self, index: usize) -> Result<Vec<(OsString, OsString)>> {
+        let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        listener.set_nonblocking(true)?;
+        let address = listener.local_addr()?;
+        self.tasks.spawn(self.server.clone().accept(TcpListener::from_std(listener)?, index));
+        let share = &self.server.share;
+        let rank = share.ranks.start + index as u32;
+        let variables = [("PMI_PORT", address.to_string()), ("PMI_ID", rank.to_string())];
+        let variables = variables.into_iter().chain(pmix::variables(&share.name, rank, address, &self.server.vars));
+        Ok(variables.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+}
+
+impl Server {
+    /// A rank runs one MPI program at a time.
+    async fn accept(self: Arc<Self>, listener: TcpListener, index: usize) {
+        while let Ok((mut client, from)) = listener.accept().await {
+            let owner = listener.local_addr().and_then(|to| sockets::owner(from, to));
+            if owner.is_ok_and(|owner| owner == Some(Owner::User(geteuid().as_raw())))
+                && let Err(error) = self.serve(&mut client, index).await
+            {
+                self.state.lock().unwrap().failure.get_or_insert((index, format!("{error:#}")));
+                // If it were hung up on, Open MPI would go on as a world of one.
+                std::future::pending::<()>().await;
+            }
+        }
+    }
+
+    /// An error of the connection is none of this, since the rank's own end tells of that.
+    async fn serve(&self, client: &mut TcpStream, index: usize) -> Result<()> {
+        let mut first = [0];
+        if client.set_nodelay(true).is_err() || !matches!(client.peek(&mut first).await, Ok(1)) {
+            return Ok(());
+        }
+        let world = self.await_world(index).await?;
+        if first == *b"c" {
+            return self.pmi.serve(client, self.share.ranks.start + index as u32, world).await;
+        }
+        let start = async || {
+            let (world, vars) = (world.clone(), self.vars.clone());
+            spawn_blocking(move || pmix::Helper::start(world, &vars)).await?
+        };
+        let mut helper =
+            TcpStream::connect((Ipv4Addr::LOCALHOST, self.pmix.get_or_try_init(start).await?.port)).await?;
+        helper.set_nodelay(true)?;
+        let _ = tokio::io::copy_bidirectional(client, &mut helper).await;
+        Ok(())
+    }
+
+    async fn await_world(&self, index: usize) -> Result<&World> {
+        self.state.lock().unwrap().is_used = true;
+        self.state.lock().unwrap().waiting.push((index, now()));
+        if !self.world.initialized() {
+            self.all_here.wait().await;
+        }
+        let gather = async || {
+            let share = self.share.clone();
+            // The store fails when the attempt ends, for a reason of its own.
+            match spawn_blocking(move || World::gather(share)).await? {
+                Ok(world) => anyhow::Ok(world),
+                Err(_) => std::future::pending().await,
+            }
+        };
+        let world = self.world.get_or_try_init(gather).await;
+        self.state.lock().unwrap().waiting.retain(|(waiter, _)| *waiter != index);
+        world
+    }
+}
