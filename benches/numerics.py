@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-ROUNDS = 3
+ROUNDS = 2
 STEPS = 64
 
 
@@ -67,9 +67,11 @@ def launch(measurement: str, *flags: str) -> str:
 
 def main() -> None:
     print(launch("time_calls"), end="", flush=True)
-    rounds = [(float(launch("time_steps")), float(launch("time_steps", "--check-numerics"))) for _ in range(ROUNDS)]
-    for plain, checked in rounds:
-        print(f"step: {plain:.2f} ms, and {checked:.2f} ms with --check-numerics ({checked / plain - 1:+.1%})")
+    for _ in range(ROUNDS):
+        plain, checked = float(launch("time_steps")), float(launch("time_steps", "--check-numerics"))
+        print(
+            f"step: {plain:.2f} ms, and {checked:.2f} ms with --check-numerics ({checked / plain - 1:+.1%})", flush=True
+        )
 
 
 if __name__ == "__main__":

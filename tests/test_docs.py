@@ -8,12 +8,12 @@ import re
 import sys
 
 import pytest
-from harness import ROOT, RSRUN, TRAIN, finish, lines, read_until, rsrun, run, started, wait_until
+from harness import ROOT, RSRUN, TRAIN, dry_run, finish, lines, read_until, rsrun, run, slow, started, wait_until
 from pages import BLOCK, PAGES, blocks, write_algorithm_files
 
 CALL = re.compile(r"(?<![\w/.=-])rsrun(?= +[^\s#])")
 # What needs a GPU, hosts that the test cluster lacks, a framework or many seconds.
-ONLY_DRY = re.compile(r"rsrun tune|rsrun doctor|--share-gpus|gpu\[|--preload| -m |curl|:9400")
+ONLY_DRY = re.compile(r"rsrun tune|rsrun doctor|--share-gpus|--gpus-per-rank|gpu\[|--preload| -m |curl|:9400")
 NEVER_ENDS = re.compile(r"rsrun store|--watch|--follow|rsrun debug")
 STAND_IN = "import os; print('rank {RANK} of {WORLD_SIZE}'.format(**os.environ))"
 
@@ -32,11 +32,14 @@ def login(cluster, tmp_path):
     write_algorithm_files(tmp_path)
     files = {
         "hosts": "node1 slots=2\nnode2\n",
+        ".deepspeed_env": "NCCL_DEBUG=WARN\n",
+        "solver": "#!/bin/sh\n",
         "job.yaml": "command: train.py\nslurm: {nodes: 2}\n",
         "train.py": STAND_IN,
     }
     for name, text in files.items():
         (tmp_path / name).write_text(text)
+    (tmp_path / "solver").chmod(0o755)
     # tests/rigs has the real one.
     (tmp_path / "apptainer").write_text('#!/bin/sh\n[ "$1 $2 $3" = "exec --nv image.sif" ] && shift 3 && exec "$@"\n')
     (tmp_path / "apptainer").chmod(0o755)
@@ -67,7 +70,7 @@ def test_the_commands_of_a_page_run(page, login, cluster, tmp_path):
             line += " -b 12 -e 48"
         elif ONLY_DRY.search(line):
             line = re.sub(rf"{CALL.pattern}( tune| doctor)?", r"\g<0> --dry-run", line, count=1)
-            line = f"CUDA_VISIBLE_DEVICES=0 {line}" if "--share-gpus" in line else line
+            line = f"CUDA_VISIBLE_DEVICES=0 {line}" if "-gpus" in line else line
         with contextlib.ExitStack() as stack:
             if "rsrun status" in line:
                 sleeper = [RSRUN, "--no-python", "sh", "-c", "echo ready; exec sleep 1000"]
@@ -87,6 +90,21 @@ def test_the_batch_script_before_and_after(login, tmp_path):
     for script in before.replace("torchrun", "rsrun"), after:
         (tmp_path / "job.sh").write_text(script)
         assert ranks_in(login("sbatch job.sh")) == [f"rank {rank} of 6" for rank in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("mark", "expected"), [("for lr", ["rank 0 of 1"] * 6), ("hetjob", [f"rank {rank} of 4" for rank in range(4)])]
+)
+@slow
+def test_the_batch_scripts_of_other_workloads(login, tmp_path, mark, expected):
+    (script,) = [text for text in blocks(ROOT / "docs/workloads.md", "sh") if mark in text]
+    (tmp_path / "job.sh").write_text(script)
+    assert ranks_in(login("sbatch job.sh")) == expected
+
+
+def test_the_roles_that_are_shown(tmp_path):
+    (tmp_path / "job.yaml").write_text(*blocks(ROOT / "docs/workloads.md", "yaml"))
+    assert list(dry_run("--config", tmp_path / "job.yaml")["roles"]) == ["server", "trainer"]
 
 
 def test_the_job_file_and_the_profile_that_are_shown(tmp_path):
@@ -141,10 +159,11 @@ def test_the_reference_is_current():
 
 
 def test_the_reference_has_exactly_the_variables_of_the_code():
-    files = run("git", "ls-files", "--cached", "--others", "--exclude-standard", "*.rs", "*.py", ":!tests", ":!benches")
-    sources = "".join((ROOT / name).read_text() for name in files.stdout.split() if name != "launcher/src/manual.rs")
+    others = [":!tests", ":!benches", ":!examples", ":!launcher/src/commands/manual.rs"]
+    files = run("git", "ls-files", "--cached", "--others", "--exclude-standard", "*.rs", "*.py", *others)
+    sources = "".join((ROOT / name).read_text() for name in files.stdout.split())
     at_build_time = re.findall(r'env!\("(RSRUN_\w+)"', sources)
-    used = set(re.findall(r'"(RSRUN_\w+)"', sources)) - set(at_build_time)
+    used = set(re.findall(r'"(RSRUN_\w+)["{]', sources)) - set(at_build_time)
     listed = set(re.findall(r"RSRUN_\w+", rsrun("--print-manual=markdown").stdout))
     assert used == listed, (
         "edit launcher/src/manual.rs, build, and run: rsrun --print-manual markdown > docs/reference.md"

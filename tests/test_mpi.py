@@ -11,8 +11,6 @@ MPI4PY = [sys.executable, PROGRAMS / "mpi_sum.py"]
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 # Every test host has the same decoy address, and there are more ranks than cores.
 ON_THE_CLUSTER = {"OMPI_MCA_btl_tcp_if_include": "ib0", "UCX_NET_DEVICES": "ib0", "OMPI_MCA_mpi_yield_when_idle": 1}
-# With shared memory beside TCP, Debian's MPICH hangs in MPI_Finalize, under its own mpiexec too.
-ON_THE_CLUSTER["UCX_TLS"] = "tcp,self"
 TWO_AND_ONE = ["rank 0 of 3 has 6 beside 2", "rank 1 of 3 has 6 beside 2", "rank 2 of 3 has 6 beside 1"]
 TOGETHER = [f"rank {rank} of 3 has 6 beside 3" for rank in range(3)]
 
@@ -60,7 +58,23 @@ def test_an_abort_ends_the_attempt_and_the_next_has_a_new_world(cluster, library
     launch = [RSRUN, "--hosts=node1:2,node2", "--max-restarts=1", "--no-python"]
     result = run(*cluster.on("login"), *launch, *MPI4PY, "abort", env=library)
     assert lines(result.stdout) == TWO_AND_ONE
-    assert re.search(r"restarting: rank 2 \(node2\) failed first.* code 7", result.stderr), result.stderr
+    assert re.search(r"restarting: rank 2 .* code 7", result.stderr), result.stderr
+
+
+def test_the_code_of_an_abort_is_the_jobs(cluster, library):
+    result = run(
+        *cluster.on("node1"), RSRUN, "--nproc-per-node=2", "--no-python", *MPI4PY, "abort", env=library, code=7
+    )
+    assert result.stdout == ""
+
+
+def test_a_ranks_programs_may_follow_each_other_and_start_children(cluster):
+    child = "from mpi4py import MPI; print('child of', MPI.COMM_WORLD.size)"
+    parent = f"import subprocess, sys; from mpi4py import MPI; subprocess.run([sys.executable, '-c', {child!r}])"
+    program = shell('"$0" -c "$1" && "$0" "$2"')
+    launch = [RSRUN, "--nproc-per-node=2", *program, sys.executable, parent, MPI4PY[1]]
+    said = lines(run(*cluster.on("node1"), *launch, env=ON_THE_CLUSTER | AS_ROOT).stdout)
+    assert said[-2:] == ["rank 0 of 2 has 3 beside 2", "rank 1 of 2 has 3 beside 2"]
 
 
 def test_a_wait_in_mpi_init_names_the_missing_rank(cluster, library):

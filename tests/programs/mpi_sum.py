@@ -16,3 +16,7 @@ if fault == "abort" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 total, neighbours = world.allreduce(world.rank + 1), world.Split_type(MPI.COMM_TYPE_SHARED).size
 assert world.rank == int(os.environ.get("RANK", world.rank))
 os.write(1, f"rank {world.rank} of {world.size} has {total} beside {neighbours}\n".encode())
+if MPI.get_vendor()[0] == "MPICH":
+    # See mpi_sum.c.
+    world.Barrier()
+    os._exit(0)

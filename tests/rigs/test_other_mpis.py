@@ -21,6 +21,7 @@ def test_its_tasks_train_together(cluster, bootstrap, reference_weights, tmp_pat
 def test_its_programs_need_no_mpiexec(cluster, prefix):
     libraries = require_installed(ROOT / prefix, prefix) / "lib"
     env = {"LD_LIBRARY_PATH": f"{libraries}:{libraries}/libfabric", "FI_TCP_IFACE": "ib0", **ON_THE_CLUSTER}
+    env["FI_PROVIDER_PATH"] = libraries / "libfabric"
     env["MPI4PY_LIBMPI"] = libraries / ("libmpi.so.12" if "intel" in prefix else "libmpi.so.40")
     result = run(*cluster.salloc("-N2", "-n3"), RSRUN, "--no-python", *MPI4PY, env=env)
     assert lines(result.stdout) == TWO_AND_ONE

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::circumstances::Circumstances;
 use super::member::Member;
 use super::ranks::Ranks;
+use crate::monitor::errors::LibraryFailure;
 use crate::monitor::{Monitor, errors};
 use crate::output::last_words::{self, LastWords};
 use crate::output::pump::StreamTail;
@@ -65,7 +66,7 @@ pub async fn failures(
         }
         let failed_rank = ranks.failed_ranks.iter().find(|failed_rank| failed_rank.index == index);
         let examination = examine(index, output.start_error.take(), &stream_tail, ranks, monitor);
-        let Examination { kind, words, began, library_message } = examination;
+        let Examination { kind, words, began, of_library } = examination;
         let is_bystander = ranks.stopped_for_failure() && ranks.exit_of(index) != Some(&Exit::Code(0));
         if is_bystander && (began.is_none() || kind == FailureKind::LostPeer) && bystanders_place.is_none() {
             bystanders_place = place_in(&monitor.stack(index)).map(|place| (output.rank, place.clone()));
@@ -80,7 +81,8 @@ pub async fn failures(
         }
         // After the library's failure, a signal comes from us or from a watchdog, and says nothing.
         let exit = failed_rank.map(|failed_rank| failed_rank.exit.clone());
-        let exit = exit.filter(|exit| library_message.is_none() || matches!(exit, Exit::Code(_)));
+        let exit = exit.filter(|exit| of_library.is_none() || matches!(exit, Exit::Code(_)));
+        let exit = exit.or(of_library.as_ref().and_then(|failure| failure.exit_code).map(Exit::Code));
         let directory =
             output.directory.filter(|path| fs::read_dir(path).is_ok_and(|mut files| files.next().is_some()));
         let error_file = directory.as_ref().and_then(|directory| fs::File::open(directory.join(ERROR_FILE)).ok());
@@ -93,7 +95,7 @@ pub async fn failures(
             ran_for: began.unwrap_or_else(now) - started,
             ago: began.map(since).unwrap_or_default(),
             kind,
-            library_message,
+            library_message: of_library.map(|failure| failure.message),
             was_stopped: began.is_none(),
             out_of_memory: monitor.ran_out_of_memory(index),
             withheld: withheld.filter(|_| !words.is_whole),
@@ -120,7 +122,7 @@ struct Examination {
     words: LastWords,
     /// When it began to fail, unless it did not, or only after it was told to stop.
     began: Option<Instant>,
-    library_message: Option<String>,
+    of_library: Option<LibraryFailure>,
 }
 
 fn examine(
@@ -134,13 +136,13 @@ fn examine(
         ranks.failed_ranks.iter().find(|failed_rank| failed_rank.index == index).map(|failed_rank| failed_rank.began);
     if let Some(message) = start_error {
         let words = LastWords { lines: message.lines().map(String::from).collect(), ..LastWords::default() };
-        return Examination { kind: FailureKind::CannotStart, words, began: died, library_message: None };
+        return Examination { kind: FailureKind::CannotStart, words, began: died, of_library: None };
     }
     let own = examine_program(index, died, stream_tail, ranks, monitor);
     match monitor.library_failure(index, died) {
         // What the program does about the library's error is a consequence, but what it raised before is not.
         Some((failure, came)) if own.kind.blames_peer() || own.began.is_none_or(|began| began >= came) => {
-            Examination { kind: failure.kind(), began: Some(came), library_message: Some(failure.message), ..own }
+            Examination { kind: failure.kind(), began: Some(came), of_library: Some(failure), ..own }
         }
         _ => own,
     }
@@ -157,7 +159,7 @@ fn examine_program(
     let printed =
         last_words::pick(if has_traceback { &stream_tail.traceback } else { &stream_tail.tail }, has_traceback);
     let left = ranks.left_before_stop(index);
-    let examination = |kind, words, began| Examination { kind, words, began, library_message: None };
+    let examination = |kind, words, began| Examination { kind, words, began, of_library: None };
     // A wrapper script may have survived its Python's exception, and failed later.
     if let Some(raised) = monitor.raised(index).filter(|_| printed.exception.is_some() || left.is_some()) {
         let words = match &raised.earlier {

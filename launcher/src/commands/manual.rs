@@ -18,6 +18,7 @@ const VARIABLES: &[(&str, &str)] = &[
         "RSRUN_SECRET",
         "A secret for joining the job. It is needed if the nodes share no MUNGE, home directory or host list",
     ),
+    ("RSRUN_CLAIMS_DIR", "Where your rsruns on one machine note which GPUs and nodes they use [default: `/tmp`]"),
     ("RSRUN_NCCL_LIBRARY", "NVIDIA's library [default: the copy that the program would have loaded]"),
     ("RSRUN_TUNING", "The records of `rsrun tune` [default: `~/.config/rsrun/tuning.json`]"),
     ("RSRUN_TRANSPORT", "For host memory within a node: `auto`, `shm` for no single copies, or `tcp`"),
@@ -46,6 +47,8 @@ const RANKS_VARIABLES: &[(&str, &str)] = &[
         "The chosen network, unless you have set them. On one node, NCCL chooses for itself",
     ),
     ("PYTHONPATH, LD_LIBRARY_PATH", "Yours, after the directories of the start-up hook and the library"),
+    ("PMI_PORT, PMI_ID, PMIX_*", "Where MPI asks for its world"),
+    ("RSRUN_ROLE_<NAME>_ADDR, RSRUN_ROLE_<NAME>_HOSTS", "The first node of each role of a job file, and all its nodes"),
     ("RSRUN_ADDRESS", "The node's address on the chosen network, where the library listens"),
     ("RSRUN_AGENT", "How the start-up hook and the library reach the rank's agent"),
     (

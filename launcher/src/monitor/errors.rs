@@ -5,6 +5,8 @@ use serde::Deserialize;
 
 use crate::output::last_words::{self, LastWords};
 
+use crate::mpi::Abort;
+
 /// How gloo, NCCL, JAX and PyTorch's store say that the other side has gone, or is late.
 const LOST_PEER: [&str; 12] = [
     "Connection closed by peer",
@@ -79,26 +81,35 @@ pub struct LibraryFailure {
     /// The program may yet abort the communicator and go on.
     #[serde(default)]
     pub may_be_handled: bool,
+    /// What the job is to end with, if the rank has said.
+    #[serde(skip)]
+    pub exit_code: Option<i32>,
 }
 
 #[derive(Debug, Clone, Copy, Deserialize)]
 enum LibraryCause {
     Mismatch,
     LostPeer,
-    NotServed,
+    Mpi,
 }
 
 impl LibraryFailure {
-    pub fn of_mpi(reason: &str) -> LibraryFailure {
-        let message = format!("the program cannot use MPI: {reason}");
-        LibraryFailure { cause: LibraryCause::NotServed, message, may_be_handled: false }
+    pub fn of_mpi(error: &anyhow::Error) -> LibraryFailure {
+        let abort = error.downcast_ref::<Abort>();
+        let message = abort.map_or_else(|| format!("the program cannot use MPI: {error:#}"), Abort::to_string);
+        LibraryFailure {
+            cause: LibraryCause::Mpi,
+            message,
+            may_be_handled: false,
+            exit_code: abort.map(Abort::exit_code),
+        }
     }
 
     pub fn kind(&self) -> FailureKind {
         match self.cause {
             LibraryCause::Mismatch => FailureKind::Mismatch,
             LibraryCause::LostPeer => FailureKind::LostPeer,
-            LibraryCause::NotServed => FailureKind::Own,
+            LibraryCause::Mpi => FailureKind::Own,
         }
     }
 }

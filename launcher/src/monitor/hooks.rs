@@ -275,6 +275,11 @@ impl Hooks {
         self.by_rank[index].iter().rev().max_by_key(|hook| (takes_part(hook), !hook.is_gone, hook.state.stage))
     }
 
+    /// The first of the rank's processes to have imported torch.
+    pub fn first_with_torch(&self, index: usize) -> Option<&Hook> {
+        self.by_rank[index].iter().find(|hook| hook.state.stage >= Stage::Imported)
+    }
+
     /// The rank's other Python processes that have imported torch since it did, as spawned workers do.
     pub fn later_ones(&self, index: usize) -> impl Iterator<Item = &Hook> {
         let main = self.of(index).map(|hook| hook.pid);

@@ -302,10 +302,11 @@ impl Monitor {
     /// What the ranks have done instead of joining the job's process group, if all of them have done the same.
     pub fn solitude(&self) -> Option<Solitude> {
         let shared = self.lock();
-        let of_rank = |index| match shared.hooks.of(index)?.state.stage {
-            Stage::Started | Stage::Imported if shared.hooks.has_made_own_world[index] => Some(Solitude::OwnWorkers),
-            Stage::Imported => Some(Solitude::NoGroup),
-            _ => None,
+        let is_unjoined = |hook: Option<&Hook>| hook.is_some_and(|hook| hook.state.stage == Stage::Imported);
+        let of_rank = |index| match shared.hooks.has_made_own_world[index] {
+            // One of its workers may well have the rank's own number and world size, and so pass for the rank.
+            true => is_unjoined(shared.hooks.first_with_torch(index)).then_some(Solitude::OwnWorkers),
+            false => is_unjoined(shared.hooks.of(index)).then_some(Solitude::NoGroup),
         };
         let first = of_rank(0).filter(|_| !shared.mpi.lock().unwrap().is_used)?;
         (1..shared.ranks.len()).all(|index| of_rank(index) == Some(first)).then_some(first)
@@ -342,8 +343,8 @@ impl Monitor {
         let mut shared = self.shared.lock().unwrap();
         shared.hooks.receive();
         let mpi_failure = shared.mpi.lock().unwrap().failure.take();
-        if let Some((index, reason)) = mpi_failure {
-            shared.hooks.library_failures[index] = Some((LibraryFailure::of_mpi(&reason), now()));
+        if let Some((index, error)) = mpi_failure {
+            shared.hooks.library_failures[index] = Some((LibraryFailure::of_mpi(&error), now()));
         }
         shared
     }

@@ -7,9 +7,11 @@ pub mod pmix;
 mod world;
 
 use std::ffi::{OsStr, OsString};
+use std::future::pending;
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::unistd::geteuid;
@@ -18,8 +20,10 @@ use rsrun_sys::sockets::{self, Owner};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Barrier, OnceCell};
 use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
 
 use crate::os::vars::Vars;
+pub use pmi::Abort;
 pub use world::Share;
 use world::World;
 
@@ -34,14 +38,17 @@ const FOREIGN_VARIABLES: [&str; 7] = [
     "OMPI_UNIVERSE_SIZE",
 ];
 
+/// For a rank's next MPI program to wait until the end of its last one has been noticed.
+const TIME_TO_HANG_UP: Duration = Duration::from_millis(200);
+
 /// What the monitor needs to know.
 #[derive(Default)]
 pub struct MpiState {
     /// The indices of the ranks that wait in `MPI_Init` for others to call it, each with the time at which it came.
     pub waiting: Vec<(usize, Instant)>,
     pub is_used: bool,
-    /// Why the rank with that index cannot be served.
-    pub failure: Option<(usize, String)>,
+    /// Why the rank with that index cannot go on.
+    pub failure: Option<(usize, anyhow::Error)>,
 }
 
 /// Serves one attempt, until it is dropped.
@@ -82,23 +89,39 @@ impl MpiService {
         self.tasks.spawn(self.server.clone().accept(TcpListener::from_std(listener)?, index));
         let share = &self.server.share;
         let rank = share.ranks.start + index as u32;
-        let variables = [("PMI_PORT", address.to_string()), ("PMI_ID", rank.to_string())];
+        let mut variables = vec![("PMI_PORT", address.to_string()), ("PMI_ID", rank.to_string())];
+        // Intel MPI would work out the ranks' nodes from Slurm's variables, which describe the agents.
+        variables.push(("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping".into()));
         let variables = variables.into_iter().chain(pmix::variables(&share.name, rank, address, &self.server.vars));
         Ok(variables.map(|(name, value)| (name.into(), value.into())).collect())
     }
 }
 
 impl Server {
-    /// A rank runs one MPI program at a time.
+    /// A rank runs one MPI program at a time. Another of its processes, such as a worker that imports mpi4py again, is
+    /// hung up on.
     async fn accept(self: Arc<Self>, listener: TcpListener, index: usize) {
-        while let Ok((mut client, from)) = listener.accept().await {
-            let owner = listener.local_addr().and_then(|to| sockets::owner(from, to));
-            if owner.is_ok_and(|owner| owner == Some(Owner::User(geteuid().as_raw())))
-                && let Err(error) = self.serve(&mut client, index).await
-            {
-                self.state.lock().unwrap().failure.get_or_insert((index, format!("{error:#}")));
+        let mut next = None;
+        loop {
+            let mut client = match next.take() {
+                Some(client) => client,
+                None => next_of_owner(&listener).await,
+            };
+            let mut serving = pin!(self.serve(&mut client, index));
+            let served = loop {
+                let newcomer = tokio::select! {
+                    served = &mut serving => break served,
+                    newcomer = next_of_owner(&listener) => newcomer,
+                };
+                if let Ok(served) = timeout(TIME_TO_HANG_UP, &mut serving).await {
+                    next = Some(newcomer);
+                    break served;
+                }
+            };
+            if let Err(error) = served {
+                self.state.lock().unwrap().failure.get_or_insert((index, error));
                 // If it were hung up on, Open MPI would go on as a world of one.
-                std::future::pending::<()>().await;
+                pending::<()>().await;
             }
         }
     }
@@ -135,11 +158,21 @@ impl Server {
             // The store fails when the attempt ends, for a reason of its own.
             match spawn_blocking(move || World::gather(share)).await? {
                 Ok(world) => anyhow::Ok(world),
-                Err(_) => std::future::pending().await,
+                Err(_) => pending().await,
             }
         };
         let world = self.world.get_or_try_init(gather).await;
         self.state.lock().unwrap().waiting.retain(|(waiter, _)| *waiter != index);
         world
     }
+}
+
+async fn next_of_owner(listener: &TcpListener) -> TcpStream {
+    while let Ok((client, from)) = listener.accept().await {
+        let owner = listener.local_addr().and_then(|to| sockets::owner(from, to));
+        if owner.is_ok_and(|owner| owner == Some(Owner::User(geteuid().as_raw()))) {
+            return client;
+        }
+    }
+    pending().await
 }

@@ -13,6 +13,20 @@ use super::world::World;
 
 const MAX_VALUE_BYTES: usize = 1024;
 
+/// MPICH leaves it to the launcher to end the rank. If it were hung up on, `MPI_Abort` would return.
+#[derive(Debug, thiserror::Error)]
+#[error("rank {rank} has aborted MPI with code {code}")]
+pub struct Abort {
+    rank: u32,
+    code: i32,
+}
+
+impl Abort {
+    pub fn exit_code(&self) -> i32 {
+        (self.code & 0xff).max(1)
+    }
+}
+
 pub struct KeyValueSpace {
     entries: Mutex<Entries>,
     all_here: Barrier,
@@ -67,7 +81,8 @@ impl KeyValueSpace {
             },
             "barrier_in" if self.barrier(world).await.is_ok() => "barrier_out rc=0".into(),
             "finalize" => "finalize_ack rc=0".into(),
-            "abort" | "barrier_in" => return Ok(None),
+            "barrier_in" => return Ok(None),
+            "abort" => return Err(Abort { rank, code: field("exitcode").parse().unwrap_or(1) }.into()),
             _ => bail!("it has asked for `{request:.40}`, and rsrun neither spawns MPI processes nor publishes names"),
         }))
     }

@@ -49,6 +49,8 @@ impl Helper {
         let mut vars = vars.clone();
         // The others keep files that a client of another version may not understand.
         vars.set("PMIX_MCA_gds", "hash");
+        // Looking for displays and OpenCL devices takes longer than all the rest, and MPI needs neither.
+        vars.set("HWLOC_PLUGINS_BLACKLIST", "hwloc_gl,hwloc_opencl,hwloc_xml_libxml");
         let mut process = helper::start(NAME, &[], &vars)?;
         writeln!(
             process.stdin.as_ref().expect("it is piped"),

@@ -20,6 +20,7 @@ const UNREACHABLE: c_int = -25;
 const NOT_SUPPORTED: c_int = -47;
 const DONE_AT_ONCE: c_int = -157;
 const ALL_RANKS: u32 = u32::MAX - 1;
+const BOOL: u16 = 1;
 const STRING: u16 = 3;
 const UINT16: u16 = 13;
 const UINT32: u16 = 14;
@@ -95,6 +96,8 @@ pub fn start(library: &'static Library, world: World, directory: &Path) -> Resul
         text("pmix.srvr.tmpdir", &directory),
         text("pmix.sys.tmpdir", &directory),
         text("pmix.hname", &share.host),
+        // Otherwise each rank would explore the machine for itself.
+        number("pmix.srvr.share", BOOL, 1),
     ];
     let job = describe(&world, &directory);
     let process = |rank| Process { namespace: padded(&share.name), rank };
