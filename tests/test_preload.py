@@ -12,13 +12,13 @@ SELF_PORTRAIT = """
 import atexit, json, os, signal, subprocess, sys
 import __main__, library
 atexit.register(print, "exit handler", os.environ["RANK"], file=sys.stderr)
-changing = ("RSRUN_AGENT", "MASTER_PORT", "RSRUN_MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
+changing = ("RSRUN_AGENT", "MASTER_PORT", "RSRUN_MASTER_PORT", "TORCHELASTIC_ERROR_FILE", "PMI_PORT", "PMIX_")
 print(json.dumps({
     "rank": os.environ["RANK"],
     "argv": sys.argv,
     "path": sys.path,
     "globals": {name: str(value)[:30] for name, value in vars(__main__).items() if name[:2] == "__"},
-    "variables": {name: value for name, value in os.environ.items() if name not in changing},
+    "variables": {name: value for name, value in os.environ.items() if not name.startswith(changing)},
     "for children": subprocess.getoutput("echo $RANK $LOCAL_RANK"),
     "session": os.getsid(0) == os.getpid(),
     "signals": [str(signal.getsignal(number)) for number in range(1, 32)] + list(signal.pthread_sigmask(0, [])),

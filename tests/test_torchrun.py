@@ -15,6 +15,7 @@ from torch.distributed.run import get_args_parser
 TORCHRUN = Path(sys.executable).with_name("torchrun")
 WORLD = shell("echo $WORLD_SIZE")
 ONLY_OURS = ("PYTHONPATH", "LD_LIBRARY_PATH", "RSRUN_", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+ONLY_OURS += ("PMI_", "PMIX_", "OMPI_MCA_schizo", "I_MPI_NODEMAP_ALGORITHM")
 
 
 def free_port():

@@ -9,7 +9,7 @@ use rsrun_sys::descriptors;
 use rsrun_sys::ring::{Ring, TRACE_VARIABLE};
 use serde_json::{Value, json};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, log};
 
 /// The agent empties them five times a second.
 const RING_SLOTS: usize = 1 << 16;
@@ -25,6 +25,13 @@ pub(crate) fn tell_of_failure(failure: &Error, may_be_handled: bool) {
     tell(json!({ "Failed": { "cause": cause, "message": failure.message, "may_be_handled": may_be_handled } }), None);
 }
 
+/// The job goes on, but more slowly. Its coordinator says so once, however many ranks find the same.
+pub(crate) fn tell_of_detour(text: &str) {
+    if !tell(json!({ "Detour": text }), None) {
+        log::warn(text);
+    }
+}
+
 pub(crate) fn is_traced() -> bool {
     std::env::var_os(TRACE_VARIABLE).is_some()
 }
@@ -36,9 +43,10 @@ pub(crate) fn share_ring() -> Result<Ring> {
     Ok(ring)
 }
 
-fn tell(news: Value, attachment: Option<BorrowedFd>) {
+/// Returns whether the agent has got it.
+fn tell(news: Value, attachment: Option<BorrowedFd>) -> bool {
     let instructions = std::env::var("RSRUN_AGENT").unwrap_or_default();
-    let [address, key, ..] = instructions.split(' ').collect::<Vec<_>>()[..] else { return };
+    let [address, key, ..] = instructions.split(' ').collect::<Vec<_>>()[..] else { return false };
     let message = json!({ "key": key, "pid": std::process::id(), "news": news }).to_string();
     let send = || -> std::io::Result<usize> {
         let socket = UnixDatagram::unbound()?;
@@ -47,5 +55,5 @@ fn tell(news: Value, attachment: Option<BorrowedFd>) {
         Ok(descriptors::send(&socket, message.as_bytes(), attachment)?)
     };
     // The rank may be in a container from which its agent cannot be reached.
-    let _ = send();
+    send().is_ok()
 }

@@ -15,7 +15,7 @@ use crate::algorithm_files::FileSet;
 use crate::tracer::fingerprint;
 use crate::transport::listener::{self, Incoming, Listener, padded};
 use crate::transport::socket::{self, Address};
-use crate::transport::{Contact, Mesh};
+use crate::transport::{Contact, Mesh, RdmaWish, rdma};
 use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, in_background};
 
@@ -77,16 +77,21 @@ pub struct Site {
     /// Equal for ranks that can share memory.
     pub node: u64,
     pub single_copy: bool,
+    pub rdma: RdmaWish,
 }
 
 impl Site {
     fn current() -> Result<Site> {
         let node = fingerprint((rsrun_sys::interfaces::stack_id(), own_host()));
+        let rdma = if rdma::is_worth_trying() { RdmaWish::IfFaster } else { RdmaWish::No };
         match std::env::var("RSRUN_TRANSPORT").unwrap_or_default().as_str() {
-            "" | "auto" => Ok(Site { node, single_copy: true }),
-            "shm" => Ok(Site { node, single_copy: false }),
-            "tcp" => Ok(Site { node: random::word()?, single_copy: false }),
-            other => Err(ErrorKind::InvalidUsage.because(format!("RSRUN_TRANSPORT={other} is not auto, shm or tcp"))),
+            "" | "auto" => Ok(Site { node, single_copy: true, rdma }),
+            "rdma" => Ok(Site { node, single_copy: true, rdma: RdmaWish::Insisted }),
+            "shm" => Ok(Site { node, single_copy: false, rdma }),
+            "tcp" => Ok(Site { node: random::word()?, single_copy: false, rdma: RdmaWish::No }),
+            other => {
+                Err(ErrorKind::InvalidUsage.because(format!("RSRUN_TRANSPORT={other} is not auto, rdma, shm or tcp")))
+            }
         }
     }
 }
@@ -118,7 +123,7 @@ pub fn connect_from(
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
     let (on_network, address) = socket::listen_on_network(&own_host())?;
-    let contact = Contact { address, node: site.node, local_name: random::word()? };
+    let contact = Contact { address, node: site.node, local_name: random::word()?, rdma: site.rdma };
     let listener = Listener::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
     let introduction = Introduction { build: BUILD.into(), rank, ranks, contact, files };

@@ -42,6 +42,11 @@ pub struct Call {
 }
 
 impl Call {
+    pub(crate) fn on_bytes(collective: Collective, input: usize, output: usize, count: usize) -> Call {
+        let stream = Stream::default();
+        Call { collective, input, output, count, data_type: DataType::U8, reduction: Reduction::SUM, stream }
+    }
+
     /// Ranks may name different types for a call that only moves bytes.
     pub(crate) fn in_bytes_unless_reducing(&self) -> Call {
         if self.collective.reduces() {

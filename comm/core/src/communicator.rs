@@ -88,8 +88,14 @@ impl Communicator {
         })
     }
 
+    /// The second half for ranks without GPUs.
+    pub fn choose_network(&self) -> Result<()> {
+        self.lock().host.choose_network(|| self.settings.gpu?.pci_path())
+    }
+
     /// The second half. If it fails it does so on all ranks, which can still share.
     pub fn connect_gpus(&mut self, options: GpuOptions) -> Result<()> {
+        self.choose_network()?;
         let Some(gpu) = self.settings.gpu else { return Ok(()) };
         let cuda = connect(gpu, options, &mut self.lock().host, &self.limits)?;
         (self.flag_table, self.device_bytes) =

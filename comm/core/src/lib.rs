@@ -38,3 +38,5 @@ pub use job_store::JobStore;
 pub use rsrun_kernels::cuda::MAX_RANKS as MAX_GPU_RANKS;
 pub use rsrun_kernels::{DataType, E4M3, E5M2, Element, Operator, bf16, f16};
 pub use rsrun_plan::Collective;
+#[doc(hidden)]
+pub use transport::rdma::{rail_test, verbs};

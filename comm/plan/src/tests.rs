@@ -136,8 +136,8 @@ proptest! {
     #[test]
     fn every_plan_computes_its_collective(kind in 0..8usize, root in 0..20usize, nodes in 1..14u8, names in prop::collection::vec(any::<u8>(), 1..20)) {
         let layout = Layout::new(names.iter().map(|name| name % nodes));
-let ranks = layout.ranks();
-let collective = Collective::all(root % layout.ranks())[kind];
+        let ranks = layout.ranks();
+        let collective = Collective::all(root % layout.ranks())[kind];
         for algorithm in cost::candidates(collective, &layout) {
             let plans: Vec<Plan> = (0..ranks).map(|rank| Plan::new(collective, algorithm, rank, &layout)).collect();
             let (outputs, crossings) = run_plans(&plans, &layout);
@@ -157,5 +157,56 @@ let collective = Collective::all(root % layout.ranks())[kind];
             let passes = 1 + usize::from(collective == Collective::AllReduce);
             prop_assert_eq!(crossings, passes * trees * (layout.nodes() - 1));
         }
+    }
+}
+
+/// What the library would run for a large call.
+fn large_plans(nodes: usize) -> (Layout, [(Collective, Algorithm); 3]) {
+    let layout = Layout::new((0..8 * nodes).map(|rank| rank / 8));
+    let collectives = [Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter];
+    let chosen = collectives.map(|collective| (collective, choose(collective, 1 << 30, &layout)));
+    (layout, chosen)
+}
+
+#[test]
+fn on_large_clusters_no_link_carries_more_than_in_a_ring() {
+    // Like nodes have like plans, but for their numbers.
+    for (nodes, counted_nodes) in [(48, Vec::from_iter(0..48)), (1024, vec![0, 341, 1023])] {
+        let (layout, chosen) = large_plans(nodes);
+        for ((collective, algorithm), &node) in chosen.iter().flat_map(|its| counted_nodes.iter().map(|node| (*its, node))) {
+            let in_ring = (1 + usize::from(collective == Collective::AllReduce)) * (layout.ranks() - 1);
+            for &rank in layout.members(node) {
+                let rounds = Plan::new(collective, algorithm, rank, &layout).rounds;
+                let sent: Vec<usize> = rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer).collect();
+                let received: Vec<usize> = rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer).collect();
+                for mut peers in [sent, received] {
+                    assert_eq!(peers.len(), in_ring);
+                    peers.retain(|&peer| layout.node_of(peer) != node);
+                    // A ring crosses each node's network link once, which its 8 adapters share here.
+                    assert!(8 * peers.len() <= in_ring);
+                    peers.sort();
+                    peers.dedup();
+                    assert!(peers.len() <= 3 * nodes.ilog2() as usize, "{algorithm} has {} distant peers", peers.len());
+                }
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "it takes long"]
+fn plans_for_large_clusters_pass_the_verifier() {
+    let verify = |collective, algorithm, layout: &Layout| {
+        let program = msccl::Program::built_in(collective, algorithm, layout);
+        assert!(!program.verify().unwrap().ranks_round_differently());
+    };
+    let (layout, chosen) = large_plans(48);
+    chosen.into_iter().for_each(|(collective, algorithm)| verify(collective, algorithm, &layout));
+    // A tree for each of 8,192 ranks makes 268 million steps. The trees share no chunk, so some are verified alone.
+    let (layout, [(_, Algorithm::TreePerRank(shape)), ..]) = large_plans(1024) else { panic!("it has one tree") };
+    verify(Collective::AllReduce, Algorithm::OneTree(shape), &layout);
+    for root in [1, 2730, 8191] {
+        verify(Collective::Reduce { root }, Algorithm::OneTree(shape), &layout);
+        verify(Collective::Broadcast { root }, Algorithm::OneTree(shape), &layout);
     }
 }

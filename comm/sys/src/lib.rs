@@ -7,6 +7,7 @@ pub mod descriptors;
 pub mod fork;
 pub mod interfaces;
 pub mod random;
+pub mod rdma;
 pub mod record;
 pub mod ring;
 pub mod shared_memory;

@@ -24,8 +24,13 @@ impl Sysfs {
     /// The texts of the readable files that match `pattern`, in which `*` stands for any one name.
     pub fn read_all(&self, pattern: &str) -> Vec<String> {
         let Some((directory, rest)) = pattern.split_once('*') else { return self.read(pattern).into_iter().collect() };
+        self.names_in(directory).iter().flat_map(|name| self.read_all(&format!("{directory}{name}{rest}"))).collect()
+    }
+
+    /// Nothing if the directory cannot be read.
+    pub fn names_in(&self, directory: &str) -> Vec<String> {
         let entries = fs::read_dir(self.root.join(directory)).into_iter().flatten().flatten();
-        entries.flat_map(|entry| self.read_all(&format!("{directory}{}{rest}", entry.file_name().display()))).collect()
+        entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
     }
 
     /// Whether an adapter has an active port. Those of InfiniBand, RoCE and EFA are all listed in one place.

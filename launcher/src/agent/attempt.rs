@@ -146,6 +146,7 @@ impl Attempt {
         for (index, place) in self.monitor.take_breakpoints() {
             member.report(Report::Breakpoint(self.assignment.first_rank + index as u32, place));
         }
+        self.monitor.take_detours().into_iter().for_each(|text| member.report(Report::Detour(text)));
         self.report_numerics(member);
         self.calls.compare(&self.monitor, &self.assignment, member);
         if let Some(advice) = &mut self.advice {

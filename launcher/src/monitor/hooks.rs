@@ -89,6 +89,8 @@ enum HookMessage {
     Ring,
     /// Likewise.
     Failed(LibraryFailure),
+    /// Likewise. Some traffic takes a slower way than it should.
+    Detour(String),
     GlooCalls(gloo::Calls),
     Numerics(NumericsReading),
     Calls(CallBatch),
@@ -224,6 +226,7 @@ pub struct Hooks {
     /// Each rank's last process that has sent calls, and how many others did so before it.
     callers: Vec<Option<(i32, u64)>>,
     pub frameworks: Vec<Framework>,
+    pub detours: Vec<String>,
     pub has_made_own_world: Vec<bool>,
     pub breakpoints: Vec<(usize, Frame)>,
     /// Present if the job is traced.
@@ -253,6 +256,7 @@ impl Hooks {
             calls: Vec::new(),
             callers: vec![None; ranks],
             frameworks: Vec::new(),
+            detours: Vec::new(),
             has_made_own_world: vec![false; ranks],
             breakpoints: Vec::new(),
             recorder,
@@ -372,6 +376,10 @@ impl Hooks {
             }
             HookMessage::Uses(framework) => {
                 self.frameworks.push(framework);
+                return None;
+            }
+            HookMessage::Detour(text) => {
+                self.detours.push(text);
                 return None;
             }
             HookMessage::MakesOwnWorld => {

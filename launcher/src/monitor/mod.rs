@@ -317,6 +317,11 @@ impl Monitor {
         std::mem::take(&mut self.lock().hooks.frameworks)
     }
 
+    /// What the collective library has said of its network since the last call.
+    pub fn take_detours(&self) -> Vec<String> {
+        std::mem::take(&mut self.lock().hooks.detours)
+    }
+
     /// The ranks that have come to a breakpoint since the last call, by their indices.
     pub fn take_breakpoints(&self) -> Vec<(usize, Frame)> {
         std::mem::take(&mut self.lock().hooks.breakpoints)

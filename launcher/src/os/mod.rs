@@ -11,7 +11,6 @@ pub mod limits;
 pub mod memory;
 pub mod native_stack;
 pub mod python;
-pub mod rdma;
 pub mod sentinel;
 pub mod signals;
 pub mod spawn;

@@ -20,8 +20,7 @@ pub fn connect(gpu: Gpu, options: GpuOptions, host: &mut HostExecutor, limits: &
             Kernels::load(gpu).and_then(|kernels| Ok((kernels, StreamOrder::new(gpu)?, PrivateStream::new()?)));
         let (kernels, order, stream) = agree_on_success(host, prepared)?;
         let files: Vec<_> = host.take_files().into_iter().filter(imported::fits_a_gpu).collect();
-        let mut peer_memory =
-            PeerMemory::connect(gpu, (options, !files.is_empty()), &order.last_call, &stream, host, limits)?;
+        let mut peer_memory = PeerMemory::connect(gpu, (options, !files.is_empty()), &order.last_call, &stream, host)?;
         let loaded = trace::open(gpu, host.connections().tracer.member, Venue::Gpu).and_then(|recording| {
             Ok((imported::load(files, &mut peer_memory, recording.is_traced(), &stream)?, recording))
         });

@@ -1,6 +1,7 @@
 //! The CUDA driver. The contexts and streams are the caller's, so this wraps cudarc's raw bindings.
 
 use std::ffi::CStr;
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -111,6 +112,15 @@ impl Gpu {
         Ok(uuid.bytes.map(|byte| byte.to_ne_bytes()[0]))
     }
 
+    /// Its directory in sysfs.
+    pub(crate) fn pci_path(self) -> Option<PathBuf> {
+        let mut id = [0u8; 32];
+        // SAFETY: the driver writes no more than it is told there is room for.
+        unsafe { cuda!(cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32 - 1, self.ordinal)) }.ok()?;
+        let id = CStr::from_bytes_until_nul(&id).ok()?.to_string_lossy().to_lowercase();
+        Path::new("/sys/bus/pci/devices").join(id).canonicalize().ok()
+    }
+
     pub(crate) fn multiprocessors(self) -> Result<usize> {
         self.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
@@ -179,7 +189,7 @@ pub(crate) fn version() -> Result<i32> {
 /// `libcuda.so.1` and so get past it, but cudarc does not.
 pub fn is_driver_hidden() -> bool {
     // SAFETY: loading the driver is sound, and this call needs no `cuInit`.
-    std::path::Path::new("/dev/nvidiactl").exists()
+    Path::new("/dev/nvidiactl").exists()
         && unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&mut 0) == CUresult::CUDA_ERROR_STUB_LIBRARY }
 }
 

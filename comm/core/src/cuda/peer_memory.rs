@@ -23,7 +23,6 @@ use super::trace::Recording;
 use super::{agree, agree_on_success, watcher};
 use crate::host::HostExecutor;
 use crate::tracer::operation_of;
-use crate::wait::WaitLimits;
 use crate::{Call, Direction, ErrorKind, Result};
 
 /// A peer, as this GPU addresses it.
@@ -73,7 +72,6 @@ impl PeerMemory {
         last_call: &Arc<LastCall>,
         stream: &PrivateStream,
         host: &mut HostExecutor,
-        limits: &WaitLimits,
     ) -> Result<PeerMemory> {
         release_retired();
         let places = agree(host, RankDevice::here(gpu, options.blocks))?;
@@ -114,7 +112,7 @@ impl PeerMemory {
             agree_on_success(host, peer_memory.move_flags_to_inboxes(stream))?;
         }
         if layout.spans_nodes {
-            peer_memory.start_relay(&neighbours, host, limits)?;
+            peer_memory.start_relay(&neighbours, host)?;
         }
         if peer_memory.layout.reach == Reach::Registered {
             peer_memory.registry = Some(Registry::open(gpu, last_call.clone(), peer_memory.flag_table.clone(), host)?);
@@ -243,7 +241,7 @@ impl PeerMemory {
         stream.synchronize()
     }
 
-    fn start_relay(&mut self, neighbours: &[usize], host: &mut HostExecutor, limits: &WaitLimits) -> Result<()> {
+    fn start_relay(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<()> {
         let distant = (0..self.layout.ranks).filter(|peer| !neighbours.contains(peer));
         let proxy_buffers = distant.map(|peer| {
             let proxy_buffer = ProxyBuffer::new(peer, self.peer_region)?;
@@ -258,7 +256,7 @@ impl PeerMemory {
             Ok(proxy_buffer)
         });
         let proxy_buffers = agree_on_success(host, proxy_buffers.collect())?;
-        relay::start(proxy_buffers, &self.flag_table, host, limits)
+        relay::start(proxy_buffers, &self.flag_table, host)
     }
 
     fn inbox_bytes(&self, neighbours: &[usize]) -> usize {

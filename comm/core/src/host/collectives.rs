@@ -11,13 +11,18 @@ use std::time::Duration;
 use rsrun_kernels::host::{self, Operand};
 use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 use rsrun_sys::record::Kind;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::label::Label;
 use super::plan_cache::{CachedPlan, PlanCache, PlanChoice};
 use super::stopwatch::Stopwatch;
 use crate::algorithm_files::Imported;
+use crate::transport::listener::padded;
 use crate::transport::{Connections, Fault, Link, LinkSet, Purpose};
-use crate::{Call, Direction, Factor};
+use crate::{Call, Collective, Direction, Factor};
+
+const SHARED_VALUE_BYTES: usize = 1024;
 
 type Step<T> = Result<T, Fault>;
 
@@ -94,12 +99,12 @@ impl CallSlice<'_> {
 }
 
 impl Collectives {
-    pub fn new(connections: Arc<Connections>, files: Vec<Imported>) -> Collectives {
+    pub fn new(connections: Arc<Connections>, purpose: Purpose, files: Vec<Imported>) -> Collectives {
         let engine = Engine {
             heard: vec![0; connections.layout.ranks()],
             timeout: connections.limits.timeout,
             stopwatch: Stopwatch::new(connections.tracer.clone()),
-            link_set: LinkSet::new(connections, Purpose::Collectives),
+            link_set: LinkSet::new(connections, purpose),
             calls: 0,
             partials: Vec::new(),
             scaled_inputs: Vec::new(),
@@ -116,6 +121,22 @@ impl Collectives {
 
     pub fn calls(&self) -> u64 {
         self.engine.calls
+    }
+
+    /// Gives every rank each rank's value, which must be small.
+    pub fn share<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> crate::Result<Vec<T>> {
+        let own: [u8; SHARED_VALUE_BYTES] = padded(value);
+        let mut all = vec![0u8; own.len() * self.engine.heard.len()];
+        let call = Call::on_bytes(Collective::AllGather, own.as_ptr() as usize, all.as_mut_ptr() as usize, own.len());
+        // SAFETY: both buffers have the sizes that an all-gather needs.
+        unsafe { self.run_untraced(&call, Label::of_call(&call), None) }?;
+        all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+    }
+
+    /// Leaves the library's own calls out of the numbers that the program sees. All ranks must do so together.
+    pub fn set_calls(&mut self, calls: u64) {
+        self.engine.calls = calls;
+        self.engine.heard.fill(0);
     }
 
     /// With `bounds`, the call's count is that of the longest block.

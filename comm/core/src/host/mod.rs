@@ -2,6 +2,7 @@
 
 mod collectives;
 mod label;
+mod network_choice;
 mod p2p;
 mod p2p_trace;
 mod plan_cache;
@@ -11,6 +12,7 @@ mod tests;
 
 use std::mem::{ManuallyDrop, take};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -29,12 +31,10 @@ use crate::algorithm_files::{self, FileSet, Imported};
 use crate::bootstrap;
 use crate::call::LocalCopy;
 use crate::error::check_rank;
-use crate::transport::listener::padded;
 use crate::transport::{CloseNotice, Connections, Mesh, Purpose};
 use crate::wait::WaitLimits;
-use crate::{Call, Direction, ErrorKind, Message, P2pOp, RankInfo, Reduction, Result, Stream, UniqueId};
+use crate::{Call, Direction, ErrorKind, Message, P2pOp, RankInfo, Reduction, Result, UniqueId};
 
-const SHARED_VALUE_BYTES: usize = 1024;
 /// How long a rank that ends waits to hear that its messages were received. A peer that ends later checks it itself.
 const RECEIPT_WAIT: Duration = Duration::from_millis(50);
 
@@ -60,7 +60,14 @@ impl HostExecutor {
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, timeout: Option<Duration>) -> Result<HostExecutor> {
         check_rank("rank", rank, ranks)?;
         let files = algorithm_files::load(rank, ranks);
-        HostExecutor::connect(id, rank, ranks, files, WaitLimits { timeout, ..WaitLimits::default() })
+        let mut executor =
+            HostExecutor::connect(id, rank, ranks, files, WaitLimits { timeout, ..WaitLimits::default() })?;
+        executor.choose_network(|| None).map(|()| executor)
+    }
+
+    /// Moves the links between nodes to RDMA, if that is better. All ranks call it together, and before any message.
+    pub(crate) fn choose_network(&mut self, gpu_path: impl FnOnce() -> Option<PathBuf>) -> Result<()> {
+        network_choice::choose(&mut *self.lock(&self.parts.collectives)?, &self.parts.mesh.connections, gpu_path)
     }
 
     /// A rank that could not load its files still meets the others, so that they do not wait for it.
@@ -76,7 +83,7 @@ impl HostExecutor {
     }
 
     fn new(mesh: Mesh, files: Vec<Imported>) -> HostExecutor {
-        let collectives = Mutex::new(Collectives::new(mesh.connections.clone(), files));
+        let collectives = Mutex::new(Collectives::new(mesh.connections.clone(), Purpose::Collectives, files));
         let p2p = Mutex::new(P2pEngine::new(mesh.connections.clone()));
         let parts = Parts { collectives, p2p, posted: Mutex::new(Some(Vec::new())), mesh };
         HostExecutor { origin: Origin::here(), parts: ManuallyDrop::new(parts) }
@@ -96,12 +103,7 @@ impl HostExecutor {
 
     /// Gives every rank each rank's value, which must be small.
     pub(crate) fn share<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
-        let own: [u8; SHARED_VALUE_BYTES] = padded(value);
-        let mut all = vec![0u8; own.len() * self.ranks()];
-        let call = on_bytes(Collective::AllGather, own.as_ptr() as usize, all.as_mut_ptr() as usize, own.len());
-        // SAFETY: both buffers have the sizes that an all-gather needs.
-        unsafe { self.lock(&self.parts.collectives)?.run_untraced(&call, Label::of_call(&call), None) }?;
-        all.chunks(own.len()).map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+        self.lock(&self.parts.collectives)?.share(value)
     }
 
     /// Ranks of one colour get ranks in one new communicator, ordered by key.
@@ -148,7 +150,7 @@ impl HostExecutor {
     }
 
     pub fn barrier(&self) -> Result<()> {
-        let call = on_bytes(Collective::AllReduce, 0, 0, 0);
+        let call = Call::on_bytes(Collective::AllReduce, 0, 0, 0);
         // SAFETY: it has no data.
         unsafe { self.lock(&self.parts.collectives)?.run(&call, Label::of_barrier(), None) }
     }
@@ -176,7 +178,7 @@ impl HostExecutor {
             [0].into_iter().chain(ends).collect()
         });
         let longest = counts.into_iter().flatten().copied().max().unwrap_or(0);
-        let mut call = Call { data_type, ..on_bytes(Collective::AllToAll, buffers[0], buffers[1], longest) };
+        let mut call = Call { data_type, ..Call::on_bytes(Collective::AllToAll, buffers[0], buffers[1], longest) };
         let collectives = &mut *self.lock(&self.parts.collectives)?;
         // SAFETY: as the caller promises, and the buffers are apart.
         unsafe {
@@ -332,7 +334,7 @@ fn are_even(collectives: &mut Collectives, counts: [&[usize]; 2], rank: usize) -
     let mut extremes = [each().max(), each().map(|count| -count).max()].map(Option::unwrap_or_default);
     let buffer = extremes.as_mut_ptr() as usize;
     let reduction = Reduction { operator: Operator::Max, factor: None };
-    let call = Call { data_type: DataType::I64, reduction, ..on_bytes(Collective::AllReduce, buffer, buffer, 2) };
+    let call = Call { data_type: DataType::I64, reduction, ..Call::on_bytes(Collective::AllReduce, buffer, buffer, 2) };
     // SAFETY: it is in place, on two elements.
     unsafe { run_even(collectives, &call, rank, counts[0].len()) }?;
     Ok(extremes[0] == -extremes[1])
@@ -349,18 +351,6 @@ unsafe fn set_apart(call: &mut Call, [inputs, outputs]: [usize; 2]) -> Vec<u8> {
     let copy = unsafe { std::slice::from_raw_parts(input.start as *const u8, input.len()) }.to_vec();
     call.input = copy.as_ptr() as usize;
     copy
-}
-
-fn on_bytes(collective: Collective, input: usize, output: usize, count: usize) -> Call {
-    Call {
-        collective,
-        input,
-        output,
-        count,
-        data_type: DataType::U8,
-        reduction: Reduction::SUM,
-        stream: Stream::default(),
-    }
 }
 
 fn compare_ends((a, of_a): (usize, CloseNotice), (b, of_b): (usize, CloseNotice)) -> Result<()> {

@@ -14,6 +14,7 @@ use rsrun_kernels::host::{self, Fold, Operand};
 
 use super::*;
 use crate::bootstrap::{Site, connect_from};
+use crate::transport::RdmaWish;
 use crate::transport::listener::HANDSHAKE_BYTES;
 use crate::{E4M3, E5M2, Factor, Group, bf16, f16};
 
@@ -39,7 +40,14 @@ fn on_ranks_with_files<T: Send>(
         let start = |(rank, &node)| {
             let limits = WaitLimits { timeout: Some(TIMEOUT), ..WaitLimits::default() };
             let connect = move || {
-                connect_from(Site { node, single_copy: *single_copy }, &id, rank, nodes.len(), FileSet::Nothing, limits)
+                connect_from(
+                    Site { node, single_copy: *single_copy, rdma: RdmaWish::No },
+                    &id,
+                    rank,
+                    nodes.len(),
+                    FileSet::Nothing,
+                    limits,
+                )
             };
             scope.spawn(move || work(Group { executor: HostExecutor::new(connect().unwrap(), files(rank)) }))
         };
@@ -113,7 +121,7 @@ impl Case {
         };
         let collective = kinds.get(self.kind).copied().unwrap_or(AllReduce);
         let count = self.bytes / self.data_type.size();
-        Call { data_type: self.data_type, reduction, ..on_bytes(collective, 0, 0, count) }
+        Call { data_type: self.data_type, reduction, ..Call::on_bytes(collective, 0, 0, count) }
     }
 
     /// Whole numbers that are reduced exactly in any order, in a period that no chunk has.

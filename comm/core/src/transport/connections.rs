@@ -6,26 +6,26 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags};
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use rsrun_plan::Layout;
 use rsrun_sys::fork::PrivateFd;
 use rsrun_sys::shared_memory::SharedMemory;
 use serde::{Deserialize, Serialize};
 
 use super::Link;
-use super::listener::{self, Incoming};
+use super::listener;
+use super::rdma::{Network, handshake};
 use super::shm::ShmLink;
 use super::socket::{self, Address};
-use super::tcp::TcpLink;
+use super::stream::StreamLink;
+use super::waker::Waker;
 use crate::tracer::{Member, Tracer, fingerprint};
 use crate::wait::WaitLimits;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, agent};
 
 /// How long one connection from a peer may lag behind another.
 const LAG: Duration = Duration::from_millis(250);
@@ -35,17 +35,42 @@ pub struct Contact {
     pub address: SocketAddr,
     pub node: u64,
     pub local_name: u64,
+    pub rdma: RdmaWish,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum RdmaWish {
+    No,
+    IfFaster,
+    Insisted,
 }
 
 /// What a link is for. Messages have their own, because they are not ordered with the collectives.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Purpose {
     Collectives,
+    /// These take the place of the first once RDMA is chosen.
+    CollectivesOverRdma,
     Messages,
+    /// For GPUs on different nodes. They may count as such although their hosts share memory.
+    Relay,
 }
 
-/// The caller's rank, and the link's purpose unless it is a control connection.
-pub(super) type PeerIdentity = (usize, Option<Purpose>);
+/// What a connection opens with.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Caller {
+    pub rank: usize,
+    /// `None` for a control connection.
+    pub purpose: Option<Purpose>,
+    pub offers_rdma: bool,
+}
+
+/// A link that a peer has dialled.
+pub(super) enum Arrival {
+    /// With the memory of a peer on this node.
+    Socket(PrivateFd, Option<OwnedFd>),
+    Link(Box<dyn Link>),
+}
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum ControlMessage {
@@ -69,7 +94,7 @@ struct Departure {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub arrivals: BTreeMap<(usize, Purpose), Incoming<PeerIdentity>>,
+    arrivals: BTreeMap<(usize, Purpose), Arrival>,
     pub controls: Vec<(usize, Arc<PrivateFd>)>,
     /// The peers that have, or had, a control connection.
     pub is_watched: Vec<bool>,
@@ -81,24 +106,27 @@ pub(super) struct State {
     pub is_closing: bool,
 }
 
-/// Wakes a thread that sleeps in `poll`.
-pub struct Waker(PrivateFd);
+/// What a rank has once all have found RDMA.
+pub struct Rdma {
+    pub network: Box<dyn Network>,
+    pub is_insisted_on: bool,
+    /// It has passed its trial, so links of every purpose use it.
+    pub is_chosen: AtomicBool,
+    /// Why a link has had to do with TCP.
+    pub first_setback: OnceLock<String>,
+}
 
-impl Waker {
-    fn new() -> io::Result<Waker> {
-        Ok(Waker(PrivateFd::new(OwnedFd::from(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))))
-    }
-
-    pub fn wake(&self) {
-        let _ = nix::unistd::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub(super) fn reset(&self) {
-        let _ = nix::unistd::read(&self.0, &mut [0; 8]);
-    }
-
-    pub(super) fn descriptor(&self) -> PollFd<'_> {
-        PollFd::new(self.0.as_fd(), PollFlags::POLLIN)
+impl Rdma {
+    /// During the trial, all ranks learn of it together.
+    fn note_setback(&self, reason: String) -> Result<()> {
+        let is_chosen = self.is_chosen.load(Ordering::Relaxed);
+        if is_chosen && self.is_insisted_on {
+            return Err(ErrorKind::System.because(format!("RSRUN_TRANSPORT=rdma cannot be met, because {reason}")));
+        }
+        if self.first_setback.set(reason.clone()).is_ok() && is_chosen {
+            agent::tell_of_detour(&format!("some links use TCP, because {reason}"));
+        }
+        Ok(())
     }
 }
 
@@ -107,6 +135,7 @@ pub struct Connections {
     pub layout: Layout,
     pub limits: WaitLimits,
     pub tracer: Tracer,
+    pub rdma: OnceLock<Rdma>,
     secret: u128,
     single_copy: bool,
     directory: Vec<Contact>,
@@ -133,6 +162,7 @@ impl Connections {
             tracer: Tracer::new(member)?,
             layout: Layout::new(directory.iter().map(|contact| contact.node)),
             limits,
+            rdma: OnceLock::new(),
             secret,
             single_copy,
             state: Mutex::new(State { is_watched: vec![false; directory.len()], ..State::default() }),
@@ -152,7 +182,11 @@ impl Connections {
     }
 
     pub fn waker(&self, purpose: Purpose) -> &Waker {
-        &self.link_wakers[purpose as usize]
+        &self.link_wakers[usize::from(purpose == Purpose::Messages)]
+    }
+
+    pub fn rdma_wishes(&self) -> impl Iterator<Item = RdmaWish> {
+        self.directory.iter().map(|contact| contact.rdma)
     }
 
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
@@ -160,9 +194,9 @@ impl Connections {
     }
 
     /// Makes sure that we will learn of the peer's end.
-    pub(super) fn watch(&self, peer: usize) -> Result<()> {
+    pub fn watch(&self, peer: usize) -> Result<()> {
         if !self.state().is_watched[peer] {
-            match self.connect(peer, None, None)? {
+            match self.connect(peer, Caller { rank: self.rank, purpose: None, offers_rdma: false }, None)? {
                 Some(socket) => self.add_control(peer, socket),
                 None => self.note_departure(peer, None),
             }
@@ -170,38 +204,58 @@ impl Connections {
         Ok(())
     }
 
-    /// `None` if the peer has gone.
-    pub(super) fn dial(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
-        let shared = self.is_neighbour(peer).then(|| ShmLink::allocate(self.window())).transpose();
-        let (memory, attachment) = shared.map_err(|error| cannot_share(peer, error))?.unzip();
-        Ok(self.connect(peer, Some(purpose), attachment)?.map(|socket| match memory {
-            Some(memory) => Box::new(ShmLink::new(socket, memory, true, self.single_copy)) as Box<dyn Link>,
-            None => Box::new(TcpLink::new(socket)),
-        }))
+    /// `None` if the peer has gone. It waits only for the peer's listening thread.
+    pub fn dial(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
+        let caller = |offers_rdma| Caller { rank: self.rank, purpose: Some(purpose), offers_rdma };
+        if self.shares_memory(peer, Some(purpose)) {
+            let (memory, attachment) = ShmLink::allocate(self.window()).map_err(|error| cannot_share(peer, error))?;
+            let socket = self.connect(peer, caller(false), Some(attachment))?;
+            return Ok(socket.map(|socket| Box::new(ShmLink::new(socket, memory, true, self.single_copy)) as _));
+        }
+        let rdma = self.rdma.get().filter(|rdma| match purpose {
+            Purpose::Collectives => false,
+            Purpose::CollectivesOverRdma => true,
+            Purpose::Messages | Purpose::Relay => rdma.is_chosen.load(Ordering::Relaxed),
+        });
+        let Some(socket) = self.connect(peer, caller(rdma.is_some()), None)? else { return Ok(None) };
+        let Some(rdma) = rdma else { return Ok(Some(StreamLink::over(socket))) };
+        let endpoint = match handshake::call(&*rdma.network, &socket, &self.limits, &format!("rank {peer}"))? {
+            None => return Ok(None),
+            Some(Ok(endpoint)) => Some(endpoint),
+            Some(Err(reason)) => rdma.note_setback(reason).map(|()| None)?,
+        };
+        handshake::into_link(socket, endpoint).map(Some)
     }
 
     /// The link that the peer has dialled, if it has.
-    pub(super) fn answer(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
-        let Some(Incoming { socket, attachment, .. }) = self.state().arrivals.remove(&(peer, purpose)) else {
-            return Ok(None);
-        };
-        if !self.is_neighbour(peer) {
-            return Ok(Some(Box::new(TcpLink::new(socket))));
-        }
-        // The kernel drops an attachment for which there is no room.
-        let memory = attachment.ok_or(nix::errno::Errno::EMFILE.into()).and_then(SharedMemory::adopt);
-        let (memory, _) = memory.map_err(|error| cannot_share(peer, error))?.into_parts();
-        Ok(Some(Box::new(ShmLink::new(socket, memory, false, self.single_copy))))
+    pub fn answer(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
+        let arrival = self.state().arrivals.remove(&(peer, purpose));
+        Ok(match arrival {
+            None => None,
+            Some(Arrival::Link(link)) => Some(link),
+            Some(Arrival::Socket(socket, attachment)) if self.shares_memory(peer, Some(purpose)) => {
+                // The kernel drops an attachment for which there is no room.
+                let memory = attachment.ok_or(nix::errno::Errno::EMFILE.into()).and_then(SharedMemory::adopt);
+                let (memory, _) = memory.map_err(|error| cannot_share(peer, error))?.into_parts();
+                Some(Box::new(ShmLink::new(socket, memory, false, self.single_copy)))
+            }
+            Some(Arrival::Socket(socket, _)) => Some(StreamLink::over(socket)),
+        })
     }
 
-    fn is_neighbour(&self, peer: usize) -> bool {
-        self.layout.node_of(peer) == self.layout.node_of(self.rank)
+    pub(super) fn add_arrival(&self, peer: usize, purpose: Purpose, arrival: Arrival) {
+        self.state().arrivals.insert((peer, purpose), arrival);
+        self.waker(purpose).wake();
     }
 
-    fn connect(&self, peer: usize, purpose: Option<Purpose>, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
+    fn shares_memory(&self, peer: usize, purpose: Option<Purpose>) -> bool {
+        self.layout.node_of(peer) == self.layout.node_of(self.rank) && purpose != Some(Purpose::Relay)
+    }
+
+    fn connect(&self, peer: usize, caller: Caller, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
         let Contact { address, local_name, .. } = self.directory[peer];
-        let address = if self.is_neighbour(peer) { Address::Node(local_name) } else { Address::Network(address) };
-        let caller: PeerIdentity = (self.rank, purpose);
+        let is_near = self.shares_memory(peer, caller.purpose);
+        let address = if is_near { Address::Node(local_name) } else { Address::Network(address) };
         listener::connect(address, self.secret, &caller, attachment, &self.limits, &format!("rank {peer}"))
     }
 
@@ -226,7 +280,7 @@ impl Connections {
     }
 
     /// Whether the peer has left so long ago that no link from it can still be on its way.
-    pub(super) fn is_long_gone(&self, peer: usize) -> bool {
+    pub fn is_long_gone(&self, peer: usize) -> bool {
         self.state().departures.get(&peer).is_some_and(|departure| departure.noticed.elapsed() > LAG)
     }
 

@@ -177,7 +177,7 @@ impl LinkSet {
         let fell_asleep = Instant::now();
         let was_woken = matches!(poll(&mut descriptors, TICK_MILLISECONDS), Ok(1..));
         // A receive may be posted long before anyone needs it.
-        if self.purpose == Purpose::Collectives {
+        if self.purpose != Purpose::Messages {
             self.connections.tracer.tally(fell_asleep.elapsed(), was_woken);
         }
         if descriptors[0].any() != Some(false) {
@@ -192,8 +192,11 @@ impl LinkSet {
     pub fn fail(&mut self, fault: Fault, activity: &dyn Display) -> Error {
         let error = match fault {
             Fault::Link(peer, Errno::EPIPE) => self.connections.explain_loss(peer, &activity.to_string()),
-            Fault::Link(peer, error) => ErrorKind::Remote
-                .because(format!("the connection to rank {peer} failed in {activity}: {}", error.desc())),
+            Fault::Link(peer, error) => {
+                let failure = self.peers[peer].links.iter().flatten().find_map(|link| link.failure());
+                let reason = failure.map_or(error.desc().into(), |failure| failure.message);
+                ErrorKind::Remote.because(format!("the connection to rank {peer} failed in {activity}: {reason}"))
+            }
             Fault::TimedOut(timeout) => {
                 let awaited = name_ranks(self.awaited_peers());
                 ErrorKind::Remote.because(format!("timed out after {timeout:?} waiting for {awaited} in {activity}"))

@@ -8,14 +8,18 @@ use std::thread::JoinHandle;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rsrun_sys::fork::PrivateFd;
 
-use super::connections::{Connections, Contact, ControlMessage, PeerIdentity};
-use super::listener::Listener;
+use super::connections::{Arrival, Caller, Connections, Contact, ControlMessage, Purpose};
+use super::listener::{Incoming, Listener};
+use super::rdma::handshake::{self, Answering};
 use super::socket;
 use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, background};
 
-/// A control connection and two links.
-const CONNECTIONS_FROM_A_PEER: usize = 3;
+/// A control connection, and a link for each purpose.
+const CONNECTIONS_FROM_A_PEER: usize = 5;
+
+/// With the caller's rank.
+type RdmaCall = (usize, Purpose, Answering);
 
 /// Owns the thread that listens for this rank.
 pub struct Mesh {
@@ -53,9 +57,12 @@ impl Drop for Mesh {
 
 fn listen(connections: &Connections, mut listener: Listener) {
     let mut unfinished_lines = HashMap::<RawFd, Vec<u8>>::new();
+    let mut rdma_calls = Vec::<RdmaCall>::new();
     while !connections.state().is_closing {
         let controls = connections.state().controls.clone();
-        let sockets = controls.iter().map(|(_, socket)| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
+        let sockets =
+            controls.iter().map(|(_, socket)| &**socket).chain(rdma_calls.iter().map(|(.., call)| &call.socket));
+        let sockets = sockets.map(|socket| PollFd::new(socket.as_fd(), PollFlags::POLLIN));
         let mut descriptors: Vec<_> =
             sockets.chain(listener.descriptors()).chain([connections.watcher_waker.descriptor()]).collect();
         let _ = poll(&mut descriptors, PollTimeout::NONE);
@@ -63,7 +70,8 @@ fn listen(connections: &Connections, mut listener: Listener) {
         connections.watcher_waker.reset();
 
         // The listener comes first, so that a peer's last link is known before its departure.
-        if let Err(error) = admit_all(connections, &mut listener) {
+        let admitted = admit_all(connections, &mut listener, &mut rdma_calls);
+        if let Err(error) = admitted.and_then(|()| answer_all(connections, &mut rdma_calls)) {
             return connections.fail(&error);
         }
         for ((peer, socket), _) in controls.iter().zip(ready).filter(|(_, is_ready)| *is_ready) {
@@ -79,14 +87,30 @@ fn listen(connections: &Connections, mut listener: Listener) {
     }
 }
 
-fn admit_all(connections: &Connections, listener: &mut Listener) -> Result<()> {
-    while let Some(caller) = listener.admit::<PeerIdentity>(CONNECTIONS_FROM_A_PEER * connections.layout.ranks())? {
-        match caller.payload {
-            (peer, None) => connections.add_control(peer, caller.socket),
-            (peer, Some(purpose)) => {
-                connections.state().arrivals.insert((peer, purpose), caller);
-                connections.waker(purpose).wake();
+fn admit_all(connections: &Connections, listener: &mut Listener, rdma_calls: &mut Vec<RdmaCall>) -> Result<()> {
+    let expected = CONNECTIONS_FROM_A_PEER * connections.layout.ranks();
+    while let Some(Incoming { payload: Caller { rank, purpose, offers_rdma }, socket, attachment }) =
+        listener.admit(expected)?
+    {
+        match purpose {
+            None => connections.add_control(rank, socket),
+            Some(purpose) if offers_rdma => rdma_calls.push((rank, purpose, Answering::new(socket))),
+            Some(purpose) => connections.add_arrival(rank, purpose, Arrival::Socket(socket, attachment)),
+        }
+    }
+    Ok(())
+}
+
+fn answer_all(connections: &Connections, rdma_calls: &mut Vec<RdmaCall>) -> Result<()> {
+    let Some(rdma) = connections.rdma.get() else { return Ok(()) };
+    for (peer, purpose, mut call) in std::mem::take(rdma_calls) {
+        match call.advance(&*rdma.network) {
+            Ok(false) => rdma_calls.push((peer, purpose, call)),
+            Ok(true) => {
+                connections.add_arrival(peer, purpose, Arrival::Link(handshake::into_link(call.socket, call.endpoint)?))
             }
+            // The control connection tells of the caller's end.
+            Err(_) => {}
         }
     }
     Ok(())

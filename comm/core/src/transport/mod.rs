@@ -1,19 +1,21 @@
-//! Moves frames between ranks: through shared memory within a node, and over TCP between nodes.
+//! Moves frames between ranks: through shared memory within a node, and over TCP or RDMA between nodes.
 
 mod connections;
 mod link_set;
 pub mod listener;
 mod mesh;
+pub mod rdma;
 mod shm;
 pub mod socket;
-mod tcp;
+mod stream;
+mod waker;
 
-pub use connections::{CloseNotice, Connections, Contact, Purpose};
+pub use connections::{CloseNotice, Connections, Contact, Purpose, Rdma, RdmaWish};
 pub use link_set::{Fault, LinkSet};
 pub use mesh::Mesh;
 use nix::poll::PollFd;
 
-use crate::Direction;
+use crate::{Direction, Error};
 
 /// Precedes every payload.
 #[repr(C)]
@@ -46,4 +48,8 @@ pub trait Link: Send {
     fn descriptor(&self, direction: Direction) -> PollFd<'_>;
     /// Undoes [`Link::arm`], and looks whether the peer is still there.
     fn disarm(&mut self);
+    /// What is behind an `EIO`.
+    fn failure(&self) -> Option<Error> {
+        None
+    }
 }

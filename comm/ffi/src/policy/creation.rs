@@ -53,6 +53,8 @@ pub fn with_own_id(rank_info: RankInfo, options: CreationOptions) -> Result<Impl
         }
         warn_of_settings(rank_info.rank, locations.nodes() > 1, &options.config);
         communicator.connect_gpus(GpuOptions { blocks: options.config.blocks, needs_peer_access: false })?;
+    } else {
+        communicator.choose_network()?;
     }
     served_by::record_ours();
     Ok(Implementation::Ours(Own::new(communicator, options.config, Routes::All)))

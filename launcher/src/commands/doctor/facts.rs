@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use super::devices::Devices;
 use super::links::ProbeAddress;
 use super::python::{self, Python};
+use super::rails::PortFacts;
 use super::settings;
-use crate::os::rdma::Port;
 use crate::os::vars::Vars;
 
 const SLOW_LOOKUP: Duration = Duration::from_secs(2);
@@ -32,14 +32,19 @@ pub struct Facts {
     pub open_files: Option<u64>,
     pub processes: Option<u64>,
     pub locked_memory: Option<u64>,
-    pub rdma_ports: Vec<Port>,
+    pub rdma_ports: Vec<PortFacts>,
     pub devices: Result<Devices, String>,
     pub python: Result<Python, String>,
     pub settings: BTreeMap<String, String>,
 }
 
 impl Facts {
-    pub fn collect(vars: &Vars, probe_addresses: &[ProbeAddress], own: usize) -> Result<Facts> {
+    pub fn collect(
+        vars: &Vars,
+        probe_addresses: &[ProbeAddress],
+        own: usize,
+        rdma_ports: Vec<PortFacts>,
+    ) -> Result<Facts> {
         let ProbeAddress { host, address, .. } = probe_addresses[own].clone();
         let sysfs = Sysfs::default();
         let mut addresses = rsrun_sys::interfaces::addresses()?.into_iter();
@@ -61,7 +66,7 @@ impl Facts {
             open_files: limit(Resource::RLIMIT_NOFILE)?,
             processes: limit(Resource::RLIMIT_NPROC)?,
             locked_memory: limit(Resource::RLIMIT_MEMLOCK)?,
-            rdma_ports: Port::all(&sysfs),
+            rdma_ports,
             devices: Devices::try_each(vars).map_err(|error| format!("{error:#}")),
             python: python::inspect(vars).map_err(|error| format!("{error:#}")),
             settings: settings::collect(vars),
@@ -69,7 +74,7 @@ impl Facts {
     }
 
     pub fn has_rdma(&self) -> bool {
-        self.rdma_ports.iter().any(Port::is_active)
+        self.rdma_ports.iter().any(PortFacts::is_active)
     }
 
     pub fn has_gpus(&self) -> bool {

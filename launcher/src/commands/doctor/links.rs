@@ -1,6 +1,7 @@
 //! Tries the way to every other node, and measures it to a few.
 //!
-//! The answering side sends its token and its clock, and then acknowledges each piece that it is sent with one byte.
+//! The answering side sends its token and its clock, and then acknowledges each piece that it is sent with one byte. A caller
+//! that begins with the answering side's secret gets a test of RDMA instead.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
@@ -17,7 +18,7 @@ use crate::os::vars::Vars;
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const CALLERS: usize = 64;
-const MEASURING_TIME: Duration = Duration::from_millis(300);
+pub const MEASURING_TIME: Duration = Duration::from_millis(300);
 const PIECE_BYTES: usize = 256 << 10;
 /// Three partners tell a slow node from a slow path.
 const PARTNERS: usize = 3;
@@ -30,6 +31,8 @@ pub struct ProbeAddress {
     pub host: String,
     pub address: SocketAddr,
     token: u64,
+    /// Unlike the token, only the job's nodes know it.
+    secret: u64,
 }
 
 /// What one node has found. The keys are node ranks.
@@ -47,25 +50,40 @@ pub fn start_answering(vars: &Vars) -> Result<ProbeAddress> {
     let ip: IpAddr = vars.text("RSRUN_ADDRESS").context("RSRUN_ADDRESS is not set")?.parse()?;
     let listener = TcpListener::bind((ip, 0))?;
     let token = random::word()?;
-    let probe_address =
-        ProbeAddress { host: hostname::get()?.to_string_lossy().into(), address: listener.local_addr()?, token };
+    let secret = random::word()?;
+    let probe_address = ProbeAddress {
+        host: hostname::get()?.to_string_lossy().into(),
+        address: listener.local_addr()?,
+        token,
+        secret,
+    };
     thread::spawn(move || {
         for caller in listener.incoming().flatten() {
-            let _ = thread::Builder::new().spawn(move || answer(caller, token));
+            let _ = thread::Builder::new().spawn(move || answer(caller, token, secret));
         }
     });
     Ok(probe_address)
 }
 
-fn answer(mut caller: TcpStream, token: u64) -> io::Result<()> {
+fn answer(mut caller: TcpStream, token: u64, secret: u64) -> io::Result<()> {
     caller.set_nodelay(true)?;
     caller.set_read_timeout(Some(TIMEOUT))?;
     caller.write_all(&[token.to_le_bytes(), clock().to_le_bytes()].concat())?;
     let mut piece = vec![0; PIECE_BYTES];
     loop {
-        caller.read_exact(&mut piece)?;
+        let (start, rest) = piece.split_at_mut(size_of_val(&secret));
+        caller.read_exact(start)?;
+        if start == secret.to_le_bytes() {
+            return rsrun_comm::rail_test::answer(caller).map_err(io::Error::other);
+        }
+        caller.read_exact(rest)?;
         caller.write_all(&[0])?;
     }
+}
+
+pub fn call_for_rail_test(probe_address: &ProbeAddress) -> io::Result<TcpStream> {
+    let (mut stream, _) = call(probe_address)?;
+    stream.write_all(&probe_address.secret.to_le_bytes()).map(|()| stream)
 }
 
 fn clock() -> f64 {
@@ -144,9 +162,12 @@ fn symptom(error: io::Error) -> String {
     describe(&if error.kind() == ErrorKind::WouldBlock { ErrorKind::TimedOut.into() } else { error })
 }
 
-/// The upper quartile, since in a small job most paths may touch the one slow node.
 pub fn usual_rate(all: &[LinkResults]) -> f64 {
-    let mut rates: Vec<f64> = all.iter().flat_map(|links| links.rates.values().copied()).collect();
+    upper_quartile(all.iter().flat_map(|links| links.rates.values().copied()).collect())
+}
+
+/// In a small job, most paths may touch the one slow node.
+pub fn upper_quartile(mut rates: Vec<f64>) -> f64 {
     rates.sort_by(f64::total_cmp);
     rates.get(rates.len() * 3 / 4).copied().unwrap_or(0.0)
 }

@@ -10,6 +10,8 @@ mod links;
 mod network_findings;
 mod node_findings;
 mod python;
+mod rails;
+mod rdma_findings;
 mod settings;
 
 use std::ffi::OsString;
@@ -28,6 +30,7 @@ use crate::os::vars::Vars;
 use facts::Facts;
 use findings::{Finding, Level};
 use links::{LinkResults, ProbeAddress};
+use rails::RailTest;
 
 /// Longer than any one step may take.
 const TIMEOUT: Duration = Duration::from_secs(600);
@@ -59,7 +62,9 @@ pub fn run_rank(vars: &Vars) -> Result<i32> {
     if reports {
         let (facts, links): (Vec<Facts>, Vec<LinkResults>) =
             (exchange.gather("facts", nodes)?, exchange.gather("links", nodes)?);
-        findings = [network_findings::judge(&facts, &links), node_findings::judge(&facts)].concat();
+        findings =
+            [network_findings::judge(&facts, &links), rdma_findings::judge(&facts), node_findings::judge(&facts)]
+                .concat();
         findings::print(&findings)?;
         exchange.post("the plan", &all_reduce::AllReducePlan::new(&facts, &links))?;
     }
@@ -87,8 +92,12 @@ fn examine(exchange: &NodeExchange, node: usize, nodes: usize, vars: &Vars) -> R
     let usual = exchange.share("first links", node, nodes, |all: Vec<LinkResults>| links::usual_rate(&all))?;
     links.measure_slow_ones_again(&probe_addresses, usual);
     exchange.post(&format!("links {node}"), &links)?;
+    let mut rail_test = RailTest::begin();
     exchange.share("links", node, nodes, |_: Vec<LinkResults>| ())?;
-    exchange.post(&format!("facts {node}"), &Facts::collect(vars, &probe_addresses, node)?)
+    rail_test.send(&probe_addresses, &Vec::from_iter(links.rates.keys().copied()));
+    exchange.post(&format!("rails {node}"), &())?;
+    exchange.share("rails", node, nodes, |_: Vec<()>| ())?;
+    exchange.post(&format!("facts {node}"), &Facts::collect(vars, &probe_addresses, node, rail_test.end())?)
 }
 
 struct NodeExchange(JobStore);

@@ -82,7 +82,7 @@ fn bandwidth(nodes: &[Facts], links: &[LinkResults]) -> Vec<Finding> {
     }
 }
 
-fn gigabits(bytes_per_second: f64) -> String {
+pub fn gigabits(bytes_per_second: f64) -> String {
     format!("{:.2} Gbit/s", bytes_per_second * 8e-9)
 }
 

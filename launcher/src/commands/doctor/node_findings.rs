@@ -1,12 +1,9 @@
 //! Judges each node by itself, and against the others.
 
-use std::collections::HashSet;
-
 use super::facts::Facts;
 use super::findings::{Finding, check, difference, of_each};
 use super::python::Python;
 use super::settings;
-use crate::os::rdma::Port;
 
 const MIB: u64 = 1 << 20;
 /// A container's default is 64 MiB, in which NCCL cannot start.
@@ -20,34 +17,7 @@ const THREADS_PER_RANK: u64 = 256;
 const IDLE_GPU_BYTES: usize = 2 << 30;
 
 pub fn judge(nodes: &[Facts]) -> Vec<Finding> {
-    [rdma(nodes), shared_memory(nodes), limits(nodes), gpus(nodes), software(nodes), settings::judge(nodes)].concat()
-}
-
-/// A port that is down on all nodes has no cable.
-fn rdma(nodes: &[Facts]) -> Vec<Finding> {
-    fn active(node: &Facts) -> impl Iterator<Item = &Port> {
-        node.rdma_ports.iter().filter(|port| port.is_active())
-    }
-    if nodes.iter().all(|node| node.rdma_ports.is_empty()) {
-        return Vec::new();
-    }
-    let in_use: HashSet<&String> = nodes.iter().flat_map(active).map(|port| &port.name).collect();
-    let complain = |node: &Facts| {
-        let down = node.rdma_ports.iter().filter(|port| !port.is_active() && in_use.contains(&port.name));
-        let text = |port: &Port| format!("{} is {}, but is active on other nodes", port.name, port.state);
-        down.map(|port| Finding::fault(text(port), "check its cable and its switch")).collect::<Vec<_>>()
-    };
-    let summary = |node: &Facts| {
-        let mut rates: Vec<&str> = active(node).map(|port| port.rate.as_str()).collect();
-        rates.sort();
-        let runs: Vec<_> = rates.chunk_by(|a, b| a == b).map(|run| format!("{} × {}", run.len(), run[0])).collect();
-        Some(if runs.is_empty() { "no active port".into() } else { runs.join(" and ") })
-    };
-    let mut complaints = of_each(nodes, complain);
-    if complaints.is_empty() {
-        complaints.extend(difference(nodes, summary).map(|text| Finding::warning(text, "")));
-    }
-    check("RDMA", complaints, summary(&nodes[0]).unwrap_or_default())
+    [shared_memory(nodes), limits(nodes), gpus(nodes), software(nodes), settings::judge(nodes)].concat()
 }
 
 fn shared_memory(nodes: &[Facts]) -> Vec<Finding> {

@@ -2,8 +2,7 @@
 
 use rsrun_proto::job::{HardwareFault, Severity};
 use rsrun_sys::Sysfs;
-
-use crate::os::rdma::Port;
+use rsrun_sys::rdma::Port;
 
 pub struct PortReading {
     name: String,
@@ -15,8 +14,8 @@ pub struct PortReading {
 
 pub fn read(interface: Option<&str>, sysfs: &Sysfs) -> Vec<PortReading> {
     let of_rdma = |port: &Port| PortReading {
-        name: format!("port {}", port.name),
-        is_up: port.is_active(),
+        name: format!("port {}", port.name()),
+        is_up: port.is_active(sysfs),
         flaps: port.counter("link_downed", sysfs) + port.counter("link_error_recovery", sysfs),
         errors: port.counter("symbol_error", sysfs) + port.counter("port_rcv_errors", sysfs),
     };

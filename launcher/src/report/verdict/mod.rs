@@ -156,7 +156,7 @@ pub fn notice(notice: &Notice) -> String {
             ranks_named(ranks),
             duration(*waited)
         ),
-        Notice::Stragglers(_, line) => format!("rsrun: {line}"),
+        Notice::Stragglers(_, line) | Notice::Detour(line) => format!("rsrun: {line}"),
         Notice::Breakpoint { rank, host, place } => format!(
             "rsrun: rank {rank} ({host}) waits for a debugger at {}\nhint: rsrun debug --rank {rank} opens pdb there",
             frame_text(place)

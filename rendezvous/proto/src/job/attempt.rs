@@ -26,6 +26,7 @@ const SPREAD_OF_LOSSES: Duration = Duration::from_millis(1500);
 const MAX_NOTICES_OF_A_KIND: usize = 4;
 /// So that an exception on all ranks costs one poll.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const QUIET_AFTER_DETOUR: Duration = Duration::from_secs(600);
 
 /// A question to all agents about their ranks.
 struct SnapshotRequest {
@@ -48,6 +49,7 @@ pub(super) struct Attempt {
     progress: ProgressWatch,
     lingering: LingerWatch,
     breakpoints: BTreeSet<Frame>,
+    last_detour: Option<Instant>,
     /// The likeliest cause so far other than a rank's failure, and when it began.
     cause: Option<(Cause, Instant)>,
     failures: Failures,
@@ -103,6 +105,7 @@ impl Attempt {
             progress: ProgressWatch::new(rules, first.world_size(), now),
             lingering: LingerWatch::new(2 * rules.wait_limits.first_notice),
             breakpoints: BTreeSet::new(),
+            last_detour: None,
             cause: None,
             failures: Failures::default(),
             watch: Watch::new(rules.wait_limits),
@@ -274,6 +277,13 @@ impl Attempt {
         let host = self.host_of(rank);
         if self.breakpoints.insert(place.clone()) {
             self.notices.push(Notice::Breakpoint { rank, host, place });
+        }
+    }
+
+    /// One dead cable makes many ranks report, each when it next uses it.
+    pub fn detour(&mut self, text: String, now: Instant) {
+        if self.last_detour.replace(now).is_none_or(|last| now - last > QUIET_AFTER_DETOUR) {
+            self.notices.push(Notice::Detour(text));
         }
     }
 

@@ -160,6 +160,8 @@ pub enum Report {
     /// That rank waits there for a debugger.
     Breakpoint(u32, Frame),
     Hardware(HardwareFault),
+    /// In the collective library's words: some traffic takes a slower way than it should.
+    Detour(String),
     /// From that rank, under `--check-numerics`.
     Numerics(u32, NumericsReading),
     /// Those that ranks of other agents make too, each batch with its rank.
@@ -284,6 +286,7 @@ pub enum Notice {
     Killed(Killed),
     GpuShortage(GpuShortage),
     Hardware(HardwareFault),
+    Detour(String),
     /// They have been idle for this long, and all others have finished.
     Lingering(RankSet, Duration),
     /// With a line about them.

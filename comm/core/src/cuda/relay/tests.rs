@@ -8,7 +8,7 @@ use nix::unistd::{ForkResult, fork, pipe, read};
 use super::*;
 use crate::UniqueId;
 
-const PEER_REGION: PeerRegion = PeerRegion { slot_bytes: 3 * PIECE_BYTES, slots: 2 };
+const PEER_REGION: PeerRegion = PeerRegion { slot_bytes: 3 << 20, slots: 2 };
 /// Only a hang takes this long.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -19,13 +19,7 @@ fn two_nodes() -> [(Arc<FlagTable>, ProxyBuffer); 2] {
         let flag_table = Arc::new(FlagTable::new(rank, 2).unwrap());
         let view = ProxyBuffer::new(1 - rank, PEER_REGION).unwrap();
         let mut host = HostExecutor::join(&id, rank, 2, Some(TIMEOUT)).unwrap();
-        start(
-            vec![ProxyBuffer { memory: view.memory.clone(), ..view }],
-            &flag_table,
-            &mut host,
-            &WaitLimits::default(),
-        )
-        .unwrap();
+        start(vec![ProxyBuffer { memory: view.memory.clone(), ..view }], &flag_table, &mut host).unwrap();
         (flag_table, view)
     };
     [0, 1].map(|rank| std::thread::spawn(move || connect(rank))).map(|thread| thread.join().unwrap())
@@ -42,7 +36,7 @@ fn await_set(word: &AtomicU32) {
 #[test]
 fn a_slot_crosses_with_its_flag_and_is_acknowledged() {
     let nodes = two_nodes();
-    let data: Vec<u8> = (0..2 * PIECE_BYTES + 5).map(|index| (index % 251) as u8).collect();
+    let data: Vec<u8> = (0..(2 << 20) + 5).map(|index| (index % 251) as u8).collect();
     for (sender, receiver) in [(0, 1), (1, 0)] {
         let (own_flag_table, from) = &nodes[sender];
         let (their_flag_table, into) = &nodes[receiver];

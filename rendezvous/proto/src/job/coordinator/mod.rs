@@ -250,6 +250,7 @@ impl Coordinator {
                 self.events.extend(attempt.progress(agent, node_snapshot, now).map(Event::Progress))
             }
             (Report::Breakpoint(rank, place), Phase::Running(attempt)) => attempt.breakpoint(rank, place),
+            (Report::Detour(text), Phase::Running(attempt)) => attempt.detour(text, now),
             (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
             (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
             (Report::Finished { failures }, Phase::Running(attempt)) => {

@@ -1,4 +1,5 @@
-//! A link between nodes. Small frames share system calls; large ones go straight to and from the caller's memory.
+//! A link between nodes, made of a stream of bytes. Small frames share one write; large ones are written and read where
+//! the caller has them.
 
 use std::mem::{take, transmute};
 use std::os::fd::AsFd;
@@ -7,14 +8,46 @@ use nix::poll::{PollFd, PollFlags};
 use rsrun_sys::fork::PrivateFd;
 
 use super::{Header, Link, socket};
-use crate::Direction;
+use crate::{Direction, Error};
 
 const HEADER_BYTES: usize = size_of::<Header>();
 /// Copying this much costs about as much as a system call.
 const BATCH_BYTES: usize = 32 << 10;
 
-pub struct TcpLink {
-    socket: PrivateFd,
+/// Nothing waits, and the methods mean what those of a [`Link`] do.
+pub trait ByteStream: Send {
+    /// Returns how many bytes there was room for.
+    fn write(&mut self, parts: [&[u8]; 2]) -> nix::Result<usize>;
+    /// Returns how many bytes were there.
+    fn read(&mut self, into: &mut [u8]) -> nix::Result<usize>;
+    fn descriptor(&self, direction: Direction) -> PollFd<'_>;
+    fn flush(&mut self) -> nix::Result<bool> {
+        Ok(true)
+    }
+    fn arm(&mut self) {}
+    fn disarm(&mut self) {}
+    fn failure(&self) -> Option<Error> {
+        None
+    }
+}
+
+/// A TCP socket.
+impl ByteStream for PrivateFd {
+    fn write(&mut self, parts: [&[u8]; 2]) -> nix::Result<usize> {
+        socket::send(self, parts)
+    }
+
+    fn read(&mut self, into: &mut [u8]) -> nix::Result<usize> {
+        socket::receive(self, into)
+    }
+
+    fn descriptor(&self, direction: Direction) -> PollFd<'_> {
+        PollFd::new(self.as_fd(), if direction == Direction::Send { PollFlags::POLLOUT } else { PollFlags::POLLIN })
+    }
+}
+
+pub struct StreamLink<S> {
+    stream: S,
     /// What must go out before any payload that is still in the caller's memory.
     outbox: Vec<u8>,
     /// How much of such a payload has gone.
@@ -29,16 +62,26 @@ pub struct TcpLink {
     progress: bool,
 }
 
-impl TcpLink {
-    pub fn new(socket: PrivateFd) -> TcpLink {
+impl<S: ByteStream + 'static> StreamLink<S> {
+    pub fn over(stream: S) -> Box<dyn Link> {
         let outbox = Vec::new();
         let inbox = Vec::new();
-        TcpLink { socket, outbox, sent: None, inbox, start: 0, end: 0, header: None, received: 0, progress: false }
+        Box::new(StreamLink {
+            stream,
+            outbox,
+            sent: None,
+            inbox,
+            start: 0,
+            end: 0,
+            header: None,
+            received: 0,
+            progress: false,
+        })
     }
 
     /// Sends the outbox and then `payload`. Returns how much of the payload went.
     fn write(&mut self, payload: &[u8]) -> nix::Result<usize> {
-        let bytes = socket::send(&self.socket, [&self.outbox, payload])?;
+        let bytes = self.stream.write([&self.outbox, payload])?;
         self.progress |= bytes > 0;
         Ok(bytes - self.outbox.drain(..bytes.min(self.outbox.len())).len())
     }
@@ -50,7 +93,7 @@ impl TcpLink {
             (self.start, self.end) = (0, self.end - self.start);
             let wanted = bytes.max(BATCH_BYTES + HEADER_BYTES);
             self.inbox.resize(self.inbox.len().max(wanted), 0);
-            let new = socket::receive(&self.socket, &mut self.inbox[self.end..wanted])?;
+            let new = self.stream.read(&mut self.inbox[self.end..wanted])?;
             self.progress |= new > 0;
             self.end += new;
         }
@@ -62,7 +105,7 @@ impl TcpLink {
     }
 }
 
-impl Link for TcpLink {
+impl<S: ByteStream + 'static> Link for StreamLink<S> {
     fn send(&mut self, label: [u64; 3], payload: &[u8], _: bool) -> nix::Result<bool> {
         if self.sent.is_none() {
             // SAFETY: a header is four words without padding.
@@ -104,7 +147,7 @@ impl Link for TcpLink {
         self.start += at_hand;
         self.received += at_hand;
         if self.received < into.len() {
-            let new = socket::receive(&self.socket, &mut into[self.received..])?;
+            let new = self.stream.read(&mut into[self.received..])?;
             self.progress |= new > 0;
             self.received += new;
         }
@@ -120,19 +163,26 @@ impl Link for TcpLink {
         if !self.outbox.is_empty() {
             self.write(&[])?;
         }
-        Ok(self.outbox.is_empty())
+        Ok(self.outbox.is_empty() && self.stream.flush()?)
     }
 
     fn take_progress(&mut self) -> bool {
         take(&mut self.progress)
     }
 
-    fn arm(&mut self) {}
-
-    fn descriptor(&self, direction: Direction) -> PollFd<'_> {
-        let event = if direction == Direction::Send { PollFlags::POLLOUT } else { PollFlags::POLLIN };
-        PollFd::new(self.socket.as_fd(), event)
+    fn arm(&mut self) {
+        self.stream.arm();
     }
 
-    fn disarm(&mut self) {}
+    fn descriptor(&self, direction: Direction) -> PollFd<'_> {
+        self.stream.descriptor(direction)
+    }
+
+    fn disarm(&mut self) {
+        self.stream.disarm();
+    }
+
+    fn failure(&self) -> Option<Error> {
+        self.stream.failure()
+    }
 }
