@@ -9,8 +9,9 @@ import subprocess
 import sys
 import time
 
-ROUNDS = 2
-STEPS = 64
+# Sequences and their length. With the first, the GPU has nothing to do, so the step's time is the host's.
+BATCHES = [(1, 8), (16, 1024), (64, 1024)]
+STEPS = 16
 
 
 def time_steps() -> None:
@@ -22,8 +23,8 @@ def time_steps() -> None:
     layers = [nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True) for _ in range(12)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).cuda())
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    batch = torch.randn(16, 1024, 1024, device="cuda")
-    for steps in 16, STEPS:
+
+    def milliseconds(batch: torch.Tensor, steps: int) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(steps):
@@ -33,7 +34,12 @@ def time_steps() -> None:
             optimizer.step()
             optimizer.zero_grad()
         torch.cuda.synchronize()
-    print((time.perf_counter() - start) / STEPS * 1e3)
+        return (time.perf_counter() - start) / steps * 1e3
+
+    for shape in BATCHES:
+        batch = torch.randn(*shape, 1024, device="cuda")
+        milliseconds(batch, STEPS // 2)
+        print(milliseconds(batch, STEPS))
     dist.destroy_process_group()
 
 
@@ -66,12 +72,11 @@ def launch(measurement: str, *flags: str) -> str:
 
 
 def main() -> None:
-    print(launch("time_calls"), end="", flush=True)
-    for _ in range(ROUNDS):
-        plain, checked = float(launch("time_steps")), float(launch("time_steps", "--check-numerics"))
-        print(
-            f"step: {plain:.2f} ms, and {checked:.2f} ms with --check-numerics ({checked / plain - 1:+.1%})", flush=True
-        )
+    runs = [map(float, launch("time_steps", *flags).split()) for flags in ([], ["--check-numerics"])]
+    for (sequences, length), plain, checked in zip(BATCHES, *runs, strict=True):
+        cost = f"{checked:.2f} ms with --check-numerics ({checked / plain - 1:+.1%})"
+        print(f"a step of {sequences * length} tokens: {plain:.2f} ms, and {cost}", flush=True)
+    print(launch("time_calls"), end="")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,10 @@ def test_rdma_is_taken_where_it_is_faster(scratch_cluster, made_once):
     ("env", "reason"),
     [
         ({"SOCKET_PLUGIN_FAULT": "init"}, r"sockets cannot start: it has no fabric \(version 12\)"),
-        ({"SOCKET_PLUGIN_FAULT": "connect"}, r"cannot connect: there is no route .* from sock0 on node. to sock0 on node."),
+        (
+            {"SOCKET_PLUGIN_FAULT": "connect"},
+            r"cannot connect: there is no route .* from sock0 on node. to sock0 on node.",
+        ),
         ({"SOCKET_PLUGIN_FAULT": "garble"}, "a sum over RDMA was wrong"),
         ({"NCCL_NET_PLUGIN": "missing"}, "the network plug-in missing cannot be loaded"),
         ({"NCCL_NET_PLUGIN": "libm.so.6"}, "has none of versions 9 to 12"),

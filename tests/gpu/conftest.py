@@ -41,3 +41,14 @@ def lossy_driver(tmp_path_factory):
     for arguments in empty, [source, "-Wl,--no-as-needed", "./driver", "-o", "libcuda.so"]:
         subprocess.run(["cc", "-shared", "-fPIC", *arguments], cwd=directory, check=True)
     return directory
+
+
+@pytest.fixture
+def made_once(tmp_path):
+    """As in ../conftest.py, but for one test."""
+
+    def path_of(name, make):
+        make(tmp_path / name)
+        return tmp_path / name
+
+    return path_of

@@ -63,7 +63,8 @@ def test_calls_that_differ_are_named_whatever_nccl_makes_of_them(case, cause, tm
     ],
 )
 def test_the_verdict_of_a_crash_has_the_cause_and_does_not_blame_the_gpu(case, cause, tmp_path):
-    stderr = said(2, PUBLIC, case, code=None, tmp_path=tmp_path)
+    # A rank that the watchdog has aborted can no longer be asked, so its wait must have been noticed before.
+    stderr = said(2, "--wait-notice=7", PUBLIC, case, code=None, tmp_path=tmp_path)
     assert re.match(f"error: .*{cause}", verdict_in(stderr).lstrip()) and "Xid" not in stderr, stderr
 
 

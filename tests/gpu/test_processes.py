@@ -4,7 +4,8 @@ import sys
 
 import pytest
 from harness import PROGRAMS, TRAIN, assert_same_weights, lines, rsrun, run
-from one_gpu import CASES, HERE, SPINNING, on_one_gpu, said, servers
+from host_collectives import plugin
+from one_gpu import CASES, HERE, SPINNING, as_if_own_gpus, on_one_gpu, said, servers
 
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # After a dump, PyTorch's monitor sleeps for minutes, and the exit waits for it.
@@ -94,3 +95,21 @@ def test_gpus_are_counted_and_located():
     script = "import os, torch; print(os.environ['WORLD_SIZE'] == str(torch.cuda.device_count()))"
     result = rsrun("--nproc-per-node", "gpu", "--numa-binding", "node", "--no-python", sys.executable, "-c", script)
     assert set(lines(result.stdout)) == {"True"}
+
+
+@pytest.mark.parametrize("version", [9, 10, 11, 12])
+def test_nvidias_library_runs_on_the_plugin_that_ours_is_tested_with(version, made_once):
+    env = {"NCCL_NET_PLUGIN": plugin(made_once, version), "NCCL_DEBUG": "INFO", "RANKS_PER_NODE": 1}
+    result = as_if_own_gpus(2, CASES, "coalesced", env=env)
+    log = result.stdout + result.stderr
+    assert f"Loaded net plugin sockets (v{version})" in log and "via NET/sockets/0" in log, log
+    assert all(server.startswith("NCCL") for server in servers(result))
+
+
+def test_a_plugin_carries_the_gpus_data_between_nodes(made_once):
+    """Ranks with different addresses count as being on different nodes to the host's transports too."""
+    env = {"NCCL_NET_PLUGIN": plugin(made_once, 12), "NCCL_DEBUG": "INFO", "RSRUN_TRANSPORT": "rdma"}
+    as_nodes = ["--no-python", "sh", "-c", 'RSRUN_ADDRESS=127.0.0.$((RANK / 2 + 1)) exec "$@"', "sh", sys.executable]
+    program = [CASES, "program", PROGRAMS / "collectives.py", "nccl"]
+    result = on_one_gpu(3, "--comm=bundled", *as_nodes, *program, env=env | PATHS["two_per_node"])
+    assert servers(result) == ["rsrun"] * 3 and result.stderr.count("uses RDMA through sock0") >= 3

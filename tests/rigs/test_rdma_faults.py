@@ -87,7 +87,9 @@ def test_a_switch_that_drops_large_packets_leaves_all_on_tcp(machines, job):
         said = job()
     finally:
         machines.shell("node2", rails.format("del", ""))
-    assert re.search(r"use TCP and not RDMA, because on rank 1, RDMA from rxe.:1 .* on node2 to .* on node1", said), said
+    assert re.search(r"use TCP and not RDMA, because on rank 1, RDMA from rxe.:1 .* on node2 to .* on node1", said), (
+        said
+    )
 
 
 def test_a_pulled_cable_costs_a_pause_and_one_line(machines, repeating):

@@ -8,7 +8,6 @@ use rsrun_plan::Source;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::algorithm_files;
 use crate::bootstrap::{RankInfo, UniqueId};
 use crate::call::LocalCopy;
 use crate::cuda::connect::connect;
@@ -20,7 +19,7 @@ use crate::error::check_rank;
 use crate::host::HostExecutor;
 use crate::side_channel::SideChannel;
 use crate::wait::WaitLimits;
-use crate::{Call, Direction, Error, ErrorKind, Gpu, GpuOptions, Message, Result, Stream};
+use crate::{Call, Direction, Error, ErrorKind, Gpu, GpuOptions, Message, Result, Stream, agent, algorithm_files};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Settings {
@@ -290,7 +289,13 @@ impl Communicator {
     fn execute<T>(&self, work: impl FnOnce(&mut Executors) -> Result<T>) -> Result<T> {
         let mut executors = self.lock();
         self.health()?;
-        work(&mut executors).inspect_err(|error| _ = self.failure.set(error.clone()))
+        work(&mut executors).inspect_err(|error| {
+            let _ = self.failure.set(error.clone());
+            // Otherwise the verdict would blame this rank for the exit that follows.
+            if error.kind == ErrorKind::Remote {
+                agent::tell_of_failure(error, true);
+            }
+        })
     }
 
     pub fn check_message(&self, message: &Message) -> Result<()> {

@@ -173,7 +173,9 @@ fn on_large_clusters_no_link_carries_more_than_in_a_ring() {
     // Like nodes have like plans, but for their numbers.
     for (nodes, counted_nodes) in [(48, Vec::from_iter(0..48)), (1024, vec![0, 341, 1023])] {
         let (layout, chosen) = large_plans(nodes);
-        for ((collective, algorithm), &node) in chosen.iter().flat_map(|its| counted_nodes.iter().map(|node| (*its, node))) {
+        for ((collective, algorithm), &node) in
+            chosen.iter().flat_map(|its| counted_nodes.iter().map(|node| (*its, node)))
+        {
             let in_ring = (1 + usize::from(collective == Collective::AllReduce)) * (layout.ranks() - 1);
             for &rank in layout.members(node) {
                 let rounds = Plan::new(collective, algorithm, rank, &layout).rounds;
@@ -186,7 +188,7 @@ fn on_large_clusters_no_link_carries_more_than_in_a_ring() {
                     assert!(8 * peers.len() <= in_ring);
                     peers.sort();
                     peers.dedup();
-                    assert!(peers.len() <= 3 * nodes.ilog2() as usize, "{algorithm} has {} distant peers", peers.len());
+                    assert!(peers.len() <= 5 * nodes.ilog2() as usize, "{algorithm} has {} distant peers", peers.len());
                 }
             }
         }

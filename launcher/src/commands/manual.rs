@@ -21,7 +21,10 @@ const VARIABLES: &[(&str, &str)] = &[
     ("RSRUN_CLAIMS_DIR", "Where your rsruns on one machine note which GPUs and nodes they use [default: `/tmp`]"),
     ("RSRUN_NCCL_LIBRARY", "NVIDIA's library [default: the copy that the program would have loaded]"),
     ("RSRUN_TUNING", "The records of `rsrun tune` [default: `~/.config/rsrun/tuning.json`]"),
-    ("RSRUN_TRANSPORT", "For host memory within a node: `auto`, `shm` for no single copies, or `tcp`"),
+    (
+        "RSRUN_TRANSPORT",
+        "How the library moves data: `auto`, `rdma` between nodes, `shm` for no single copies, or `tcp` everywhere",
+    ),
     ("RSRUN_GPU_DIRECT", "`0` keeps the kernels from working on the peers' buffers"),
     ("RSRUN_GPU_WAIT", "How GPU ranks on one node wait for each other: `kernel` or `stream`"),
     ("MSCCL_XML_FILES, MSCCL_ALGO_DIR", "Algorithm files, after those of `--algo`"),

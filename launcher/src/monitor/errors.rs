@@ -3,9 +3,8 @@
 use rsrun_proto::job::{FailureKind, Frame};
 use serde::Deserialize;
 
-use crate::output::last_words::{self, LastWords};
-
 use crate::mpi::Abort;
+use crate::output::last_words::{self, LastWords};
 
 /// How gloo, NCCL, JAX and PyTorch's store say that the other side has gone, or is late.
 const LOST_PEER: [&str; 12] = [

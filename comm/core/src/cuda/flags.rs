@@ -56,6 +56,8 @@ pub struct FlagTable {
     rank: usize,
     ranks: usize,
     failure: OnceLock<Error>,
+    /// A peer that counts as gone because the way to it has failed, and how.
+    pub broken_link: OnceLock<(usize, Error)>,
 }
 
 impl FlagTable {
@@ -64,7 +66,8 @@ impl FlagTable {
         let presence = memory.as_fd().try_clone_to_owned()?;
         let path = shared_memory::path_of(&presence);
         let presence = Mutex::new(Some(presence));
-        let flag_table = FlagTable { memory, presence, path, rank, ranks, failure: OnceLock::new() };
+        let flag_table =
+            FlagTable { memory, presence, path, rank, ranks, failure: OnceLock::new(), broken_link: OnceLock::new() };
         for flag in (0..ranks).flat_map(|peer| &flag_table.flags(peer)[FlagKind::Free as usize]) {
             flag.set.store(1, SeqCst);
             flag.delivered.store(1, SeqCst);
@@ -120,9 +123,14 @@ impl FlagTable {
         });
         mismatch.or_else(|| {
             let peer = first_with(LOST)?;
-            Some(ErrorKind::Remote.because(format!(
-                "rank {peer} closed its connection while rank {rank} waited for it: it has exited or aborted"
-            )))
+            Some(ErrorKind::Remote.because(match self.broken_link.get().filter(|(its, _)| *its == peer) {
+                Some((_, reason)) => {
+                    format!("the connection to rank {peer} failed while rank {rank} waited for it: {reason}")
+                }
+                None => format!(
+                    "rank {peer} closed its connection while rank {rank} waited for it: it has exited or aborted"
+                ),
+            }))
         })
     }
 

@@ -62,7 +62,7 @@ pub fn with_own_id(rank_info: RankInfo, options: CreationOptions) -> Result<Impl
 
 fn warn_of_settings(rank: usize, spans_nodes: bool, config: &Config) {
     static WARNING: Once = Once::new();
-    let mut names = settings::not_honoured(spans_nodes);
+    let mut names = settings::ignored(spans_nodes);
     names.extend(config.not_honoured.map(String::from));
     if !names.is_empty() {
         log::warn_once(&WARNING, rank, &format!("rsrun's library serves NCCL calls, and ignores {}", names.join(", ")));

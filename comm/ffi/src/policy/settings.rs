@@ -28,6 +28,20 @@ const BETWEEN_NODES: [&str; 7] = [
     "NCCL_IB_TC",
     "NCCL_IB_TIMEOUT",
 ];
+/// Our transports read these, but no record of `rsrun tune` says under which of them it was made.
+const OF_OUR_TRANSPORTS: [&str; 11] = [
+    "NCCL_IB_ADDR_FAMILY",
+    "NCCL_IB_ADDR_RANGE",
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_HCA",
+    "NCCL_IB_PKEY",
+    "NCCL_IB_RETRY_CNT",
+    "NCCL_IB_ROCE_VERSION_NUM",
+    "NCCL_IB_SL",
+    "NCCL_IB_TC",
+    "NCCL_IB_TIMEOUT",
+    "NCCL_NET_PLUGIN",
+];
 /// Containers, build scripts, PyTorch and nccl-tests use these. NCCL does not read them.
 const NOT_NCCLS: [&str; 9] = [
     "NCCL_ASYNC_ERROR_HANDLING",
@@ -50,6 +64,11 @@ pub fn not_honoured(spans_nodes: bool) -> Vec<String> {
             || !spans_nodes && BETWEEN_NODES.contains(&name)
     };
     nccl_settings::all().into_iter().filter(|(name, value)| !is_harmless(name, value)).map(|(name, _)| name).collect()
+}
+
+/// By our library, when it runs without NVIDIA's.
+pub fn ignored(spans_nodes: bool) -> Vec<String> {
+    not_honoured(spans_nodes).into_iter().filter(|name| !OF_OUR_TRANSPORTS.contains(&name.as_str())).collect()
 }
 
 pub fn shares_gpus() -> bool {

@@ -40,9 +40,13 @@ class Checks:
     def attempt(self, check: Callable[..., None], *arguments: object) -> None:
         """A check that fails must not take the program with it."""
         try:
-            if not self.has_failed and not is_being_recorded():
+            if self.has_failed or is_being_recorded():
+                return
+            if torch.is_grad_enabled():
                 with torch.no_grad():
                     check(*arguments)
+            else:
+                check(*arguments)
         except Exception as error:
             self.has_failed = True
             print(f"rsrun: --check-numerics ends here, after {type(error).__name__}: {error}", file=sys.stderr)
@@ -52,16 +56,19 @@ class Checks:
         self.has_optimizer = True
         for parameter in parameters:
             if parameter.requires_grad and parameter.dim() > 1:
-                hook = functools.partial(self.on_gradient, weakref.ref(parameter))
+                description = f"that of a parameter of shape {list(parameter.shape)}"
+                hook = functools.partial(self.on_gradient, weakref.ref(parameter), description)
                 parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
-    def on_gradient(self, parameter: weakref.ref[torch.Tensor], gradient: torch.Tensor | None) -> None:
+    def on_gradient(
+        self, parameter: weakref.ref[torch.Tensor], description: str, gradient: torch.Tensor | None
+    ) -> None:
         if gradient is not None and not is_compiling():
-            self.attempt(self.note_gradient, parameter(), local(gradient))
+            self.attempt(self.note_gradient, parameter(), description, local(gradient))
 
-    def note_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+    def note_gradient(self, parameter: torch.Tensor, description: str, gradient: torch.Tensor) -> None:
         if is_checkable(gradient):
-            self.gradients.add_gradient(parameter, gradient.sum(dtype=torch.float32))
+            self.gradients.add_gradient(parameter, description, gradient.sum(dtype=torch.float32))
 
     def note_sum(self, name: str, tensor: torch.Tensor, caller: FrameType, is_of_all_ranks: bool) -> None:
         if is_of_all_ranks and not self.has_optimizer:

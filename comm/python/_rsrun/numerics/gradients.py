@@ -25,11 +25,11 @@ class Gradients:
     def start_again(self) -> None:
         self.sources, self.parameters, self.sources_are_used = [], set(), False
 
-    def add_gradient(self, parameter: torch.Tensor, summary: torch.Tensor) -> None:
+    def add_gradient(self, parameter: torch.Tensor, description: str, summary: torch.Tensor) -> None:
         # Its last gradient has been cleared without a step, as after loss scaling's overflow.
-        if parameter.grad is None and id(parameter) in self.parameters:
+        if id(parameter) in self.parameters and parameter.grad is None:
             self.start_again()
-        self.add_source(f"that of a parameter of shape {list(parameter.shape)}", summary)
+        self.add_source(description, summary)
         self.parameters.add(id(parameter))
 
     def add_source(self, description: str, summary: torch.Tensor) -> None:
@@ -39,8 +39,8 @@ class Gradients:
 
     def check_step(self, step: int, parameters: list[torch.Tensor], was_skipped: torch.Tensor | None) -> None:
         """A fused optimizer learns on the GPU whether loss scaling skips its step."""
-        gradients = [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        gradients = [gradient for gradient in gradients if is_checkable(gradient)]
+        present = (parameter.grad for parameter in parameters)
+        gradients = list(filter(is_checkable, (local(gradient) for gradient in present if gradient is not None)))
         if not gradients:
             return
         # The norm of halves may overflow although each of them is finite.

@@ -7,17 +7,21 @@ from typing import Any, Callable
 
 import torch
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, and the stored values of a sparse one."""
-    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
+    part: torch.Tensor = tensor if type(tensor) in PLAIN_TYPES else getattr(tensor, "_local_tensor", tensor)
     return part._values() if part.is_sparse else part
 
 
 def is_checkable(tensor: torch.Tensor) -> bool:
     """A subclass, such as a quantised tensor, may lack the operations."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+    return (
+        type(tensor) in PLAIN_TYPES and tensor.dtype in FLOATS and tensor.layout is torch.strided and tensor.numel() > 0
+    )
 
 
 def is_being_recorded() -> bool:
@@ -27,8 +31,10 @@ def is_being_recorded() -> bool:
 
 def gathered(scalars: list[torch.Tensor]) -> torch.Tensor:
     """As one tensor, on an accelerator if any of them is."""
-    device = next((scalar.device for scalar in scalars if scalar.device.type != "cpu"), scalars[0].device)
-    return torch.stack([its if its.device == device else its.to(device, non_blocking=True) for its in scalars])
+    if len({scalar.get_device() for scalar in scalars}) > 1:
+        device = next(scalar.device for scalar in scalars if not scalar.is_cpu)
+        scalars = [scalar.to(device, non_blocking=True) for scalar in scalars]
+    return torch.stack(scalars)
 
 
 class Results:

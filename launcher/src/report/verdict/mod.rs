@@ -231,7 +231,9 @@ fn how(failure: &Failure) -> String {
         _ if failure.kind == FailureKind::CannotStart => failure.last_words.first().cloned().unwrap_or_default(),
         _ if failure.out_of_memory => "killed by the kernel, which was out of memory".into(),
         (Some(exception), Exit::Code(_)) => exception.clone(),
-        (Some(exception), Exit::Signal(signal)) => format!("{exception}, and then {}", signals::name(*signal)),
+        (Some(exception), Exit::Signal(signal)) => {
+            format!("{}, and then {}", exception.trim_end_matches('.'), signals::name(*signal))
+        }
         (None, Exit::Code(code)) => format!("exit code {code}"),
         (None, Exit::Signal(signal)) => format!("killed by {}", signals::name(*signal)),
     }

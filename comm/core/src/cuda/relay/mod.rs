@@ -20,7 +20,7 @@ use crate::host::HostExecutor;
 use crate::tracer::Tracer;
 use crate::transport::{Connections, Link, Purpose};
 use crate::wait::poll_until;
-use crate::{Direction, ErrorKind, Result, in_background, log};
+use crate::{Direction, ErrorKind, Result, in_background};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 /// Nothing wakes the thread when a kernel sets a flag. It sleeps for a tenth of its idle time, up to this.
@@ -102,7 +102,7 @@ fn run(mut connections: Vec<Connection>, flag_table: &Weak<FlagTable>) {
         connections.retain_mut(|connection| {
             let progress = connection.progress(&flag_table);
             busy |= progress.unwrap_or(false);
-            progress.inspect_err(|_| connection.give_up(&flag_table)).is_ok()
+            progress.inspect_err(|&error| connection.give_up(error, &flag_table)).is_ok()
         });
         if busy {
             last_busy = Instant::now();
@@ -170,8 +170,10 @@ impl Connection {
         Ok(self.link.take_progress())
     }
 
-    fn give_up(&self, flag_table: &FlagTable) {
-        self.link.failure().inspect(|failure| log::warn(&failure.message));
+    fn give_up(&self, error: Errno, flag_table: &FlagTable) {
+        if let Some(failure) = self.link.failure().filter(|_| error == Errno::EIO) {
+            let _ = flag_table.broken_link.set((self.proxy_buffer.peer, failure));
+        }
         flag_table.mark_gone(self.proxy_buffer.peer);
     }
 

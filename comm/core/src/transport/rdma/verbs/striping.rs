@@ -219,14 +219,12 @@ mod tests {
                     self.striping.release();
                 }
                 // A packet can arrive long after its sender has given the rail up.
-                2 if let Some((notice, contents)) = self.packets[rail].pop_front() => {
-                    if !peer.is_dead(rail) {
-                        if notice.bytes > 0 {
-                            peer.incoming[index(notice.sequence)] = contents;
-                        }
-                        peer.completions[rail].push_back(Some(notice));
-                        self.completions[rail].push_back(None);
+                2 if let Some((notice, contents)) = self.packets[rail].pop_front().filter(|_| !peer.is_dead(rail)) => {
+                    if notice.bytes > 0 {
+                        peer.incoming[index(notice.sequence)] = contents;
                     }
+                    peer.completions[rail].push_back(Some(notice));
+                    self.completions[rail].push_back(None);
                 }
                 3 if let Some(completion) = self.completions[rail].pop_front() => match completion {
                     None => self.striping.complete(rail),
