@@ -179,6 +179,12 @@ def test_the_headline_of_a_failure_has_the_inner_error(case, code, cause):
     assert screen_of(stderr[stderr.rindex("error: rank 0") :]).splitlines()[0].endswith(cause), stderr
 
 
+@slow
+def test_after_a_watchdogs_abort_the_late_rank_is_the_cause():
+    stderr = rsrun("--nproc-per-node=2", "--wait-notice=0.5", PUBLIC, "like_the_watchdog", code=134).stderr
+    assert re.match(r"error: rank 1 .* in await_shard.*\n +rank 0 .*Watchdog caught", screen_of(stderr)), stderr
+
+
 @pytest.mark.usefixtures("namespaces")
 @pytest.mark.parametrize(
     ("mount_point", "program", "finding"),

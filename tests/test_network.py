@@ -119,3 +119,10 @@ def test_on_one_node_an_interface_that_is_missing_stops_nothing(variable):
     result = run(RSRUN, "--standalone", *shell(f"echo ${variable}"), env={variable: "nonesuch0"})
     assert result.stdout == "nonesuch0\n"
     assert f"rsrun: {variable}=nonesuch0 matches no running interface" in result.stderr
+
+
+@pytest.mark.parametrize(("interface", "address"), [("eth0", "10.77.0.1"), ("ib0", "10.78.0.1")])
+def test_the_agents_too_use_the_interface_that_is_given(cluster, interface, address):
+    peers = shell("[ $RANK = 0 ] || ss -Htnp state established | grep job-supervisor")
+    sockets = run(*cluster.salloc("-N2"), RSRUN, f"--interface={interface}", *peers).stdout
+    assert {line.split()[3].split(":")[0] for line in sockets.splitlines()} == {address}

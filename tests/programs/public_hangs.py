@@ -169,11 +169,26 @@ def endless_kernel():
 
 
 def watchdog():
-    group = dist.new_group(timeout=datetime.timedelta(seconds=15))
-    dist.barrier(group)
+    # Only now, because NCCL may take longer than this to start.
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=15))
     if rank == 1:
         await_shard()
-    dist.all_reduce(ones(1), group=group)
+    dist.all_reduce(ones(1))
+
+
+def like_the_watchdog():
+    """Ends rank 0 as NCCL's watchdog does: from another thread, and without an exception."""
+
+    def abort():
+        time.sleep(3)
+        os.write(2, b"terminate called after throwing an instance of 'c10::DistBackendError'\n")
+        os.write(2, b"  what():  [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2).\n")
+        os.abort()
+
+    if rank == 1:
+        await_shard()
+    threading.Thread(target=abort).start()
+    dist.all_reduce(ones(1))
 
 
 class Nccl2(torch._C._distributed_c10d.Backend):

@@ -82,36 +82,39 @@ pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates
     let mut next_look = start + STAGGER / 2;
     loop {
         tokio::select! {
-                    Some((index, place, outcome)) = heard.recv() => match outcome {
-                        Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => {
-                            hello.conflict_with(&greeted.peer).map_or(Ok(()), |conflict| Err(anyhow!(conflict)))?;
-                            ensure!(greeted.secret.is_some(), secret::refusal(agent, &hello.host, &greeted.peer.host));
-                            return Ok(greeted);
-                        }
-                        Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),
-                        Err(finding) => drop(findings.insert(index, format!("{place} {finding}"))),
-                    },
-                    () = sleep_until(Some(next_look)), if candidates.address_file.is_some() => {
-                        next_look = now() + (since(start) / 4).min(4 * LONGEST_PAUSE);
-                        if let Some(found) = candidates.address_file.as_ref().and_then(AddressFile::look).filter(|found| Some(found) != posted.as_ref()) {
-        for host in &found.hosts { keep_calling(host, found.port, Duration::ZERO); }
-                            posted = Some(found);
-                        }
-                    }
-                    () = sleep_until(Some(start + next_notice.min(settings.join_timeout))) => {
-                        let seen: Vec<&str> = findings.values().take(3).map(String::as_str).collect();
-                        let mut state = format!("after {}, {} cannot reach the coordinator: {}", verdict::duration(since(start)), hello.host, seen.join("; "));
-                        if candidates.address_file.is_some() && posted.is_none() {
-                            state += "\nhint: if that node is not just slow, give its name as --master-addr; without that, its address must pass through a shared home directory";
-                        }
-                        ensure!(since(start) < settings.join_timeout, "giving up: {state}");
-                        // One voice for each machine is enough.
-                        if agent.placement.first_local_rank == 0 {
-                            agent.sink.say(&format!("rsrun: {state}"));
-                        }
-                        next_notice *= 3;
-                    }
+            Some((index, place, outcome)) = heard.recv() => match outcome {
+                Ok(greeted) if candidates.is_certain || greeted.peer.job == hello.job => {
+                    hello.conflict_with(&greeted.peer).map_or(Ok(()), |conflict| Err(anyhow!(conflict)))?;
+                    ensure!(greeted.secret.is_some(), secret::refusal(agent, &hello.host, &greeted.peer.host));
+                    return Ok(greeted);
                 }
+                Ok(_) => drop(findings.insert(index, format!("{place} belongs to another job"))),
+                Err(finding) => drop(findings.insert(index, format!("{place} {finding}"))),
+            },
+            () = sleep_until(Some(next_look)), if candidates.address_file.is_some() => {
+                next_look = now() + (since(start) / 4).min(4 * LONGEST_PAUSE);
+                let found = candidates.address_file.as_ref().and_then(AddressFile::look);
+                if let Some(found) = found.filter(|found| Some(found) != posted.as_ref()) {
+                    found.hosts.iter().for_each(|host| keep_calling(host, found.port, Duration::ZERO));
+                    posted = Some(found);
+                }
+            }
+            () = sleep_until(Some(start + next_notice.min(settings.join_timeout))) => {
+                let seen: Vec<&str> = findings.values().take(3).map(String::as_str).collect();
+                let waited = verdict::duration(since(start));
+                let mut state = format!("after {waited}, {} cannot reach the coordinator: {}", hello.host, seen.join("; "));
+                if candidates.address_file.is_some() && posted.is_none() {
+                    state += "\nhint: if that node is not just slow, give its name as --master-addr; \
+                              without that, its address must pass through a shared home directory";
+                }
+                ensure!(since(start) < settings.join_timeout, "giving up: {state}");
+                // One voice for each machine is enough.
+                if agent.placement.first_local_rank == 0 {
+                    agent.sink.say(&format!("rsrun: {state}"));
+                }
+                next_notice *= 3;
+            }
+        }
     }
 }
 

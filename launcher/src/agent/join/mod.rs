@@ -27,6 +27,7 @@ use tokio::task::JoinSet;
 
 use super::Agent;
 use crate::config::RendezvousBackend;
+use crate::config::values::InterfaceChoice;
 use crate::os::limits;
 use crate::placement::node::Node;
 use crate::placement::{Discovery, is_loopback};
@@ -94,6 +95,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
             .filter(|_| agent.placement.is_on_one_machine && agent.options.store_allow.is_empty()),
         secret: agent.head.as_ref().map(|head| head.secret.clone()),
         job: agent.placement.job.clone(),
+        interface: agent.options.interface.clone(),
         posting: None,
         pmi: None,
     };
@@ -206,6 +208,8 @@ struct DiscoveryState {
     job: String,
     /// If one has been handed over.
     secret: Option<String>,
+    /// It is tried first, so that the job outlives a failure of the other networks.
+    interface: Option<InterfaceChoice>,
     posting: Option<PostedAddress>,
     pmi: Option<Pmi>,
 }
@@ -276,9 +280,11 @@ impl DiscoveryState {
     }
 
     fn announced_address(&self, listener: &Listener) -> Result<CoordinatorAddress> {
-        let mut addresses: Vec<IpAddr> = rsrun_sys::interfaces::addresses()?.iter().map(|address| address.ip).collect();
+        let mut addresses = rsrun_sys::interfaces::addresses()?;
+        let is_chosen = |address: &_| self.interface.as_ref().is_some_and(|interface| interface.admits(address));
         // Loopback comes last, for agents on this machine if it has no other address.
-        addresses.sort_by_key(|address| (address.is_loopback(), address.is_ipv6()));
+        addresses.sort_by_key(|address| (address.ip.is_loopback(), !is_chosen(address), address.ip.is_ipv6()));
+        let addresses = addresses.iter().map(|address| address.ip).collect();
         let hosts = self
             .own_address
             .map_or(addresses, |only| vec![only])
@@ -291,7 +297,8 @@ impl DiscoveryState {
 
     fn call(&mut self, CoordinatorAddress { hosts, port, job }: CoordinatorAddress) -> Approach {
         self.job = job;
-        Approach::Call(Candidates { hosts, ports: vec![port], at_once: true, is_certain: false, address_file: None })
+        let at_once = self.interface.is_none();
+        Approach::Call(Candidates { hosts, ports: vec![port], at_once, is_certain: false, address_file: None })
     }
 }
 
