@@ -82,4 +82,4 @@ def test_the_rust_example():
 
 def test_an_unknown_transport_is_named():
     result = rsrun("bench", "all_reduce", env={"RSRUN_TRANSPORT": "pigeon"}, code=1)
-    assert "RSRUN_TRANSPORT=pigeon is not auto, shm or tcp" in result.stderr
+    assert "RSRUN_TRANSPORT=pigeon is not auto, rdma, shm or tcp" in result.stderr

@@ -114,10 +114,10 @@ def under_torchrun(user, made_once):
     ("program", "request_", "launcher"),
     cases(
         [
-            ("remote_layer", "-N2", "rsrun"),
             ("loader_workers", "", BUNDLED),
         ],
         [
+            ("remote_layer", "-N2", "rsrun"),
             *[(name, "", LOCAL) for name in ("trainer", "accelerate_loop", "deepspeed_zero")],
             *[(name, "", LOCAL) for name in ("sharded_checkpoint", "remote_layer", "loader_workers")],
             *[(name, "-N2", "rsrun") for name in ("trainer", "accelerate_loop", "deepspeed_zero")],

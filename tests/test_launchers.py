@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, lines, run, shell, started
+from harness import PROGRAMS, RSRUN, finish, lines, run, shell, slow, started
 
 OPEN_MPI = "mpirun.openmpi --allow-run-as-root --bind-to none"
 TORCHRUN = Path(sys.executable).with_name("torchrun")
@@ -76,8 +76,8 @@ def test_a_task_with_its_own_gpu_calls_it_0_and_keeps_its_local_id(cluster):
     [
         "srun -N2 -n3 --distribution=cyclic",
         f"{OPEN_MPI} -H node1:2,node2:1",
-        f"{IN_JOB} {OPEN_MPI}",
-        "mpiexec.mpich -hosts node1:2,node2:1 -n 3",
+        pytest.param(f"{IN_JOB} {OPEN_MPI}", marks=slow),
+        pytest.param("mpiexec.mpich -hosts node1:2,node2:1 -n 3", marks=slow),
         f"{IN_JOB} mpiexec.mpich",
         f"srun -N2 {TORCHRUN} --nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=node1:29411 --no-python",
         f"{RSRUN} --hosts=node1:2,node2",

@@ -76,9 +76,10 @@ def with_note(torch: Any, world: Any, method: Callable[..., object], operation: 
         count = counts[name] = counts.get(name, 0) + 1
         if len(calls) < MAX_CALLS and name not in unnumbered:
             try:
-                tensors = arguments[position] if position >= 0 else None
+                tensors: Any = arguments[position] if position >= 0 else None
                 tensors = tensors[0] if type(tensors) is list else tensors
                 elements, data_type = 0, None
+                tensor: Any
                 for tensor in tensors if type(tensors) is list else (tensors,):
                     if type(tensor) in plain_types:
                         elements, data_type = elements + tensor.numel(), tensor.dtype
@@ -101,7 +102,8 @@ def take() -> dict[str, object] | None:
     taken = calls[:]
     del calls[: len(taken)]
     indices: dict[object, int] = {}
-    kinds, numbered = [], []
+    kinds: list[dict[str, object]] = []
+    numbered = []
     for count, sequence_number, kind, options, members in taken:
         operation = kind[1]
         key = kind, operation in REDUCING and hash(options.reduceOp), operation in ROOTED and options.rootRank

@@ -52,7 +52,8 @@ def skip_shutdown_after_exception(state: Any) -> None:
 
     def shut_down() -> None:
         if getattr(sys, "last_value", None) is None or hasattr(sys, "ps1"):
-            return shutdown()
+            shutdown()
+            return
         # Their destructors would wait as well.
         for part in state.preemption_sync_manager, state.client, state.service:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(part))
