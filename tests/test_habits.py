@@ -170,7 +170,10 @@ def test_gpus_are_included_and_excluded(cluster, launch, expected):
     )
 
 
-@pytest.mark.parametrize("text", ["A=1\nB=x y=z", "\ufeff# note\r\n\r\nexport A = 1 \r\n  B='x y=z'\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    ["A=1\nB=x y=z", "\ufeff# note\r\n\r\nexport A = 1 \r\n  B='x y=z'\r\n", 'A=1 # one\rB="x y=z"\t# it\'s "so"'],
+)
 def test_an_env_file(text, tmp_path):
     (tmp_path / "env").write_bytes(text.encode())
     assert rsrun("--env-file", tmp_path / "env", *shell("echo $A $B")).stdout == "1 x y=z\n"

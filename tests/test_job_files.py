@@ -25,6 +25,7 @@ def job_file(tmp_path, text):
     [
         JOB,
         JOB.replace("  ", "\t").replace("node: ", "node:\u00a0"),
+        JOB.replace("\n", "\r"),
         "\ufeff---\r\n" + JOB.replace("\n", "  \r\n\r\n"),
         JOB.replace("nproc-per-node", "NPROC_PER_NODE").replace("no-python: true", "--no_python: Yes"),
         JOB.replace("  VERSION: ", "- VERSION=").replace("  MODE: ", "- MODE=") + "version: 1\nrole:\nlabel: off\n",

@@ -67,7 +67,7 @@ impl Source<'_> {
 
     /// The scalar that follows the key or the anchor which ends at `offset`.
     fn word_after(&self, offset: usize) -> Option<&str> {
-        let rest = self.text[offset..].lines().filter_map(|line| line.split('#').next());
+        let rest = self.text[offset..].split(['\n', '\r']).filter_map(|line| line.split('#').next());
         let mut words = rest.flat_map(|line| line.split([' ', '\t', ':', ',', '}', ']', '"', '\'']));
         let word = words.find(|word| !word.is_empty() && !word.starts_with(['&', '!']))?;
         let Some(name) = word.strip_prefix('*') else { return Some(word) };
@@ -103,7 +103,7 @@ impl NodeReader<'_> {
         let Some(Word(word)) = items.next_element()? else { return Ok(None) };
         // A reader of text is not told of a tag.
         let before = &self.source.text[..self.source.offset_of(&word).unwrap_or(0)];
-        let previous = before.trim_end_matches(' ').rsplit([' ', '\n', '[', ',']).next().unwrap_or_default();
+        let previous = before.trim_end_matches(' ').rsplit([' ', '\n', '\r', '[', ',']).next().unwrap_or_default();
         if previous.starts_with('!') && !previous.starts_with("!!") {
             return Err(needs_quotes(previous));
         }
