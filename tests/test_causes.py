@@ -124,6 +124,16 @@ def test_status_shows_all_threads_and_workers():
         finish(job, None)
 
 
+def test_a_rank_in_its_excepthook_is_shown_with_the_place_of_the_exception():
+    source = "import sys, time\ndef upload(*_): time.sleep(1000)\ndef load(): 1 / 0\nsys.excepthook = upload; load()"
+    with started(RSRUN, "--no-python", sys.executable, "-c", source) as job:
+
+        def stacks():
+            return rsrun("status", job.pid, "--stacks", code=None).stdout
+
+        wait_until(lambda: re.search(r"in load\n.* in upload", stacks()), "the stack has both")
+
+
 def test_gloos_abort_over_sizes_is_called_a_mismatch():
     verdict = report("other_sizes", code=134)
     assert re.match(r"error: the ranks' collectives differ, as rank 1 found at other_sizes: .*4.* vs", verdict), verdict

@@ -33,7 +33,7 @@ def job_file(tmp_path, text):
             """sh -c 'echo $RANK $VERSION $MODE "$0"' "a b\"""", """[sh, -c, 'echo $RANK $VERSION $MODE "$0"', a b]"""
         ),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_job_file_as_people_type_it(text, tmp_path):
     assert lines(rsrun("--config", job_file(tmp_path, text)).stdout) == ["0 1.10 010 a b", "1 1.10 010 a b"]

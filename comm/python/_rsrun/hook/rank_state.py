@@ -56,6 +56,9 @@ class RankState:
     def now(self) -> dict[str, object]:
         frames = frames_up_to(by_thread("_current_frames").get(self.main_thread))
         counters, state = self.counters, self.describe(frames, ended=False)
+        if frames and frames[0][0].f_code is getattr(sys.excepthook, "__code__", None):
+            # The program's own frames have ended by now.
+            state["stack"] = describe_stack([*frames_of(getattr(sys, "last_traceback", None)), *frames])
         handled = by_thread("_current_exceptions").get(self.main_thread)
         # Before Python 3.12 it is what sys.exc_info() gives.
         error = handled[1] if isinstance(handled, tuple) else handled
@@ -76,11 +79,7 @@ class RankState:
         return list(found.values())
 
     def at_exit(self, traceback: TracebackType | None) -> dict[str, object]:
-        frames = []
-        while traceback:
-            frames.append((traceback.tb_frame, traceback.tb_lineno))
-            traceback = traceback.tb_next
-        return self.describe(frames, ended=True)
+        return self.describe(frames_of(traceback), ended=True)
 
     def describe(self, frames: Frames, ended: bool) -> dict[str, object]:
         state: dict[str, object] = {"stage": self.stage, "stack": describe_stack(frames), "moved": True}
@@ -164,3 +163,11 @@ def argument_of(name: str, variables: dict[str, Any]) -> str | None:
     if tensor is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return None
     return f"{tensor.numel()} {str(tensor.dtype).replace('torch.', '')}"
+
+
+def frames_of(traceback: TracebackType | None) -> Frames:
+    frames = []
+    while traceback:
+        frames.append((traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return frames
