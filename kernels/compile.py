@@ -1,16 +1,18 @@
-"""Compiles cuda/ to ptx/ with NVRTC 12.2, whose output every driver from 535 on accepts.
+"""Compiles cuda/ to ptx/ and cubin/ with CUDA 12.2, whose output every driver from 535 on accepts.
 
 Usage: compile.py [--check]. It needs the packages in requirements.txt beside it, and no GPU.
 """
 
 import ctypes
+import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
-COLLECTIVES = ["small", "large", "step", "exchange"]
+COLLECTIVES = ["small", "large", "step", "exchange", "proxy"]
 # Each file's headers, and whether its kernels can record. The driver compiles a whole module when it is
 # loaded, so what few jobs need has one of its own.
 MODULES = {
@@ -23,6 +25,7 @@ MODULES = {
     "sm_70/marks": (["marks"], True),
     "sm_70/tune": (["tune"], False),
 }
+CUBINS = {"sm_80": "sm_70/collectives", "sm_90": "sm_90/collectives"}
 OPTIONS = [
     "--std=c++17",
     "--device-as-default-execution-space",
@@ -57,10 +60,22 @@ def compile_ptx(module: str) -> bytes:
     return fetch("PTX")
 
 
+def assemble(architecture: str) -> bytes:
+    source = HERE / f"ptx/{CUBINS[architecture]}.ptx"
+    with tempfile.NamedTemporaryFile() as output:
+        subprocess.run([NVIDIA / "cuda_nvcc/bin/ptxas", "-arch", architecture, source, "-o", output.name], check=True)
+        return Path(output.name).read_bytes()
+
+
+def save(target: Path, code: bytes) -> None:
+    if sys.argv[1:] != ["--check"]:
+        target.write_bytes(code)
+    elif target.read_bytes() != code:
+        sys.exit(f"{target} does not match its sources; run {sys.argv[0]}")
+
+
 if __name__ == "__main__":
     for module in MODULES:
-        target = HERE / f"ptx/{module}.ptx"
-        if sys.argv[1:] != ["--check"]:
-            target.write_bytes(compile_ptx(module))
-        elif target.read_bytes() != compile_ptx(module):
-            sys.exit(f"{target} does not match its sources; run {sys.argv[0]}")
+        save(HERE / f"ptx/{module}.ptx", compile_ptx(module))
+    for architecture in CUBINS:
+        save(HERE / f"cubin/{architecture}.cubin", assemble(architecture))

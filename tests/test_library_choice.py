@@ -245,6 +245,11 @@ def test_memory_is_freed_only_after_the_peers_have_closed_it(machine, case):
     assert freed_after_use == {"destroyed": 2, "deregistered": 1}[case]
 
 
+def test_peers_map_an_ordinary_buffer_until_it_is_freed_or_memory_is_short(machine):
+    said = machine.run("ordinary_buffers", flags=["--comm=bundled"])
+    assert said == ["a new buffer is offered by 0.0", "with memory full it is offered by 0.0", "served by rsrun"]
+
+
 def test_a_table_of_version_1_keeps_its_timings_and_proves_nothing(machine):
     shutil.copy(released := ROOT / "tests/samples/tuning-v1.json", machine.table)
     assert "timings are from an earlier rsrun, which proved nothing; run it again" in machine.run("plain")[1]

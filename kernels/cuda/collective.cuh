@@ -90,7 +90,7 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
     return whole || (header[SIGNATURE].is_of(call) && header[SIGNATURE].data() != c.signature) ? 0 : 1u << peer;
   }, waiting);
   const u64 theirs = header[SIGNATURE].data();
-  return arrived && (theirs == c.signature || disagree(c.control, peer, c.signature, theirs));
+  return arrived && (theirs == c.signature || fail(c.control, peer, MISMATCH, c.signature, theirs));
 }
 
 // For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work,

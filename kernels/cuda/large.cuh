@@ -15,7 +15,8 @@ struct Part {
 // The part of a block that `owner` is in charge of.
 __device__ inline Part part_of(const Collective& c, u32 owner) {
   if (c.pattern != SHARES) return {0, c.bytes};
-  const u64 start = min(c.bytes, owner * c.share_bytes);
+  if (owner == c.shareless) return {};
+  const u64 start = min(c.bytes, (owner - (owner > c.shareless)) * c.share_bytes);
   return {start, min(c.share_bytes, c.bytes - start)};
 }
 

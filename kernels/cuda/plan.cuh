@@ -127,7 +127,7 @@ __device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_st
   Flag *awaited = channel.awaited + blockIdx.x, *signalled = channel.signalled + blockIdx.x;
   Period* waiting = stopwatch ? &stopwatch->waiting[peer] : nullptr;
   const u64 expected = half.sends ? NO_SIGNATURE : plan.signature;
-  if (!__syncthreads_and(!messages || await_flag(plan.control, peer, awaited, expected, waiting))) return false;
+  if (!__syncthreads_and(!messages || await_flag(plan.control, channel.peer, awaited, expected, waiting))) return false;
   const u64 began = stopwatch ? now() : 0;
   for_each_stretch(plan, slice_start, half.move_count, [&](u32 index, const Stretch& stretch) {
     const Move move = plan.moves[half.first_move + index];

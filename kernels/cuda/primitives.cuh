@@ -44,7 +44,13 @@ __device__ inline void admit_next_kernel() {
 // Reads of host memory go over the bus one at a time, so a waiting thread makes one about every millisecond.
 constexpr long long CYCLES_BETWEEN_LOOKS = 1 << 20;
 
-// Spins until `missing()` gives no rank's bit, and returns false if the communicator is aborted first. A failure is
+__device__ inline void report(const Control& control, u32 peer, u64 cause) {
+  auto& error = control.status->errors[min(peer, DISTANT)];
+  error.peer = peer;
+  release(&error.cause, cause);
+}
+
+// Spins until `missing()` gives no peer's bit, and returns false if the communicator is aborted first. A failure is
 // reported to the host, but does not end the wait: the program would go on with an output that is not valid.
 template <typename Missing>
 __device__ inline bool await(const Control& control, Missing missing, Period* waiting = nullptr) {
@@ -52,7 +58,7 @@ __device__ inline bool await(const Control& control, Missing missing, Period* wa
   u32 gone = 0;
   long long looked = clock64();
   while (true) {
-    const u32 peers = missing();
+    const auto peers = missing();
     timer.tick(peers);
     if (!peers) return true;
     if (clock64() - looked < CYCLES_BETWEEN_LOOKS) continue;
@@ -61,18 +67,18 @@ __device__ inline bool await(const Control& control, Missing missing, Period* wa
       return false;
     }
     // `gone` is from the last look, so all that those peers have written was there to be seen.
-    if (peers & gone) release(&control.status->errors[__ffs(peers & gone) - 1].cause, LOST);
+    if (peers & gone) report(control, __ffs(u32(peers & gone)) - 1, LOST);
     gone = acquire(&control.status->gone);
     looked = clock64();
   }
 }
 
-// Reports that a peer has made another call, and waits for the abort.
-__device__ __noinline__ bool disagree(const Control& control, int peer, u64 ours, u64 theirs) {
-  auto& report = control.status->errors[peer];
-  report.ours = ours;
-  report.theirs = theirs;
-  release(&report.cause, MISMATCH);
+// Reports a failure, unless the communicator is aborted already, and waits for the abort.
+__device__ __noinline__ bool fail(const Control& control, u32 peer, u64 cause, u64 ours, u64 theirs) {
+  auto& error = control.status->errors[min(peer, DISTANT)];
+  error.ours = ours;
+  error.theirs = theirs;
+  if (!acquire(&control.status->aborted)) report(control, peer, cause);
   while (!acquire(&control.status->aborted)) __nanosleep(1000000);
   control.state->dead = 1;
   return false;

@@ -1,5 +1,5 @@
 // Small collectives in one shot: each thread sends eight bytes to every receiver as packets, and awaits the same
-// eight bytes from every sender. Block 0 checks the headers meanwhile.
+// eight bytes from every sender. Block 0 checks the headers meanwhile. Several calls may run as one.
 #pragma once
 
 #include "collective.cuh"
@@ -72,10 +72,31 @@ __device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u
   return true;
 }
 
+// Where one thread's bytes are in the first block of each buffer.
+struct Word {
+  const u8* input;
+  u8* output;
+  u32 bytes, block_bytes;
+};
+
+__device__ inline Word find_word(const Collective& c, u32 index) {
+  return {c.input + 8 * index, c.output + 8 * index, min(8u, u32(c.bytes) - 8 * index), u32(c.bytes)};
+}
+
+__device__ inline Word find_word(const Fused& fused, u32 index) {
+  u32 found = 0;
+  for (u32 step = MAX_FUSED / 2; step; step /= 2) {
+    if (found + step < fused.count && fused.calls[found + step].first_word <= index) found += step;
+  }
+  const FusedCall& call = fused.calls[found];
+  const u32 offset = 8 * (index - call.first_word);
+  return {call.input + offset, call.output + offset, min(8u, call.bytes - offset), call.bytes};
+}
+
 // Fills in what this rank has for each receiver; with no stride, only in its own place.
-__device__ inline void load_words(const Collective& c, u32 index, u64* words) {
-  const u32 bytes = min(8ull, c.bytes - 8 * index);
-  const u8* from = c.input + 8 * index;
+__device__ inline void load_words(const Collective& c, const Word& word, u64* words) {
+  const u32 bytes = word.bytes;
+  const u8* from = word.input;
   if (c.input_stride == 0) {
     words[c.rank] = load_word(from, bytes);
     return;
@@ -84,7 +105,7 @@ __device__ inline void load_words(const Collective& c, u32 index, u64* words) {
     u64 batch[BATCH] = {};
 #pragma unroll
     for (int i = 0; i < BATCH; i++) {
-      if (base + i < c.ranks) batch[i] = load_word(from + (base + i) * c.input_stride, bytes);
+      if (base + i < c.ranks) batch[i] = load_word(from + (base + i) * word.block_bytes, bytes);
     }
 #pragma unroll
     for (int i = 0; i < BATCH; i++) words[base + i] = batch[i];
@@ -103,10 +124,12 @@ __device__ inline void compare_headers(const Collective& c, u32 call) {
   if (peer == 0) tally(c.control.trace, now() - began);
 }
 
-extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const __grid_constant__ Collective c) {
+template <typename Buffers>
+__device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   u64 words[MAX_RANKS];
   const u32 count = (c.bytes + 7) / 8;
-  u32 index = (blockIdx.x - 1) * SMALL_THREADS + threadIdx.x;
+  u32 index = (blockIdx.x - 1) * blockDim.x + threadIdx.x;
+  Word word = find_word(buffers, index);
   const bool sends = blockIdx.x > 0 && is_sender(c, c.rank);
   // The first word of each pass stands for all.
   __shared__ Stopwatch shared_stopwatch;
@@ -120,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
   // Block 0 does so by ending, once all peers have begun. Until then the next kernel could wait for long, and keep
   // another communicator's off the GPU.
   if (blockIdx.x > 0) admit_next_kernel();
-  if (sends && index < count) load_words(c, index, words);
+  if (sends && index < count) load_words(c, word, words);
   u32 call;
   if (!enter(c, call)) return;
   if (blockIdx.x == 0) {
@@ -128,10 +151,11 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
     return;
   }
   Stopwatch* stopwatch = times && threadIdx.x == 0 ? &shared_stopwatch : nullptr;
-  for (const u32 start = index; index < count; index += (gridDim.x - 1) * SMALL_THREADS) {
+  for (const u32 start = index; index < count; index += (gridDim.x - 1) * blockDim.x) {
+    if (index != start) word = find_word(buffers, index);
     u64 began = stopwatch ? now() : 0;
     if (sends) {
-      if (index != start) load_words(c, index, words);
+      if (index != start) load_words(c, word, words);
       const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
       for (u32 who = first; c.scales && who < last; who++) words[who] = scale_word(c.arithmetic, words[who]);
       for (u32 peers = c.receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
@@ -144,16 +168,23 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 4) rsrun_small(const
     if (!is_receiver(c, c.rank)) continue;
     if (!receive_words(c, call, index, words, stopwatch)) return;
     if (stopwatch) began = now();
-    const u32 bytes = min(8ull, c.bytes - 8 * index);
     if (reduces(c)) {
-      store_word(c.output + 8 * index, fold_words(c.arithmetic, words, c.ranks), bytes);
+      store_word(word.output, fold_words(c.arithmetic, words, c.ranks), word.bytes);
     } else {
       for (u32 senders = c.senders; senders; senders &= senders - 1) {
         const u32 sender = __ffs(senders) - 1;
-        store_word(c.output + sender * c.output_stride + 8 * index, words[sender], bytes);
+        store_word(word.output + (c.output_stride ? sender * word.block_bytes : 0), words[sender], word.bytes);
       }
     }
     if (stopwatch) stopwatch->receiving.add(began, now());
   }
   if (times) shared_stopwatch.write(c.control.trace, reduces(c), true);
+}
+
+extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 1) rsrun_small(const __grid_constant__ Collective c) {
+  run_small(c, c);
+}
+
+extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 1) rsrun_fused(const __grid_constant__ Fused fused) {
+  run_small(fused.collective, fused);
 }

@@ -26,11 +26,11 @@ static_assert(OFFSET(RingHeader, waits) == 8);
 constexpr int MAX_RANKS = 0x20;
 constexpr int MAX_BLOCKS = 0x40;
 constexpr int WORK_THREADS = 0x200;
-constexpr int SMALL_THREADS = 0x100;
-constexpr int EXCHANGE_THREADS = 0x100;
+constexpr int SMALL_THREADS = 0x400;
+constexpr int MAX_FUSED = 0x80;
 constexpr int SCRATCH_BYTES = 0x100000;
 constexpr int MAX_MESSAGES = 0x70;
-constexpr int LANES = 0x10;
+constexpr int LANES = 0x20;
 constexpr int LANE_BYTES = 0x20000;
 constexpr int PACKETS_OFFSET = 0x4000;
 constexpr int PACKET_BYTES = 0x10;
@@ -39,6 +39,8 @@ constexpr u64 UNREACHABLE = 0xffffffffffffffff;
 constexpr u64 NO_SIGNATURE = 0x0;
 constexpr u64 MESSAGE_SIGNATURE = 0xf000000000000000;
 constexpr u32 CHANNEL_BITS = 0x8;
+constexpr u64 OFFERED = 0x80;
+constexpr u32 DISTANT = 0x20;
 constexpr u64 MISMATCH = 0x1;
 constexpr u64 LOST = 0x2;
 
@@ -108,20 +110,22 @@ static_assert(OFFSET(Mark, weight) == 60);
 
 struct alignas(8) PeerError {
   u64 cause;
+  u64 peer;
   u64 ours;
   u64 theirs;
 };
-static_assert(sizeof(PeerError) == 24);
+static_assert(sizeof(PeerError) == 32);
 static_assert(OFFSET(PeerError, cause) == 0);
-static_assert(OFFSET(PeerError, ours) == 8);
-static_assert(OFFSET(PeerError, theirs) == 16);
+static_assert(OFFSET(PeerError, peer) == 8);
+static_assert(OFFSET(PeerError, ours) == 16);
+static_assert(OFFSET(PeerError, theirs) == 24);
 
 struct alignas(8) Status {
   u32 aborted;
   u32 gone;
-  PeerError errors[MAX_RANKS];
+  PeerError errors[MAX_RANKS + 1];
 };
-static_assert(sizeof(Status) == 776);
+static_assert(sizeof(Status) == 1064);
 static_assert(OFFSET(Status, aborted) == 0);
 static_assert(OFFSET(Status, gone) == 4);
 static_assert(OFFSET(Status, errors) == 8);
@@ -159,6 +163,7 @@ struct alignas(64) Flag {
   u32 delivered_upper;
   u64 signature;
   u64 bytes;
+  u64 address;
 };
 static_assert(sizeof(Flag) == 64);
 static_assert(OFFSET(Flag, set) == 0);
@@ -167,20 +172,25 @@ static_assert(OFFSET(Flag, delivered) == 8);
 static_assert(OFFSET(Flag, delivered_upper) == 12);
 static_assert(OFFSET(Flag, signature) == 16);
 static_assert(OFFSET(Flag, bytes) == 24);
+static_assert(OFFSET(Flag, address) == 32);
 
 struct alignas(8) Channel {
   u8* lanes;
   Flag* awaited;
   Flag* signalled;
   u32 peer;
-  u32 sends;
+  u16 rank;
+  bool sends;
+  u8 blocks;
 };
 static_assert(sizeof(Channel) == 32);
 static_assert(OFFSET(Channel, lanes) == 0);
 static_assert(OFFSET(Channel, awaited) == 8);
 static_assert(OFFSET(Channel, signalled) == 16);
 static_assert(OFFSET(Channel, peer) == 24);
-static_assert(OFFSET(Channel, sends) == 28);
+static_assert(OFFSET(Channel, rank) == 28);
+static_assert(OFFSET(Channel, sends) == 30);
+static_assert(OFFSET(Channel, blocks) == 31);
 
 struct alignas(8) Arithmetic {
   u32 data_type;
@@ -286,9 +296,10 @@ struct alignas(8) Collective {
   u32 chunk_bytes;
   u32 chunks;
   u64 share_bytes;
+  u64 shareless;
   u8* inboxes[MAX_RANKS];
 };
-static_assert(sizeof(Collective) == 448);
+static_assert(sizeof(Collective) == 456);
 static_assert(OFFSET(Collective, control) == 0);
 static_assert(OFFSET(Collective, arithmetic) == 72);
 static_assert(OFFSET(Collective, signature) == 96);
@@ -308,7 +319,30 @@ static_assert(OFFSET(Collective, staging_offset) == 172);
 static_assert(OFFSET(Collective, chunk_bytes) == 176);
 static_assert(OFFSET(Collective, chunks) == 180);
 static_assert(OFFSET(Collective, share_bytes) == 184);
-static_assert(OFFSET(Collective, inboxes) == 192);
+static_assert(OFFSET(Collective, shareless) == 192);
+static_assert(OFFSET(Collective, inboxes) == 200);
+
+struct alignas(8) FusedCall {
+  const u8* input;
+  u8* output;
+  u32 bytes;
+  u32 first_word;
+};
+static_assert(sizeof(FusedCall) == 24);
+static_assert(OFFSET(FusedCall, input) == 0);
+static_assert(OFFSET(FusedCall, output) == 8);
+static_assert(OFFSET(FusedCall, bytes) == 16);
+static_assert(OFFSET(FusedCall, first_word) == 20);
+
+struct alignas(8) Fused {
+  Collective collective;
+  u64 count;
+  FusedCall calls[MAX_FUSED];
+};
+static_assert(sizeof(Fused) == 3536);
+static_assert(OFFSET(Fused, collective) == 0);
+static_assert(OFFSET(Fused, count) == 456);
+static_assert(OFFSET(Fused, calls) == 464);
 
 struct alignas(8) Offer {
   u64 input;
@@ -322,9 +356,9 @@ struct alignas(8) Large {
   Collective collective;
   Offer offers[MAX_RANKS];
 };
-static_assert(sizeof(Large) == 960);
+static_assert(sizeof(Large) == 968);
 static_assert(OFFSET(Large, collective) == 0);
-static_assert(OFFSET(Large, offers) == 448);
+static_assert(OFFSET(Large, offers) == 456);
 
 struct alignas(8) Message {
   u8* buffer;
@@ -349,6 +383,56 @@ static_assert(OFFSET(Exchange, first_byte) == 80);
 static_assert(OFFSET(Exchange, last_byte) == 88);
 static_assert(OFFSET(Exchange, channels) == 96);
 static_assert(OFFSET(Exchange, messages) == 2144);
+
+struct alignas(4) Row {
+  u32 block;
+  u32 row;
+};
+static_assert(sizeof(Row) == 8);
+static_assert(OFFSET(Row, block) == 0);
+static_assert(OFFSET(Row, row) == 4);
+
+struct alignas(8) RowCopy {
+  u8* buffer;
+  u8* slot;
+  const Row* rows;
+  u64 block_bytes;
+  u32 slice_bytes;
+  u32 part_bytes;
+  u32 region_bytes;
+  u32 row_count;
+  u32 only_row;
+  u32 fills_slot;
+};
+static_assert(sizeof(RowCopy) == 56);
+static_assert(OFFSET(RowCopy, buffer) == 0);
+static_assert(OFFSET(RowCopy, slot) == 8);
+static_assert(OFFSET(RowCopy, rows) == 16);
+static_assert(OFFSET(RowCopy, block_bytes) == 24);
+static_assert(OFFSET(RowCopy, slice_bytes) == 32);
+static_assert(OFFSET(RowCopy, part_bytes) == 36);
+static_assert(OFFSET(RowCopy, region_bytes) == 40);
+static_assert(OFFSET(RowCopy, row_count) == 44);
+static_assert(OFFSET(RowCopy, only_row) == 48);
+static_assert(OFFSET(RowCopy, fills_slot) == 52);
+
+struct alignas(8) ProxyStep {
+  Control control;
+  u64* posted;
+  u64 signature;
+  u32 workers;
+  u32 neighbours;
+  Flag* done;
+  RowCopy copy;
+};
+static_assert(sizeof(ProxyStep) == 160);
+static_assert(OFFSET(ProxyStep, control) == 0);
+static_assert(OFFSET(ProxyStep, posted) == 72);
+static_assert(OFFSET(ProxyStep, signature) == 80);
+static_assert(OFFSET(ProxyStep, workers) == 88);
+static_assert(OFFSET(ProxyStep, neighbours) == 92);
+static_assert(OFFSET(ProxyStep, done) == 96);
+static_assert(OFFSET(ProxyStep, copy) == 104);
 
 struct alignas(8) Operand {
   u32 index;

@@ -23,7 +23,7 @@ pub struct Fold<'a> {
     pub into: Operand,
     pub count: usize,
     /// What an average is divided by, unless `into` is partial.
-    pub ranks: usize,
+    pub divisor: f64,
 }
 
 /// Narrow floats stay in `f32` until all ranks are in, so that they are rounded once.
@@ -143,7 +143,7 @@ unsafe fn fold_block<T: Widen, const N: usize, const DIVIDES: bool>(
         }
         if DIVIDES {
             for total in &mut totals {
-                *total = total.divided(fold.ranks);
+                *total = total.divided(fold.divisor);
             }
         }
         for (lane, &total) in totals.iter().enumerate() {
@@ -189,7 +189,7 @@ trait Number: Copy + Default {
     fn times(self, other: Self) -> Self;
     fn larger(self, other: Self) -> Self;
     fn smaller(self, other: Self) -> Self;
-    fn divided(self, divisor: usize) -> Self;
+    fn divided(self, divisor: f64) -> Self;
 }
 
 #[inline(always)]
@@ -205,7 +205,7 @@ macro_rules! numbers {
             // Unlike `f32::max`, these keep a NaN from either side, as `torch.maximum` does.
             fn larger(self, other: Self) -> Self { if (self > other) | is_nan(self) { self } else { other } }
             fn smaller(self, other: Self) -> Self { if (self < other) | is_nan(self) { self } else { other } }
-            fn divided(self, divisor: usize) -> Self { (self as $quotient / divisor as $quotient) as Self }
+            fn divided(self, divisor: f64) -> Self { (self as $quotient / divisor as $quotient) as Self }
         }
 
         impl Widen for $number {
@@ -247,7 +247,7 @@ fn the_version_for_this_cpu_gives_the_bits_of_the_baseline() {
         let mut outputs = [[0u8; 999]; 2];
         let [chosen, baseline] = outputs.each_mut().map(|output| {
             let into = Operand { address: output.as_mut_ptr() as usize, is_partial: false };
-            Fold { operator, sources: &sources, into, count: 101, ranks: 3 }
+            Fold { operator, sources: &sources, into, count: 101, divisor: 3.0 }
         });
         // SAFETY: 101 elements of any type fit.
         unsafe {

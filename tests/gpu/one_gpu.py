@@ -9,6 +9,7 @@ from harness import rsrun
 HERE = Path(__file__).parent
 CASES = HERE / "torch_cases.py"
 NCCL = Path(os.environ["NCCL_HOME"]).absolute() / "lib/libnccl.so.2"
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # PyTorch's own NCCL may be too old to take several ranks on one GPU.
 RECENT_NCCL = {"RSRUN_NCCL_LIBRARY": NCCL, "NCCL_MULTI_RANK_GPU_ENABLE": 1}
 # What ranks with a GPU each do. On one GPU it is right too, but slow.

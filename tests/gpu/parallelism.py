@@ -1,6 +1,7 @@
 """Trains a model in each of PyTorch's ways to spread one, and compares the weights with those of one process."""
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 GPU = torch.device("cuda:0")
 WIDTH, BATCH, STEPS = 512, 32, 3
 
+if "NODES" in os.environ:
+    os.environ["NCCL_HOSTID"] = f"node{os.environ['NODES'][int(os.environ['RANK'])]}"
 dist.init_process_group("nccl")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh("cuda", (ranks,))
@@ -59,7 +62,7 @@ for block in split:
 check(train_on(split), reference)
 
 stage = copy.deepcopy(initial[rank])
-schedule = Schedule1F1B(PipelineStage(stage, rank, ranks, GPU), n_microbatches=4, loss_fn=loss_of)
+schedule = Schedule1F1B(PipelineStage(stage, rank, ranks, GPU), n_microbatches=max(4, ranks), loss_fn=loss_of)
 train(stage, lambda inputs, targets: schedule.step(*[inputs][: rank == 0], target=targets))
 check(stage, reference[rank])
 

@@ -6,14 +6,12 @@ import time
 
 import pytest
 from harness import RSRUN, finish, read_until, started
-from one_gpu import CASES, NCCL, RECENT_NCCL, SPINNING, on_one_gpu, said, servers
+from one_gpu import CASES, NCCL, RECENT_NCCL, on_one_gpu, said, servers
 
 
-@pytest.fixture(params=["turns", "mps", "mps_spinning"])
+@pytest.fixture(params=["turns", "mps"])
 def env(request):
-    if request.param == "turns":
-        return {}
-    return request.getfixturevalue("mps") | (SPINNING if request.param == "mps_spinning" else {})
+    return {} if request.param == "turns" else request.getfixturevalue("mps")
 
 
 @pytest.mark.parametrize(

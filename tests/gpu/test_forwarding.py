@@ -120,7 +120,7 @@ def test_between_nodes_a_record_leaves_messages_and_untimed_calls_to_nvidias_lib
     table.write_text(json.dumps(saved))
     result = on_one_gpu(2, CASES, "kernels", "groups_and_messages", env=env)
     all_match(r"rsrun and NCCL 2.*: rsrun tune's record applies", servers(result))
-    all_match(r"ncclDevKernel_SendRecv.* rsrun_step", said(result, "kernels: "))
+    all_match(r"ncclDevKernel_SendRecv.* rsrun_proxy.*", said(result, "kernels: "))
 
 
 def test_tune_finds_links_that_lose_data(lossy_driver, tmp_path):

@@ -66,6 +66,7 @@ def test_spinning_kernels(program, flags):
         ("all_reduce", "-R 1 -N 5", SPINNING),
         ("alltoall", "-d uint8 -u 1", SPINNING),
         ("sendrecv", "-d uint8 -u 1", {}),
+        ("all_gather", "-d uint8 -u 1 -m 3", SPINNING),
     ],
 )
 def test_memcheck(program, flags, env):
@@ -73,6 +74,27 @@ def test_memcheck(program, flags, env):
         program, 2, f"-b 2002 -e 3M -f 1100 {flags}", env, under=["compute-sanitizer", "--tool=memcheck"]
     )
     assert result.stdout.count("ERROR SUMMARY: 0 errors") == 2, result.stdout
+
+
+@pytest.mark.parametrize("nodes", ["0011", "00001111", "0001"])
+@pytest.mark.parametrize(
+    ("program", "flags"),
+    [
+        ("all_reduce", "-d all -o avg"),
+        ("all_gather", "-G 2 -u 1"),
+        ("reduce_scatter", "-d half -o all"),
+        ("alltoall", ""),
+    ],
+)
+def test_between_nodes(program, flags, nodes, mps):
+    as_nodes = ["bash", "-c", 'NCCL_HOSTID=${0:$OMPI_COMM_WORLD_RANK:1} exec "$@"', nodes]
+    check_ours(program, len(nodes), f"-b 1K -e 32M -f 32 {flags}", mps, under=as_nodes)
+
+
+def test_memcheck_between_nodes():
+    under = ["sh", "-c", 'NCCL_HOSTID=$((OMPI_COMM_WORLD_RANK / 2)) exec compute-sanitizer --tool=memcheck "$@"', "sh"]
+    result = check_ours("all_gather", 3, "-b 2002 -e 3M -f 1100 -d uint8 -u 1", {}, under=under)
+    assert result.stdout.count("ERROR SUMMARY: 0 errors") == 3, result.stdout
 
 
 def test_memcheck_of_an_algorithm_file_under_a_trace(tmp_path):

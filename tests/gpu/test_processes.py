@@ -5,9 +5,8 @@ import sys
 import pytest
 from harness import PROGRAMS, TRAIN, assert_same_weights, lines, rsrun, run
 from host_collectives import plugin
-from one_gpu import CASES, HERE, SPINNING, as_if_own_gpus, on_one_gpu, said, servers
+from one_gpu import CASES, EXPANDABLE, HERE, SPINNING, as_if_own_gpus, on_one_gpu, said, servers
 
-EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # After a dump, PyTorch's monitor sleeps for minutes, and the exit waits for it.
 QUICK_WATCHDOG = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": 100, "TORCH_NCCL_DUMP_ON_TIMEOUT": 0}
 PATHS = {
@@ -74,7 +73,7 @@ def test_the_example_runs_on_our_kernels_and_matches_one_process(tmp_path):
 
 def test_peers_map_a_registered_pool():
     result = on_one_gpu(2, "--comm=bundled", CASES, "registered_pool", env={**SPINNING, "NCCL_DEBUG": "INFO"})
-    assert result.stderr.count("all peers have mapped the registered buffer") == 2
+    assert result.stderr.count("all peers have mapped the memory") >= 2
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import time
 from datetime import timedelta
 
 import demanding_cases
+import mapping_cases
 import torch
 import torch.distributed as dist
 from _rsrun.shim import served_by
@@ -297,6 +298,15 @@ def mixed_sizes():
         assert holds(total, every[:, 0].sum(0)) and holds(share, every[:, rank].sum(0))
         dist.all_gather_into_tensor(blocks := torch.empty_like(every[0]), every[rank, 0])
         assert holds(blocks, every[:, 0])
+    small = [every for every in inputs if every.shape[2] < 2000] * 3
+    shares, gathered = (
+        [torch.empty_like(every[0, 0]) for every in small],
+        [torch.empty_like(every[0]) for every in small],
+    )
+    dist.group.WORLD.reduce_scatter_tensor_coalesced(shares, [every[rank] for every in small]).wait()
+    dist.group.WORLD.allgather_into_tensor_coalesced(gathered, [every[rank, 0] for every in small]).wait()
+    for every, share, blocks in zip(small, shares, gathered, strict=True):
+        assert holds(share, every[:, rank].sum(0)) and holds(blocks, every[:, 0])
     totals = [every[rank, 0].clone() for every in inputs]
     with dist._coalescing_manager(device=GPU):
         for total in totals:
@@ -327,8 +337,10 @@ def program():
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-CASES = vars(demanding_cases) | globals()
+CASES = vars(demanding_cases) | vars(mapping_cases) | globals()
 if "RANKS_PER_NODE" in os.environ:
     os.environ["NCCL_HOSTID"] = f"node{int(os.environ['RANK']) // int(os.environ['RANKS_PER_NODE'])}"
+if "NODES" in os.environ:
+    os.environ["NCCL_HOSTID"] = f"node{os.environ['NODES'][int(os.environ['RANK'])]}"
 CASES[sys.argv[1]]()
 print("served by", served_by())

@@ -81,7 +81,11 @@ pub struct Site {
 }
 
 impl Site {
-    fn current() -> Result<Site> {
+    pub fn within(self, part: &str) -> Site {
+        Site { node: fingerprint((self.node, part)), ..self }
+    }
+
+    pub fn current() -> Result<Site> {
         let node = fingerprint((rsrun_sys::interfaces::stack_id(), own_host()));
         let rdma = if rdma::is_worth_trying() { RdmaWish::IfFaster } else { RdmaWish::No };
         match std::env::var("RSRUN_TRANSPORT").unwrap_or_default().as_str() {

@@ -10,7 +10,7 @@ use rsrun_plan::{Buffer, Collective, Round, Span};
 pub struct Stream(pub usize);
 
 /// One element, by which a rank's input is multiplied before the sum.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Factor {
     /// The element's bytes, followed by zeros.
     Value([u8; 8]),
@@ -47,8 +47,13 @@ impl Call {
         Call { collective, input, output, count, data_type: DataType::U8, reduction: Reduction::SUM, stream }
     }
 
+    /// Of one block.
+    pub(crate) fn bytes(&self) -> usize {
+        self.count * self.data_type.size()
+    }
+
     /// Ranks may name different types for a call that only moves bytes.
-    pub(crate) fn in_bytes_unless_reducing(&self) -> Call {
+    pub fn in_bytes_unless_reducing(&self) -> Call {
         if self.collective.reduces() {
             return *self;
         }

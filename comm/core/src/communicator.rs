@@ -1,5 +1,6 @@
 //! A group of ranks, and the checks that come before either executor.
 
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
@@ -89,17 +90,17 @@ impl Communicator {
 
     /// The second half for ranks without GPUs.
     pub fn choose_network(&self) -> Result<()> {
-        self.lock().host.choose_network(|| self.settings.gpu?.pci_path())
+        self.lock().host.choose_network(|| None)
     }
 
     /// The second half. If it fails it does so on all ranks, which can still share.
     pub fn connect_gpus(&mut self, options: GpuOptions) -> Result<()> {
-        self.choose_network()?;
-        let Some(gpu) = self.settings.gpu else { return Ok(()) };
+        let Some(gpu) = self.settings.gpu else { return self.choose_network() };
         let cuda = connect(gpu, options, &mut self.lock().host, &self.limits)?;
-        (self.flag_table, self.device_bytes) =
-            (Some(cuda.peer_memory.flag_table.clone()), cuda.peer_memory.device_bytes);
-        self.registry = cuda.peer_memory.registry.clone();
+        let peer_memory = &cuda.node.peer_memory;
+        self.flag_table = Some(peer_memory.flag_table.clone());
+        self.device_bytes = peer_memory.device_bytes;
+        self.registry = peer_memory.registry.clone();
         self.stopper = Some(cuda.stopper());
         self.lock().cuda = Some(cuda);
         Ok(())
@@ -181,13 +182,13 @@ impl Communicator {
         self.device_bytes
     }
 
-    /// Lets peers in other processes work straight on the allocation that holds the buffer, where that is of use.
-    pub fn register(&self, buffer: usize) {
-        self.registry.iter().for_each(|registry| registry.register(buffer));
+    /// Lets peers in other processes work straight on the buffer even in graphs, and however little memory is free.
+    pub fn register(&self, buffer: usize, bytes: usize) {
+        self.registry.iter().for_each(|registry| registry.register(buffer, bytes));
     }
 
-    pub fn deregister(&self, buffer: usize) -> Result<()> {
-        self.registry.as_ref().map_or(Ok(()), |registry| registry.deregister(buffer))
+    pub fn deregister(&self, buffer: usize) {
+        self.registry.iter().for_each(|registry| registry.deregister(buffer, || self.health().is_err()));
     }
 
     /// On the host this returns when the call is done, and on a GPU when it is in the stream.
@@ -197,12 +198,20 @@ impl Communicator {
     /// valid until the call is done. They may overlap only as NCCL's in-place calls do.
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         self.check_call(call)?;
-        let call = &call.in_bytes_unless_reducing();
+        // SAFETY: as the caller promises.
+        unsafe { self.run_some(&[call.in_bytes_unless_reducing()]) }.map(drop)
+    }
+
+    /// Runs the first calls of a group, as many as go together, and returns how many that were.
+    ///
+    /// # Safety
+    /// As for [`Communicator::run`]. The calls must have been checked, and be [`Call::in_bytes_unless_reducing`].
+    pub unsafe fn run_some(&self, calls: &[Call]) -> Result<usize> {
         // SAFETY: as the caller promises.
         self.execute(|executors| unsafe {
             match &mut executors.cuda {
-                Some(cuda) => cuda.run(call),
-                None => executors.host.run(call),
+                Some(cuda) => cuda.run(calls),
+                None => executors.host.run(&calls[0]).map(|()| 1),
             }
         })
     }
@@ -215,9 +224,13 @@ impl Communicator {
     pub unsafe fn exchange(&self, messages: &[Message]) -> Result<()> {
         messages.iter().try_for_each(|message| self.check_message(message))?;
         let Some(&Message { stream, .. }) = messages.first() else { return Ok(()) };
-        let (local, remote): (Vec<Message>, Vec<Message>) =
-            messages.iter().filter(|message| message.bytes > 0).partition(|message| message.peer == self.rank);
-        let copies = pair_up(local)?;
+        let is_remote = |message: &Message| message.bytes > 0 && message.peer != self.rank;
+        let copies =
+            pair_up(messages.iter().copied().filter(|message| message.bytes > 0 && !is_remote(message)).collect())?;
+        let remote = match messages.iter().all(is_remote) {
+            true => Cow::Borrowed(messages),
+            false => messages.iter().copied().filter(is_remote).collect(),
+        };
         // SAFETY: as the caller promises.
         self.execute(|executors| unsafe {
             match &mut executors.cuda {

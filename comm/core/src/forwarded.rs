@@ -23,6 +23,7 @@ pub struct ForwardedCall {
     pub operation: Operation,
     pub bytes: usize,
     pub calls: u32,
+    pub has_messages: bool,
     pub stream: Stream,
 }
 
@@ -79,7 +80,7 @@ impl Marker {
     pub unsafe fn open(
         &self,
         number: u32,
-        ForwardedCall { operation, bytes, calls, stream }: ForwardedCall,
+        ForwardedCall { operation, bytes, calls, stream, .. }: ForwardedCall,
     ) -> Option<Opened> {
         match *self {
             Marker::OnHost(ref tracer) => {

@@ -30,12 +30,12 @@ pub use communicator::{Communicator, Settings};
 pub use cuda::driver::{Gpu, is_driver_hidden, may_have_gpu};
 pub use cuda::layout::{GpuOptions, machine_identity};
 pub use cuda::nvml::health::{GpuHealth, HealthReader};
+pub use cuda::order::with_foreign_messages;
 pub use cuda::topology::{GpuLocations, Topology};
 pub use error::{Error, ErrorKind, Result, abridged};
 pub use group::Group;
 pub use host::{Completion, HostExecutor};
 pub use job_store::JobStore;
-pub use rsrun_kernels::cuda::MAX_RANKS as MAX_GPU_RANKS;
 pub use rsrun_kernels::{DataType, E4M3, E5M2, Element, Operator, bf16, f16};
 pub use rsrun_plan::Collective;
 #[doc(hidden)]

@@ -47,3 +47,8 @@ pub fn all() -> BTreeMap<String, String> {
     let names = variables.filter(|name| name.starts_with("NCCL_")).chain(IN_FILES.iter().map(|(name, _)| name.clone()));
     names.filter_map(|name| get(&name).map(|value| (name, value))).collect()
 }
+
+/// NCCL's word for leaving the multiprocessors to the program.
+pub fn asks_for_copy_engines() -> bool {
+    get("NCCL_CTA_POLICY").is_some_and(|policy| policy == "2" || policy.eq_ignore_ascii_case("zero"))
+}

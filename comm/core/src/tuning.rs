@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::cuda::nvml;
+use crate::tracer::fingerprint;
 use crate::{Collective, Communicator, DataType, Gpu, GpuLocations, Result, Topology, nccl_settings};
 
 /// Version 1 has no conditions, failures or times beside compute. It is read as it is.
@@ -22,6 +23,23 @@ const VARIABLES: [&str; 7] = [
     "RSRUN_ALGO",
     "MSCCL_XML_FILES",
     "MSCCL_ALGO_DIR",
+];
+/// Those that our transports read, and so that count for a record of several nodes.
+pub const NETWORK_VARIABLES: [&str; 14] = [
+    "NCCL_IB_ADDR_FAMILY",
+    "NCCL_IB_ADDR_RANGE",
+    "NCCL_IB_DISABLE",
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_HCA",
+    "NCCL_IB_PKEY",
+    "NCCL_IB_RETRY_CNT",
+    "NCCL_IB_ROCE_VERSION_NUM",
+    "NCCL_IB_SL",
+    "NCCL_IB_TC",
+    "NCCL_IB_TIMEOUT",
+    "NCCL_NET_PLUGIN",
+    "NCCL_SOCKET_NTHREADS",
+    "RSRUN_TRANSPORT",
 ];
 /// Ours must win by more than noise, and may lose by no more than that beside compute.
 const MARGIN: f64 = 1.03;
@@ -113,14 +131,19 @@ impl Setup {
         (locations, topology): (&GpuLocations, &Topology),
         software: Software,
     ) -> Result<Setup> {
-        let variables = VARIABLES.iter().filter_map(|name| Some(format!("{name}={}", nccl_settings::get(name)?)));
+        let names = VARIABLES.iter().chain(NETWORK_VARIABLES.iter().filter(|_| locations.nodes() > 1));
+        let variables = names.filter_map(|name| Some(format!("{name}={}", nccl_settings::get(name)?)));
         let others = [
             software.blocks.map(|blocks| format!("maxCTAs={blocks}")),
             gpu.is_under_mps().then(|| "MPS".into()),
             locations.has_shared_process().then(|| "several ranks in a process".into()),
         ];
         let settings = variables.chain(others.into_iter().flatten()).collect::<Vec<_>>().join(", ");
-        let settings = if settings.is_empty() { "no settings".into() } else { crate::abridged(&settings) };
+        let settings = match crate::abridged(&settings) {
+            shown if shown.is_empty() => "no settings".into(),
+            shown if shown == settings => shown,
+            shown => format!("{shown} (hash {:x})", fingerprint(&settings)),
+        };
         let driver = format!("driver {}", nvml::driver_version().as_deref().unwrap_or("of unknown version"));
         let kernels = format!("build {} of rsrun's library", software.kernels);
         let all = communicator.share(&[gpu.name()?, driver, nccl_name(software.nccl), kernels, settings])?;

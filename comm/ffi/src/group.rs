@@ -188,7 +188,9 @@ impl CallGroup {
             match work {
                 GroupItem::Blocking(work) => blocking.push(work),
                 _ if self.error.is_some() => {}
-                GroupItem::Collective(communicator, call) => Batch::of(&mut batches, communicator).calls.push(call),
+                GroupItem::Collective(communicator, call) => {
+                    Batch::of(&mut batches, communicator).calls.push(call.in_bytes_unless_reducing())
+                }
                 GroupItem::Message(communicator, message) => {
                     Batch::of(&mut batches, communicator).messages.push(message)
                 }
@@ -244,9 +246,10 @@ unsafe fn run(batches: &[Batch]) -> Result<()> {
     // SAFETY: as the submitters have promised.
     unsafe {
         batches.iter().try_for_each(|batch| batch.join_streams())?;
-        for turn in 0..batches.iter().map(|batch| batch.calls.len()).max().unwrap_or(0) {
-            for Batch { communicator, calls, .. } in batches {
-                calls.get(turn).map_or(Ok(()), |call| communicator.run(call))?;
+        let mut unfinished: Vec<_> = batches.iter().map(|batch| (&batch.communicator, &batch.calls[..])).collect();
+        while unfinished.iter().any(|(_, calls)| !calls.is_empty()) {
+            for (communicator, calls) in unfinished.iter_mut().filter(|(_, calls)| !calls.is_empty()) {
+                *calls = &calls[communicator.run_some(calls)?..];
             }
         }
         batches.iter().try_for_each(|batch| batch.communicator.exchange(&batch.messages))?;

@@ -51,7 +51,7 @@ impl Layout {
         self.most
     }
 
-    pub(crate) fn members(&self, node: usize) -> &[usize] {
+    pub fn members(&self, node: usize) -> &[usize] {
         &self.nodes[node]
     }
 

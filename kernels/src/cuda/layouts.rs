@@ -8,16 +8,17 @@ use super::shared::shared;
 type Pointer = u64;
 
 shared! {
-    /// One warp has a thread for each rank.
+    /// On one node. One warp has a thread for each.
     const MAX_RANKS: usize = 32;
     const MAX_BLOCKS: usize = 64;
     const WORK_THREADS: usize = 512;
-    const SMALL_THREADS: usize = 256;
-    const EXCHANGE_THREADS: usize = 256;
+    /// The most that a block of a small call has.
+    const SMALL_THREADS: usize = 1024;
+    const MAX_FUSED: usize = 128;
     /// For each block that runs an algorithm file.
     const SCRATCH_BYTES: usize = 1 << 20;
     const MAX_MESSAGES: usize = 112;
-    const LANES: usize = 16;
+    const LANES: usize = 32;
     const LANE_BYTES: usize = 128 << 10;
     /// In an inbox, the packets follow the barriers' flags.
     const PACKETS_OFFSET: usize = MAX_BLOCKS * MAX_RANKS * 8;
@@ -29,6 +30,10 @@ shared! {
     const NO_SIGNATURE: u64 = 0;
     const MESSAGE_SIGNATURE: u64 = 15 << 60;
     const CHANNEL_BITS: u32 = 8;
+    /// Among those bits: the message's buffer is as the receiver addresses it, who then reads it there.
+    const OFFERED: u64 = 1 << 7;
+    /// A peer is its place on this node, or else this plus its rank.
+    const DISTANT: u32 = MAX_RANKS as u32;
     /// Values of [`PeerError::cause`].
     const MISMATCH: u64 = 1;
     const LOST: u64 = 2;
@@ -104,6 +109,7 @@ shared! {
 
     struct PeerError {
         cause: AtomicU64,
+        peer: AtomicU64,
         /// The signatures of the two calls.
         ours: AtomicU64,
         theirs: AtomicU64,
@@ -114,7 +120,8 @@ shared! {
         aborted: AtomicU32,
         /// A bit for each peer that will send no more.
         gone: AtomicU32,
-        errors: [PeerError; MAX_RANKS],
+        /// The last is for all peers on other nodes.
+        errors: [PeerError; MAX_RANKS + 1],
     }
 
     /// In the rank's own device memory, and all zeros at first. Whatever changes from call to call is here and not in a
@@ -140,13 +147,15 @@ shared! {
     struct Flag align(64) {
         set: AtomicU32,
         set_upper: AtomicU32,
-        /// On a free flag: what filled the slot has reached the other node.
+        /// On a free flag: what filled the slot has left for the other node.
         delivered: AtomicU32,
         delivered_upper: AtomicU32,
         /// Of the call that filled the slot.
         signature: AtomicU64,
         /// In the slot.
         bytes: AtomicU64,
+        /// If not 0, the slot is unused and the message is to be read here.
+        address: AtomicU64,
     }
 
     /// One direction to one peer. Each of its lanes has a slot in the receiver's inbox, and a flag on each side.
@@ -154,8 +163,12 @@ shared! {
         lanes: Pointer as "u8*",
         awaited: Pointer as "Flag*",
         signalled: Pointer as "Flag*",
+        /// See [`DISTANT`].
         peer: u32,
-        sends: u32,
+        rank: u16,
+        sends: bool,
+        /// How many work on its messages. It divides [`LANES`].
+        blocks: u8,
     }
 
     struct Arithmetic: Clone Copy Default {
@@ -241,8 +254,26 @@ shared! {
         chunk_bytes: u32,
         chunks: u32,
         share_bytes: u64,
+        /// A rank that has no share, if it is one of the ranks.
+        shareless: u64,
         /// Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
         inboxes: [Pointer; MAX_RANKS] as "u8*",
+    }
+
+    /// One of several small calls.
+    struct FusedCall: Clone Copy Default {
+        input: Pointer as "const u8*",
+        output: Pointer as "u8*",
+        bytes: u32,
+        /// How many words of 8 bytes the calls before it take.
+        first_word: u32,
+    }
+
+    /// The calls take the place of the collective's buffers, and their words follow each other in its bytes.
+    struct Fused {
+        collective: Collective,
+        count: u64,
+        calls: [FusedCall; MAX_FUSED],
     }
 
     /// This rank's buffers as one rank addresses them. Either every rank's `input` is [`UNREACHABLE`], or none.
@@ -271,6 +302,41 @@ shared! {
         last_byte: u64,
         channels: [Channel; 2 * MAX_RANKS],
         messages: [Message; MAX_MESSAGES],
+    }
+
+    /// A block of the program's buffer, and its place in a slot.
+    struct Row: Clone Copy Debug {
+        block: u32,
+        row: u32,
+    }
+
+    /// Copies a slice of some blocks to or from a slot. That has a region for each worker, with a part of each row.
+    struct RowCopy: Clone Copy Default {
+        /// Where the slice starts in the first block.
+        buffer: Pointer as "u8*",
+        slot: Pointer as "u8*",
+        /// If null, only the first block is copied, and has `only_row`.
+        rows: Pointer as "const Row*",
+        block_bytes: u64,
+        slice_bytes: u32,
+        part_bytes: u32,
+        region_bytes: u32,
+        row_count: u32,
+        only_row: u32,
+        fills_slot: u32,
+    }
+
+    /// Hands one slot to the workers, waits until they are done with one, and copies. Each of the three may be absent.
+    struct ProxyStep: Clone Copy Default {
+        control: Control,
+        /// This rank's word for the first worker. Those for the others follow at intervals of [`MAX_RANKS`].
+        posted: Pointer as "u64*",
+        signature: u64,
+        workers: u32,
+        /// A bit for each rank of the node.
+        neighbours: u32,
+        done: Pointer as "Flag*",
+        copy: RowCopy,
     }
 
     struct Operand align(8): Clone Copy {

@@ -1,4 +1,4 @@
-//! The CUDA kernels as PTX, and their parameters.
+//! The CUDA kernels as PTX and machine code, and their parameters.
 
 mod layouts;
 mod shared;
@@ -24,6 +24,20 @@ pub fn collectives_ptx(generation: usize, is_traced: bool) -> &'static str {
         (..9, true) => ptx!("sm_70/collectives-traced"),
         (9.., false) => ptx!("sm_90/collectives"),
         (9.., true) => ptx!("sm_90/collectives-traced"),
+    }
+}
+
+/// Spares the common GPUs the driver's compilation, which takes seconds.
+pub fn collectives_cubin(generation: usize, is_traced: bool) -> Option<&'static [u8]> {
+    /// The driver reads the file's headers where they are.
+    #[repr(align(16))]
+    struct Aligned<Bytes: ?Sized>(Bytes);
+    static SM_80: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_80.cubin"));
+    static SM_90: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_90.cubin"));
+    match (generation, is_traced) {
+        (8, false) => Some(&SM_80.0),
+        (9, false) => Some(&SM_90.0),
+        _ => None,
     }
 }
 

@@ -136,7 +136,9 @@ impl Environment<'_> {
         ];
         settings.extend(self.options.trace.as_ref().map(|_| Setting::new(TRACE_VARIABLE, "1", "--trace")));
         if self.options.share_gpus {
-            settings.push(Setting::new("RSRUN_SHARE_GPUS", "1", "--share-gpus"));
+            let gpus = gpus::visible(self.inherited).map_or(1, |gpus| gpus.len().max(1));
+            let sharers = self.assignment.node_ranks.len().div_ceil(gpus);
+            settings.push(Setting::new("RSRUN_SHARE_GPUS", sharers.to_string(), "--share-gpus: the ranks on a GPU"));
         }
         let checks_numerics = self.options.check_numerics;
         if checks_numerics {

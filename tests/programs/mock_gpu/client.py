@@ -147,7 +147,29 @@ def deregistered():
             time.sleep(0.01)
         call("CommDeregister", comm, registration)
         driver.cuMemFree_v2(buffer)
+    # Closing waits for the GPU, so a rank cannot do it while it is in a call.
+    shared_id("freed")
     all_reduce(comm)
+
+
+def ordinary_buffers():
+    comm, log, offered = start(), Path(os.environ["MOCK_LOG"]), c_int.in_dll(driver, "mock_offered")
+    driver.cuMemAlloc_v2(byref(buffer := c_void_p()), c_size_t(8 << 20))
+
+    def is_offered():
+        call("AllReduce", buffer, buffer, c_size_t(5 << 18), F32, SUM, comm, None)
+        total = (ctypes.c_float * 1)(offered.value)
+        call("AllReduce", total, total, c_size_t(1), F32, SUM, comm, None)
+        return total[0]
+
+    for ending in driver.mock_allocate_again, driver.mock_fill_memory:
+        say("a new buffer is offered by", is_offered())
+        while is_offered() < 2:
+            time.sleep(0.01)
+        ending(buffer)
+    while log.read_text().count(" close ") < 4:
+        time.sleep(0.01)
+    say("with memory full it is offered by", is_offered())
 
 
 def only_id():

@@ -25,6 +25,7 @@ void mock_note(const char* what, long number) {
 SUCCEEDS(cuCtxSynchronize) SUCCEEDS(cuEventCreate) SUCCEEDS(cuEventRecord) SUCCEEDS(cuMemHostRegister_v2)
 SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuModuleLoadData) SUCCEEDS(cuStreamCreate) SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamGetCaptureInfo_v2) SUCCEEDS(cuStreamQuery) SUCCEEDS(cuStreamSynchronize) SUCCEEDS(cuStreamWaitEvent)
+SUCCEEDS(cuStreamGetId)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventSynchronize) SUCCEEDS(nvmlInit_v2)
 
 // A context is its device's number plus one.
@@ -71,16 +72,46 @@ static char* map(int descriptor, u64 bytes) {
 static Header* header_of(char* memory) { return (Header*)(memory - PAGE); }
 static long name_of(char* memory) { return header_of(memory)->process * 1000L + header_of(memory)->descriptor; }
 
+static struct Allocation {
+  char* start;
+  u64 bytes, id;
+} allocations[1024];
+static u64 allocation_count, last_id;
+
+static struct Allocation* allocation_of(char* memory) {
+  for (struct Allocation* each = allocations; each < allocations + allocation_count; each++) {
+    if (each->id && memory >= each->start && memory < each->start + each->bytes) return each;
+  }
+  return NULL;
+}
+
 int cuMemAlloc_v2(char** memory, u64 bytes) {
   const int descriptor = memfd_create("device", MFD_CLOEXEC);
   if (ftruncate(descriptor, PAGE + bytes)) return 2;
   *header_of(*memory = map(descriptor, bytes)) = (Header){getpid(), descriptor, bytes};
+  allocations[__sync_fetch_and_add(&allocation_count, 1)] = (struct Allocation){*memory, bytes, __sync_add_and_fetch(&last_id, 1)};
   return 0;
 }
 
-int cuMemFree_v2(char* memory) { return mock_note("free", name_of(memory)), 0; }
-int cuMemGetAddressRange_v2(char** start, u64* bytes, char* memory) { return *start = memory, *bytes = header_of(memory)->bytes, 0; }
-int cuPointerGetAttributes() { return 0; }
+static u64 free_bytes = 1ull << 36;
+void mock_fill_memory(void) { free_bytes = 0; }
+// As if it were freed, and the next allocation got its address.
+void mock_allocate_again(char* memory) { allocation_of(memory)->id = __sync_add_and_fetch(&last_id, 1); }
+
+int cuMemGetInfo_v2(u64* bytes) { return *bytes = free_bytes, 0; }
+int cuMemFree_v2(char* memory) { return allocation_of(memory)->id = 0, mock_note("free", name_of(memory)), 0; }
+
+int cuMemGetAddressRange_v2(char** start, u64* bytes, char* memory) {
+  return *start = allocation_of(memory)->start, *bytes = allocation_of(memory)->bytes, 0;
+}
+
+int cuPointerGetAttributes(u32 count, int* attribute, u64** answer, char* memory) {
+  enum { TYPE = 2, ID = 7, HAS_IPC = 10, DEVICE = 2 };
+  const struct Allocation* found = allocation_of(memory);
+  if (found) **answer = *attribute == TYPE ? DEVICE : *attribute == ID ? found->id : *attribute == HAS_IPC;
+  return 0;
+}
+
 int cuIpcGetMemHandle(IpcHandle* handle, char* memory) { return handle->header = *header_of(memory), 0; }
 int cuIpcCloseMemHandle(char* memory) { return usleep(50000), mock_note("close", name_of(memory)), 0; }
 
@@ -108,7 +139,7 @@ typedef struct {
   u64 factor[2], signature;
   char *input, *output;
   u64 bytes, input_stride, output_stride;
-  u32 senders, receivers, rank, ranks, pattern, scales, packets_per_slot, staging_offset, chunks[4];
+  u32 senders, receivers, rank, ranks, pattern, scales, packets_per_slot, staging_offset, chunks[6];
   char* inboxes[32];
 } Collective;
 
@@ -118,14 +149,15 @@ typedef struct {
   struct {
     char* lanes;
     volatile u32 *awaited, *signalled;
-    u32 peer, sends;
+    u32 peer;
+    unsigned char rank[2], sends, blocks;
   } channels[64];
   struct {
     char* buffer;
     u64 channel : 8, bytes : 56;
   } messages[112];
 } Exchange;
-_Static_assert(sizeof(Collective) == 448 && sizeof(Exchange) == 3936, "the kernels have the same sizes");
+_Static_assert(sizeof(Collective) == 456 && sizeof(Exchange) == 3936, "the kernels have the same sizes");
 
 static void barrier(const Collective* c) {
   const u64 passed = __atomic_add_fetch((u64*)c->inboxes[c->rank], 1, __ATOMIC_SEQ_CST);
@@ -173,6 +205,9 @@ typedef struct {
   u32 attribute_count;
 } Launch;
 
+// Whether the last large call has offered its buffers to the peers.
+int mock_offered;
+
 // The number in the log is the kernel's memory synchronisation domain.
 int cuLaunchKernelEx(const Launch* launch, const char* kernel, void** parameters) {
   enum { DOMAIN = 10 };
@@ -181,6 +216,7 @@ int cuLaunchKernelEx(const Launch* launch, const char* kernel, void** parameters
     if (launch->attributes[index][0] == DOMAIN) domain = launch->attributes[index][2];
   }
   mock_note(kernel, domain);
+  if (!strcmp(kernel, "rsrun_large")) mock_offered = *(u64*)((Collective*)parameters[0] + 1) != ~0ull;
   if (!strcmp(kernel, "rsrun_small") || !strcmp(kernel, "rsrun_large")) run_collective(parameters[0]);
   if (!strcmp(kernel, "rsrun_exchange")) run_messages(parameters[0], 1), run_messages(parameters[0], 0);
   return 0;

@@ -96,6 +96,12 @@ impl Gpu {
         self.with(|| unsafe { cuda!(cuMemFree_v2(address)) })
     }
 
+    pub(crate) fn free_bytes(self) -> Result<usize> {
+        let mut free = 0;
+        // SAFETY: the results have places to go.
+        self.with(|| unsafe { cuda!(cuMemGetInfo_v2(&mut free, &mut 0)) }).map(|()| free)
+    }
+
     /// The product's name, such as "NVIDIA H100 80GB HBM3".
     pub fn name(self) -> Result<String> {
         let mut name = [0u8; 128];
@@ -160,6 +166,12 @@ impl Gpu {
 
     /// Runs `work` in this context, and leaves the thread's own as it was.
     pub fn with<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut current = null_mut();
+        // SAFETY: the result has a place to go.
+        unsafe { cuda!(cuCtxGetCurrent(&mut current)) }?;
+        if current as usize == self.context {
+            return work();
+        }
         // SAFETY: the driver gave out the context, and reports one that has been destroyed.
         unsafe { cuda!(cuCtxPushCurrent_v2(self.context as sys::CUcontext)) }?;
         let outcome = work();
@@ -206,6 +218,16 @@ pub(crate) fn is_ready(function: &str, result: CUresult) -> Result<bool> {
 }
 
 impl Stream {
+    /// Unlike its handle, this names no other stream.
+    ///
+    /// # Safety
+    /// It must be a stream of the current context.
+    pub(crate) unsafe fn id(self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: as the caller promises.
+        unsafe { cuda!(cuStreamGetId(self.0 as sys::CUstream, &mut id)) }.map(|()| id)
+    }
+
     /// Fails if its work has failed.
     ///
     /// # Safety

@@ -2,33 +2,46 @@
 
 use std::time::Duration;
 
+use rsrun_kernels::cuda::Mark;
+
 use super::driver::cuda;
 use super::imported::Loaded;
-use super::layout::Waiting;
-use super::module::Kernels;
+use super::in_kernel;
+use super::layout::SpinPermit;
+use super::messages::Exchanger;
+use super::module::MarkKernels;
+use super::network::Network;
+use super::node::NodeExecutor;
 use super::order::StreamOrder;
-use super::peer_memory::PeerMemory;
+use super::parameters::{Origin, fused_signature, signature};
+use super::peer_addresses::PeerAddresses;
 use super::stop::Stopper;
-use super::{in_kernel, in_stream, messages};
 use crate::call::LocalCopy;
+use crate::tracer::operation_of;
 use crate::{Call, Message, Result, Stream};
 
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 pub struct CudaExecutor {
-    pub(crate) peer_memory: PeerMemory,
-    pub(super) kernels: Kernels,
+    /// This rank, and how many there are.
+    pub(super) place: (usize, usize),
+    pub(crate) node: NodeExecutor,
+    /// Unless all ranks are on one node.
+    pub(super) network: Option<Network>,
     pub(super) order: StreamOrder,
-    pub(super) slices_run: usize,
     pub(super) files: Vec<Loaded>,
+    /// In a traced job, for the calls that take several kernels.
+    pub(super) marks: Option<MarkKernels>,
+    pub(super) _spin_permit: Option<SpinPermit>,
 }
 
 impl CudaExecutor {
     /// Waits until the GPU has finished every call, a kernel reports a failure, or `may_wait` fails.
     pub fn finish(&self, may_wait: impl Fn() -> Result<()>) -> Result<()> {
-        self.peer_memory.gpu.apart_from_captures(|| {
+        let peer_memory = &self.node.peer_memory;
+        peer_memory.gpu.apart_from_captures(|| {
             while !self.order.last_call.is_done()? {
-                self.peer_memory.flag_table.health().and_then(|()| may_wait())?;
+                peer_memory.flag_table.health().and_then(|()| may_wait())?;
                 std::thread::sleep(POLL_INTERVAL);
             }
             Ok(())
@@ -36,7 +49,8 @@ impl CudaExecutor {
     }
 
     pub fn stopper(&self) -> Stopper {
-        Stopper { gpu: self.peer_memory.gpu, last_call: self.order.last_call.clone(), state: self.peer_memory.state() }
+        let peer_memory = &self.node.peer_memory;
+        Stopper { gpu: peer_memory.gpu, last_call: self.order.last_call.clone(), state: peer_memory.state() }
     }
 
     /// Puts what comes next in each stream after the calls so far, and later calls after what the streams hold now.
@@ -44,48 +58,89 @@ impl CudaExecutor {
     /// # Safety
     /// The streams must be valid on this GPU.
     pub unsafe fn join(&mut self, streams: &[Stream]) -> Result<()> {
+        let gpu = self.node.peer_memory.gpu;
         // SAFETY: as the caller promises.
-        self.peer_memory
-            .gpu
-            .with(|| streams.iter().try_for_each(|&stream| unsafe { self.order.in_turn(stream, || Ok(())) }))
+        gpu.with(|| streams.iter().try_for_each(|&stream| unsafe { self.order.in_turn(stream, |_| Ok(())) }))
     }
 
+    /// Runs the first call, together with as many of the next as one kernel can take. Returns how many that were.
+    ///
     /// # Safety
-    /// The call's buffers and stream must be valid on this GPU.
-    pub unsafe fn run(&mut self, call: &Call) -> Result<()> {
-        let CudaExecutor { peer_memory, kernels, order, slices_run, files } = self;
+    /// The calls' buffers and streams must be valid on this GPU, and several streams must have been joined.
+    pub unsafe fn run(&mut self, calls: &[Call]) -> Result<usize> {
+        let CudaExecutor { node, network, order, files, marks, .. } = self;
+        let call = &calls[0];
         if call.count == 0 {
-            return Ok(());
+            return Ok(1);
         }
+        let fusable = if network.is_none() && node.waits_in_kernels() {
+            in_kernel::count_fusable(&node.peer_memory.layout, calls)
+        } else {
+            0
+        };
+        let is_plain = |call: &&Call| call.reduction.factor.is_none() && !files.iter().any(|file| file.fits(call));
+        let fused = &calls[..calls[..fusable].iter().take_while(is_plain).count().max(1)];
+        let control = node.peer_memory.control(operation_of(call.collective), fused.iter().map(Call::bytes).sum());
+        let gpu = node.peer_memory.gpu;
         // SAFETY: as the caller promises.
-        peer_memory.gpu.with(|| unsafe {
-            order.in_turn(call.stream, || {
-                match (files.iter_mut().find(|file| file.fits(call)), peer_memory.layout.waiting) {
-                    (None, Waiting::InKernel) => in_kernel::run(peer_memory, kernels, call),
-                    (None, Waiting::InStream) => in_stream::run(peer_memory, kernels, call, slices_run),
-                    (Some(file), Waiting::InKernel) => {
-                        file.run(peer_memory, call, || in_kernel::compare(peer_memory, kernels, call))
-                    }
-                    (Some(file), Waiting::InStream) => {
-                        file.run(peer_memory, call, || in_stream::compare(peer_memory, kernels, call, slices_run))
-                    }
+        let enqueue = |is_captured| unsafe {
+            if fused.len() > 1 {
+                let origin = Origin { signature: fused_signature(fused), control, is_captured };
+                return in_kernel::run_fused(&node.peer_memory, &node.kernels, fused, origin);
+            }
+            let origin = Origin { signature: signature(call), control, is_captured };
+            let mark = |calls| {
+                marks.iter().try_for_each(|marks| {
+                    marks.mark.launch((1, 1), &Mark { trace: control.trace, calls, weight: 0 }, call.stream)
+                })
+            };
+            let mut file = files.iter_mut().find(|file| file.fits(call));
+            file.iter_mut().for_each(|file| file.note_use());
+            match (file, network) {
+                (None, None) => node.run(call, origin, None),
+                (Some(file), None) if file.as_built_in.is_some() => node.run(call, origin, file.as_built_in),
+                (None, Some(network)) => {
+                    mark(0).and_then(|()| network.run(node, call, is_captured)).and_then(|()| mark(1))
                 }
-            })
-        })
+                (Some(file), network) => {
+                    // A rank whose call differs may run a built-in algorithm, so they compare the call as that does.
+                    mark(0)?;
+                    node.compare(origin.signature, call.stream)?;
+                    network.iter().try_for_each(|network| network.compare(node, call, is_captured))?;
+                    file.run(call, origin)
+                }
+            }
+        };
+        // SAFETY: as the caller promises.
+        gpu.with(|| unsafe { order.in_turn(call.stream, enqueue) }).map(|()| fused.len())
     }
 
     /// # Safety
     /// The buffers and streams must be valid on this GPU.
     pub unsafe fn exchange(&mut self, messages: &[Message], copies: &[LocalCopy], stream: Stream) -> Result<()> {
-        let CudaExecutor { peer_memory, kernels, order, .. } = self;
+        let gpu = self.node.peer_memory.gpu;
+        if self.network.is_some() {
+            gpu.apart_from_captures(|| messages.iter().try_for_each(|message| self.open_link(message.peer).map(drop)))?;
+        }
+        let CudaExecutor { node, network, order, place, .. } = self;
+        let link_to =
+            &|rank| node.peer_memory.link_to(rank).or_else(|| network.as_ref()?.link_to(rank)).expect("it is open");
         // SAFETY: as the caller promises.
-        peer_memory.gpu.with(|| unsafe {
-            order.in_turn(stream, || {
+        gpu.with(|| unsafe {
+            order.in_turn(stream, |is_captured| {
                 copies.iter().try_for_each(|copy| {
                     cuda!(cuMemcpyAsync(copy.into as u64, copy.from as u64, copy.bytes, stream.0 as _))
                 })?;
-                messages::run(peer_memory, kernels, messages, stream)
+                Exchanger { node, place: *place, link_to, stream, is_captured }.run(messages)
             })
         })
+    }
+
+    /// The GPU's context must be current.
+    pub(super) fn open_link(&mut self, rank: usize) -> Result<PeerAddresses> {
+        match (self.node.peer_memory.link_to(rank), &mut self.network) {
+            (None, Some(network)) => network.open_link(&mut self.node.peer_memory, rank),
+            (link, _) => Ok(link.expect("a rank is on this node, or there is a network")),
+        }
     }
 }

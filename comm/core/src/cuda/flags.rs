@@ -4,9 +4,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use rsrun_kernels::cuda::{Flag, LANES, LOST, MISMATCH, Status};
+use rsrun_kernels::cuda::{DISTANT, Flag, LANES, LOST, MISMATCH, Status};
 use rsrun_sys::shared_memory::{self, SharedMemory};
 
 use super::parameters::describe;
@@ -48,37 +48,61 @@ pub fn offset_of_flag(kind: FlagKind, slot: usize) -> usize {
     (kind as usize * FLAGS_PER_KIND + slot) * size_of::<Flag>()
 }
 
+/// Lets the streams that wait for these flags through, for good.
+pub fn let_streams_through(flags: &[Flag]) {
+    for flag in flags {
+        flag.set_upper.store(1, SeqCst);
+        flag.delivered_upper.store(1, SeqCst);
+    }
+}
+
+/// Flags begin like this.
+pub fn mark_slots_free(flags: &PeerFlags) {
+    for flag in &flags[FlagKind::Free as usize] {
+        flag.set.store(1, SeqCst);
+        flag.delivered.store(1, SeqCst);
+    }
+}
+
+/// What a rank waits for and can fail by, beyond its node.
+pub trait Remote: Send + Sync {
+    fn abort(&self);
+    fn note_loss_on_node(&self);
+    fn failure(&self) -> Option<Error>;
+    /// Why a peer counts as gone, if it is the way to it that has failed.
+    fn broken_link(&self, rank: usize) -> Option<Error>;
+}
+
+/// Its peers are numbered by their places on the node.
 pub struct FlagTable {
     memory: SharedMemory,
     /// The descriptor by which peers open the flag table. They take the rank to be gone once it is closed.
     presence: Mutex<Option<OwnedFd>>,
     pub path: PathBuf,
     rank: usize,
-    ranks: usize,
+    members: Vec<usize>,
     failure: OnceLock<Error>,
-    /// A peer that counts as gone because the way to it has failed, and how.
-    pub broken_link: OnceLock<(usize, Error)>,
+    pub remote: OnceLock<Arc<dyn Remote>>,
 }
 
 impl FlagTable {
-    pub fn new(rank: usize, ranks: usize) -> Result<FlagTable> {
-        let memory = SharedMemory::create(offset_of_peer(ranks))?;
+    /// `members` are the node's ranks.
+    pub fn new(rank: usize, members: Vec<usize>) -> Result<FlagTable> {
+        let memory = SharedMemory::create(offset_of_peer(members.len()))?;
         let presence = memory.as_fd().try_clone_to_owned()?;
         let path = shared_memory::path_of(&presence);
         let presence = Mutex::new(Some(presence));
         let flag_table =
-            FlagTable { memory, presence, path, rank, ranks, failure: OnceLock::new(), broken_link: OnceLock::new() };
-        for flag in (0..ranks).flat_map(|peer| &flag_table.flags(peer)[FlagKind::Free as usize]) {
-            flag.set.store(1, SeqCst);
-            flag.delivered.store(1, SeqCst);
-        }
+            FlagTable { memory, presence, path, rank, members, failure: OnceLock::new(), remote: OnceLock::new() };
+        (0..flag_table.members.len()).for_each(|peer| mark_slots_free(flag_table.flags(peer)));
         Ok(flag_table)
     }
 
     /// Ends every wait for good.
     pub fn abort(&self) {
         self.status().aborted.store(1, SeqCst);
-        (0..self.ranks).for_each(|peer| self.let_streams_through(peer));
+        (0..self.members.len()).for_each(|peer| let_streams_through(self.flags(peer).as_flattened()));
+        self.remote.get().inspect(|remote| remote.abort());
         self.presence.lock().unwrap().take();
     }
 
@@ -89,11 +113,8 @@ impl FlagTable {
     /// That is no failure yet, because the peer may have finished. A kernel that still needs it makes a report.
     pub fn mark_gone(&self, peer: usize) {
         self.status().gone.fetch_or(1 << peer, SeqCst);
-        self.let_streams_through(peer);
-    }
-
-    pub fn is_gone(&self, peer: usize) -> bool {
-        self.status().gone.load(SeqCst) >> peer & 1 == 1
+        let_streams_through(self.flags(peer).as_flattened());
+        self.remote.get().inspect(|remote| remote.note_loss_on_node());
     }
 
     /// The first failure that a kernel has reported. Whoever finds it first prints it.
@@ -107,24 +128,29 @@ impl FlagTable {
         found.map_or(Ok(()), |failure| Err(self.failure.get_or_init(|| report(failure)).clone()))
     }
 
-    pub fn flags(&self, peer: usize) -> &PeerFlags {
-        assert!(peer < self.ranks);
+    fn flags(&self, peer: usize) -> &PeerFlags {
+        assert!(peer < self.members.len());
         // SAFETY: they are aligned and within the mapping, and hold only atomics.
         unsafe { &*self.memory.as_ptr().add(offset_of_peer(peer)).cast() }
     }
 
     fn find_failure(&self) -> Option<Error> {
         let rank = self.rank;
-        let reports = &self.status().errors[..self.ranks];
-        let first_with = |cause| reports.iter().position(|report| report.cause.load(Acquire) == cause);
-        let mismatch = first_with(MISMATCH).map(|peer| {
-            let [ours, theirs] = [&reports[peer].ours, &reports[peer].theirs].map(|call| describe(call.load(Relaxed)));
+        let errors = &self.status().errors;
+        let first_with = |cause| {
+            let mut reports = errors[..self.members.len()].iter().chain(errors.last());
+            let report = reports.find(|report| report.cause.load(Acquire) == cause)?;
+            let peer = report.peer.load(Relaxed) as usize;
+            Some((report, peer.checked_sub(DISTANT as usize).unwrap_or_else(|| self.members[peer])))
+        };
+        let mismatch = first_with(MISMATCH).map(|(report, peer)| {
+            let [ours, theirs] = [&report.ours, &report.theirs].map(|call| describe(call.load(Relaxed)));
             ErrorKind::InvalidUsage.because(format!("rank {rank} is in {ours}, but rank {peer} is in {theirs}"))
         });
-        mismatch.or_else(|| {
-            let peer = first_with(LOST)?;
-            Some(ErrorKind::Remote.because(match self.broken_link.get().filter(|(its, _)| *its == peer) {
-                Some((_, reason)) => {
+        mismatch.or_else(|| self.remote.get()?.failure()).or_else(|| {
+            let (_, peer) = first_with(LOST)?;
+            Some(ErrorKind::Remote.because(match self.remote.get().and_then(|remote| remote.broken_link(peer)) {
+                Some(reason) => {
                     format!("the connection to rank {peer} failed while rank {rank} waited for it: {reason}")
                 }
                 None => format!(
@@ -132,13 +158,6 @@ impl FlagTable {
                 ),
             }))
         })
-    }
-
-    fn let_streams_through(&self, peer: usize) {
-        for flag in self.flags(peer).as_flattened() {
-            flag.set_upper.store(1, SeqCst);
-            flag.delivered_upper.store(1, SeqCst);
-        }
     }
 
     fn status(&self) -> &Status {

@@ -3,15 +3,20 @@
 use rsrun_kernels::cuda::{self as abi, LANE_BYTES, LANES, MAX_RANKS, SCRATCH_BYTES};
 use rsrun_kernels::host::partial_size;
 
-use super::driver::{PrivateStream, cuda};
+use rsrun_plan::Round;
+
+use super::agree;
+use super::driver::PrivateStream;
 use super::flags::{FIRST_PLAN_LANE, FlagKind};
+use super::in_kernel::Shots;
 use super::in_stream::await_delivery;
-use super::memory::Mapping;
-use super::module::{self, Kernel, MarkKernels};
-use super::parameters::{arithmetic, signature};
+use super::module::{self, Kernel};
+use super::parameters::{Origin, arithmetic};
+use super::peer_addresses::PeerAddresses;
 use super::peer_memory::PeerMemory;
 use super::plan_tables::PlanTables;
 use crate::algorithm_files::Imported;
+use crate::host::HostExecutor;
 use crate::{Call, Collective, Direction, Result, log};
 
 /// Less of each chunk than this is not worth another block of threads.
@@ -27,8 +32,13 @@ pub struct Loaded {
     tables: [u64; 3],
     scratch: u64,
     kernel: Kernel,
-    /// Present if the job is traced.
-    marks: Option<MarkKernels>,
+    /// To each rank, and this rank's place among them.
+    links: Vec<PeerAddresses>,
+    rank: usize,
+    /// The same on all ranks.
+    most_blocks: usize,
+    /// Present if a built-in kernel moves the data just as the file does.
+    pub as_built_in: Option<Shots>,
     has_run: bool,
 }
 
@@ -38,48 +48,54 @@ fn longest_slice(file: &Imported) -> usize {
 }
 
 pub fn fits_a_gpu(file: &Imported) -> bool {
-    longest_slice(file) >= WIDEST_ELEMENT
+    file.arrivals.len() <= MAX_RANKS && longest_slice(file) >= WIDEST_ELEMENT
 }
 
-fn most_blocks(peer_memory: &PeerMemory) -> usize {
-    peer_memory.layout.blocks.min(LANES)
+/// Whether this rank exchanges data straight with the ranks that need it, and how many chunks it reduces.
+fn all_pairs_form(file: &Imported) -> Option<(Shots, usize)> {
+    let rounds: Vec<&Round> =
+        file.plan.rounds.iter().filter(|round| !round.sends.is_empty() || round.receives().next().is_some()).collect();
+    match (file.collective, &rounds[..]) {
+        (Collective::Reduce { .. } | Collective::Broadcast { .. }, _) => None,
+        (Collective::AllReduce, [first, second]) if first.reduces && !second.reduces => {
+            Some((Shots::Two, first.folds.iter().filter(|fold| fold.sources.len() > 1).count()))
+        }
+        (_, [_]) => Some((Shots::One, 0)),
+        _ => None,
+    }
 }
 
-/// The GPU's context must be current.
+/// All ranks call this together, with the GPU's context current.
 pub fn load(
     files: Vec<Imported>,
-    peer_memory: &mut PeerMemory,
-    is_traced: bool,
+    (peer_memory, links): (&mut PeerMemory, Vec<PeerAddresses>),
     stream: &PrivateStream,
+    host: &mut HostExecutor,
 ) -> Result<Vec<Loaded>> {
-    if files.is_empty() {
-        return Ok(Vec::new());
+    let facts = host.share(&(peer_memory.layout.blocks, peer_memory.layout.waits_in_streams()))?;
+    let most_blocks = facts.iter().map(|(blocks, _)| *blocks).fold(LANES, usize::min);
+    let has_built_in = links.len() == peer_memory.layout.ranks && facts.iter().all(|(_, in_streams)| !in_streams);
+    let mut built_in = Vec::new();
+    for file in &files {
+        let forms = agree(host, Ok(all_pairs_form(file)))?;
+        built_in.push(
+            forms[0].filter(|_| has_built_in && forms.iter().all(|form| *form == forms[0])).map(|(shots, _)| shots),
+        );
     }
     let kernel = module::plan_kernel(peer_memory.gpu)?;
-    let marks = is_traced.then(|| MarkKernels::load(peer_memory.gpu)).transpose()?;
-    let scratch = allocate(peer_memory, most_blocks(peer_memory) * SCRATCH_BYTES, stream)?;
-    let load = |file| {
+    let scratch = peer_memory.allocate(most_blocks * SCRATCH_BYTES, stream)?;
+    let rank = host.rank();
+    let load = |(file, as_built_in)| {
         let PlanTables { halves, moves, sources } = PlanTables::of(&file);
         let tables = [
-            upload(peer_memory, &halves, stream)?,
-            upload(peer_memory, &moves, stream)?,
-            upload(peer_memory, &sources, stream)?,
+            peer_memory.upload(&halves, stream)?,
+            peer_memory.upload(&moves, stream)?,
+            peer_memory.upload(&sources, stream)?,
         ];
-        Ok(Loaded { file, half_count: halves.len(), tables, scratch, kernel, marks, has_run: false })
+        let (half_count, links) = (halves.len(), links.clone());
+        Ok(Loaded { file, half_count, tables, scratch, kernel, links, rank, most_blocks, as_built_in, has_run: false })
     };
-    files.into_iter().map(load).collect()
-}
-
-fn allocate(peer_memory: &mut PeerMemory, bytes: usize, stream: &PrivateStream) -> Result<u64> {
-    peer_memory.device_bytes += bytes;
-    Ok(peer_memory.keep(Mapping::allocate(peer_memory.gpu, bytes.max(1), 0, stream)?))
-}
-
-fn upload<T>(peer_memory: &mut PeerMemory, table: &[T], stream: &PrivateStream) -> Result<u64> {
-    let address = allocate(peer_memory, size_of_val(table), stream)?;
-    // SAFETY: the allocation is as long as the table, which outlives the copy.
-    unsafe { cuda!(cuMemcpyHtoDAsync_v2(address, table.as_ptr().cast(), size_of_val(table), stream.raw())) }?;
-    stream.synchronize().map(|()| address)
+    files.into_iter().zip(built_in).map(load).collect()
 }
 
 impl Loaded {
@@ -87,62 +103,50 @@ impl Loaded {
         self.file.fits(call.collective, call.count, call.data_type.size())
     }
 
-    /// `compare` has the ranks compare the call as a built-in algorithm does, since one that differs may run such.
+    pub fn note_use(&mut self) {
+        if !std::mem::replace(&mut self.has_run, true) {
+            let kernel = if self.as_built_in.is_some() { " in a built-in kernel" } else { "" };
+            log::info(|| self.file.first_use(self.rank) + kernel);
+        }
+    }
+
+    /// The call must have been opened and compared.
     ///
     /// # Safety
     /// The call's buffers and stream must be valid on the communicator's GPU.
-    pub unsafe fn run(
-        &mut self,
-        peer_memory: &PeerMemory,
-        call: &Call,
-        compare: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if !std::mem::replace(&mut self.has_run, true) {
-            log::info(|| self.file.first_use(peer_memory.rank));
-        }
-        let plan = self.describe(peer_memory, call);
-        let blocks = (plan.chunk.div_ceil(plan.slice.into()) as usize).min(most_blocks(peer_memory));
-        let relayed = peer_memory.peers().filter(|(_, link)| link.is_relayed);
+    pub unsafe fn run(&self, call: &Call, origin: Origin) -> Result<()> {
+        let plan = self.describe(call, origin);
+        let blocks = (plan.chunk.div_ceil(plan.slice.into()) as usize).min(self.most_blocks);
+        let distant = self.links.iter().filter(|link| link.place.is_none());
         let flags =
-            relayed.flat_map(|(_, link)| (0..blocks).map(|lane| link.awaited(FlagKind::Free, FIRST_PLAN_LANE + lane)));
+            distant.flat_map(|link| (0..blocks).map(|lane| link.awaited(FlagKind::Free, FIRST_PLAN_LANE + lane)));
         // SAFETY: the caller vouches for the buffers, the proof for the plan, and all other addresses are the communicator's.
         unsafe {
-            // The call begins before the comparison, which waits for the last rank.
-            if let Some(marks) = self.marks {
-                marks.mark.launch(
-                    (1, 1),
-                    &abi::Mark { trace: plan.control.trace, calls: 0, weight: 0 },
-                    call.stream,
-                )?;
-            }
-            compare()?;
             self.kernel.launch((blocks, 1), &plan, call.stream)?;
             await_delivery(flags, call.stream)
         }
     }
 
-    fn describe(&self, peer_memory: &PeerMemory, call: &Call) -> abi::Plan {
+    fn describe(&self, call: &Call, origin: Origin) -> abi::Plan {
         let file = &self.file;
         let size = call.data_type.size();
         let reduces = call.collective.reduces();
         let chunk = call.count / file.plan.cuts;
         let wide_size = if reduces { partial_size(call.data_type) } else { size };
-        let even_share = chunk.div_ceil(most_blocks(peer_memory)).max(SHORTEST_SLICE).min(chunk);
+        let even_share = chunk.div_ceil(self.most_blocks).max(SHORTEST_SLICE).min(chunk);
         let longest = longest_slice(file) / wide_size;
         let longest = if longest > SLICE_ALIGNMENT { longest - longest % SLICE_ALIGNMENT } else { longest };
         let scales = reduces && call.reduction.factor.is_some();
         let is_staged = scales || call.collective == Collective::AllToAll && call.input == call.output;
-        let channels = |direction| -> [abi::Channel; MAX_RANKS] {
-            let mut channels = [abi::Channel::default(); MAX_RANKS];
-            peer_memory
-                .peers()
-                .for_each(|(peer, _)| channels[peer] = peer_memory.channel(peer, direction, FIRST_PLAN_LANE));
-            channels
+        let channels = |direction| {
+            std::array::from_fn(|peer| {
+                self.links.get(peer).map(|link| link.channel(direction, FIRST_PLAN_LANE)).unwrap_or_default()
+            })
         };
         abi::Plan {
-            control: peer_memory.control_for(call),
+            control: origin.control,
             arithmetic: arithmetic(call),
-            signature: signature(call),
+            signature: origin.signature,
             input: call.input as u64,
             output: call.output as u64,
             scratch: self.scratch,
@@ -154,7 +158,7 @@ impl Loaded {
             size: size as u32,
             wide_size: wide_size as u32,
             half_count: self.half_count as u32,
-            ranks: peer_memory.layout.ranks as u32,
+            ranks: self.links.len() as u32,
             partial_chunks: file.partial_chunks as u32,
             staged_chunks: if is_staged { file.input_chunks as u32 } else { 0 },
             scales: scales.into(),

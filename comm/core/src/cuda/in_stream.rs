@@ -1,15 +1,14 @@
 //! Turns schedules into stream waits, and kernels that start when they can finish.
 
-use std::mem::offset_of;
-
 use cudarc::driver::sys;
 use rsrun_kernels::cuda::{self as abi, MAX_RANKS, NO_SIGNATURE};
 use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 
 use super::driver::cuda;
 use super::flags::{FlagKind, SLOTS};
+use super::inbox::{SHARE_ALIGNMENT, small_limit};
 use super::module::Kernels;
-use super::parameters::{arithmetic, signature};
+use super::parameters::{Origin, arithmetic};
 use super::peer_memory::PeerMemory;
 use crate::{Call, Collective, Result, Stream};
 
@@ -23,78 +22,114 @@ const BYTES_PER_BLOCK: u64 = 32 << 10;
 ///
 /// # Safety
 /// The call's buffers and stream must be valid on the communicator's GPU.
-pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
+pub unsafe fn run(
+    peer_memory: &PeerMemory,
+    kernels: &Kernels,
+    call: &Call,
+    origin: Origin,
+    (slices_run, by_copy_engines): (&mut usize, bool),
+) -> Result<()> {
     let slice_elements = peer_memory.peer_region.slot_bytes / call.data_type.size();
     let mut steps = Vec::new();
-    for round in schedule(peer_memory, call) {
-        let slices = round.slices(slice_elements).collect::<Vec<_>>();
+    let (rounds, longest) = schedule(peer_memory, call);
+    for round in rounds {
+        let mut slices = round.slices(slice_elements).collect::<Vec<_>>();
+        slices.resize(slices.len().max(longest.div_ceil(slice_elements)), Round::default());
         let first = *slices_run;
         let slot = |index: usize| (first + index) % SLOTS;
         // All slots are filled before the first is awaited, so that a rank does as much as it can in its turn.
         for index in 0..slices.len() + SLOTS - 1 {
-            steps.extend(slices.get(index).map(|slice| sends(peer_memory, call, slice, slot(index))));
+            steps.extend(slices.get(index).map(|slice| sends(peer_memory, call, origin.signature, slice, slot(index))));
+            let earlier = index.checked_sub(SLOTS - 1);
             steps.extend(
-                index.checked_sub(SLOTS - 1).map(|earlier| folds(peer_memory, call, &slices[earlier], slot(earlier))),
+                earlier.map(|earlier| folds(peer_memory, call, origin.signature, &slices[earlier], slot(earlier))),
             );
         }
         *slices_run += slices.len();
     }
     // SAFETY: a schedule stays within the call's buffers, and a slice within a slot.
-    unsafe { launch_all(peer_memory, kernels, steps, peer_memory.control_for(call), call.stream) }
+    unsafe { launch_all(peer_memory, kernels, steps, (origin.control, by_copy_engines), call.stream) }
 }
 
 /// Only exchanges the call's signature.
 ///
 /// # Safety
 /// The stream must be valid on the communicator's GPU.
-pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, call: &Call, slices_run: &mut usize) -> Result<()> {
-    let steps = [sends, folds].map(|half| half(peer_memory, call, &Round::default(), *slices_run % SLOTS));
+pub unsafe fn compare(
+    peer_memory: &PeerMemory,
+    kernels: &Kernels,
+    signature: u64,
+    stream: Stream,
+    slices_run: &mut usize,
+) -> Result<()> {
+    let empty = Call::on_bytes(Collective::AllReduce, 0, 0, 0);
+    let steps = [sends, folds].map(|half| half(peer_memory, &empty, signature, &Round::default(), *slices_run % SLOTS));
     *slices_run += 1;
     // SAFETY: as the caller promises. The steps touch no buffer.
-    unsafe { launch_all(peer_memory, kernels, steps.into(), peer_memory.untraced_control(), call.stream) }
+    unsafe { launch_all(peer_memory, kernels, steps.into(), (peer_memory.untraced_control(), false), stream) }
 }
 
 unsafe fn launch_all(
     peer_memory: &PeerMemory,
     kernels: &Kernels,
     steps: Vec<abi::Step>,
-    control: abi::Control,
+    (control, by_copy_engines): (abi::Control, bool),
     stream: Stream,
 ) -> Result<()> {
     let last = steps.len().saturating_sub(1);
-    for (index, step) in steps.into_iter().enumerate() {
+    steps.into_iter().enumerate().try_for_each(|(index, step)| {
         let step = abi::Step { control, opens: (index == 0).into(), closes: (index == last).into(), ..step };
         // SAFETY: as the caller promises.
-        unsafe { launch(peer_memory, kernels, step, stream) }?;
-    }
-    let relayed = peer_memory.peers().filter(|(_, link)| link.is_relayed);
-    let flags = relayed.flat_map(|(_, link)| (0..SLOTS).map(|slot| link.awaited(FlagKind::Free, slot)));
-    // SAFETY: the flags are the communicator's.
-    unsafe { await_delivery(flags, stream) }
+        unsafe { launch(peer_memory, kernels, step, by_copy_engines, stream) }
+    })
 }
 
-/// Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
-fn schedule(peer_memory: &PeerMemory, call: &Call) -> Vec<Round> {
-    let layout = &peer_memory.layout;
-    let bytes = call.count * call.data_type.size();
-    let is_cheap = layout.peer_access && !layout.spans_nodes && bytes <= peer_memory.peer_region.slot_bytes;
-    if call.collective != Collective::AllReduce || !is_cheap {
-        return call.schedule(peer_memory.rank, layout.ranks);
+/// Also returns the longest span that any rank has in a round, if this rank's may be shorter.
+fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
+    let (layout, rank) = (&peer_memory.layout, peer_memory.rank);
+    match call.collective {
+        // Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
+        Collective::AllReduce if layout.takes_turns && call.bytes() <= peer_memory.peer_region.slot_bytes => {
+            let [from, into] =
+                [Buffer::Input, Buffer::Output].map(|buffer| Span { buffer, start: 0, count: call.count });
+            let source = |peer| if peer == rank { Source::Local(from) } else { Source::Peer(peer) };
+            let sends = peer_memory.peers().map(|(peer, _)| Send { from, peer }).collect();
+            let folds = vec![Fold { into, sources: (0..layout.ranks).map(source).collect() }];
+            (vec![Round { sends, folds, reduces: true }], 0)
+        }
+        Collective::Broadcast { root }
+            if !layout.takes_turns && layout.ranks > 2 && call.bytes() > small_limit(layout.ranks) =>
+        {
+            broadcast_by_shares(call.count, root, rank, layout.ranks)
+        }
+        _ => (call.schedule(rank, layout.ranks), 0),
     }
-    let [from, into] = [Buffer::Input, Buffer::Output].map(|buffer| Span { buffer, start: 0, count: call.count });
-    let source = |rank| if rank == peer_memory.rank { Source::Local(from) } else { Source::Peer(rank) };
-    vec![Round {
-        sends: peer_memory.peers().map(|(peer, _)| Send { from, peer }).collect(),
-        folds: vec![Fold { into, sources: (0..layout.ranks).map(source).collect() }],
-        reduces: true,
-    }]
 }
 
-fn sends(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> abi::Step {
-    let mut step = abi::Step {
-        announced: signature(call),
-        ..empty_step(peer_memory, call, FlagKind::Free, FlagKind::Filled, slot)
+/// The root gives each other rank a share, which that passes on. So no link carries more than the buffer.
+fn broadcast_by_shares(count: usize, root: usize, rank: usize, ranks: usize) -> (Vec<Round>, usize) {
+    let longest = count.div_ceil(ranks - 1).next_multiple_of(SHARE_ALIGNMENT);
+    let share = |buffer, owner: usize| {
+        let start = count.min((owner - usize::from(owner > root)) * longest);
+        Span { buffer, start, count: longest.min(count - start) }
     };
+    let others = || (0..ranks).filter(|&other| other != root && other != rank);
+    let copy = |owner, source| Fold { into: share(Buffer::Output, owner), sources: vec![source] };
+    let mut rounds = vec![Round::default(); 2];
+    if rank == root {
+        rounds[0].sends.extend(others().map(|peer| Send { from: share(Buffer::Input, peer), peer }));
+        rounds[1].folds.extend(others().map(|owner| copy(owner, Source::Local(share(Buffer::Input, owner)))));
+    } else {
+        rounds[0].folds.push(copy(rank, Source::Peer(root)));
+        rounds[1].sends.extend(others().map(|peer| Send { from: share(Buffer::Output, rank), peer }));
+        rounds[1].folds.extend(others().map(|owner| copy(owner, Source::Peer(owner))));
+    }
+    (rounds, longest)
+}
+
+fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
+    let mut step =
+        abi::Step { announced: signature, ..empty_step(peer_memory, call, FlagKind::Free, FlagKind::Filled, slot) };
     for send in &round.sends {
         let into = peer_memory.links[send.peer].outgoing + peer_memory.peer_region.offset(slot) as u64;
         step.peers[send.peer].sent = bytes_of(call, send.from);
@@ -106,11 +141,9 @@ fn sends(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> a
     step
 }
 
-fn folds(peer_memory: &PeerMemory, call: &Call, round: &Round, slot: usize) -> abi::Step {
-    let mut step = abi::Step {
-        expected: signature(call),
-        ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot)
-    };
+fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
+    let mut step =
+        abi::Step { expected: signature, ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot) };
     let address = |source: &Source| match *source {
         Source::Local(span) => call.address(span) as u64,
         Source::Peer(peer) => peer_memory.links[peer].incoming + peer_memory.peer_region.offset(slot) as u64,
@@ -167,24 +200,36 @@ fn add_copy(work: &mut abi::Work, into: u64, from: u64, bytes: u64) {
     }
 }
 
-unsafe fn launch(peer_memory: &PeerMemory, kernels: &Kernels, step: abi::Step, stream: Stream) -> Result<()> {
-    let work = &step.work;
-    let read = work.fold.bytes * u64::from(work.fold.source_count) + work.longest_copy * u64::from(work.copy_count);
-    let blocks = (read.div_ceil(BYTES_PER_BLOCK) as usize).clamp(1, peer_memory.layout.blocks);
+unsafe fn launch(
+    peer_memory: &PeerMemory,
+    kernels: &Kernels,
+    mut step: abi::Step,
+    by_copy_engines: bool,
+    stream: Stream,
+) -> Result<()> {
     // SAFETY: as the caller promises.
     unsafe {
         await_flags(peer_memory.peers().map(|(peer, _)| step.peers[peer].awaited), stream)?;
+        let work = &mut step.work;
+        // The kernel then only checks and sets the flags.
+        if by_copy_engines {
+            for copy in &work.copies[..std::mem::take(&mut work.copy_count) as usize] {
+                cuda!(cuMemcpyAsync(copy.into, copy.from, copy.bytes as usize, stream.0 as _))?;
+            }
+        }
+        let read = work.fold.bytes * u64::from(work.fold.source_count) + work.longest_copy * u64::from(work.copy_count);
+        let blocks = (read.div_ceil(BYTES_PER_BLOCK) as usize).clamp(1, peer_memory.layout.blocks);
         kernels.step.launch((blocks, 1), &step, stream)
     }
 }
 
-/// A program may exit as soon as its call is done, so a call is not done while its data is with the relay.
+/// A program may exit as soon as its call is done, so a call is not done while its data has yet to leave the node.
 ///
 /// # Safety
 /// As for [`await_flags`].
 pub unsafe fn await_delivery(free_flags: impl Iterator<Item = u64>, stream: Stream) -> Result<()> {
     // SAFETY: as the caller promises.
-    unsafe { await_flags(free_flags.map(|flag| flag + offset_of!(abi::Flag, delivered) as u64), stream) }
+    unsafe { await_flags(free_flags.map(|flag| flag + std::mem::offset_of!(abi::Flag, delivered) as u64), stream) }
 }
 
 /// # Safety

@@ -16,11 +16,9 @@ const SMALL_BYTES: usize = 512 << 10;
 pub const STEP_BYTES: usize = 512 << 10;
 /// What a rank's slots take together.
 const SLOT_BUDGET: usize = 64 << 20;
-/// Between nodes, smaller slots let the network and the GPU's copies overlap.
-const RELAYED_SLOT_BYTES: usize = 4 << 20;
 
 /// What one peer has in an inbox: the slots of collectives that wait in the stream, and then the lanes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct PeerRegion {
     pub slot_bytes: usize,
     /// With the lanes.
@@ -30,12 +28,12 @@ pub struct PeerRegion {
 impl PeerRegion {
     pub fn of(layout: &GpuLayout, has_files: bool) -> PeerRegion {
         let share = SLOT_BUDGET / SLOTS / (layout.ranks - 1).next_power_of_two();
-        let slot_bytes = match layout.waiting {
-            Waiting::InKernel => 0,
-            Waiting::InStream if layout.spans_nodes => share.min(RELAYED_SLOT_BYTES),
-            Waiting::InStream => share,
-        };
+        let slot_bytes = if layout.waits_in_streams() { share } else { 0 };
         PeerRegion { slot_bytes, slots: if has_files { FLAGS_PER_KIND } else { FIRST_PLAN_LANE } }
+    }
+
+    pub fn only_lanes(self) -> PeerRegion {
+        PeerRegion { slot_bytes: 0, ..self }
     }
 
     /// Where a slot starts.

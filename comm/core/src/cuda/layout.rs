@@ -1,8 +1,9 @@
-//! Where a communicator's ranks are, and what follows from that. Every rank works this out alike.
+//! Where a node's ranks are, and what follows from that. All of them work this out alike.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use rsrun_kernels::cuda::{MAX_BLOCKS, MAX_RANKS};
+use rsrun_kernels::cuda::{MAX_BLOCKS, MAX_RANKS, SMALL_THREADS};
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
@@ -10,6 +11,10 @@ use crate::{ErrorKind, Result, nccl_settings};
 
 /// Each fills a multiprocessor, and moves about 60 GB/s on an H100.
 const USUAL_BLOCKS: usize = 32;
+/// Four such blocks fit on a multiprocessor.
+pub const USUAL_SMALL_THREADS: usize = 256;
+/// Of one process under MPS. Each takes under half of the process's share of the GPU.
+const MOST_SPINNING_COMMUNICATORS: usize = 2;
 /// CUDA's default.
 const USUAL_HARDWARE_QUEUES: usize = 8;
 
@@ -43,6 +48,27 @@ pub struct GpuOptions {
     pub needs_peer_access: bool,
 }
 
+/// Leave to wait in kernels on a GPU that is shared under MPS. The spinning blocks of more communicators could fill
+/// the GPU, and keep their own peers off it.
+pub struct SpinPermit(());
+
+static SPIN_PERMITS: AtomicUsize = AtomicUsize::new(MOST_SPINNING_COMMUNICATORS);
+
+impl SpinPermit {
+    pub fn take() -> Option<SpinPermit> {
+        SPIN_PERMITS
+            .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1))
+            .ok()
+            .map(|_| SpinPermit(()))
+    }
+}
+
+impl Drop for SpinPermit {
+    fn drop(&mut self) {
+        SPIN_PERMITS.fetch_add(1, Ordering::SeqCst);
+    }
+}
+
 /// What a rank tells the others about itself.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct RankDevice {
@@ -56,11 +82,17 @@ pub struct RankDevice {
     peer_access: bool,
     direct: bool,
     is_under_mps: bool,
+    may_spin: bool,
+    /// How many of the job's ranks have the GPU, in this communicator or not.
+    job_sharers: usize,
     has_few_queues: bool,
+    uses_copy_engines: bool,
+    /// How many threads it wants to carry collectives between nodes.
+    pub threads: Option<usize>,
 }
 
 impl RankDevice {
-    pub fn here(gpu: Gpu, blocks: Option<usize>) -> Result<RankDevice> {
+    pub fn here(gpu: Gpu, blocks: Option<usize>, may_spin: bool) -> Result<RankDevice> {
         let waiting = |word: &str| match word {
             "kernel" => Some(Waiting::InKernel),
             "stream" => Some(Waiting::InStream),
@@ -80,6 +112,10 @@ impl RankDevice {
             peer_access: !setting("NCCL_P2P_DISABLE", "0 or 1", switch)?.unwrap_or(false) && !is_local_only,
             direct: setting("RSRUN_GPU_DIRECT", "0 or 1", switch)?.unwrap_or(true),
             is_under_mps: gpu.is_under_mps(),
+            may_spin,
+            job_sharers: std::env::var("RSRUN_SHARE_GPUS").ok().and_then(|count| count.parse().ok()).unwrap_or(1),
+            uses_copy_engines: nccl_settings::asks_for_copy_engines(),
+            threads: setting("NCCL_SOCKET_NTHREADS", "a number", |word| word.parse().ok())?,
             has_few_queues: queues.is_some_and(|count| count < USUAL_HARDWARE_QUEUES),
         })
     }
@@ -99,7 +135,8 @@ fn setting<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Reach {
     None,
-    Registered,
+    /// Those that it has mapped.
+    Exported,
     /// Those that peer access opens.
     Allocations,
     All,
@@ -108,10 +145,14 @@ pub enum Reach {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GpuLayout {
     pub ranks: usize,
-    pub spans_nodes: bool,
     /// Whether inboxes are in device memory. They are in the host's otherwise.
     pub peer_access: bool,
     pub waiting: Waiting,
+    /// Processes share the GPU without MPS, or wait as if they did.
+    pub takes_turns: bool,
+    pub needs_spin_permit: bool,
+    /// For the large calls that only move bytes.
+    pub uses_copy_engines: bool,
     has_queues_to_spare: bool,
     pub reach: Reach,
     /// For a large call.
@@ -120,66 +161,87 @@ pub struct GpuLayout {
     pub message_blocks: usize,
     /// For a small call, beside the one that checks the headers.
     pub small_blocks: usize,
+    /// The most in each of those.
+    pub small_threads: usize,
 }
 
 impl GpuLayout {
-    pub fn of(places: &[RankDevice]) -> Result<GpuLayout> {
+    /// `places` are those of one node. Ranks elsewhere count only if they have the same GPUs, as on pretended nodes.
+    pub fn of(places: &[&RankDevice], everyone: &[RankDevice]) -> Result<GpuLayout> {
         if places.len() > MAX_RANKS {
-            let complaint = format!("rsrun's GPU collectives serve at most {MAX_RANKS} ranks, not {}", places.len());
+            let complaint =
+                format!("rsrun's GPU collectives serve at most {MAX_RANKS} ranks on a node, not {}", places.len());
             return Err(ErrorKind::InvalidUsage.because(complaint));
         }
-        let first = &places[0];
-        let all = |fact: &dyn Fn(&RankDevice) -> bool| places.iter().all(fact);
-        let spans_nodes = !all(&|place| place.node == first.node);
+        let first = places[0];
+        let all = |fact: &dyn Fn(&RankDevice) -> bool| places.iter().all(|place| fact(place));
+        let on_gpu_of = |one: &RankDevice| {
+            let device = one.device;
+            everyone.iter().filter(move |other| other.device == device)
+        };
         let peer_access = all(&|place| place.peer_access);
-        // A GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds. Under MPS they run
-        // together, but the spinning kernels of a few communicators could fill the GPU and keep their own peers off it.
-        let take_turns = !all(&|one| all(&|other| one.device != other.device || one.shares_context_with(other)));
-        let waiting = match places.iter().find_map(|place| place.waiting) {
-            _ if spans_nodes || !peer_access => Waiting::InStream,
-            Some(chosen) => chosen,
-            None if take_turns => Waiting::InStream,
+        // Without MPS a GPU runs one context at a time, and a kernel that spins keeps its turn for milliseconds.
+        let is_shared = !all(&|one| on_gpu_of(one).all(|other| one.shares_context_with(other)));
+        let is_under_mps = all(&|place| place.is_under_mps);
+        let asked = places.iter().find_map(|place| place.waiting);
+        let needs_spin_permit =
+            is_shared && is_under_mps && peer_access && asked.is_none() && all(&|place| place.may_spin);
+        let waiting = match asked {
+            _ if !peer_access => Waiting::InStream,
+            Some(asked) => asked,
+            None if is_shared && !needs_spin_permit => Waiting::InStream,
             None => Waiting::InKernel,
         };
         let reach = if waiting == Waiting::InStream || !all(&|place| place.direct) {
             Reach::None
         } else if !all(&|place| place.process == first.process) {
-            Reach::Registered
+            Reach::Exported
         } else if all(&|place| place.shares_context_with(first)) {
             Reach::All
         } else {
             Reach::Allocations
         };
-        let spins_under_mps = take_turns && waiting == Waiting::InKernel && all(&|place| place.is_under_mps);
-        let runs_beside = |one: &RankDevice, other: &RankDevice| {
-            one.shares_context_with(other) || spins_under_mps && one.device == other.device
+        let spins_under_mps = is_shared && is_under_mps && waiting == Waiting::InKernel;
+        let sharers = |one: &RankDevice| match spins_under_mps {
+            true => on_gpu_of(one).count().max(one.job_sharers),
+            false => on_gpu_of(one).filter(|other| one.shares_context_with(other)).count(),
         };
-        let sharers = |one: &RankDevice| places.iter().filter(|other| runs_beside(one, other)).count();
-        let share = |one: &RankDevice| one.multiprocessors / sharers(one);
-        let multiprocessors = places.iter().map(share).min().unwrap_or(1).max(1);
+        let least = |part: &dyn Fn(usize) -> usize| {
+            places.iter().map(|one| part(one.multiprocessors) / sharers(one)).min().unwrap_or(1).clamp(1, MAX_BLOCKS)
+        };
         // Most of the GPU is left to the computation that overlaps. Blocks that spin must all fit on it at once.
-        let under_half = places.iter().map(|one| one.multiprocessors.saturating_sub(1) / 2 / sharers(one));
+        let under_half = least(&|all| all.saturating_sub(1) / MOST_SPINNING_COMMUNICATORS);
+        let most = if needs_spin_permit { under_half } else { least(&|all| all) };
+        let takes_turns = is_shared && waiting == Waiting::InStream && peer_access;
         // A rank that has its turn copies alone, so no peer's blocks help to fill the memory system.
-        let copies_alone = take_turns && waiting == Waiting::InStream && peer_access && !spans_nodes;
-        let usual = under_half.fold(if copies_alone { MAX_BLOCKS } else { USUAL_BLOCKS }, usize::min);
+        let usual = under_half.min(if takes_turns { MAX_BLOCKS } else { USUAL_BLOCKS });
         let chosen = places.iter().filter_map(|place| place.blocks).min();
-        let [blocks, message_blocks] =
-            [usual, USUAL_BLOCKS].map(|usual| chosen.unwrap_or(usual).clamp(1, multiprocessors.min(MAX_BLOCKS)));
-        // Four small blocks fit on a multiprocessor. But each may land on another, and leave none empty for a large
-        // block of another process.
-        let small_blocks = if spins_under_mps { (blocks - 1).max(1) } else { USUAL_BLOCKS.min(2 * multiprocessors) };
-        let message_blocks = if spins_under_mps { blocks } else { message_blocks };
+        let [blocks, message_blocks] = [usual, USUAL_BLOCKS].map(|usual| chosen.unwrap_or(usual).clamp(1, most));
+        // Under MPS each small block may land on another multiprocessor, and leave none empty for a large block of
+        // another process. So there are fewer, and they may fill it.
+        let (small_blocks, small_threads) = match spins_under_mps {
+            true => ((blocks - 1).max(1), SMALL_THREADS),
+            false => (USUAL_BLOCKS.min(2 * least(&|all| all)), USUAL_SMALL_THREADS),
+        };
         Ok(GpuLayout {
             ranks: places.len(),
-            spans_nodes,
             peer_access,
             waiting,
+            takes_turns,
+            needs_spin_permit,
+            uses_copy_engines: all(&|place| place.uses_copy_engines),
             has_queues_to_spare: all(&|place| !place.has_few_queues),
             reach,
             blocks,
-            message_blocks,
+            message_blocks: if spins_under_mps { blocks } else { message_blocks },
             small_blocks,
+            small_threads,
         })
+    }
+
+    /// Whether any collective does.
+    pub fn waits_in_streams(&self) -> bool {
+        self.waiting == Waiting::InStream || self.uses_copy_engines
     }
 
     /// A stream's wait holds up its hardware queue. Where streams share one, an early receive could so keep back the
@@ -189,7 +251,7 @@ impl GpuLayout {
     }
 
     pub fn without_peer_access(self) -> GpuLayout {
-        GpuLayout { peer_access: false, waiting: Waiting::InStream, reach: Reach::None, ..self }
+        GpuLayout { peer_access: false, takes_turns: false, waiting: Waiting::InStream, reach: Reach::None, ..self }
     }
 }
 
@@ -198,11 +260,7 @@ mod tests {
     use super::*;
 
     /// Each rank is a node, a process and a device.
-    fn layout(ranks: &[(&str, u32, u8)]) -> (Waiting, Reach, usize) {
-        layout_with(ranks, false)
-    }
-
-    fn layout_with(ranks: &[(&str, u32, u8)], spins_under_mps: bool) -> (Waiting, Reach, usize) {
+    fn layout(ranks: &[(&str, u32, u8)], change: impl Fn(&mut RankDevice)) -> (Waiting, Reach, usize) {
         let place = |&(node, process, device): &(&str, u32, u8)| RankDevice {
             node: node.into(),
             process,
@@ -210,26 +268,50 @@ mod tests {
             device: [device; 16],
             multiprocessors: 132,
             blocks: None,
-            waiting: spins_under_mps.then_some(Waiting::InKernel),
+            waiting: None,
             peer_access: true,
             direct: true,
-            is_under_mps: spins_under_mps,
+            is_under_mps: false,
+            may_spin: true,
+            job_sharers: 1,
             has_few_queues: false,
+            uses_copy_engines: false,
+            threads: None,
         };
-        let layout = GpuLayout::of(&ranks.iter().map(place).collect::<Vec<_>>()).unwrap();
+        let mut everyone: Vec<_> = ranks.iter().map(place).collect();
+        everyone.iter_mut().for_each(change);
+        let on_node: Vec<_> = everyone.iter().filter(|place| place.node == "a").collect();
+        let layout = GpuLayout::of(&on_node, &everyone).unwrap();
         (layout.waiting, layout.reach, layout.blocks)
     }
 
     #[test]
     fn ranks_spin_only_where_they_run_at_once_and_reach_each_other() {
-        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1)]), (Waiting::InKernel, Reach::Registered, 32));
+        let layout = |ranks| layout(ranks, |_| {});
+        assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1)]), (Waiting::InKernel, Reach::Exported, 32));
         assert_eq!(layout(&[("a", 1, 0), ("a", 1, 1)]), (Waiting::InKernel, Reach::Allocations, 32));
         assert_eq!(layout(&[("a", 1, 0); 4]), (Waiting::InKernel, Reach::All, 16));
         assert_eq!(layout(&[("a", 1, 0); 8]), (Waiting::InKernel, Reach::All, 8));
         assert_eq!(layout(&[("a", 1, 0), ("a", 2, 1), ("a", 3, 1)]), (Waiting::InStream, Reach::None, 64));
-        assert_eq!(layout(&[("a", 1, 0), ("b", 1, 1)]), (Waiting::InStream, Reach::None, 32));
-        let sharing = [("a", 1, 0), ("a", 2, 0), ("a", 3, 0), ("a", 4, 0)];
-        assert_eq!(layout_with(&sharing, true), (Waiting::InKernel, Reach::Registered, 16));
-        assert_eq!(layout_with(&sharing, false), (Waiting::InStream, Reach::None, 64));
+    }
+
+    #[test]
+    fn a_distant_rank_changes_nothing_within_a_node() {
+        let node = [("a", 1, 0), ("a", 2, 1)];
+        assert_eq!(layout(&[node[0], node[1], ("b", 1, 2)], |_| {}), layout(&node, |_| {}));
+    }
+
+    #[test]
+    fn under_mps_the_spinning_blocks_of_the_whole_job_fit_on_the_gpu() {
+        let under_mps = |change: fn(&mut RankDevice)| {
+            layout(&[("a", 1, 0), ("a", 2, 0), ("b", 3, 0), ("b", 4, 0)], |place| {
+                place.is_under_mps = true;
+                change(place);
+            })
+        };
+        assert_eq!(under_mps(|_| {}), (Waiting::InKernel, Reach::Exported, 16));
+        assert_eq!(under_mps(|place| place.job_sharers = 8), (Waiting::InKernel, Reach::Exported, 8));
+        assert_eq!(under_mps(|place| place.blocks = Some(32)), (Waiting::InKernel, Reach::Exported, 16));
+        assert_eq!(under_mps(|place| place.may_spin = place.process != 2), (Waiting::InStream, Reach::None, 64));
     }
 }

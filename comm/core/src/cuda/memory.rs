@@ -5,9 +5,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys::CUpointer_attribute::{
-    CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-};
+use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
 use cudarc::driver::sys::{self, CUresult};
 use rsrun_sys::shared_memory::SharedMemory;
 
@@ -165,37 +163,13 @@ impl Mapping {
     }
 }
 
-/// One of the program's.
-#[derive(PartialEq, Eq)]
-pub struct Allocation {
-    pub start: u64,
-    bytes: usize,
-    /// Unlike the address, this is never used again.
-    id: u64,
-}
-
-impl Allocation {
-    /// The one that holds the buffer, with the handle by which other processes map it.
-    pub fn exported(buffer: usize) -> Result<(Allocation, [u8; IPC_HANDLE_BYTES])> {
-        let (mut start, mut bytes) = (0, 0);
-        // SAFETY: the driver checks the address, and the results have places to go.
-        unsafe { cuda!(cuMemGetAddressRange_v2(&mut start, &mut bytes, buffer as u64)) }?;
-        Ok((Allocation { start, bytes, id: attribute(buffer, CU_POINTER_ATTRIBUTE_BUFFER_ID) }, export(start)?))
-    }
-
-    pub fn holds(&self, buffer: usize) -> bool {
-        (self.start..self.start + self.bytes as u64).contains(&(buffer as u64))
-            && attribute(buffer, CU_POINTER_ATTRIBUTE_BUFFER_ID) == self.id
-    }
-}
-
 /// Whether peer access opens this buffer to other GPUs. It does for `cudaMalloc`'s memory, but not for pools or for
 /// mappings such as PyTorch's expandable segments.
 pub fn is_open_to_peers(buffer: usize) -> bool {
     attribute(buffer, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE) != 0
 }
 
-fn export(address: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
+pub fn export(address: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
     let mut handle = sys::CUipcMemHandle { reserved: [0; _] };
     // SAFETY: the driver checks the address.
     unsafe { cuda!(cuIpcGetMemHandle(&mut handle, address)) }?;
@@ -203,7 +177,7 @@ fn export(address: u64) -> Result<[u8; IPC_HANDLE_BYTES]> {
 }
 
 /// Zero for an address that CUDA does not know.
-fn attribute(address: usize, mut attribute: sys::CUpointer_attribute) -> u64 {
+pub fn attribute(address: usize, mut attribute: sys::CUpointer_attribute) -> u64 {
     let mut answer = 0u64;
     let mut place = (&raw mut answer).cast();
     // SAFETY: the answer has a place to go.

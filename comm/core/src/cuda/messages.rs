@@ -1,56 +1,129 @@
 //! Turns a group of sends and receives into kernel launches.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use rsrun_kernels::cuda::{self as abi, CHANNEL_BITS, LANE_BYTES, LANES, MAX_MESSAGES, MAX_RANKS};
+use rsrun_kernels::cuda::{self as abi, CHANNEL_BITS, LANE_BYTES, LANES, MAX_MESSAGES, MAX_RANKS, OFFERED};
 use rsrun_sys::record::Operation;
 
 use super::flags::{FlagKind, SLOTS};
 use super::in_stream::{await_delivery, await_flags};
-use super::module::Kernels;
-use super::peer_memory::PeerMemory;
+use super::layout::Reach;
+use super::memory::is_open_to_peers;
+use super::node::NodeExecutor;
+use super::peer_addresses::PeerAddresses;
 use crate::{Direction, Message, Result, Stream};
 
 /// What the lanes hold together.
 const WINDOW_BYTES: usize = LANES * LANE_BYTES;
+const MAX_CHANNELS: usize = 2 * MAX_RANKS;
 
-/// # Safety
-/// The buffers and the stream must be valid on the communicator's GPU.
-pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, messages: &[Message], stream: Stream) -> Result<()> {
-    let channel = |message: &Message| (message.peer, message.direction);
-    let is_one_channel = messages.windows(2).all(|pair| channel(&pair[0]) == channel(&pair[1]));
-    // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
-    unsafe {
+pub struct Exchanger<'a> {
+    pub node: &'a NodeExecutor,
+    /// This rank, and how many the communicator has.
+    pub place: (usize, usize),
+    pub link_to: &'a dyn Fn(usize) -> PeerAddresses,
+    pub stream: Stream,
+    pub is_captured: bool,
+}
+
+impl Exchanger<'_> {
+    /// # Safety
+    /// The buffers and the stream must be valid on the communicator's GPU.
+    pub unsafe fn run(&self, messages: &[Message]) -> Result<()> {
+        let is_one_channel = messages.windows(2).all(|pair| channel_of(&pair[0]) == channel_of(&pair[1]));
+        let launch = |messages: &[Message]| {
+            let (parameter, blocks) = self.describe(messages);
+            // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
+            unsafe { self.node.kernels.exchange.launch(blocks, &parameter, self.stream) }
+        };
         // A stream can only wait for all of several flags, which could hold up one channel for another.
-        if peer_memory.layout.messages_wait_in_stream() && is_one_channel {
-            messages.iter().try_for_each(|message| run_by_windows(peer_memory, kernels, message, stream))?;
+        if self.node.peer_memory.layout.messages_wait_in_stream() && is_one_channel {
+            // SAFETY: as the caller promises.
+            messages.iter().try_for_each(|message| unsafe { self.run_by_windows(message) })?;
+        } else if (1..=MAX_CHANNELS).contains(&messages.len()) {
+            launch(messages)?;
         } else {
-            for launch in launches(messages) {
-                let (parameter, blocks) = describe(peer_memory, &launch);
-                kernels.exchange.launch(blocks, &parameter, stream)?;
-            }
+            launches(messages, self.place).iter().try_for_each(|messages| launch(messages))?;
         }
-        let relayed =
-            messages.iter().filter(|sent| sent.direction == Direction::Send && peer_memory.links[sent.peer].is_relayed);
-        let flags = relayed
-            .flat_map(|sent| lanes(sent.bytes).map(|lane| peer_memory.links[sent.peer].awaited(FlagKind::Free, lane)));
-        await_delivery(flags.collect::<BTreeSet<_>>().into_iter(), stream)
+        let sent = messages.iter().filter(|message| message.direction == Direction::Send);
+        let distant = sent.map(|sent| ((self.link_to)(sent.peer), sent.bytes)).filter(|(link, _)| link.place.is_none());
+        let flags = distant.flat_map(|(link, bytes)| lanes(bytes).map(move |lane| link.awaited(FlagKind::Free, lane)));
+        // SAFETY: the flags are the communicator's.
+        unsafe { await_delivery(flags.collect::<BTreeSet<_>>().into_iter(), self.stream) }
+    }
+
+    unsafe fn run_by_windows(&self, message: &Message) -> Result<()> {
+        let (mut parameter, blocks) = self.describe(&[*message]);
+        let link = (self.link_to)(message.peer);
+        let (awaited, _) = FlagKind::of(message.direction);
+        (0..message.bytes).step_by(WINDOW_BYTES).try_for_each(|start| {
+            parameter.first_byte = start as u64;
+            parameter.last_byte = (start + WINDOW_BYTES) as u64;
+            // SAFETY: as the caller promises.
+            unsafe {
+                await_flags(lanes(message.bytes - start).map(|lane| link.awaited(awaited, lane)), self.stream)?;
+                self.node.kernels.exchange.launch(blocks, &parameter, self.stream)
+            }
+        })
+    }
+
+    /// Where the receiver can read a message that would wait for it anyway.
+    fn offer(&self, message: &Message, link: &PeerAddresses) -> Option<u64> {
+        let peer_memory = &self.node.peer_memory;
+        let place = link.place.filter(|_| message.direction == Direction::Send && message.bytes > WINDOW_BYTES)?;
+        match peer_memory.layout.reach {
+            Reach::None => None,
+            Reach::Exported => {
+                Some(peer_memory.registry.as_ref()?.addresses(message.buffer, message.bytes, self.is_captured)?[place])
+            }
+            Reach::Allocations => is_open_to_peers(message.buffer).then_some(message.buffer as u64),
+            Reach::All => Some(message.buffer as u64),
+        }
+    }
+
+    /// Returns the kernel's parameter and its grid.
+    fn describe(&self, messages: &[Message]) -> (abi::Exchange, (usize, usize)) {
+        let mut parameter = abi::Exchange {
+            control: self.node.peer_memory.control(Operation::Messages, 0),
+            message_count: messages.len() as u64,
+            first_byte: 0,
+            last_byte: u64::MAX,
+            channels: [abi::Channel::default(); MAX_CHANNELS],
+            messages: [abi::Message::default(); MAX_MESSAGES],
+        };
+        // The longest message that each channel copies.
+        let (mut longest, mut channels) = ([0; MAX_CHANNELS], 0);
+        for (entry, message) in parameter.messages.iter_mut().zip(messages) {
+            let link = (self.link_to)(message.peer);
+            let own = link.channel(message.direction, SLOTS);
+            let index = parameter.channels[..channels]
+                .iter()
+                .position(|known| known.awaited == own.awaited)
+                .unwrap_or(channels);
+            (parameter.channels[index], channels) = (own, channels.max(index + 1));
+            let packed = (message.bytes << CHANNEL_BITS | index) as u64;
+            *entry = match self.offer(message, &link) {
+                Some(buffer) => abi::Message { buffer, packed: packed | OFFERED },
+                None => {
+                    longest[index] = longest[index].max(message.bytes);
+                    abi::Message { buffer: message.buffer as u64, packed }
+                }
+            };
+        }
+        let copying = longest.iter().filter(|&&bytes| bytes > 0).count();
+        let room = (self.node.peer_memory.layout.message_blocks / copying.max(1)).max(1);
+        for (channel, bytes) in parameter.channels.iter_mut().zip(longest) {
+            // A sender's block has two lanes at least, and fills one while the other is being read.
+            let most = if channel.sends { LANES / 2 } else { LANES };
+            channel.blocks = lanes(bytes).len().next_power_of_two().min(most).min(1 << room.ilog2()) as u8;
+        }
+        let blocks = parameter.channels.iter().map(|channel| usize::from(channel.blocks)).max().unwrap_or(1);
+        (parameter, (blocks, channels))
     }
 }
 
-unsafe fn run_by_windows(peer_memory: &PeerMemory, kernels: &Kernels, message: &Message, stream: Stream) -> Result<()> {
-    let (mut parameter, blocks) = describe(peer_memory, &[*message]);
-    let link = &peer_memory.links[message.peer];
-    let (awaited, _) = FlagKind::of(message.direction);
-    (0..message.bytes).step_by(WINDOW_BYTES).try_for_each(|start| {
-        parameter.first_byte = start as u64;
-        parameter.last_byte = (start + WINDOW_BYTES) as u64;
-        // SAFETY: as the caller promises.
-        unsafe {
-            await_flags(lanes(message.bytes - start).map(|lane| link.awaited(awaited, lane)), stream)?;
-            kernels.exchange.launch(blocks, &parameter, stream)
-        }
-    })
+fn channel_of(message: &Message) -> (usize, Direction) {
+    (message.peer, message.direction)
 }
 
 /// The slots that so many bytes pass through.
@@ -58,43 +131,27 @@ fn lanes(bytes: usize) -> std::ops::Range<usize> {
     SLOTS..SLOTS + bytes.div_ceil(LANE_BYTES).min(LANES)
 }
 
-/// Returns the kernel's parameter and its grid.
-fn describe(peer_memory: &PeerMemory, messages: &[Message]) -> (abi::Exchange, (usize, usize)) {
-    let mut parameter = abi::Exchange {
-        control: peer_memory.control(Operation::Messages, 0),
-        message_count: messages.len() as u64,
-        first_byte: 0,
-        last_byte: u64::MAX,
-        channels: [abi::Channel::default(); 2 * MAX_RANKS],
-        messages: [abi::Message::default(); MAX_MESSAGES],
-    };
-    let mut channels = HashMap::new();
-    for (entry, &Message { direction, peer, buffer, bytes, .. }) in parameter.messages.iter_mut().zip(messages) {
-        let next = channels.len();
-        let channel = *channels.entry((peer, direction)).or_insert(next);
-        parameter.channels[channel] = peer_memory.channel(peer, direction, SLOTS);
-        *entry = abi::Message { buffer: buffer as u64, packed: (bytes << CHANNEL_BITS | channel) as u64 };
-    }
-    let room = (peer_memory.layout.message_blocks / channels.len()).max(1);
-    let useful = messages.iter().map(|message| lanes(message.bytes).len()).max().unwrap_or(1).next_power_of_two();
-    (parameter, (useful.min(1 << room.ilog2()), channels.len()))
-}
-
-/// A turn is every channel's first message, or every second one, and so on. Both ends of a message have it in the same
-/// turn, but may cut their groups in different places. So launches hold whole turns, in order: the earliest turn that
-/// is unfinished anywhere is then running on all ranks that need it.
-fn launches(messages: &[Message]) -> Vec<Vec<Message>> {
-    const { assert!(2 * MAX_RANKS <= MAX_MESSAGES) };
-    let (mut turns, mut counts) = (Vec::<Vec<Message>>::new(), HashMap::<_, usize>::new());
+/// A turn is every channel's first message, or every second one, and so on, as far as the receivers are at a like
+/// distance from their senders. Both ends of a message have it in the same turn, but may cut their groups in different
+/// places. So launches hold whole turns, in order: the earliest turn that is unfinished anywhere is then running on
+/// all ranks that need it.
+fn launches(messages: &[Message], (rank, ranks): (usize, usize)) -> Vec<Vec<Message>> {
+    const { assert!(MAX_CHANNELS <= MAX_MESSAGES) };
+    let (mut turns, mut counts) = (BTreeMap::<_, Vec<Message>>::new(), HashMap::<_, usize>::new());
     for &message in messages {
-        let turn = counts.entry((message.peer, message.direction)).or_default();
-        turns.resize_with(turns.len().max(*turn + 1), Vec::new);
-        turns[*turn].push(message);
-        *turn += 1;
+        let (sender, receiver) =
+            if message.direction == Direction::Send { (rank, message.peer) } else { (message.peer, rank) };
+        let count = counts.entry(channel_of(&message)).or_default();
+        turns.entry((*count, (receiver + ranks - sender) % ranks / MAX_RANKS)).or_default().push(message);
+        *count += 1;
     }
     let mut launches = Vec::<Vec<Message>>::new();
-    for turn in turns {
-        match launches.last_mut().filter(|launch| launch.len() + turn.len() <= MAX_MESSAGES) {
+    for turn in turns.into_values() {
+        let has_room = |launch: &Vec<Message>| {
+            let channels: HashSet<_> = launch.iter().chain(&turn).map(channel_of).collect();
+            launch.len() + turn.len() <= MAX_MESSAGES && channels.len() <= MAX_CHANNELS
+        };
+        match launches.last_mut().filter(|launch| has_room(launch)) {
             Some(launch) => launch.extend(turn),
             None => launches.push(turn),
         }
@@ -110,12 +167,10 @@ mod tests {
 
     use super::*;
 
-    const RANKS: usize = 8;
-
     /// All sends come first, as an expert rebalancing posts them.
-    fn group_of(rank: usize, counts: &[[usize; RANKS]; RANKS]) -> Vec<Message> {
+    fn group_of(rank: usize, counts: &[Vec<usize>]) -> Vec<Message> {
         let all = |direction| {
-            (0..RANKS).filter(move |&peer| peer != rank).flat_map(move |peer| {
+            (0..counts.len()).filter(move |&peer| peer != rank).flat_map(move |peer| {
                 let count = if direction == Direction::Send { counts[rank][peer] } else { counts[peer][rank] };
                 vec![Message { direction, peer, buffer: 0, bytes: 1, stream: Stream(0) }; count]
             })
@@ -142,11 +197,19 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 40, rng_seed: proptest::test_runner::RngSeed::Fixed(0), ..Default::default() })]
 
         #[test]
-        fn no_group_deadlocks_even_without_buffering(counts in prop::array::uniform8(prop::array::uniform8(0..24usize))) {
-            let mut queues: Vec<_> = (0..RANKS).map(|rank| VecDeque::from(launches(&group_of(rank, &counts)))).collect();
-            prop_assert!(queues.iter().flatten().all(|launch| launch.len() <= MAX_MESSAGES));
-            while (0..RANKS * RANKS).filter(|pair| advance(&mut queues, pair / RANKS, pair % RANKS)).count() > 0 {}
+        fn no_group_deadlocks_even_without_buffering(counts in prop_oneof![8 => square(8, 24), 1 => square(70, 3)]) {
+            let ranks = counts.len();
+            let mut queues: Vec<_> = (0..ranks).map(|rank| VecDeque::from(launches(&group_of(rank, &counts), (rank, ranks)))).collect();
+            for launch in queues.iter().flatten() {
+                prop_assert!(launch.len() <= MAX_MESSAGES && HashSet::<_>::from_iter(launch.iter().map(channel_of)).len() <= MAX_CHANNELS);
+            }
+            while (0..ranks * ranks).filter(|pair| advance(&mut queues, pair / ranks, pair % ranks)).count() > 0 {}
             prop_assert!(queues.iter().all(VecDeque::is_empty));
         }
+    }
+
+    /// How many messages each rank sends to each.
+    fn square(ranks: usize, most: usize) -> impl Strategy<Value = Vec<Vec<usize>>> {
+        prop::collection::vec(prop::collection::vec(0..most, ranks), ranks)
     }
 }

@@ -4,9 +4,11 @@ mod clock;
 pub mod connect;
 pub mod driver;
 pub mod executor;
+mod exports;
 pub mod flags;
 mod imported;
 mod importers;
+mod imports;
 mod in_kernel;
 mod in_stream;
 mod inbox;
@@ -14,13 +16,16 @@ pub mod layout;
 pub mod memory;
 mod messages;
 pub mod module;
+mod network;
+mod node;
 pub mod nvml;
-mod order;
+pub mod order;
 mod parameters;
+mod peer_addresses;
 mod peer_memory;
 mod plan_tables;
 pub mod registry;
-mod relay;
+mod segments;
 mod self_test;
 pub mod stop;
 pub mod topology;
@@ -38,9 +43,12 @@ use crate::{ErrorKind, Result, abridged};
 fn agree<T: Serialize + DeserializeOwned>(host: &mut HostExecutor, outcome: Result<T>) -> Result<Vec<T>> {
     let outcome = outcome.map_err(|error| (error.kind == ErrorKind::Remote, abridged(&error.message)));
     let outcomes = host.share(&outcome)?;
-    let failures = outcomes.iter().enumerate().filter_map(|(rank, outcome)| Some((outcome.as_ref().err()?, rank)));
+    let failures =
+        outcomes.iter().zip(host.members()).filter_map(|(outcome, &rank)| Some((outcome.as_ref().err()?, rank)));
     // A rank that has lost a peer is seldom the cause.
     match failures.min_by_key(|((is_remote, _), rank)| (*is_remote, *rank)) {
+        // The ranks of a node have agreed on it before.
+        Some(((_, complaint), _)) if complaint.starts_with("on rank ") => Err(ErrorKind::System.because(complaint)),
         Some(((_, complaint), rank)) => Err(ErrorKind::System.because(format!("on rank {rank}, {complaint}"))),
         None => Ok(outcomes.into_iter().flatten().collect()),
     }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys;
-use rsrun_kernels::cuda::{EXCHANGE_THREADS, MARKS_PTX, SMALL_THREADS, WORK_THREADS, collectives_ptx, plan_ptx};
+use rsrun_kernels::cuda::{MARKS_PTX, SMALL_THREADS, WORK_THREADS, collectives_cubin, collectives_ptx, plan_ptx};
 
 use super::driver::{self, Gpu, cuda};
 use crate::{ErrorKind, Result, Stream, agent};
@@ -27,6 +27,10 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    pub fn with_threads(self, threads: usize) -> Kernel {
+        Kernel { threads, ..self }
+    }
+
     /// # Safety
     /// `parameter` must be of the kernel's type, with valid addresses in it.
     pub unsafe fn launch<P>(self, blocks: (usize, usize), parameter: &P, stream: Stream) -> Result<()> {
@@ -67,22 +71,30 @@ impl Kernel {
 #[derive(Clone, Copy)]
 pub struct Kernels {
     pub small: Kernel,
+    pub fused: Kernel,
     pub large: Kernel,
     pub step: Kernel,
     pub exchange: Kernel,
+    pub proxy: Kernel,
 }
 
 // A communicator loads all that it may need when it is made. Later, that would wait for the GPU, which may be waiting
 // for a peer.
 impl Kernels {
     pub fn load(gpu: Gpu) -> Result<Kernels> {
-        let module = Module::load(gpu, collectives_ptx(gpu.generation()?, agent::is_traced()))?;
+        let (generation, is_traced) = (gpu.generation()?, agent::is_traced());
+        let module = Module::load(
+            gpu,
+            collectives_cubin(generation, is_traced).unwrap_or(collectives_ptx(generation, is_traced).as_bytes()),
+        )?;
         let early = |kernel| Kernel { starts_early: module.allows_early_start, ..kernel };
         Ok(Kernels {
             small: early(module.find(c"rsrun_small", SMALL_THREADS)?),
+            fused: early(module.find(c"rsrun_fused", SMALL_THREADS)?),
             large: early(module.find(c"rsrun_large", WORK_THREADS)?),
             step: module.find(c"rsrun_step", WORK_THREADS)?,
-            exchange: module.find(c"rsrun_exchange", EXCHANGE_THREADS)?,
+            exchange: module.find(c"rsrun_exchange", WORK_THREADS)?,
+            proxy: module.find(c"rsrun_proxy", WORK_THREADS)?,
         })
     }
 }
@@ -95,13 +107,13 @@ pub struct MarkKernels {
 
 impl MarkKernels {
     pub fn load(gpu: Gpu) -> Result<MarkKernels> {
-        let module = Module::load(gpu, MARKS_PTX)?;
+        let module = Module::load(gpu, MARKS_PTX.as_bytes())?;
         Ok(MarkKernels { mark: module.find(c"rsrun_mark", 1)?, clock: module.find(c"rsrun_clock", 1)? })
     }
 }
 
 pub fn plan_kernel(gpu: Gpu) -> Result<Kernel> {
-    Module::load(gpu, plan_ptx(agent::is_traced()))?.find(c"rsrun_plan", WORK_THREADS)
+    Module::load(gpu, plan_ptx(agent::is_traced()).as_bytes())?.find(c"rsrun_plan", WORK_THREADS)
 }
 
 #[derive(Clone, Copy)]
@@ -112,10 +124,10 @@ struct Module {
 }
 
 impl Module {
-    fn load(gpu: Gpu, ptx: &'static str) -> Result<Module> {
+    fn load(gpu: Gpu, code: &'static [u8]) -> Result<Module> {
         static LOADED: LazyLock<Mutex<HashMap<(Gpu, usize), Module>>> = LazyLock::new(Mutex::default);
         let mut loaded = LOADED.lock().unwrap();
-        let key = (gpu, ptx.as_ptr() as usize);
+        let key = (gpu, code.as_ptr() as usize);
         if let Some(module) = loaded.get(&key) {
             return Ok(*module);
         }
@@ -126,8 +138,8 @@ impl Module {
         }
         let has_domains = gpu.generation()? >= 9;
         let allows_early_start = version >= EARLY_START_DRIVER && has_domains;
-        // SAFETY: the PTX ends with a NUL.
-        unsafe { cuda!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast())) }?;
+        // SAFETY: PTX ends with a NUL, and a cubin says how long it is.
+        unsafe { cuda!(cuModuleLoadData(&mut handle, code.as_ptr().cast())) }?;
         Ok(*loaded.entry(key).or_insert(Module { handle: handle as usize, allows_early_start, has_domains }))
     }
 

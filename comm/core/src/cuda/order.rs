@@ -5,7 +5,8 @@
 //! graph, which a second event orders while they are captured.
 
 use std::ptr::{null, null_mut};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, RwLock};
 
 use cudarc::driver::sys::{self, CUevent, CUgraph, CUgraphNode, CUstream};
 
@@ -17,6 +18,8 @@ pub struct StreamOrder {
     last_captured_call: usize,
     /// The capture that `last_captured_call` belongs to.
     capture: Option<Capture>,
+    /// The id of the stream that the last ordinary call was in.
+    last_stream: Option<u64>,
 }
 
 /// Lets another thread wait for the calls so far. The GPU's context must be current for that.
@@ -29,10 +32,16 @@ pub struct LastCall {
 /// Those of all communicators, including dropped ones whose calls may still run.
 static LAST_CALLS: Mutex<Vec<Arc<LastCall>>> = Mutex::new(Vec::new());
 
+/// Held for reading while a call is put into a stream.
+static LAUNCHING: RwLock<()> = RwLock::new(());
+/// Whether the process maps its peers' buffers, and so may have to close them.
+static MAY_CLOSE: AtomicBool = AtomicBool::new(false);
+
 impl LastCall {
-    pub fn wait(&self) -> Result<()> {
-        // SAFETY: the event is ours.
-        unsafe { cuda!(cuEventSynchronize(self.event as CUevent)) }
+    fn new(gpu: Gpu) -> Result<Arc<LastCall>> {
+        let last_call = Arc::new(LastCall { gpu, event: create_event()? });
+        LAST_CALLS.lock().unwrap().push(last_call.clone());
+        Ok(last_call)
     }
 
     pub fn is_done(&self) -> Result<bool> {
@@ -52,6 +61,59 @@ pub fn all_calls_are_done() -> bool {
     all_done
 }
 
+/// Runs `work` if no call is unfinished, and lets none begin meanwhile. Closing a peer's memory waits for the whole
+/// GPU and holds up every launch, so it must not wait for a kernel that needs a later one.
+pub fn if_idle<T>(work: impl FnOnce() -> T) -> Option<T> {
+    let _no_launches = LAUNCHING.try_write().ok()?;
+    all_calls_are_done().then(work)
+}
+
+pub fn expect_closing() {
+    MAY_CLOSE.store(true, Ordering::Relaxed);
+}
+
+/// For sends and receives in another library, which [`if_idle`] must know of. Its collectives need no such care,
+/// because all ranks launch them in one order.
+///
+/// # Safety
+/// The streams must be valid.
+pub unsafe fn with_foreign_messages(
+    streams: impl Iterator<Item = Stream>,
+    launch: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    static IN_USE: Mutex<Vec<(u64, Arc<LastCall>)>> = Mutex::new(Vec::new());
+    if !MAY_CLOSE.load(Ordering::Relaxed) {
+        return launch();
+    }
+    let _launching = LAUNCHING.read();
+    let outcome = launch();
+    // SAFETY: the caller vouches for the stream, and the event is ours.
+    let follow = |stream: Stream| unsafe {
+        let Some(gpu) = Gpu::current()?.filter(|_| matches!(frontier(stream.0 as CUstream), Ok(None))) else {
+            return Ok(());
+        };
+        let (id, mut in_use) = (stream.id()?, IN_USE.lock().unwrap());
+        let is_reusable =
+            |(its, last): &(u64, Arc<LastCall>)| last.gpu == gpu && (*its == id || last.is_done().unwrap_or(false));
+        let last_call = match gpu.apart_from_captures(|| Ok(in_use.iter().position(is_reusable)))? {
+            Some(index) => in_use.swap_remove(index).1,
+            None => LastCall::new(gpu)?,
+        };
+        in_use.push((id, last_call.clone()));
+        gpu.record(last_call.event, stream)
+    };
+    // A stream of another GPU than the current one cannot be followed, and that is no fault of the call's.
+    streams.for_each(|stream| _ = follow(stream));
+    outcome
+}
+
+fn create_event() -> Result<usize> {
+    let mut event = null_mut();
+    // SAFETY: the result has a place to go.
+    unsafe { cuda!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
+        .map(|()| event as usize)
+}
+
 struct Capture {
     id: u64,
     /// The node that records `last_call`, and those that it follows.
@@ -68,30 +130,32 @@ struct Frontier {
 
 impl StreamOrder {
     pub fn new(gpu: Gpu) -> Result<StreamOrder> {
-        let create = || {
-            let mut event = null_mut();
-            // SAFETY: the result has a place to go.
-            unsafe { cuda!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }
-                .map(|()| event as usize)
-        };
-        let last_call = Arc::new(LastCall { gpu, event: create()? });
-        LAST_CALLS.lock().unwrap().push(last_call.clone());
-        Ok(StreamOrder { last_call, last_captured_call: create()?, capture: None })
+        Ok(StreamOrder {
+            last_call: LastCall::new(gpu)?,
+            last_captured_call: create_event()?,
+            capture: None,
+            last_stream: None,
+        })
     }
 
-    /// Puts what `enqueue` adds to the stream after all earlier calls.
+    /// Puts what `enqueue` adds to the stream after all earlier calls. It is told whether the stream is being captured.
     ///
     /// # Safety
     /// The stream must belong to the current context.
-    pub unsafe fn in_turn(&mut self, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub unsafe fn in_turn(&mut self, stream: Stream, enqueue: impl FnOnce(bool) -> Result<()>) -> Result<()> {
+        let _launching = LAUNCHING.read();
         let stream = stream.0 as CUstream;
         let last_call = self.last_call.event as CUevent;
         let last_captured_call = self.last_captured_call as CUevent;
         // SAFETY: the events are ours, the caller vouches for the stream, and nodes live as long as their capture.
         unsafe {
             let Some(Frontier { id, graph, .. }) = frontier(stream)? else {
-                cuda!(cuStreamWaitEvent(stream, last_call, 0))?;
-                enqueue()?;
+                let id = Some(Stream(stream as usize).id()?);
+                // A graph may have been launched in any stream.
+                if std::mem::replace(&mut self.last_stream, id) != id || self.capture.is_some() {
+                    cuda!(cuStreamWaitEvent(stream, last_call, 0))?;
+                }
+                enqueue(false)?;
                 return cuda!(cuEventRecord(last_call, stream));
             };
             let capture = match &mut self.capture {
@@ -107,7 +171,7 @@ impl StreamOrder {
                     other.insert(Capture { id, record: record as usize, follows: Vec::new() })
                 }
             };
-            enqueue()?;
+            enqueue(true)?;
             // The one node moves along, because a node between every two calls would take longer than a small call.
             let record = capture.record as CUgraphNode;
             let ends = frontier(stream)?.map(|frontier| frontier.nodes).unwrap_or_default();

@@ -1,10 +1,27 @@
 //! What every kernel is told about a call.
 
-use rsrun_kernels::cuda::{Arithmetic, MESSAGE_SIGNATURE};
+use rsrun_kernels::cuda::{Arithmetic, Control, MESSAGE_SIGNATURE};
 
+use crate::tracer::fingerprint;
 use crate::{Call, Collective, DataType, Factor, Operator, Reduction, Stream};
 
-const COUNT_BITS: u32 = 48;
+const COUNT_BITS: u32 = 39;
+const ROOT_BITS: u32 = 14;
+/// What a signature has room for.
+pub const MOST_RANKS: usize = 1 << ROOT_BITS;
+pub const MOST_COUNT: usize = (1 << COUNT_BITS) / 2 - 1;
+/// No call's signature has this bit.
+pub const SPARE_BIT: u64 = MOST_COUNT as u64 + 1;
+/// Below it come 48 bits of a hash, and 12 for the number of calls.
+const FUSED_SIGNATURE: u64 = 14 << 60;
+
+/// The program's call, which a kernel does all or a part of.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub signature: u64,
+    pub control: Control,
+    pub is_captured: bool,
+}
 
 pub fn arithmetic(call: &Call) -> Arithmetic {
     let (factor, factor_address) = match call.reduction.factor {
@@ -16,45 +33,67 @@ pub fn arithmetic(call: &Call) -> Arithmetic {
 }
 
 /// All that the ranks must agree on, in one word that is never zero. From the top it has 4 bits for the collective,
-/// 4 for the type, 3 for the operator, 5 for the root, and the count.
+/// 4 for the type, 3 for the operator, the root, and the count.
 pub fn signature(call: &Call) -> u64 {
-    let root = call.collective.root().unwrap_or(0);
     let kind = call.collective.number() + 1;
-    let head = kind << 12 | (call.data_type as usize) << 8 | (call.reduction.operator as usize) << 5 | root;
-    (head as u64) << COUNT_BITS | call.count as u64 & ((1 << COUNT_BITS) - 1)
+    let head = kind << 7 | (call.data_type as usize) << 3 | call.reduction.operator as usize;
+    ((head << ROOT_BITS | call.collective.root().unwrap_or(0)) << COUNT_BITS | call.count & MOST_COUNT) as u64
+}
+
+pub fn fused_signature(calls: &[Call]) -> u64 {
+    let hash = calls
+        .iter()
+        .fold(0, |hash: u64, call| (hash.rotate_left(29) ^ signature(call)).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    FUSED_SIGNATURE | fingerprint(hash) >> 16 << 12 | calls.len() as u64
+}
+
+/// It has no buffers.
+pub fn call_with(signature: u64) -> Option<Call> {
+    let root = (signature >> COUNT_BITS) as usize % MOST_RANKS;
+    let head = (signature >> COUNT_BITS >> ROOT_BITS) as usize;
+    Some(Call {
+        collective: *Collective::all(root).get((head >> 7).checked_sub(1)?)?,
+        count: signature as usize & MOST_COUNT,
+        data_type: *DataType::ALL.get(head >> 3 & 15)?,
+        reduction: Reduction { operator: *Operator::ALL.get(head & 7)?, factor: None },
+        input: 0,
+        output: 0,
+        stream: Stream::default(),
+    })
 }
 
 pub fn describe(signature: u64) -> String {
-    if signature & MESSAGE_SIGNATURE == MESSAGE_SIGNATURE {
-        return format!("a send or receive of {} bytes", signature & !MESSAGE_SIGNATURE);
+    match signature & MESSAGE_SIGNATURE {
+        MESSAGE_SIGNATURE => format!("a send or receive of {} bytes", signature & !MESSAGE_SIGNATURE),
+        FUSED_SIGNATURE => format!("a group of {} calls (hash {:x})", signature % (1 << 12), (signature >> 12) as u16),
+        _ => call_with(signature)
+            .map_or(format!("a call whose description is garbled ({signature:#x})"), |call| call.to_string()),
     }
-    let head = (signature >> COUNT_BITS) as usize;
-    let call = || {
-        Some(Call {
-            collective: *Collective::all(head & 31).get((head >> 12).checked_sub(1)?)?,
-            count: (signature & ((1 << COUNT_BITS) - 1)) as usize,
-            data_type: *DataType::ALL.get(head >> 8 & 15)?,
-            reduction: Reduction { operator: *Operator::ALL.get(head >> 5 & 7)?, factor: None },
-            input: 0,
-            output: 0,
-            stream: Stream::default(),
-        })
-    };
-    call().map_or(format!("a call whose description is garbled ({signature:#x})"), |call| call.to_string())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn call(collective: Collective, data_type: DataType, count: usize) -> Call {
+        let reduction = Reduction { operator: Operator::Average, factor: None };
+        Call { collective, input: 8, output: 8, count, data_type, reduction, stream: Stream(0) }
+    }
+
     #[test]
     fn a_signature_describes_its_call() {
-        for (collective, data_type) in Collective::all(31).into_iter().zip(DataType::ALL.into_iter().rev()) {
-            let reduction = Reduction { operator: Operator::Average, factor: None };
-            let call =
-                Call { collective, input: 8, output: 8, count: 1 << 40, data_type, reduction, stream: Stream(0) };
+        for (collective, data_type) in Collective::all(MOST_RANKS - 1).into_iter().zip(DataType::ALL.into_iter().rev())
+        {
+            let call = call(collective, data_type, MOST_COUNT);
             assert_eq!(describe(signature(&call)), call.to_string());
         }
         assert_eq!(describe(MESSAGE_SIGNATURE | 12), "a send or receive of 12 bytes");
+    }
+
+    #[test]
+    fn groups_that_differ_only_in_their_order_have_different_signatures() {
+        let [short, long] = [3, 4].map(|count| call(Collective::AllReduce, DataType::F32, count));
+        let [one, other] = [[short, long], [long, short]].map(|calls| describe(fused_signature(&calls)));
+        assert!(one != other && one.starts_with("a group of 2 calls"));
     }
 }

@@ -1,51 +1,27 @@
-//! The memory that the ranks of a communicator share: each rank's flag table, and its inbox.
+//! The memory that the ranks of a node share: each rank's flag table, and its inbox. Ranks are numbered by their
+//! places on the node here.
 //!
-//! Inboxes are on the GPUs and reached by CUDA IPC, or in host memory if some pair of a node's GPUs cannot reach each
-//! other. A peer on another node has a proxy buffer in host memory, which the relay keeps in step with the real one.
+//! Inboxes are on the GPUs and reached by CUDA IPC, or in host memory if some pair of GPUs cannot reach each other.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rsrun_kernels::cuda::{Channel, Control, State, Trace};
+use rsrun_kernels::cuda::{Control, State, Trace};
 use rsrun_sys::record::Operation;
 use rsrun_sys::shared_memory::SharedMemory;
 
 use super::driver::{Gpu, PrivateStream, cuda};
-use super::flags::{self, FlagKind, FlagTable};
+use super::flags::{self, FlagTable};
 use super::importers::Importer;
 use super::inbox::{self, PeerRegion};
-use super::layout::{GpuLayout, GpuOptions, RankDevice, Reach, Waiting};
-use super::memory::{Mapping, release_retired};
-use super::order::LastCall;
+use super::layout::{GpuLayout, GpuOptions, RankDevice, Reach};
+use super::memory::Mapping;
+use super::peer_addresses::PeerAddresses;
 use super::registry::Registry;
-use super::relay::{self, ProxyBuffer};
 use super::trace::Recording;
 use super::{agree, agree_on_success, watcher};
 use crate::host::HostExecutor;
-use crate::tracer::operation_of;
-use crate::{Call, Direction, ErrorKind, Result};
-
-/// A peer, as this GPU addresses it.
-#[derive(Clone, Copy, Default)]
-pub struct PeerAddresses {
-    pub is_relayed: bool,
-    /// Our region in its inbox, and its in ours.
-    pub outgoing: u64,
-    pub incoming: u64,
-    /// The flags about it on our flag table, and about us on its.
-    awaited: u64,
-    signalled: u64,
-}
-
-impl PeerAddresses {
-    pub fn awaited(&self, kind: FlagKind, slot: usize) -> u64 {
-        self.awaited + flags::offset_of_flag(kind, slot) as u64
-    }
-
-    pub fn signalled(&self, kind: FlagKind, slot: usize) -> u64 {
-        self.signalled + flags::offset_of_flag(kind, slot) as u64
-    }
-}
+use crate::{ErrorKind, Result};
 
 pub struct PeerMemory {
     pub gpu: Gpu,
@@ -56,7 +32,6 @@ pub struct PeerMemory {
     control: Control,
     /// All zeros until the links have passed the self-test.
     pub recording: Recording,
-    /// By rank. Ranks on other nodes have no inbox here.
     pub inboxes: Vec<u64>,
     pub links: Vec<PeerAddresses>,
     pub registry: Option<Arc<Registry>>,
@@ -65,24 +40,23 @@ pub struct PeerMemory {
 }
 
 impl PeerMemory {
-    /// The GPU's context must be current. All ranks succeed, or all fail.
+    /// The GPU's context must be current, and the host's collectives among the node's ranks. All succeed, or all fail.
     pub fn connect(
         gpu: Gpu,
         (options, has_files): (GpuOptions, bool),
-        last_call: &Arc<LastCall>,
+        everyone: &[RankDevice],
         stream: &PrivateStream,
         host: &mut HostExecutor,
     ) -> Result<PeerMemory> {
-        release_retired();
-        let places = agree(host, RankDevice::here(gpu, options.blocks))?;
-        // The peers have now closed their mappings of retired inboxes.
-        release_retired();
-        let rank = host.rank();
-        let layout = GpuLayout::of(&places)?;
-        let own = FlagTable::new(rank, layout.ranks).and_then(|flag_table| {
+        let members = host.members().to_vec();
+        let rank = members.binary_search(&host.rank()).expect("it is on its node");
+        let places: Vec<&RankDevice> = members.iter().map(|&member| &everyone[member]).collect();
+        let layout = GpuLayout::of(&places, everyone)?;
+        let own = FlagTable::new(host.rank(), members.clone()).and_then(|flag_table| {
             Ok((Arc::new(flag_table), Mapping::allocate(gpu, size_of::<State>(), size_of::<State>(), stream)?))
         });
         let (flag_table, state) = agree_on_success(host, own)?;
+        let link = |(place, &rank)| PeerAddresses { rank, place: Some(place), ..PeerAddresses::default() };
         let mut peer_memory = PeerMemory {
             gpu,
             rank,
@@ -92,37 +66,38 @@ impl PeerMemory {
             control: Control { state: state.address, ..Control::default() },
             recording: Recording::default(),
             inboxes: vec![0; layout.ranks],
-            links: vec![PeerAddresses::default(); layout.ranks],
+            links: members.iter().enumerate().map(link).collect(),
             registry: None,
             device_bytes: size_of::<State>(),
             mappings: vec![state],
         };
-        let neighbours: Vec<usize> = (0..layout.ranks).filter(|&peer| places[peer].node == places[rank].node).collect();
-        let flag_tables = peer_memory.map_flag_tables(&neighbours, host)?;
-        if !layout.peer_access || !peer_memory.map_device_inboxes(&neighbours, &places, stream, host)? {
+        let flag_tables = peer_memory.map_flag_tables(host)?;
+        if !layout.peer_access || !peer_memory.map_device_inboxes(&places, stream, host)? {
             if options.needs_peer_access {
                 return Err(ErrorKind::System.because("CUDA gives the GPUs no access to each other's memory"));
             }
             peer_memory.layout = layout.without_peer_access();
             peer_memory.peer_region = PeerRegion::of(&peer_memory.layout, has_files);
-            peer_memory.map_host_inboxes(&neighbours, host)?;
+            peer_memory.map_host_inboxes(host)?;
         }
-        peer_memory.assign_peer_regions(&neighbours);
-        if peer_memory.layout.waiting == Waiting::InKernel {
+        peer_memory.assign_peer_regions();
+        if !peer_memory.layout.waits_in_streams() {
             agree_on_success(host, peer_memory.move_flags_to_inboxes(stream))?;
         }
-        if layout.spans_nodes {
-            peer_memory.start_relay(&neighbours, host)?;
+        if peer_memory.layout.reach == Reach::Exported {
+            peer_memory.registry = Some(Registry::open(gpu, rank, host)?);
         }
-        if peer_memory.layout.reach == Reach::Registered {
-            peer_memory.registry = Some(Registry::open(gpu, last_call.clone(), peer_memory.flag_table.clone(), host)?);
-        }
-        agree_on_success(host, watcher::watch(&peer_memory.flag_table, flag_tables, peer_memory.registry.as_ref()))?;
+        agree_on_success(host, watcher::watch(&peer_memory.flag_table, flag_tables))?;
         Ok(peer_memory)
     }
 
     pub fn peers(&self) -> impl Iterator<Item = (usize, &PeerAddresses)> {
         self.links.iter().enumerate().filter(|(peer, _)| *peer != self.rank)
+    }
+
+    /// That to a rank of the communicator, if it is on this node.
+    pub fn link_to(&self, rank: usize) -> Option<PeerAddresses> {
+        self.links.iter().find(|link| link.rank == rank).copied()
     }
 
     pub fn state(&self) -> u64 {
@@ -133,134 +108,100 @@ impl PeerMemory {
         Control { trace: self.recording.for_call(operation, bytes), ..self.control }
     }
 
-    pub fn control_for(&self, call: &Call) -> Control {
-        self.control(operation_of(call.collective), call.count * call.data_type.size())
-    }
-
     /// For a kernel that is only a part of a call, and so tallies its wait but records nothing.
     pub fn untraced_control(&self) -> Control {
         Control { trace: Trace { slots: 0, ..self.recording.trace }, ..self.control }
     }
 
-    pub fn channel(&self, peer: usize, direction: Direction, first_lane: usize) -> Channel {
-        let link = &self.links[peer];
-        let sends = direction == Direction::Send;
-        let (awaited, signalled) = FlagKind::of(direction);
-        Channel {
-            lanes: if sends { link.outgoing } else { link.incoming } + self.peer_region.offset(first_lane) as u64,
-            awaited: link.awaited(awaited, first_lane),
-            signalled: link.signalled(signalled, first_lane),
-            peer: peer as u32,
-            sends: sends.into(),
+    /// Returns the paths of all flag tables.
+    fn map_flag_tables(&mut self, host: &mut HostExecutor) -> Result<Vec<PathBuf>> {
+        let paths = host.share(&self.flag_table.path)?;
+        let addresses: Vec<u64> = agree_on_success(host, paths.iter().map(|path| self.map_host(path)).collect())?;
+        self.control.status = addresses[self.rank];
+        self.assign_flags(&addresses);
+        Ok(paths)
+    }
+
+    fn assign_flags(&mut self, flag_tables: &[u64]) {
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            link.own_flags = flag_tables[self.rank] + flags::offset_of_peer(peer) as u64;
+            link.its_flags = flag_tables[peer] + flags::offset_of_peer(self.rank) as u64;
         }
     }
 
-    /// Returns the neighbours with the paths of their flag tables.
-    fn map_flag_tables(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<Vec<(usize, PathBuf)>> {
-        let paths = host.share(&self.flag_table.path)?;
-        let mut map = || {
-            for &peer in neighbours {
-                let address = self.map_host(&paths[peer])?;
-                self.links[peer].signalled = address + flags::offset_of_peer(self.rank) as u64;
-                if peer == self.rank {
-                    self.control.status = address;
-                }
-            }
-            for (peer, link) in self.links.iter_mut().enumerate() {
-                link.awaited = self.control.status + flags::offset_of_peer(peer) as u64;
-            }
-            Ok(neighbours.iter().map(|&peer| (peer, paths[peer].clone())).collect())
-        };
-        agree_on_success(host, map())
-    }
-
-    /// Returns whether every rank reaches those of its node.
+    /// Returns whether every rank reaches all others.
     fn map_device_inboxes(
         &mut self,
-        neighbours: &[usize],
-        places: &[RankDevice],
+        places: &[&RankDevice],
         stream: &PrivateStream,
         host: &mut HostExecutor,
     ) -> Result<bool> {
         let gpu = self.gpu;
-        let bytes = self.inbox_bytes(neighbours);
+        let bytes = self.inbox_bytes();
         let own = Mapping::allocate(gpu, bytes, inbox::peer_regions_offset(&self.layout), stream);
         let offer = own.clone().map(|own| (own.address, own.export().ok()));
         let offers = agree(host, offer)?;
-        let reach = |&peer: &usize| match &offers[peer] {
+        let reach = |peer: usize| match &offers[peer] {
             (address, _) if places[peer].process == places[self.rank].process => Mapping::borrow(gpu, *address),
             (_, Some((handle, importers))) => {
                 Mapping::import(gpu, handle, Some(Importer::enter(importers, self.rank)?))
             }
             (_, None) => Err(ErrorKind::Cuda.because("no IPC handle")),
         };
-        let reached: Result<Vec<_>> = neighbours.iter().map(reach).collect();
+        let reached: Result<Vec<_>> = (0..places.len()).map(reach).collect();
         if host.share(&reached.is_ok())?.contains(&false) {
             return Ok(false);
         }
-        for (&peer, mapping) in neighbours.iter().zip(reached?) {
-            self.inboxes[peer] = self.keep(mapping);
-        }
+        self.inboxes = reached?.into_iter().map(|mapping| self.keep(mapping)).collect();
         self.device_bytes += bytes;
         Ok(true)
     }
 
-    fn map_host_inboxes(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<()> {
-        let own = agree_on_success(host, SharedMemory::create(self.inbox_bytes(neighbours)).map_err(Into::into))?;
+    fn map_host_inboxes(&mut self, host: &mut HostExecutor) -> Result<()> {
+        let own = agree_on_success(host, SharedMemory::create(self.inbox_bytes()).map_err(Into::into))?;
         let paths = host.share(&own.path())?;
-        let mapped =
-            neighbours.iter().try_for_each(|&peer| self.map_host(&paths[peer]).map(|inbox| self.inboxes[peer] = inbox));
-        agree_on_success(host, mapped)
+        self.inboxes = agree_on_success(host, paths.iter().map(|path| self.map_host(path)).collect())?;
+        Ok(())
     }
 
-    fn assign_peer_regions(&mut self, neighbours: &[usize]) {
+    fn assign_peer_regions(&mut self) {
         let first = inbox::peer_regions_offset(&self.layout);
-        let size = self.peer_region.bytes();
         let offset = |receiver: usize, sender: usize| {
-            (first + neighbours.iter().filter(|&&other| other < sender && other != receiver).count() * size) as u64
+            (first + (sender - usize::from(sender > receiver)) * self.peer_region.bytes()) as u64
         };
-        for &peer in neighbours {
-            self.links[peer].outgoing = self.inboxes[peer] + offset(peer, self.rank);
-            self.links[peer].incoming = self.inboxes[self.rank] + offset(self.rank, peer);
+        for (peer, link) in self.links.iter_mut().enumerate() {
+            link.region = self.peer_region;
+            link.outgoing = self.inboxes[peer] + offset(peer, self.rank);
+            link.incoming = self.inboxes[self.rank] + offset(self.rank, peer);
         }
     }
 
     /// Where only kernels use the flags, they need not cross the bus.
     fn move_flags_to_inboxes(&mut self, stream: &PrivateStream) -> Result<()> {
-        let rank = self.rank;
-        let start = inbox::flags_offset(&self.layout) as u64;
-        for (peer, link) in self.links.iter_mut().enumerate() {
-            link.awaited = self.inboxes[rank] + start + flags::offset_of_peer(peer) as u64;
-            link.signalled = self.inboxes[peer] + start + flags::offset_of_peer(rank) as u64;
-        }
-        let flag_table_bytes = flags::offset_of_peer(self.layout.ranks);
+        let copies: Vec<u64> =
+            self.inboxes.iter().map(|inbox| inbox + inbox::flags_offset(&self.layout) as u64).collect();
+        self.assign_flags(&copies);
+        let bytes = flags::offset_of_peer(self.layout.ranks);
         // SAFETY: the status begins the flag table, for which the inbox has room before its regions.
-        unsafe {
-            cuda!(cuMemcpyAsync(self.inboxes[rank] + start, self.control.status, flag_table_bytes, stream.raw()))
-        }?;
+        unsafe { cuda!(cuMemcpyAsync(copies[self.rank], self.control.status, bytes, stream.raw())) }?;
         stream.synchronize()
     }
 
-    fn start_relay(&mut self, neighbours: &[usize], host: &mut HostExecutor) -> Result<()> {
-        let distant = (0..self.layout.ranks).filter(|peer| !neighbours.contains(peer));
-        let proxy_buffers = distant.map(|peer| {
-            let proxy_buffer = ProxyBuffer::new(peer, self.peer_region)?;
-            let address = self.keep(Mapping::of_host(self.gpu, proxy_buffer.memory.clone())?);
-            self.links[peer] = PeerAddresses {
-                is_relayed: true,
-                outgoing: address + proxy_buffer.outgoing() as u64,
-                incoming: address + proxy_buffer.incoming() as u64,
-                signalled: address,
-                ..self.links[peer]
-            };
-            Ok(proxy_buffer)
-        });
-        let proxy_buffers = agree_on_success(host, proxy_buffers.collect())?;
-        relay::start(proxy_buffers, &self.flag_table, host)
+    fn inbox_bytes(&self) -> usize {
+        (inbox::peer_regions_offset(&self.layout) + (self.layout.ranks - 1) * self.peer_region.bytes()).max(1)
     }
 
-    fn inbox_bytes(&self, neighbours: &[usize]) -> usize {
-        (inbox::peer_regions_offset(&self.layout) + (neighbours.len() - 1) * self.peer_region.bytes()).max(1)
+    /// Returns the address of a new allocation, which lasts as long as this does.
+    pub fn allocate(&mut self, bytes: usize, stream: &PrivateStream) -> Result<u64> {
+        self.device_bytes += bytes;
+        Ok(self.keep(Mapping::allocate(self.gpu, bytes.max(1), 0, stream)?))
+    }
+
+    pub fn upload<T>(&mut self, table: &[T], stream: &PrivateStream) -> Result<u64> {
+        let address = self.allocate(size_of_val(table), stream)?;
+        // SAFETY: the allocation is as long as the table, which outlives the copy.
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(address, table.as_ptr().cast(), size_of_val(table), stream.raw())) }?;
+        stream.synchronize().map(|()| address)
     }
 
     fn map_host(&mut self, path: &Path) -> Result<u64> {

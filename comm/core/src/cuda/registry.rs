@@ -1,224 +1,235 @@
-//! Buffers that a rank has registered, so that its peers in other processes can work straight on them.
+//! Lets the peers in other processes work straight on a rank's buffers.
 //!
-//! Registering is not collective. The owner exports the allocation in shared memory, each peer maps it in the
-//! background, and answers with the address that it got. Until all have, calls go through the inboxes.
+//! A call that meets a new buffer only notes it, and goes through the inboxes. A thread then exports the buffer, each
+//! peer's thread maps it and answers with its address, and later calls offer those addresses. None of it is collective.
 
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use nix::poll::{PollTimeout, poll};
 use rsrun_kernels::cuda::MAX_RANKS;
-use rsrun_sys::shared_memory::SharedMemory;
+use rsrun_sys::random;
+use serde::{Deserialize, Serialize};
 
-use super::agree_on_success;
 use super::driver::Gpu;
-use super::flags::FlagTable;
-use super::memory::{Allocation, IPC_HANDLE_BYTES, Mapping};
-use super::order::LastCall;
+use super::exports::Exports;
+use super::imports::{Imports, SegmentOffer};
+use super::segments::{Handle, Segment};
+use super::{agree, agree_on_success, order};
 use crate::host::HostExecutor;
-use crate::wait::poll_until;
+use crate::transport::Waker;
+use crate::transport::listener::{self, Incoming, Listener};
+use crate::transport::socket::{self, Address};
+use crate::wait::{WaitLimits, poll_until};
 use crate::{Result, in_background, log};
 
-/// Further buffers can be registered, but go through the inboxes.
-const MAX_EXPORTS: usize = 128;
-const NO_VERSION: u64 = 0;
-/// Peers look for changes ten times a second.
-const WAIT_FOR_UNMAPPING: Duration = Duration::from_secs(2);
+/// Less passes through the inboxes as quickly.
+const LEAST_BYTES: usize = 1 << 20;
+const WAIT_FOR_CLOSING: Duration = Duration::from_secs(2);
+/// Nothing tells of a buffer that is freed.
+const REVIEW_MILLISECONDS: u8 = 20;
+/// Between looks for a moment at which no call is running.
+const RETRY_MILLISECONDS: u8 = 1;
 
-#[repr(C)]
-struct ExportTable {
-    changes: AtomicU64,
-    exports: [Export; MAX_EXPORTS],
+#[derive(Serialize, Deserialize)]
+struct Notice {
+    sender: usize,
+    export: u64,
+    subject: Subject,
 }
 
-#[repr(C)]
-struct Export {
-    /// No two allocations that a rank exports have the same. It is written after the handle.
-    version: AtomicU64,
-    handle: [AtomicU8; IPC_HANDLE_BYTES],
-    mappings: [PeerMapping; MAX_RANKS],
-}
-
-#[repr(C)]
-struct PeerMapping {
-    /// From before the peer maps the allocation until it has closed it.
-    is_mapped: AtomicBool,
-    /// Written after the address.
-    version: AtomicU64,
-    address: AtomicU64,
-}
-
-struct Registered {
-    allocation: Allocation,
-    index: usize,
-    registrations: Vec<usize>,
-    was_offered: bool,
-}
-
-/// A peer's export, and our mapping of it unless that failed.
-struct Import {
-    peer: usize,
-    index: usize,
-    version: u64,
-    mapping: Option<Arc<Mapping>>,
+#[derive(Serialize, Deserialize)]
+enum Subject {
+    Map(SegmentOffer),
+    Mapped { address: u64 },
+    Close,
+    Closed,
 }
 
 pub struct Registry {
     gpu: Gpu,
-    last_call: Arc<LastCall>,
-    flag_table: Arc<FlagTable>,
-    rank: usize,
-    export_tables: Vec<SharedMemory>,
-    registered: Mutex<Vec<Registered>>,
-    imports: Mutex<Vec<Import>>,
-    changes_seen: AtomicU64,
-    is_catching_up: AtomicBool,
+    exports: Mutex<Exports>,
+    waker: Arc<Waker>,
     /// A call hangs, or a peer does, so that it is of no use to wait again.
     is_stuck: AtomicBool,
 }
 
 impl Registry {
-    /// All ranks call this together, and must be on one node.
-    pub fn open(
-        gpu: Gpu,
-        last_call: Arc<LastCall>,
-        flag_table: Arc<FlagTable>,
-        host: &mut HostExecutor,
-    ) -> Result<Arc<Registry>> {
-        let own = agree_on_success(host, SharedMemory::create(size_of::<ExportTable>()).map_err(Into::into))?;
-        let paths: Vec<PathBuf> = host.share(&own.path())?;
-        let export_tables = paths.iter().map(|path| Ok(SharedMemory::open(path)?)).collect();
-        Ok(Arc::new(Registry {
-            gpu,
-            last_call,
-            flag_table,
-            export_tables: agree_on_success(host, export_tables)?,
-            rank: host.rank(),
-            registered: Mutex::default(),
-            imports: Mutex::default(),
-            changes_seen: AtomicU64::new(0),
-            is_catching_up: AtomicBool::new(false),
-            is_stuck: AtomicBool::new(false),
-        }))
+    /// The ranks of a node call this together. `rank` is the place on the node.
+    pub fn open(gpu: Gpu, rank: usize, host: &mut HostExecutor) -> Result<Arc<Registry>> {
+        let listen = || {
+            let (name, secret) = (random::word()?, random::secret()?);
+            Result::Ok((name, Listener::new(vec![socket::listen_on_node(name)?], secret), Arc::new(Waker::new()?)))
+        };
+        let (name, listener, waker) = agree_on_success(host, listen())?;
+        let contacts = agree(host, Ok((name, listener.secret)))?;
+        let exports = Mutex::new(Exports::new(rank, contacts.len()));
+        let registry = Arc::new(Registry { gpu, exports, waker: waker.clone(), is_stuck: AtomicBool::new(false) });
+        let mapper = Mapper { gpu, rank, name: host.rank(), contacts, listener, waker, imports: Imports::default() };
+        let weak = Arc::downgrade(&registry);
+        order::expect_closing();
+        agree_on_success(host, in_background("rsrun-map", move || mapper.run(&weak))).map(|()| registry)
+    }
+
+    /// The buffer as each rank addresses it, once all can. The GPU's context must be current.
+    pub fn addresses(&self, buffer: usize, bytes: usize, is_for_graph: bool) -> Option<[u64; MAX_RANKS]> {
+        let mut exports = self.exports.lock().unwrap();
+        let made = exports.made;
+        // A graph keeps the addresses for good.
+        let addresses = exports.look_up(buffer, bytes, is_for_graph || bytes < LEAST_BYTES);
+        if exports.made != made {
+            self.waker.wake();
+        }
+        addresses
     }
 
     /// Memory that CUDA cannot export is left as it is.
-    pub fn register(&self, buffer: usize) {
-        let Ok((allocation, handle)) = self.gpu.with(|| Allocation::exported(buffer)) else { return };
-        let mut registered = self.registered.lock().unwrap();
-        let own = self.export_table(self.rank);
-        if let Some(known) = registered.iter_mut().find(|known| known.allocation == allocation) {
-            return known.registrations.push(buffer);
-        }
-        let Some(index) = own.exports.iter().position(|export| export.version.load(SeqCst) == NO_VERSION) else {
-            return;
-        };
-        own.exports[index].handle.iter().zip(handle).for_each(|(place, byte)| place.store(byte, SeqCst));
-        own.exports[index].version.store(own.changes.load(SeqCst) + 1, SeqCst);
-        own.changes.fetch_add(1, SeqCst);
-        registered.push(Registered { allocation, index, registrations: vec![buffer], was_offered: false });
+    pub fn register(&self, buffer: usize, bytes: usize) {
+        let _ = self.gpu.with(|| {
+            self.exports.lock().unwrap().register(buffer, bytes);
+            Ok(())
+        });
+        self.waker.wake();
     }
 
     /// The program may free the buffer next, so this waits until the calls so far are done and the peers have closed
     /// their mappings. PyTorch also calls it on its way to an abort, so the wait has a limit.
-    pub fn deregister(self: &Arc<Self>, buffer: usize) -> Result<()> {
-        let mut registered = self.registered.lock().unwrap();
-        let Some(at) = registered.iter().position(|known| known.registrations.contains(&buffer)) else { return Ok(()) };
-        let registrations = &mut registered[at].registrations;
-        registrations.iter().position(|&known| known == buffer).map(|at| registrations.remove(at));
-        if !registrations.is_empty() {
-            return Ok(());
-        }
-        let index = registered.remove(at).index;
-        let registry = self.clone();
-        let export = &self.export_table(self.rank).exports[index];
-        let version = export.version.load(SeqCst);
-        drop(registered);
-        in_background("rsrun-withdraw", move || {
-            if registry.gpu.apart_from_captures(|| registry.last_call.wait()).is_ok() {
-                let _one_writer = registry.registered.lock().unwrap();
-                let own = registry.export_table(registry.rank);
-                own.exports[index].version.store(NO_VERSION, SeqCst);
-                own.changes.fetch_add(1, SeqCst);
+    pub fn deregister(&self, buffer: usize, is_aborted: impl Fn() -> bool) {
+        let Some(number) = self.exports.lock().unwrap().deregister(buffer) else { return };
+        self.waker.wake();
+        let may_return = || self.is_stuck.load(SeqCst) || is_aborted() || !self.exports.lock().unwrap().has(number);
+        self.is_stuck.fetch_or(!poll_until(WAIT_FOR_CLOSING, may_return), SeqCst);
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.waker.wake();
+    }
+}
+
+/// The thread's own.
+struct Mapper {
+    gpu: Gpu,
+    rank: usize,
+    /// In the communicator.
+    name: usize,
+    /// The name of each rank's listener, and its secret.
+    contacts: Vec<(u64, u128)>,
+    listener: Listener,
+    waker: Arc<Waker>,
+    imports: Imports,
+}
+
+impl Mapper {
+    /// An error means that CUDA has shut down.
+    fn run(mut self, registry: &Weak<Registry>) {
+        let gpu = self.gpu;
+        let mut timeout = PollTimeout::NONE;
+        loop {
+            let _ =
+                poll(&mut self.listener.descriptors().chain([self.waker.descriptor()]).collect::<Vec<_>>(), timeout);
+            self.waker.reset();
+            let Some(registry) = registry.upgrade() else { break };
+            match gpu.apart_from_captures(|| self.work(&registry.exports)) {
+                Ok(next) => timeout = next,
+                Err(_) => return,
             }
-        })?;
-        let has_closed = |peer: usize| !export.mappings[peer].is_mapped.load(SeqCst) || self.flag_table.is_gone(peer);
-        let is_withdrawn = || export.version.load(SeqCst) != version && self.peers().all(has_closed);
-        let may_return = || self.is_stuck.load(SeqCst) || self.flag_table.is_aborted() || is_withdrawn();
-        self.is_stuck.fetch_or(!poll_until(WAIT_FOR_UNMAPPING, may_return), SeqCst);
-        Ok(())
+        }
+        self.imports.retire_all();
+        let Mapper { mut imports, .. } = self;
+        while imports.has_retired() && gpu.is_alive() {
+            let _ = gpu.apart_from_captures(|| Ok(imports.close_retired()));
+            std::thread::sleep(Duration::from_millis(REVIEW_MILLISECONDS.into()));
+        }
     }
 
-    /// The buffer as each rank addresses it, once all can. The GPU's context must be current.
-    pub fn addresses(&self, buffer: usize) -> Option<[u64; MAX_RANKS]> {
-        let mut registered = self.registered.lock().unwrap();
-        let known = registered.iter_mut().find(|known| known.allocation.holds(buffer))?;
-        let export = &self.export_table(self.rank).exports[known.index];
-        let mut addresses = [buffer as u64; MAX_RANKS];
+    /// Returns when to come back.
+    fn work(&mut self, exports: &Mutex<Exports>) -> Result<PollTimeout> {
+        while let Some(Incoming { payload, attachment, .. }) = self.listener.admit(MAX_RANKS)? {
+            self.follow(payload, attachment, exports);
+        }
+        let free_bytes = self.gpu.free_bytes()?;
+        let next = exports.lock().unwrap().review(free_bytes);
+        if let Some((export, segments)) = &next {
+            self.announce(*export, segments, exports);
+        }
+        if exports.lock().unwrap().has_withdrawn() {
+            for export in order::if_idle(|| exports.lock().unwrap().close_withdrawn()).unwrap_or_default() {
+                for _gone in self.peers().filter(|&peer| !self.tell(peer, export, Subject::Close, None)) {
+                    exports.lock().unwrap().note_closing(export);
+                }
+            }
+        }
+        for (owner, export) in self.imports.close_retired() {
+            self.tell(owner, export, Subject::Closed, None);
+        }
+        let exports = exports.lock().unwrap();
+        Ok(match next {
+            Some(_) => PollTimeout::ZERO,
+            None if exports.has_withdrawn() || self.imports.has_retired() => RETRY_MILLISECONDS.into(),
+            None if exports.is_empty() => PollTimeout::NONE,
+            None => REVIEW_MILLISECONDS.into(),
+        })
+    }
+
+    fn follow(
+        &mut self,
+        Notice { sender, export, subject }: Notice,
+        attachment: Option<OwnedFd>,
+        exports: &Mutex<Exports>,
+    ) {
+        match subject {
+            Subject::Map(offer) => {
+                if let Some(address) = self.imports.map(self.gpu, (sender, export), &offer, attachment) {
+                    self.tell(sender, export, Subject::Mapped { address }, None);
+                }
+            }
+            Subject::Mapped { address } => {
+                if let Some(start) = exports.lock().unwrap().note_answer(export, sender, address) {
+                    log::info(|| format!("rank {}: all peers have mapped the memory at {start:#x}", self.name));
+                }
+            }
+            Subject::Close => self.imports.retire((sender, export)),
+            Subject::Closed => exports.lock().unwrap().note_closing(export),
+        }
+    }
+
+    fn announce(&self, export: u64, segments: &[Segment], exports: &Mutex<Exports>) {
+        let handles: Result<Vec<Handle>> = segments.iter().map(Segment::export).collect();
+        let export_bytes = segments.iter().map(|segment| segment.bytes).sum();
         for peer in self.peers() {
-            if export.mappings[peer].version.load(SeqCst) != export.version.load(SeqCst) {
-                return None;
+            let offer = |(segment, handle): (&Segment, &Handle)| {
+                let (handle, attachment) = match handle {
+                    Handle::Ipc(handle) => (Some(handle.clone()), None),
+                    Handle::Descriptor(descriptor) => (None, descriptor.try_clone().ok()),
+                };
+                let offset = (segment.start - segments[0].start) as usize;
+                self.tell(
+                    peer,
+                    export,
+                    Subject::Map(SegmentOffer { export_bytes, offset, bytes: segment.bytes, handle }),
+                    attachment,
+                )
+            };
+            if !handles.as_ref().is_ok_and(|handles| segments.iter().zip(handles).all(offer)) {
+                exports.lock().unwrap().note_answer(export, peer, 0);
             }
-            addresses[peer] = export.mappings[peer].address.load(SeqCst) + buffer as u64 - known.allocation.start;
         }
-        if !std::mem::replace(&mut known.was_offered, true) {
-            log::info(|| format!("rank {}: all peers have mapped the registered buffer {buffer:#x}", self.rank));
-        }
-        Some(addresses)
     }
 
-    /// Follows the peers' exports. It does not block, and calls CUDA only if there is a change.
-    pub fn look(self: &Arc<Self>) {
-        let changes = self.peers().map(|peer| self.export_table(peer).changes.load(SeqCst)).sum();
-        if changes == self.changes_seen.load(SeqCst) || self.is_catching_up.swap(true, SeqCst) {
-            return;
-        }
-        let registry = self.clone();
-        let started = in_background("rsrun-map", move || {
-            // An error means that CUDA has shut down.
-            let _ = registry.gpu.apart_from_captures(|| registry.catch_up());
-            registry.changes_seen.store(changes, SeqCst);
-            registry.is_catching_up.store(false, SeqCst);
-        });
-        self.is_catching_up.fetch_and(started.is_ok(), SeqCst);
-    }
-
-    fn catch_up(&self) -> Result<()> {
-        let mut imports = self.imports.lock().unwrap();
-        let version_of = |peer: usize, index: usize| self.export_table(peer).exports[index].version.load(SeqCst);
-        for import in imports.extract_if(.., |import| version_of(import.peer, import.index) != import.version) {
-            // SAFETY: an export is withdrawn after its owner's calls, and those end after the peers' use of it.
-            import.mapping.and_then(Arc::into_inner).map_or(Ok(()), |mapping| unsafe { mapping.release() })?;
-            self.export_table(import.peer).exports[import.index].mappings[self.rank].is_mapped.store(false, SeqCst);
-        }
-        for (peer, index) in self.peers().flat_map(|peer| (0..MAX_EXPORTS).map(move |index| (peer, index))) {
-            let export = &self.export_table(peer).exports[index];
-            let version = version_of(peer, index);
-            let handle = export.handle.each_ref().map(|byte| byte.load(SeqCst));
-            if version == NO_VERSION || imports.iter().any(|import| (import.peer, import.index) == (peer, index)) {
-                continue;
-            }
-            // Either the owner sees this, or we see that it has withdrawn the export.
-            export.mappings[self.rank].is_mapped.store(true, SeqCst);
-            let is_current = version == version_of(peer, index);
-            let mapping = is_current.then(|| Mapping::import(self.gpu, &handle, None).ok()).flatten();
-            if let Some(mapping) = &mapping {
-                export.mappings[self.rank].address.store(mapping.address, SeqCst);
-                export.mappings[self.rank].version.store(version, SeqCst);
-            }
-            imports.push(Import { peer, index, version, mapping });
-        }
-        Ok(())
+    /// Returns whether the peer is there.
+    fn tell(&self, peer: usize, export: u64, subject: Subject, attachment: Option<OwnedFd>) -> bool {
+        let ((name, secret), notice) = (self.contacts[peer], Notice { sender: self.rank, export, subject });
+        let sent =
+            listener::connect(Address::Node(name), secret, &notice, attachment, &WaitLimits::default(), "a peer");
+        matches!(sent, Ok(Some(_)))
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> {
-        (0..self.export_tables.len()).filter(|&peer| peer != self.rank)
-    }
-
-    fn export_table(&self, rank: usize) -> &ExportTable {
-        // SAFETY: the mapping has that size, and holds only atomics.
-        unsafe { &*self.export_tables[rank].as_ptr().cast() }
+        (0..self.contacts.len()).filter(|&peer| peer != self.rank)
     }
 }

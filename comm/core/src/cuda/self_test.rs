@@ -7,7 +7,6 @@ use super::agree_on_success;
 use super::driver::{PrivateStream, cuda};
 use super::executor::CudaExecutor;
 use super::inbox::small_limit;
-use super::memory::Mapping;
 use crate::host::HostExecutor;
 use crate::wait::WaitLimits;
 use crate::{Call, Collective, DataType, Direction, ErrorKind, Message, Reduction, Result, Stream};
@@ -19,37 +18,48 @@ const FEW_WORDS: usize = 64;
 /// Each writes a region of its own, after the one with the input.
 #[derive(Debug, Clone, Copy)]
 enum Check {
+    LargeAllReduce,
     SmallAllToAll,
     LargeAllToAll,
-    LargeAllReduce,
     Messages,
 }
 
-const CHECKS: [Check; 4] = [Check::SmallAllToAll, Check::LargeAllToAll, Check::LargeAllReduce, Check::Messages];
+const CHECKS: [Check; 4] = [Check::LargeAllReduce, Check::SmallAllToAll, Check::LargeAllToAll, Check::Messages];
+/// Enough for every worker to get a part. The other checks would connect all pairs of nodes.
+const WORDS_BETWEEN_NODES: usize = 512 << 10;
 
 /// Never zero, which is what the regions hold at first.
 fn word(rank: usize, index: usize) -> u32 {
-    ((index * 32 + rank) as u32).wrapping_mul(0x9E37_79B1) | 1
+    ((index * 32 + rank) as u32).wrapping_mul(0x9E37_79B1) << 1 | 1
 }
 
-struct SelfTest {
+fn sum_of_words(ranks: usize, index: usize) -> u32 {
+    let multiples = (index * 32 * ranks + ranks * (ranks - 1) / 2) as u32;
+    (multiples.wrapping_mul(0x9E37_79B1) << 1).wrapping_add(ranks as u32)
+}
+
+struct SelfTest<'a> {
+    /// This rank's place among the members.
     rank: usize,
-    ranks: usize,
+    members: Vec<usize>,
+    checks: &'static [Check],
     /// For each rank, in a large call.
     many_words: usize,
-    memory: std::sync::Arc<Mapping>,
-    stream: PrivateStream,
+    region_words: usize,
+    memory: u64,
+    stream: &'a PrivateStream,
 }
 
+/// Tests the links within the node, or those between nodes once the executor has them.
 pub fn run(
     executor: &mut CudaExecutor,
-    stream: PrivateStream,
+    stream: &PrivateStream,
     host: &mut HostExecutor,
     limits: &WaitLimits,
 ) -> Result<()> {
     // No kernel spins until all are prepared, because allocating may wait for the GPU.
-    let self_test = agree_on_success(host, SelfTest::prepare(executor, stream))?;
-    executor.peer_memory.device_bytes += self_test.region_offset(CHECKS.len() + 1);
+    let prepared = SelfTest::prepare(executor, host.members().to_vec(), stream);
+    let self_test = agree_on_success(host, prepared)?;
     let deadline = Instant::now() + TIME_LIMIT;
     let may_wait = || {
         if Instant::now() > deadline {
@@ -58,35 +68,29 @@ pub fn run(
         limits.check_not_aborted()
     };
     let outcome = self_test.start(executor).and_then(|()| executor.finish(may_wait));
-    if outcome.is_err() {
-        executor.peer_memory.flag_table.abort();
-    }
-    let outcome = outcome.and_then(|()| self_test.verify());
+    let flag_table = &executor.node.peer_memory.flag_table;
+    let outcome = outcome.inspect_err(|_| flag_table.abort()).and_then(|()| self_test.verify());
     let outcome = outcome.map_err(|error| error.kind.because(format!("the test of the links failed: {error}")));
-    // Freeing it would wait for the whole GPU.
-    executor.peer_memory.keep(self_test.memory);
-    agree_on_success(host, outcome)
+    agree_on_success(host, outcome).inspect_err(|_| flag_table.abort())
 }
 
-impl SelfTest {
-    fn prepare(executor: &CudaExecutor, stream: PrivateStream) -> Result<SelfTest> {
-        let (rank, ranks) = (executor.peer_memory.rank, executor.peer_memory.layout.ranks);
-        let many_words = small_limit(ranks) / 4 + FEW_WORDS;
-        let bytes = (CHECKS.len() + 1) * ranks * many_words * 4;
-        let memory = Mapping::allocate(executor.peer_memory.gpu, bytes, bytes, &stream)?;
-        let input: Vec<u32> = (0..ranks * many_words).map(|index| word(rank, index)).collect();
-        // SAFETY: the input fills the first region, and is kept until it has been copied.
-        unsafe { cuda!(cuMemcpyHtoDAsync_v2(memory.address, input.as_ptr().cast(), input.len() * 4, stream.raw())) }?;
-        stream.synchronize()?;
-        Ok(SelfTest { rank, ranks, many_words, memory, stream })
-    }
-
-    fn region_offset(&self, region: usize) -> usize {
-        region * self.ranks * self.many_words * 4
+impl<'a> SelfTest<'a> {
+    fn prepare(executor: &mut CudaExecutor, members: Vec<usize>, stream: &'a PrivateStream) -> Result<SelfTest<'a>> {
+        let rank = members.binary_search(&executor.place.0).expect("it is a member");
+        let (checks, many_words, blocks) = match executor.network {
+            None => (&CHECKS[..], small_limit(members.len()) / 4 + FEW_WORDS, members.len()),
+            Some(_) => (&CHECKS[..1], WORDS_BETWEEN_NODES, 1),
+        };
+        let region_words = blocks * many_words;
+        let mut words = vec![0; (checks.len() + 1) * region_words];
+        words[..region_words].iter_mut().enumerate().for_each(|(index, place)| *place = word(rank, index));
+        // It is kept, because freeing it would wait for the whole GPU.
+        let memory = executor.node.peer_memory.upload(&words, stream)?;
+        Ok(SelfTest { rank, members, checks, many_words, region_words, memory, stream })
     }
 
     fn output(&self, check: Check) -> usize {
-        self.memory.address as usize + self.region_offset(1 + check as usize)
+        self.memory as usize + (1 + check as usize) * self.region_words * 4
     }
 
     fn count(&self, check: Check) -> usize {
@@ -94,17 +98,17 @@ impl SelfTest {
     }
 
     fn start(&self, executor: &mut CudaExecutor) -> Result<()> {
-        let (input, stream): (usize, Stream) = (self.memory.address as usize, self.stream.0);
-        CHECKS.into_iter().try_for_each(|check| {
+        let (input, stream): (usize, Stream) = (self.memory as usize, self.stream.0);
+        self.checks.iter().try_for_each(|&check| {
             let output = self.output(check);
             let count = self.count(check);
             let data_type = DataType::U32;
             let reduction = Reduction::SUM;
             let call = |collective| Call { collective, input, output, count, data_type, reduction, stream };
-            let messages = (0..self.ranks).filter(|&peer| peer != self.rank).flat_map(|peer| {
+            let messages = (0..self.members.len()).filter(|&peer| peer != self.rank).flat_map(|peer| {
                 [(Direction::Send, input), (Direction::Receive, output)].map(|(direction, buffer)| Message {
                     direction,
-                    peer,
+                    peer: self.members[peer],
                     buffer: buffer + peer * count * 4,
                     bytes: count * 4,
                     stream,
@@ -113,8 +117,10 @@ impl SelfTest {
             // SAFETY: a region has a block of `count` words for each rank.
             unsafe {
                 match check {
-                    Check::SmallAllToAll | Check::LargeAllToAll => executor.run(&call(Collective::AllToAll)),
-                    Check::LargeAllReduce => executor.run(&call(Collective::AllReduce)),
+                    Check::SmallAllToAll | Check::LargeAllToAll => {
+                        executor.run(&[call(Collective::AllToAll)]).map(drop)
+                    }
+                    Check::LargeAllReduce => executor.run(&[call(Collective::AllReduce)]).map(drop),
                     Check::Messages => executor.exchange(&messages.collect::<Vec<_>>(), &[], stream),
                 }
             }
@@ -122,9 +128,10 @@ impl SelfTest {
     }
 
     fn verify(&self) -> Result<()> {
-        CHECKS.into_iter().try_for_each(|check| {
+        // The sum comes last, since it cannot tell which link is bad.
+        self.checks.iter().rev().try_for_each(|&check| {
             let count = self.count(check);
-            let blocks = if matches!(check, Check::LargeAllReduce) { 1 } else { self.ranks };
+            let blocks = if matches!(check, Check::LargeAllReduce) { 1 } else { self.members.len() };
             let mut output = vec![0u32; blocks * count];
             let into = output.as_mut_ptr().cast();
             let from = self.output(check) as u64;
@@ -132,7 +139,7 @@ impl SelfTest {
             unsafe { cuda!(cuMemcpyDtoHAsync_v2(into, from, output.len() * 4, self.stream.raw())) }?;
             self.stream.synchronize()?;
             let expected = |sender: usize, index: usize| match check {
-                Check::LargeAllReduce => (0..self.ranks).fold(0, |sum: u32, rank| sum.wrapping_add(word(rank, index))),
+                Check::LargeAllReduce => sum_of_words(self.members.len(), index),
                 Check::Messages if sender == self.rank => 0,
                 _ => word(sender, self.rank * count + index),
             };
@@ -140,7 +147,9 @@ impl SelfTest {
             match output.chunks(count).enumerate().position(is_wrong) {
                 None => Ok(()),
                 Some(_) if blocks == 1 => Err(ErrorKind::System.because("a sum was wrong")),
-                Some(sender) => Err(ErrorKind::System.because(format!("wrong data came from rank {sender}"))),
+                Some(sender) => {
+                    Err(ErrorKind::System.because(format!("wrong data came from rank {}", self.members[sender])))
+                }
             }
         })
     }

@@ -1,9 +1,9 @@
 //! Where a communicator's GPUs are, and what joins each pair. Finding that out touches no peer's memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
+use std::hash::Hash;
 
-use rsrun_kernels::cuda::MAX_RANKS;
 use serde::{Deserialize, Serialize};
 
 use super::driver::Gpu;
@@ -41,8 +41,9 @@ enum Interconnect {
 /// Every rank has the same.
 pub struct GpuLocations(Vec<Location>);
 
-/// The link of each pair of ranks. Every rank has the same.
-pub struct Topology(Vec<([usize; 2], Interconnect)>);
+/// How many pairs of ranks have each kind of link, and the first of them. Every rank has the same.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Topology(Vec<(Interconnect, usize, [usize; 2])>);
 
 impl GpuLocations {
     /// All ranks call this together.
@@ -62,43 +63,46 @@ impl GpuLocations {
     }
 
     pub fn has_shared_gpu(&self) -> bool {
-        self.find_pair(Location::shares_gpu_with).is_some()
+        self.find_pair(Location::gpu, |_, _| true).is_some()
     }
 
     pub fn has_shared_process(&self) -> bool {
-        self.find_pair(Location::shares_process_with).is_some()
+        self.find_pair(Location::process, |_, _| true).is_some()
     }
 
     /// Two ranks that are separate processes on one GPU.
     pub fn processes_on_one_gpu(&self) -> Option<[usize; 2]> {
-        self.find_pair(|one, other| one.shares_gpu_with(other) && !one.shares_process_with(other))
+        self.find_pair(Location::gpu, |one, other| one.process() != other.process())
     }
 
     /// All ranks call this together. Each reads its links to the ranks before it.
     pub fn read_links(&self, communicator: &Communicator) -> Result<Topology> {
-        assert!(self.0.len() <= MAX_RANKS, "a longer row could not be shared");
-        let earlier = &self.0[..communicator.rank()];
-        let own = &self.0[communicator.rank()];
-        let rows = communicator.share(&earlier.iter().map(|other| own.link_to(other)).collect::<Vec<_>>())?;
-        Ok(Topology(self.pairs().zip(rows.into_iter().flatten()).collect()))
+        let (rank, mut own, mut all) = (communicator.rank(), Topology::default(), Topology::default());
+        (0..rank).for_each(|earlier| own.add((self.0[rank].link_to(&self.0[earlier]), 1, [earlier, rank])));
+        communicator.share(&own)?.into_iter().flat_map(|its| its.0).for_each(|pairs| all.add(pairs));
+        Ok(all)
     }
 
-    fn pairs(&self) -> impl Iterator<Item = [usize; 2]> {
-        (0..self.0.len()).flat_map(|later| (0..later).map(move |earlier| [earlier, later]))
-    }
-
-    fn find_pair(&self, fits: impl Fn(&Location, &Location) -> bool) -> Option<[usize; 2]> {
-        self.pairs().find(|&[one, other]| fits(&self.0[one], &self.0[other]))
+    /// A rank that fits the first one with the same key.
+    fn find_pair<'a, K: Hash + Eq>(
+        &'a self,
+        key: fn(&'a Location) -> K,
+        fits: fn(&Location, &Location) -> bool,
+    ) -> Option<[usize; 2]> {
+        let mut firsts = HashMap::new();
+        let mut pairs =
+            self.0.iter().enumerate().map(|(rank, location)| [*firsts.entry(key(location)).or_insert(rank), rank]);
+        pairs.find(|&[one, other]| one != other && fits(&self.0[one], &self.0[other]))
     }
 }
 
 impl Location {
-    fn shares_gpu_with(&self, other: &Location) -> bool {
-        (&self.machine, self.uuid) == (&other.machine, other.uuid)
+    fn gpu(&self) -> (&str, [u8; 16]) {
+        (&self.machine, self.uuid)
     }
 
-    fn shares_process_with(&self, other: &Location) -> bool {
-        (&self.node, self.process) == (&other.node, other.process)
+    fn process(&self) -> (&str, u32) {
+        (&self.node, self.process)
     }
 
     fn link_to(&self, other: &Location) -> Interconnect {
@@ -140,19 +144,23 @@ impl Topology {
     /// Why our kernels must not be tried here. They send between all pairs at once, which PCIe carries badly, and
     /// CUDA promises the atomicity that their flags need only on links with native atomics.
     pub fn objection(&self) -> Option<String> {
-        let worst = self.0.iter().rev().max_by_key(|(_, link)| *link);
-        let ([one, other], link) = worst.filter(|(_, link)| *link > Interconnect::Rdma)?;
+        let (link, _, [one, other]) = self.0.last().filter(|(link, ..)| *link > Interconnect::Rdma)?;
         Some(format!("the GPUs of ranks {one} and {other} have {link}"))
+    }
+
+    fn add(&mut self, pairs @ (link, count, _): (Interconnect, usize, [usize; 2])) {
+        match self.0.binary_search_by_key(&link, |(known, ..)| *known) {
+            Ok(index) => self.0[index].1 += count,
+            Err(index) => self.0.insert(index, pairs),
+        }
     }
 }
 
 /// The same for like machines, in whatever order the ranks have their GPUs.
 impl fmt::Display for Topology {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut counts = BTreeMap::<Interconnect, usize>::new();
-        self.0.iter().for_each(|(_, link)| *counts.entry(*link).or_default() += 1);
         let plural = |count| if count == 1 { "" } else { "s" };
-        let parts = counts.into_iter().map(|(link, count)| format!("{count} pair{} with {link}", plural(count)));
+        let parts = self.0.iter().map(|&(link, count, _)| format!("{count} pair{} with {link}", plural(count)));
         f.write_str(&parts.collect::<Vec<_>>().join(", "))
     }
 }

@@ -1,5 +1,5 @@
-//! One thread for the process, which notices that a peer on this node has gone or has registered a buffer. It also
-//! reports failures, because a program that is blocked in CUDA would otherwise hang without a word.
+//! One thread for the process, which notices that a peer on this node has gone. It also reports
+//! failures, because a program that is blocked in CUDA would otherwise hang without a word.
 
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use super::flags::FlagTable;
-use super::registry::Registry;
 use crate::{Result, agent, in_background};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -17,8 +16,7 @@ const TIME_TO_HANDLE: Duration = Duration::from_millis(1300);
 
 struct Watched {
     flag_table: Weak<FlagTable>,
-    registry: Weak<Registry>,
-    /// Ranks, with the paths and inodes of their flag tables.
+    /// Places on the node, with the paths and inodes of their flag tables.
     peers: Vec<(usize, PathBuf, u64)>,
     failed_at: Option<Instant>,
 }
@@ -26,15 +24,10 @@ struct Watched {
 /// The thread runs while this is not empty.
 static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
 
-pub fn watch(
-    flag_table: &Arc<FlagTable>,
-    peers: Vec<(usize, PathBuf)>,
-    registry: Option<&Arc<Registry>>,
-) -> Result<()> {
-    let registry = registry.map_or_else(Weak::new, Arc::downgrade);
-    let peers = peers.into_iter().map(|(peer, path)| path.metadata().map(|file| (peer, path, file.ino())));
+pub fn watch(flag_table: &Arc<FlagTable>, paths: Vec<PathBuf>) -> Result<()> {
+    let peers = paths.into_iter().enumerate().map(|(peer, path)| path.metadata().map(|file| (peer, path, file.ino())));
     let peers = peers.collect::<std::io::Result<_>>()?;
-    let entry = Watched { flag_table: Arc::downgrade(flag_table), registry, peers, failed_at: None };
+    let entry = Watched { flag_table: Arc::downgrade(flag_table), peers, failed_at: None };
     let mut watched = WATCHED.lock().unwrap();
     if watched.is_empty() {
         in_background("rsrun-watcher", run)?;
@@ -66,7 +59,6 @@ impl Watched {
             Err(error) => error.kind() == ErrorKind::NotFound,
         };
         self.peers.extract_if(.., is_gone).for_each(|(peer, ..)| flag_table.mark_gone(peer));
-        self.registry.upgrade().inspect(Registry::look);
         let Err(failure) = flag_table.health() else { return true };
         if self.failed_at.get_or_insert_with(Instant::now).elapsed() < TIME_TO_HANDLE {
             return true;

@@ -17,16 +17,18 @@ use serde::de::DeserializeOwned;
 use super::label::Label;
 use super::plan_cache::{CachedPlan, PlanCache, PlanChoice};
 use super::stopwatch::Stopwatch;
+use super::subgroup::Subgroup;
 use crate::algorithm_files::Imported;
+use crate::tracer::Tracer;
 use crate::transport::listener::padded;
 use crate::transport::{Connections, Fault, Link, LinkSet, Purpose};
-use crate::{Call, Collective, Direction, Factor};
+use crate::{Call, Collective, Direction, Factor, Operator};
 
 const SHARED_VALUE_BYTES: usize = 1024;
 
 type Step<T> = Result<T, Fault>;
 
-/// For an uneven all-to-all: where each block of the input and of the output starts, and where the last ends.
+/// For blocks of different lengths: where each block of the input and of the output starts, and where the last ends.
 pub type Bounds = [Vec<usize>; 2];
 
 pub struct Collectives {
@@ -38,6 +40,10 @@ struct Engine {
     link_set: LinkSet,
     stopwatch: Stopwatch,
     timeout: Option<Duration>,
+    /// Whether partial results have the call's type. They then lose bits, but take no more of the network than inputs.
+    rounds_partials: bool,
+    /// Of an average.
+    divisor: f64,
     calls: u64,
     /// The last call in which each peer was heard.
     heard: Vec<u64>,
@@ -59,6 +65,7 @@ struct CallSlice<'a> {
     slice: usize,
     offset: usize,
     partials: usize,
+    has_wide_partials: bool,
     scaled_inputs: Option<usize>,
 }
 
@@ -76,7 +83,7 @@ impl CallSlice<'_> {
         };
         // An empty buffer may be null, which a slice may not.
         let address = if count == 0 { 1 } else { address };
-        let is_partial = span.buffer == Buffer::Partial && self.call.collective.reduces();
+        let is_partial = span.buffer == Buffer::Partial && self.has_wide_partials;
         (count > 0 || self.offset == 0).then_some((Operand { address, is_partial }, count))
     }
 
@@ -91,7 +98,7 @@ impl CallSlice<'_> {
     /// `buffer` is the input for what goes to the peer, and the output for what comes from it.
     fn label_with(&self, peer: usize, buffer: Buffer) -> Label {
         let mut label = self.label;
-        if self.bounds.is_some() {
+        if label.is_uneven() {
             label.count = self.extent(Span { buffer, start: peer, count: 1 }).1 as u64;
         }
         label
@@ -100,7 +107,10 @@ impl CallSlice<'_> {
 
 impl Collectives {
     pub fn new(connections: Arc<Connections>, purpose: Purpose, files: Vec<Imported>) -> Collectives {
+        let plan_cache = PlanCache::new(Subgroup::of_all(&connections), files);
         let engine = Engine {
+            rounds_partials: false,
+            divisor: connections.layout.ranks() as f64,
             heard: vec![0; connections.layout.ranks()],
             timeout: connections.limits.timeout,
             stopwatch: Stopwatch::new(connections.tracer.clone()),
@@ -112,7 +122,19 @@ impl Collectives {
             open_folds: Vec::new(),
             operands: Vec::new(),
         };
-        Collectives { plan_cache: PlanCache::new(files), engine }
+        Collectives { plan_cache, engine }
+    }
+
+    /// For a thread that does a part of the GPUs' calls, together with its like on other nodes.
+    pub fn for_worker(connections: Arc<Connections>, thread: u8, members: Vec<usize>, tracer: Tracer) -> Collectives {
+        let plan_cache = PlanCache::new(Subgroup::new(members, &connections), Vec::new());
+        let Collectives { engine, .. } = Collectives::new(connections, Purpose::Worker(thread), Vec::new());
+        let stopwatch = Stopwatch::of_arrivals(tracer);
+        Collectives { plan_cache, engine: Engine { stopwatch, timeout: None, rounds_partials: true, ..engine } }
+    }
+
+    pub fn set_divisor(&mut self, divisor: f64) {
+        self.engine.divisor = divisor;
     }
 
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
@@ -126,7 +148,7 @@ impl Collectives {
     /// Gives every rank each rank's value, which must be small.
     pub fn share<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> crate::Result<Vec<T>> {
         let own: [u8; SHARED_VALUE_BYTES] = padded(value);
-        let mut all = vec![0u8; own.len() * self.engine.heard.len()];
+        let mut all = vec![0u8; own.len() * self.plan_cache.group.members.len()];
         let call = Call::on_bytes(Collective::AllGather, own.as_ptr() as usize, all.as_mut_ptr() as usize, own.len());
         // SAFETY: both buffers have the sizes that an all-gather needs.
         unsafe { self.run_untraced(&call, Label::of_call(&call), None) }?;
@@ -157,13 +179,24 @@ impl Collectives {
         let engine = &mut self.engine;
         engine.link_set.check()?;
         engine.calls += 1;
-        label.sequence = engine.calls;
+        label.sequence |= engine.calls;
         let connections = &engine.link_set.connections;
         let question = (call.collective, call.count, call.data_type, bounds.is_none());
         let PlanChoice { cached, chunk, slice } = self.plan_cache.choose(question, connections);
         let (chunk, slice) = (*chunk, *slice.min(chunk));
-        let mut task =
-            CallSlice { call, label, bounds, cached, chunk, slice, offset: 0, partials: 0, scaled_inputs: None };
+        let has_wide_partials = call.collective.reduces() && !engine.rounds_partials;
+        let mut task = CallSlice {
+            call,
+            label,
+            bounds,
+            cached,
+            chunk,
+            slice,
+            offset: 0,
+            partials: 0,
+            has_wide_partials,
+            scaled_inputs: None,
+        };
         if cached.partial_chunks > 0 {
             let bytes = cached.partial_chunks * slice * host::partial_size(call.data_type);
             task.partials = room(&mut engine.partials, bytes);
@@ -209,9 +242,7 @@ impl Engine {
                 break;
             }
         }
-        let (rank, ranks) = (self.link_set.connections.rank, self.heard.len());
-        let previous = rank.checked_sub(1).unwrap_or(ranks - 1);
-        if previous != rank && self.heard[previous] != self.calls {
+        if let Some(previous) = cached.previous.filter(|&previous| self.heard[previous] != self.calls) {
             self.repeat(task, |engine| engine.hear(task, previous))?;
         }
         Ok(())
@@ -339,9 +370,13 @@ impl Engine {
             peers.for_each(|peer| self.link_set.hold(peer, Direction::Receive));
             return Ok(false);
         }
-        let (operator, ranks) = (task.call.reduction.operator, self.heard.len());
+        let operator = match task.call.reduction.operator {
+            Operator::Average if fold.into.buffer == Buffer::Partial => Operator::Sum,
+            operator => operator,
+        };
+        let divisor = self.divisor;
         // SAFETY: the local pieces are within their buffers, and the lengths of the peers' have been checked.
-        unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, ranks }) };
+        unsafe { host::fold(data_type, &host::Fold { operator, sources: &self.operands, into, count, divisor }) };
         self.stopwatch.payloads_are_reduced(peers.clone(), sizes[0]);
         peers.for_each(|peer| self.link_set.release(peer));
         Ok(true)

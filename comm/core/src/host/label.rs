@@ -25,6 +25,8 @@ const MESSAGE: u8 = 10;
 const PREMULTIPLIED_SUM: u8 = Operator::ALL.len() as u8;
 const ABSENT: u8 = u8::MAX;
 const NO_ROOT: u32 = u32::MAX;
+/// In the sequence: it counts slices, and so means nothing to a user.
+const SLICE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Label {
@@ -51,6 +53,11 @@ impl Label {
         }
     }
 
+    /// For a slice of a GPU's call.
+    pub fn of_slice(call: &Call) -> Label {
+        Label { sequence: SLICE, ..Label::of_call(call) }
+    }
+
     pub fn of_barrier() -> Label {
         Label::plain(BARRIER, None)
     }
@@ -62,6 +69,10 @@ impl Label {
 
     pub fn of_message(tag: u64, bytes: usize, data_type: Option<DataType>) -> Label {
         Label { sequence: tag, count: bytes as u64, ..Label::plain(MESSAGE, data_type) }
+    }
+
+    pub fn is_uneven(self) -> bool {
+        self.kind == UNEVEN
     }
 
     /// Of a collective's label.
@@ -102,7 +113,10 @@ impl fmt::Display for Label {
             write!(f, "a message of {} {unit}", count / size)?;
             return if self.sequence == 0 { Ok(()) } else { write!(f, " with tag {}", self.sequence) };
         };
-        write!(f, "call {}, {kind}", self.sequence)?;
+        if self.sequence & SLICE == 0 {
+            write!(f, "call {}, ", self.sequence)?;
+        }
+        f.write_str(kind)?;
         if self.root != NO_ROOT {
             write!(f, " {{ root: {} }}", self.root)?;
         }

@@ -7,6 +7,7 @@ mod p2p;
 mod p2p_trace;
 mod plan_cache;
 mod stopwatch;
+mod subgroup;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,7 @@ use std::mem::{ManuallyDrop, take};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rsrun_kernels::{DataType, Operator};
@@ -23,10 +24,12 @@ use rsrun_sys::fork::Origin;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use self::collectives::{Bounds, Collectives};
-use self::label::Label;
+pub(crate) use self::collectives::{Bounds, Collectives};
+pub(crate) use self::label::Label;
 pub use self::p2p::Completion;
 use self::p2p::P2pEngine;
+use self::plan_cache::PlanCache;
+use self::subgroup::Subgroup;
 use crate::algorithm_files::{self, FileSet, Imported};
 use crate::bootstrap;
 use crate::call::LocalCopy;
@@ -97,13 +100,40 @@ impl HostExecutor {
         self.connections().layout.ranks()
     }
 
-    pub(crate) fn connections(&self) -> &Connections {
+    pub(crate) fn connections(&self) -> &Arc<Connections> {
         &self.parts.mesh.connections
     }
 
     /// Gives every rank each rank's value, which must be small.
     pub(crate) fn share<T: Serialize + DeserializeOwned>(&mut self, value: &T) -> Result<Vec<T>> {
         self.lock(&self.parts.collectives)?.share(value)
+    }
+
+    /// The ranks whose values [`HostExecutor::share`] gives.
+    pub(crate) fn members(&mut self) -> &[usize] {
+        &self.collectives().plan_cache.group.members
+    }
+
+    /// Runs `work` with collectives that are among the members alone. Every rank must do so, in one of the subgroups.
+    pub(crate) fn among<T>(&mut self, members: Vec<usize>, work: impl FnOnce(&mut HostExecutor) -> T) -> T {
+        let of_subgroup = PlanCache::new(Subgroup::new(members, self.connections()), Vec::new());
+        let of_all = std::mem::replace(&mut self.collectives().plan_cache, of_subgroup);
+        let calls = self.collectives().calls();
+        let outcome = work(self);
+        self.collectives().plan_cache = of_all;
+        self.collectives().set_calls(calls);
+        outcome
+    }
+
+    /// The same ranks, with links and failures of their own. Ranks share a node there only if their `node` is the same.
+    pub(crate) fn duplicate(&mut self, node: &str, limits: WaitLimits) -> Result<HostExecutor> {
+        let RankInfo { id, rank, ranks } = self.split(Some(0), 0)?.expect("it has a colour");
+        let site = bootstrap::Site::current()?.within(node);
+        Ok(HostExecutor::new(bootstrap::connect_from(site, &id, rank, ranks, FileSet::Nothing, limits)?, Vec::new()))
+    }
+
+    fn collectives(&mut self) -> &mut Collectives {
+        self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Ranks of one colour get ranks in one new communicator, ordered by key.
@@ -121,9 +151,8 @@ impl HostExecutor {
     pub(crate) unsafe fn run(&mut self, call: &Call) -> Result<()> {
         self.check_process()?;
         let (rank, ranks) = (self.rank(), self.ranks());
-        let collectives = self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: as the caller promises.
-        unsafe { run_even(collectives, call, rank, ranks) }
+        unsafe { run_even(self.collectives(), call, rank, ranks) }
     }
 
     /// # Safety
@@ -136,7 +165,7 @@ impl HostExecutor {
 
     /// For an executor that takes over the program's calls. All ranks must do so together.
     pub(crate) fn take_files(&mut self) -> Vec<Imported> {
-        self.parts.collectives.get_mut().unwrap_or_else(PoisonError::into_inner).plan_cache.take_files()
+        self.collectives().plan_cache.take_files()
     }
 
     /// For the collectives from now on.

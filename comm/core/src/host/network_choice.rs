@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::collectives::Collectives;
 use super::label::Label;
 use super::plan_cache::PlanCache;
+use super::subgroup::Subgroup;
 use crate::transport::{Connections, Purpose, Rdma, RdmaWish, rdma};
 use crate::{Call, Collective, DataType, ErrorKind, Result, abridged, log};
 
@@ -43,7 +44,7 @@ pub fn choose(
         }
     }
     collectives.set_calls(calls);
-    collectives.plan_cache = PlanCache::new(files);
+    collectives.plan_cache = PlanCache::new(Subgroup::of_all(connections), files);
     Ok(())
 }
 

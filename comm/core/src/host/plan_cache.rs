@@ -7,6 +7,7 @@ use rsrun_kernels::{DataType, host};
 use rsrun_plan::msccl::partial_chunks;
 use rsrun_plan::{Algorithm, Collective, Plan, Round};
 
+use super::subgroup::Subgroup;
 use crate::algorithm_files::Imported;
 use crate::log;
 use crate::transport::Connections;
@@ -26,6 +27,8 @@ pub struct CachedPlan {
     pub sources: BTreeSet<usize>,
     /// The next rank, unless the first round sends to it anyway.
     pub greeted: Option<usize>,
+    /// The rank before, unless that is this one.
+    pub previous: Option<usize>,
     /// In place, a fold overwrites what its round sends.
     pub overwrites: bool,
     /// How many a reduction reads.
@@ -36,8 +39,13 @@ pub struct CachedPlan {
 }
 
 impl CachedPlan {
-    fn built_in(collective: Collective, algorithm: Algorithm, connections: &Connections) -> CachedPlan {
-        let (layout, ranks) = (&connections.layout, connections.layout.ranks());
+    fn built_in(
+        collective: Collective,
+        algorithm: Algorithm,
+        group: &Subgroup,
+        connections: &Connections,
+    ) -> CachedPlan {
+        let (layout, ranks) = (&group.layout, group.members.len());
         let slice_bytes = match algorithm {
             Algorithm::TreePerRank(_) if collective.reduces() => (PARTIAL_BYTES
                 / ranks.div_ceil(layout.fewest_on_a_node()))
@@ -46,31 +54,26 @@ impl CachedPlan {
             Algorithm::OneTree(_) | Algorithm::TreePerRank(_) if layout.nodes() > 1 => RELAY_SLICE_BYTES,
             _ => usize::MAX,
         };
-        let plan = Plan::new(collective, algorithm, connections.rank, layout);
+        let mut plan = Plan::new(collective, algorithm, group.rank, layout);
+        group.renumber(&mut plan);
         CachedPlan {
             overwrites: collective == Collective::AllReduce && algorithm == Algorithm::OneShot,
-            ..CachedPlan::new(algorithm.to_string(), collective, plan, slice_bytes, connections)
+            ..CachedPlan::new(algorithm.to_string(), collective, plan, slice_bytes, group)
         }
     }
 
-    fn imported(file: &Imported, connections: &Connections) -> CachedPlan {
+    fn imported(file: &Imported, group: &Subgroup, connections: &Connections) -> CachedPlan {
         log::info(|| file.first_use(connections.rank));
         let longest = if file.collective.reduces() { connections.window() } else { RELAY_SLICE_BYTES };
         let slice_bytes = (PARTIAL_BYTES / file.partial_chunks.next_power_of_two()).clamp(CACHE_LINE_BYTES, longest);
-        CachedPlan::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, connections)
+        CachedPlan::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, group)
     }
 
-    fn new(
-        name: String,
-        collective: Collective,
-        plan: Plan,
-        slice_bytes: usize,
-        connections: &Connections,
-    ) -> CachedPlan {
-        let (rank, ranks) = (connections.rank, connections.layout.ranks());
+    fn new(name: String, collective: Collective, plan: Plan, slice_bytes: usize, group: &Subgroup) -> CachedPlan {
+        let (rank, ranks) = (group.after(0), group.members.len());
         let others = |peer: &usize| *peer != rank;
-        let next = (rank + 1) % ranks;
-        let previous = (rank + ranks - 1) % ranks;
+        let next = group.after(1);
+        let previous = group.after(ranks - 1);
         let senders = plan.rounds.iter().flat_map(Round::receives).map(|(peer, _)| peer);
         let sources: BTreeSet<usize> = senders.chain([previous]).filter(others).collect();
         let receivers = plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer);
@@ -84,6 +87,7 @@ impl CachedPlan {
             peers,
             sources,
             greeted: (others(&next) && !is_sent_to).then_some(next),
+            previous: Some(previous).filter(others),
             overwrites: false,
             slice_bytes,
         }
@@ -102,6 +106,7 @@ pub struct PlanChoice {
 type PlanKey = (Collective, usize, DataType, bool);
 
 pub struct PlanCache {
+    pub group: Subgroup,
     files: Vec<(Imported, Option<Arc<CachedPlan>>)>,
     known: HashMap<(Collective, Algorithm), Arc<CachedPlan>>,
     /// Programs repeat themselves, and choosing takes as long as a small collective does.
@@ -109,8 +114,13 @@ pub struct PlanCache {
 }
 
 impl PlanCache {
-    pub fn new(files: Vec<Imported>) -> PlanCache {
-        PlanCache { files: files.into_iter().map(|file| (file, None)).collect(), known: HashMap::new(), last: None }
+    pub fn new(group: Subgroup, files: Vec<Imported>) -> PlanCache {
+        PlanCache {
+            group,
+            files: files.into_iter().map(|file| (file, None)).collect(),
+            known: HashMap::new(),
+            last: None,
+        }
     }
 
     pub fn take_files(&mut self) -> Vec<Imported> {
@@ -128,19 +138,22 @@ impl PlanCache {
 
     pub fn choose(&mut self, question: PlanKey, connections: &Connections) -> &PlanChoice {
         let (collective, count, data_type, is_even) = question;
+        let group = &self.group;
         self.last.take_if(|(last, _)| *last != question);
         let (_, choice) = self.last.get_or_insert_with(|| {
             let fits = |file: &Imported| is_even && file.fits(collective, count, data_type.size());
             if let Some((file, cached)) = self.files.iter_mut().find(|(file, _)| fits(file)) {
-                let cached = cached.get_or_insert_with(|| Arc::new(CachedPlan::imported(file, connections))).clone();
+                let cached =
+                    cached.get_or_insert_with(|| Arc::new(CachedPlan::imported(file, group, connections))).clone();
                 let slice = cached.slice_bytes / host::partial_size(data_type);
                 return (question, PlanChoice { chunk: count / cached.plan.cuts, slice, cached });
             }
-            let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &connections.layout);
+            let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &group.layout);
             let entry = self.known.entry((collective, algorithm));
-            let cached =
-                entry.or_insert_with(|| Arc::new(CachedPlan::built_in(collective, algorithm, connections))).clone();
-            let has_partials = collective.reduces() && connections.layout.nodes() > 1;
+            let cached = entry
+                .or_insert_with(|| Arc::new(CachedPlan::built_in(collective, algorithm, group, connections)))
+                .clone();
+            let has_partials = collective.reduces() && group.layout.nodes() > 1;
             let widest = if has_partials { host::partial_size(data_type) } else { data_type.size() };
             // Every chunk is then as well aligned as the buffer.
             let chunk =

@@ -23,6 +23,7 @@ struct Peer {
 /// Outside a traced call, all methods return at once.
 pub struct Stopwatch {
     tracer: Tracer,
+    venue: Venue,
     calls: u32,
     /// The call's own record, and then those of its phases.
     records: Vec<Record>,
@@ -34,16 +35,26 @@ pub struct Stopwatch {
 impl Stopwatch {
     pub fn new(tracer: Tracer) -> Stopwatch {
         let peers = vec![Peer::default(); if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
-        Stopwatch { tracer, calls: 0, records: Vec::new(), peers, lap_began: 0 }
+        Stopwatch { tracer, venue: Venue::Host, calls: 0, records: Vec::new(), peers, lap_began: 0 }
+    }
+
+    /// The GPU records its calls itself, so this records only what arrives for them, which shows how fast a link is.
+    pub fn of_arrivals(tracer: Tracer) -> Stopwatch {
+        Stopwatch { venue: Venue::Relay, ..Stopwatch::new(tracer) }
     }
 
     pub fn begin(&mut self, operation: Operation, bytes: usize) {
-        if self.tracer.is_on() {
-            self.calls = self.calls.wrapping_add(1);
-            self.records.push(self.tracer.call(self.calls, operation, Venue::Host, bytes));
-            self.tracer.write(&self.records);
-            self.lap_began = self.records[0].begin;
+        if !self.tracer.is_on() {
+            return;
         }
+        if self.venue == Venue::Relay {
+            self.records.push(self.tracer.call(0, Operation::Messages, self.venue, bytes));
+        } else {
+            self.calls = self.calls.wrapping_add(1);
+            self.records.push(self.tracer.call(self.calls, operation, self.venue, bytes));
+            self.tracer.write(&self.records);
+        }
+        self.lap_began = self.records[0].begin;
     }
 
     /// A call that has failed leaves its phases, but no end.
@@ -51,7 +62,11 @@ impl Stopwatch {
         let Some((call, phases)) = self.records.split_first_mut() else { return };
         *call = self.tracer.until_now(*call, Kind::Ended);
         phases.iter().for_each(|phase| self.peers[phase.peer as usize] = Peer::default());
-        self.tracer.write(&self.records[usize::from(!is_done)..]);
+        self.records.retain(|record| match record.kind {
+            kind if self.venue == Venue::Relay => kind == Kind::Receive,
+            kind => is_done || kind != Kind::Ended,
+        });
+        self.tracer.write(&self.records);
         self.records.clear();
     }
 

@@ -145,7 +145,8 @@ impl Case {
         let sources: Vec<_> = inputs.iter().map(|input| operand(input.as_ptr() as usize)).collect();
         let mut total = vec![0; period.bytes];
         let operator = self.call(0, ranks).reduction.operator;
-        let fold = Fold { operator, sources: &sources, into: operand(total.as_mut_ptr() as usize), count: 211, ranks };
+        let into = operand(total.as_mut_ptr() as usize);
+        let fold = Fold { operator, sources: &sources, into, count: 211, divisor: ranks as f64 };
         // SAFETY: all hold one period.
         unsafe { host::fold(self.data_type, &fold) };
         self.repeated(total)

@@ -52,8 +52,8 @@ pub enum Purpose {
     /// These take the place of the first once RDMA is chosen.
     CollectivesOverRdma,
     Messages,
-    /// For GPUs on different nodes. They may count as such although their hosts share memory.
-    Relay,
+    /// For one of the threads that carry GPUs' collectives between nodes.
+    Worker(u8),
 }
 
 /// What a connection opens with.
@@ -207,7 +207,7 @@ impl Connections {
     /// `None` if the peer has gone. It waits only for the peer's listening thread.
     pub fn dial(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
         let caller = |offers_rdma| Caller { rank: self.rank, purpose: Some(purpose), offers_rdma };
-        if self.shares_memory(peer, Some(purpose)) {
+        if self.shares_memory(peer) {
             let (memory, attachment) = ShmLink::allocate(self.window()).map_err(|error| cannot_share(peer, error))?;
             let socket = self.connect(peer, caller(false), Some(attachment))?;
             return Ok(socket.map(|socket| Box::new(ShmLink::new(socket, memory, true, self.single_copy)) as _));
@@ -215,7 +215,7 @@ impl Connections {
         let rdma = self.rdma.get().filter(|rdma| match purpose {
             Purpose::Collectives => false,
             Purpose::CollectivesOverRdma => true,
-            Purpose::Messages | Purpose::Relay => rdma.is_chosen.load(Ordering::Relaxed),
+            Purpose::Messages | Purpose::Worker(_) => rdma.is_chosen.load(Ordering::Relaxed),
         });
         let Some(socket) = self.connect(peer, caller(rdma.is_some()), None)? else { return Ok(None) };
         let Some(rdma) = rdma else { return Ok(Some(StreamLink::over(socket))) };
@@ -233,7 +233,7 @@ impl Connections {
         Ok(match arrival {
             None => None,
             Some(Arrival::Link(link)) => Some(link),
-            Some(Arrival::Socket(socket, attachment)) if self.shares_memory(peer, Some(purpose)) => {
+            Some(Arrival::Socket(socket, attachment)) if self.shares_memory(peer) => {
                 // The kernel drops an attachment for which there is no room.
                 let memory = attachment.ok_or(nix::errno::Errno::EMFILE.into()).and_then(SharedMemory::adopt);
                 let (memory, _) = memory.map_err(|error| cannot_share(peer, error))?.into_parts();
@@ -248,14 +248,13 @@ impl Connections {
         self.waker(purpose).wake();
     }
 
-    fn shares_memory(&self, peer: usize, purpose: Option<Purpose>) -> bool {
-        self.layout.node_of(peer) == self.layout.node_of(self.rank) && purpose != Some(Purpose::Relay)
+    fn shares_memory(&self, peer: usize) -> bool {
+        self.layout.node_of(peer) == self.layout.node_of(self.rank)
     }
 
     fn connect(&self, peer: usize, caller: Caller, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
         let Contact { address, local_name, .. } = self.directory[peer];
-        let is_near = self.shares_memory(peer, caller.purpose);
-        let address = if is_near { Address::Node(local_name) } else { Address::Network(address) };
+        let address = if self.shares_memory(peer) { Address::Node(local_name) } else { Address::Network(address) };
         listener::connect(address, self.secret, &caller, attachment, &self.limits, &format!("rank {peer}"))
     }
 
@@ -308,6 +307,13 @@ impl Connections {
             }
             None => format!("rank {peer} closed its connection during {activity}"),
         }))
+    }
+
+    /// The same for a GPU's call. Those are not counted in a close notice.
+    pub fn explain_loss_to_gpu(&self, peer: usize, activity: &str) -> Error {
+        self.close_notice(peer, LAG);
+        let text = format!("rank {peer} closed its connection while rank {} waited for it in {activity}", self.rank);
+        self.failure().unwrap_or(ErrorKind::Remote.because(text))
     }
 
     pub fn failure(&self) -> Option<Error> {

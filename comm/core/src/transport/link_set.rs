@@ -176,8 +176,8 @@ impl LinkSet {
         let mut descriptors: Vec<_> = [waker.descriptor()].into_iter().chain(links).collect();
         let fell_asleep = Instant::now();
         let was_woken = matches!(poll(&mut descriptors, TICK_MILLISECONDS), Ok(1..));
-        // A receive may be posted long before anyone needs it.
-        if self.purpose != Purpose::Messages {
+        // A receive may be posted long before anyone needs it, and a GPU tallies its own waits.
+        if matches!(self.purpose, Purpose::Collectives | Purpose::CollectivesOverRdma) {
             self.connections.tracer.tally(fell_asleep.elapsed(), was_woken);
         }
         if descriptors[0].any() != Some(false) {
@@ -191,6 +191,9 @@ impl LinkSet {
     /// Puts the fault into words, tells the peers, and closes the links, which takes back what was lent.
     pub fn fail(&mut self, fault: Fault, activity: &dyn Display) -> Error {
         let error = match fault {
+            Fault::Link(peer, Errno::EPIPE) if matches!(self.purpose, Purpose::Worker(_)) => {
+                self.connections.explain_loss_to_gpu(peer, &activity.to_string())
+            }
             Fault::Link(peer, Errno::EPIPE) => self.connections.explain_loss(peer, &activity.to_string()),
             Fault::Link(peer, error) => {
                 let failure = self.peers[peer].links.iter().flatten().find_map(|link| link.failure());

@@ -16,7 +16,7 @@ use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, background};
 
 /// A control connection, and a link for each purpose.
-const CONNECTIONS_FROM_A_PEER: usize = 5;
+const CONNECTIONS_FROM_A_PEER: usize = 8;
 
 /// With the caller's rank.
 type RdmaCall = (usize, Purpose, Answering);

@@ -14,6 +14,7 @@ pub use connections::{CloseNotice, Connections, Contact, Purpose, Rdma, RdmaWish
 pub use link_set::{Fault, LinkSet};
 pub use mesh::Mesh;
 use nix::poll::PollFd;
+pub use waker::Waker;
 
 use crate::{Direction, Error};
 

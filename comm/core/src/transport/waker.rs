@@ -10,7 +10,7 @@ use rsrun_sys::fork::PrivateFd;
 pub struct Waker(PrivateFd);
 
 impl Waker {
-    pub(super) fn new() -> io::Result<Waker> {
+    pub fn new() -> io::Result<Waker> {
         Ok(Waker(PrivateFd::new(OwnedFd::from(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))))
     }
 
@@ -18,11 +18,11 @@ impl Waker {
         let _ = nix::unistd::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    pub(super) fn reset(&self) {
+    pub fn reset(&self) {
         let _ = nix::unistd::read(&self.0, &mut [0; 8]);
     }
 
-    pub(super) fn descriptor(&self) -> PollFd<'_> {
+    pub fn descriptor(&self) -> PollFd<'_> {
         PollFd::new(self.0.as_fd(), PollFlags::POLLIN)
     }
 }

@@ -30,7 +30,8 @@ fn data_type(code: c_int) -> Result<DataType> {
 }
 
 fn forwarded(operation: Operation, count: usize, data_type: DataType, stream: Stream) -> ForwardedCall {
-    ForwardedCall { operation, bytes: count.saturating_mul(data_type.size()), calls: 1, stream }
+    let has_messages = operation == Operation::Messages;
+    ForwardedCall { operation, bytes: count.saturating_mul(data_type.size()), calls: 1, has_messages, stream }
 }
 
 /// Defines collectives whose parameters are the two buffers, the count, the type, those given here, the
@@ -52,8 +53,8 @@ macro_rules! collectives {
             comm: Handle, stream: Pointer, config: *const c_void,
         ) -> c_int {
             let call = || {
-let data_type = data_type(datatype)?;
-let reduction = Reduction::SUM;
+                let data_type = data_type(datatype)?;
+                let reduction = Reduction::SUM;
                 Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
             };
             // SAFETY: nccl.h asks the same of the caller.
@@ -158,8 +159,8 @@ macro_rules! messages {
                 };
                 let bytes = count.checked_mul(data_type(datatype)?.size()).filter(|bytes| *bytes < 1 << 56);
                 let too_many = || ErrorKind::InvalidArgument.because("the count is more than memory can hold");
-let bytes = bytes.ok_or_else(too_many)?;
-let peer = natural(peer, "peer")?;
+                let bytes = bytes.ok_or_else(too_many)?;
+                let peer = natural(peer, "peer")?;
                 let message = Message { direction: $direction, peer, buffer, bytes, stream: Stream(stream) };
                 // SAFETY: nccl.h asks the same of the caller.
                 unsafe { group::submit(GroupItem::Message(own.communicator.clone(), message)) }

@@ -58,7 +58,7 @@ pub unsafe extern "C" fn ncclCommRegister(
             Implementation::Vendor(theirs) => forward!(ncclCommRegister(theirs, buffer, bytes, registration)),
             Implementation::Ours(own) => {
                 *required(registration.as_mut(), "handle")? = buffer;
-                own.communicator.register(buffer);
+                own.communicator.register(buffer, bytes);
                 Ok(())
             }
         }
@@ -71,7 +71,10 @@ pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -
     answer(|| match comm.implementation() {
         // SAFETY: nccl.h asks the same of the caller.
         Ok(Implementation::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs, registration)) },
-        Ok(Implementation::Ours(own)) => own.communicator.deregister(registration),
+        Ok(Implementation::Ours(own)) => {
+            own.communicator.deregister(registration);
+            Ok(())
+        }
         Err(_) => Ok(()),
     })
 }

@@ -3,9 +3,7 @@
 use std::sync::{LazyLock, OnceLock};
 
 use rsrun_comm::tuning::{Setup, Software, Table};
-use rsrun_comm::{
-    BUILD, Communicator, Gpu, GpuLocations, GpuOptions, MAX_GPU_RANKS, Result, abridged, log, nccl_settings,
-};
+use rsrun_comm::{BUILD, Communicator, Gpu, GpuLocations, GpuOptions, Result, abridged, log, nccl_settings};
 use serde::{Deserialize, Serialize};
 
 use super::settings;
@@ -42,9 +40,6 @@ pub fn lack_of_records() -> Option<&'static str> {
 /// Connects the GPUs if ours is to take any call. Every branch depends only on what the ranks have shared, so all take
 /// the same one.
 pub fn choose(communicator: &mut Communicator, gpu: Gpu, vendor: &Vendor, config: &Config) -> Result<Choice> {
-    if communicator.ranks() > MAX_GPU_RANKS {
-        return Ok(Choice::vendor(&format!("rsrun's kernels serve at most {MAX_GPU_RANKS} ranks")));
-    }
     let locations = GpuLocations::gather(communicator, gpu)?;
     let objections = communicator.share(&objection_here(&locations, config).as_deref().map(abridged))?;
     if let Some(objection) = objections.into_iter().flatten().next() {

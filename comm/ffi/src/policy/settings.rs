@@ -1,6 +1,7 @@
 //! Which of NCCL's settings our library would pass over.
 
 use rsrun_comm::nccl_settings;
+use rsrun_comm::tuning::NETWORK_VARIABLES;
 
 /// It follows these, or they change nothing in what a call does.
 const HARMLESS: [&str; 12] = [
@@ -19,6 +20,7 @@ const HARMLESS: [&str; 12] = [
 ];
 /// These ask for what it does anyway.
 const HARMLESS_VALUES: [(&str, &str); 2] = [("NCCL_CGA_CLUSTER_SIZE", "0"), ("NCCL_COMM_BLOCKING", "1")];
+/// These change nothing within a node.
 const BETWEEN_NODES: [&str; 7] = [
     "NCCL_IB_GID_INDEX",
     "NCCL_IB_HCA",
@@ -27,20 +29,6 @@ const BETWEEN_NODES: [&str; 7] = [
     "NCCL_IB_SL",
     "NCCL_IB_TC",
     "NCCL_IB_TIMEOUT",
-];
-/// Our transports read these, but no record of `rsrun tune` says under which of them it was made.
-const OF_OUR_TRANSPORTS: [&str; 11] = [
-    "NCCL_IB_ADDR_FAMILY",
-    "NCCL_IB_ADDR_RANGE",
-    "NCCL_IB_GID_INDEX",
-    "NCCL_IB_HCA",
-    "NCCL_IB_PKEY",
-    "NCCL_IB_RETRY_CNT",
-    "NCCL_IB_ROCE_VERSION_NUM",
-    "NCCL_IB_SL",
-    "NCCL_IB_TC",
-    "NCCL_IB_TIMEOUT",
-    "NCCL_NET_PLUGIN",
 ];
 /// Containers, build scripts, PyTorch and nccl-tests use these. NCCL does not read them.
 const NOT_NCCLS: [&str; 9] = [
@@ -61,14 +49,17 @@ pub fn not_honoured(spans_nodes: bool) -> Vec<String> {
         HARMLESS.contains(&name)
             || NOT_NCCLS.contains(&name)
             || HARMLESS_VALUES.contains(&(name, value))
-            || !spans_nodes && BETWEEN_NODES.contains(&name)
+            || if spans_nodes { NETWORK_VARIABLES.contains(&name) } else { BETWEEN_NODES.contains(&name) }
     };
     nccl_settings::all().into_iter().filter(|(name, value)| !is_harmless(name, value)).map(|(name, _)| name).collect()
 }
 
 /// By our library, when it runs without NVIDIA's.
 pub fn ignored(spans_nodes: bool) -> Vec<String> {
-    not_honoured(spans_nodes).into_iter().filter(|name| !OF_OUR_TRANSPORTS.contains(&name.as_str())).collect()
+    let is_followed = |name: &str| {
+        NETWORK_VARIABLES.contains(&name) || name == "NCCL_CTA_POLICY" && nccl_settings::asks_for_copy_engines()
+    };
+    not_honoured(spans_nodes).into_iter().filter(|name| !is_followed(name)).collect()
 }
 
 pub fn shares_gpus() -> bool {

@@ -9,6 +9,8 @@ use super::nccl::{NcclComm, TestCall, TestedOp};
 use super::supervisor::WorkerReport;
 
 const GUARD_BYTES: usize = 256;
+/// A sum of more of the values below could be rounded in bf16.
+const MOST_TERMS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Variant {
@@ -66,10 +68,12 @@ fn arithmetic(op: TestedOp, ranks: usize, seed: u64) -> (DataType, Operator) {
 }
 
 /// They are small enough for a result to be exact in any order of the ranks.
-fn values(call: TestCall, rank: usize, seed: u64) -> FillValues {
+fn values(call: TestCall, (rank, ranks): (usize, usize), seed: u64) -> FillValues {
+    let has_term = (rank + random(seed, "terms") % ranks).is_multiple_of(ranks.div_ceil(MOST_TERMS));
     let (least, mask) = match (call.operator, call.data_type.size()) {
         _ if !call.op.reduces() => (0, u32::MAX),
-        (Operator::Product, _) => (1, 1),
+        (Operator::Product, _) => (1, has_term.into()),
+        (Operator::Sum | Operator::Average, _) if !has_term => (0, 0),
         (_, 1) => (0, 3),
         (_, 2) => (0, 7),
         _ => (0, 0xFFFF),
@@ -108,7 +112,7 @@ fn compare(gpu: &TestGpu, [ours, theirs]: [&NcclComm; 2], call: TestCall, varian
             let background = FillValues { least: 0, mask: u32::MAX, seed: !seed, rank };
             gpu.fill(arena, used.div_ceil(size_of::<u64>()) * 2, DataType::U32, background, stream)?;
             let count = call.count * call.op.blocks(ours.ranks)[0];
-            gpu.fill(call.input, count, call.data_type, values(call, rank, seed), stream)?;
+            gpu.fill(call.input, count, call.data_type, values(call, (rank, ours.ranks), seed), stream)?;
         }
         graph.as_ref().map_or_else(|| ours.enqueue(calls[0], stream), |graph| graph.launch(stream))?;
         theirs.enqueue(calls[1], stream)?;

@@ -18,8 +18,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, value_parser};
+use rsrun_comm::JobStore;
+use rsrun_comm::membership::MOST_RANKS;
 use rsrun_comm::tuning::{Setup, Table};
-use rsrun_comm::{JobStore, MAX_GPU_RANKS};
 
 use super::builtin;
 use crate::config::builtin::Builtin;
@@ -65,7 +66,10 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     let path = Table::path().context("there is no home directory for the table\nhint: set RSRUN_TUNING to a file")?;
     Table::read(&path).with_context(|| format!("cannot add to {}", path.display()))?;
     ensure!(ranks > 1, "one rank has nothing to tune\nhint: give the flags of the job, such as --nproc-per-node");
-    ensure!(ranks <= MAX_GPU_RANKS, "rsrun's kernels serve at most {MAX_GPU_RANKS} ranks\nhint: tune one node");
+    ensure!(
+        ranks <= MOST_RANKS,
+        "a record covers at most {MOST_RANKS} ranks\nhint: tune the job's smaller process groups"
+    );
 
     let (record, failure) = supervisor::run(&store, rank, ranks)?;
     if rank > 0 {
