@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-const SOURCE_KINDS: [&str; 7] = ["rs", "py", "ptx", "sh", "yaml", "toml", "lock"];
+const SOURCE_KINDS: [&str; 9] = ["rs", "py", "ptx", "h", "cuh", "sh", "yaml", "toml", "lock"];
 
 fn main() {
     // Read now and not at compile time: cargo reuses this script after the checkout has been moved or copied.
@@ -19,7 +19,7 @@ fn main() {
 
     let target = env::var("TARGET").unwrap();
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
-    fs::write(out.join("python_files.rs"), python_files(workspace)).unwrap();
+    fs::write(out.join("sources.rs"), bundled_sources(workspace)).unwrap();
     // Above the profile's directory, because the library is the same for all profiles.
     let directory = out.ancestors().nth(4).unwrap().join("library");
     let status = Command::new(env::var_os("CARGO").unwrap())
@@ -64,13 +64,17 @@ fn sources_below(path: &Path) -> Vec<PathBuf> {
 }
 
 /// Rust code for a slice with the name and the contents of each.
-fn python_files(workspace: &Path) -> String {
-    let root = workspace.join("comm/python");
-    let entry = |file: &PathBuf| {
-        let name = file.strip_prefix(&root).unwrap();
-        format!(r#"({name:?}, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/../comm/python/", {name:?}))),"#)
-    };
-    format!("&[{}]", sources_below(&root).iter().map(entry).collect::<String>())
+fn bundled_sources(workspace: &Path) -> String {
+    let mut entries = String::new();
+    for (root, place) in [("comm/python", ""), ("kernels/include/rsrun", "include/rsrun")] {
+        for file in sources_below(&workspace.join(root)) {
+            let name = Path::new(place).join(file.strip_prefix(workspace.join(root)).unwrap());
+            let path = file.strip_prefix(workspace).unwrap();
+            entries +=
+                &format!(r#"({name:?}, include_bytes!(concat!(env!("CARGO_MANIFEST_DIR"), "/../", {path:?}))),"#);
+        }
+    }
+    format!("&[{entries}]")
 }
 
 fn short(hash: Sha256) -> String {

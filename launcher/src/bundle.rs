@@ -1,4 +1,4 @@
-//! Puts the embedded library and Python files where ranks can load them.
+//! Puts the embedded library, headers and Python files where ranks can load them.
 
 use std::fs::{self, DirBuilder};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -16,8 +16,11 @@ static LIBRARY: &[u8] = include_bytes!(env!("RSRUN_LIBRARY"));
 pub const SHIM_DIRECTORY: &str = "_rsrun/nccl";
 
 static LIBRARIES: [(&str, &[u8]); 2] = [("_rsrun/librsrun.so", LIBRARY), ("_rsrun/nccl/librsrun.so", LIBRARY)];
-/// All of `comm/python`, as the build script lists it.
-static PYTHON_FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/python_files.rs"));
+/// All of `comm/python` and `kernels/include/rsrun`, as the build script lists them.
+static SOURCES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/sources.rs"));
+/// Each with its target. A C program is linked against the second.
+const LINKS: [(&str, &str); 2] =
+    [("_rsrun/nccl/libnccl.so.2", "librsrun.so"), ("include/librsrun.so", "../_rsrun/nccl/librsrun.so")];
 
 /// Returns the directory to put on `PYTHONPATH`. It is named by its contents, so no stale copy is ever loaded.
 pub fn extract(vars: &Vars) -> Result<PathBuf> {
@@ -29,6 +32,11 @@ pub fn extract(vars: &Vars) -> Result<PathBuf> {
         }
     }
     bail!("cannot unpack rsrun's library:{refusals}\nhint: set RSRUN_CACHE_DIR to a writable directory of your own")
+}
+
+/// Returns the directory to give to a compiler.
+pub fn extract_headers(vars: &Vars) -> Result<PathBuf> {
+    extract(vars).map(|directory| directory.join("include"))
 }
 
 /// What [`extract`] will return if its first choice works.
@@ -61,7 +69,7 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
     ensure!(!cache.as_os_str().as_encoded_bytes().contains(&b':'), "PYTHONPATH cannot hold a path with a colon");
 
     let directory = cache.join(env!("RSRUN_BUNDLE_ID"));
-    for (name, contents) in LIBRARIES.iter().chain(PYTHON_FILES) {
+    for (name, contents) in LIBRARIES.iter().chain(SOURCES) {
         let path = directory.join(name);
         let is_whole = || fs::metadata(&path).is_ok_and(|file| file.len() == contents.len() as u64);
         if is_whole() {
@@ -79,8 +87,9 @@ fn extract_into(cache: &Path) -> Result<PathBuf> {
             refused.file.persist(&path)?;
         }
     }
-    let link = directory.join(SHIM_DIRECTORY).join("libnccl.so.2");
-    std::os::unix::fs::symlink("librsrun.so", &link)
-        .or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
+    for (name, target) in LINKS {
+        let link = directory.join(name);
+        std::os::unix::fs::symlink(target, &link).or_else(|error| if link.exists() { Ok(()) } else { Err(error) })?;
+    }
     Ok(directory)
 }

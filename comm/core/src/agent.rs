@@ -25,6 +25,19 @@ pub(crate) fn tell_of_failure(failure: &Error, may_be_handled: bool) {
     tell(json!({ "Failed": { "cause": cause, "message": failure.message, "may_be_handled": may_be_handled } }), None);
 }
 
+/// One of the program's own kernels cannot go on, so the agent ends the job.
+pub(crate) fn tell_of_stuck_kernel(failure: &Error) {
+    let cause = if failure.kind == ErrorKind::Remote { "LostPeer" } else { "Program" };
+    if !tell(json!({ "Failed": { "cause": cause, "message": failure.message } }), None) {
+        log::warn(&failure.message);
+    }
+}
+
+/// The ranks of the job for which the program's own kernels have waited long, and those that have come since.
+pub(crate) fn tell_of_kernel_waits(awaited: &[u32], no_longer: &[u32]) {
+    tell(json!({ "KernelWaits": { "awaited": awaited, "no_longer": no_longer } }), None);
+}
+
 /// The job goes on, but more slowly. Its coordinator says so once, however many ranks find the same.
 pub(crate) fn tell_of_detour(text: &str) {
     if !tell(json!({ "Detour": text }), None) {

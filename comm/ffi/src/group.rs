@@ -77,7 +77,7 @@ pub fn leave() -> Result<Option<CallGroup>> {
     })
 }
 
-fn is_open() -> bool {
+pub fn is_open() -> bool {
     GROUP.with_borrow(|group| group.depth > 0)
 }
 

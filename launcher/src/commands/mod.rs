@@ -24,7 +24,6 @@ use anyhow::{Result, bail};
 use clap::Parser;
 
 use crate::agent::uplink::protocol::AGENT_ARGUMENT;
-use crate::config;
 use crate::config::builtin::RANK_ARGUMENT;
 use crate::head::call_back;
 use crate::history::event_command;
@@ -32,6 +31,7 @@ use crate::monitor::hardware::gpu_reader;
 use crate::mpi::pmix;
 use crate::os::gpus;
 use crate::os::vars::Vars;
+use crate::{bundle, config};
 use roles::handover::{self, RoleFiles};
 
 /// Returns the exit code. A subcommand is picked by hand, so that a script may have any name and any arguments.
@@ -68,7 +68,9 @@ pub fn dispatch(arguments: &[OsString]) -> Result<i32> {
         Some("tune") => tune::launch(&line[1..], vars),
         _ => {
             let options = config::parse_launch(line, &vars).unwrap_or_else(|error| error.exit());
-            match options.print_completion.map(completion::script).or(options.print_manual.map(manual::render)) {
+            let headers = options.print_include_dir.then(|| bundle::extract_headers(&vars)).transpose()?;
+            let text = options.print_completion.map(completion::script).or(options.print_manual.map(manual::render));
+            match text.or(headers.map(|directory| format!("{}\n", directory.display()))) {
                 Some(text) => Ok(std::io::stdout().write_all(text.as_bytes()).is_err().into()),
                 None => run::start_job(options, vars),
             }

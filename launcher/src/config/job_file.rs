@@ -16,7 +16,7 @@ use crate::os::text_file;
 use crate::os::vars::{Vars, is_name};
 
 /// Options that say what to do with a job, and so are no part of one.
-const NOT_OF_A_JOB: [&str; 5] = ["config", "dry-run", "json", "print-completion", "print-manual"];
+const NOT_OF_A_JOB: [&str; 6] = ["config", "dry-run", "json", "print-completion", "print-include-dir", "print-manual"];
 const SECTIONS: [&str; 5] = ["command", "roles", "slurm", "setup", "version"];
 const ROLE_KEYS: [&str; 3] = ["command", "service", "wait-for"];
 const PATHS: [&str; 7] = ["algo", "env-file", "log-dir", "hostfile", "metrics", "profile", "trace"];

@@ -36,7 +36,7 @@ const LONGEST_WAIT_FOR_GPUS: Duration = Duration::from_secs(365 * 24 * 3600);
 )]
 pub struct Options {
     /// The program, then its arguments, which rsrun does not read
-    #[arg(value_name = "SCRIPT", required_unless_present_any = ["print_completion", "print_manual", "job_file_role"])]
+    #[arg(value_name = "SCRIPT", required_unless_present_any = ["print_completion", "print_manual", "print_include_dir", "job_file_role"])]
     pub command: Vec<OsString>,
     /// Print a completion script and exit
     #[arg(long, value_name = "SHELL")]
@@ -257,6 +257,9 @@ pub struct Options {
     /// Print the reference of options, variables and exit codes, and exit
     #[arg(long, value_name = "FORMAT", help_heading = OWN_HEADING)]
     pub print_manual: Option<ManualFormat>,
+    /// Print the directory of the C and CUDA headers for channels, and exit
+    #[arg(long, help_heading = OWN_HEADING)]
+    pub print_include_dir: bool,
 
     /// Arguments that mean all of the above without a job file or a `PET_` variable.
     #[arg(skip)]

@@ -90,6 +90,8 @@ enum LibraryCause {
     Mismatch,
     LostPeer,
     Mpi,
+    /// A kernel of the program's has made a bad call on a channel.
+    Program,
 }
 
 impl LibraryFailure {
@@ -108,7 +110,7 @@ impl LibraryFailure {
         match self.cause {
             LibraryCause::Mismatch => FailureKind::Mismatch,
             LibraryCause::LostPeer => FailureKind::LostPeer,
-            LibraryCause::Mpi => FailureKind::Own,
+            LibraryCause::Mpi | LibraryCause::Program => FailureKind::Own,
         }
     }
 }

@@ -23,6 +23,7 @@ use rsrun_sys::shared_memory::SharedMemory;
 use serde::Deserialize;
 
 use super::errors::{Exception, LibraryFailure};
+use super::kernel_waits::{self, KernelWaits};
 use super::pace::Pacer;
 use super::recorder::{Inbox, RecordSource, gloo};
 use super::stack_dump::StackDump;
@@ -91,6 +92,8 @@ enum HookMessage {
     Failed(LibraryFailure),
     /// Likewise. Some traffic takes a slower way than it should.
     Detour(String),
+    /// Likewise.
+    KernelWaits(kernel_waits::News),
     GlooCalls(gloo::Calls),
     Numerics(NumericsReading),
     Calls(CallBatch),
@@ -215,6 +218,7 @@ pub struct Hooks {
     /// Which library serves each rank's NCCL calls, once it has made a communicator.
     pub libraries: Vec<Option<String>>,
     pub pacers: Vec<Pacer>,
+    pub kernel_waits: Vec<KernelWaits>,
     pub leaving: Vec<Option<Leaving>>,
     /// The first of each rank, and when it came.
     pub library_failures: Vec<Option<(LibraryFailure, Instant)>>,
@@ -248,6 +252,7 @@ impl Hooks {
             workers: (0..ranks).map(|_| ForkedWorkers::default()).collect(),
             libraries: vec![None; ranks],
             pacers: vec![Pacer::default(); ranks],
+            kernel_waits: vec![KernelWaits::default(); ranks],
             leaving: vec![None; ranks],
             library_failures: vec![None; ranks],
             has_raised: false,
@@ -354,6 +359,10 @@ impl Hooks {
                 if known.as_ref().is_none_or(|(known, _)| known.may_be_handled) {
                     *known = Some((failure, now()));
                 }
+                return None;
+            }
+            HookMessage::KernelWaits(news) => {
+                self.kernel_waits[index].note(news);
                 return None;
             }
             HookMessage::BundleIsMissing => {

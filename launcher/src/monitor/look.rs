@@ -143,7 +143,8 @@ impl MonitorState {
                 .map(|hook| hook.state.stage)
                 .filter(|&stage| current.is_some() || stage >= Stage::Joined)
                 .unwrap_or_default(),
-            wait: self.wait_in_mpi_init(index).map(in_mpi_init).or(self.waiting_hook(index).and_then(wait)),
+            wait: (self.wait_in_mpi_init(index).map(in_mpi_init).or(self.wait_in_kernel(index)))
+                .or(self.waiting_hook(index).and_then(wait)),
             stack: current.and_then(|hook| stacks.index_of(&hook.state.stack)),
             workers: self.workers_of(index, &family, stacks),
             groups: hook.and_then(|hook| hook.state.groups),

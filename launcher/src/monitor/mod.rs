@@ -4,6 +4,7 @@ mod activity;
 pub mod errors;
 pub mod hardware;
 pub mod hooks;
+mod kernel_waits;
 mod look;
 mod native;
 mod out_of_memory;
@@ -25,7 +26,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::unistd::Pid;
 use rsrun_proto::job::calls::CallBatch;
-use rsrun_proto::job::{Exit, Frame, HardwareFault, NumericsReading, Stage};
+use rsrun_proto::job::{Call, Exit, Frame, HardwareFault, NumericsReading, Stage};
 use rsrun_server::SharedStore;
 use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
@@ -243,6 +244,7 @@ impl Monitor {
         let in_hooks = in_hooks.chain(in_own_worlds.map(|(hook, _)| hook));
         let waits = in_hooks.map(|hook| since(hook.still_since)).chain(self.store.longest_wait());
         let waits = waits.chain((0..shared.ranks.len()).filter_map(|index| shared.wait_in_mpi_init(index)));
+        let waits = waits.chain((0..shared.ranks.len()).filter_map(|index| Some(shared.wait_in_kernel(index)?.1)));
         let longest = waits.max().filter(|&longest| longest >= shortest);
         shared.hooks.ask_all();
         let began = longest.map(|longest| now() - longest);
@@ -372,6 +374,11 @@ impl MonitorState {
         let mpi = self.mpi.lock().unwrap();
         let (_, came) = mpi.waiting.iter().find(|(waiter, _)| *waiter == index && self.ranks[index].exit.is_none())?;
         Some(since(*came))
+    }
+
+    /// It counts before any call of the program's, which may only be queued behind the kernel.
+    fn wait_in_kernel(&self, index: usize) -> Option<(Call, Duration)> {
+        self.hooks.kernel_waits[index].wait().filter(|_| self.ranks[index].exit.is_none())
     }
 
     /// A rank whose call has failed for want of a peer still counts, so that the peer can be named.

@@ -6,7 +6,7 @@ pub mod driver;
 pub mod executor;
 pub mod flags;
 mod imported;
-mod importers;
+pub mod importers;
 mod in_kernel;
 mod in_stream;
 mod inbox;

@@ -27,6 +27,7 @@ use self::collectives::{Bounds, Collectives};
 use self::label::Label;
 pub use self::p2p::Completion;
 use self::p2p::P2pEngine;
+pub(crate) use self::p2p_trace::UNTRACED_TAG;
 use crate::algorithm_files::{self, FileSet, Imported};
 use crate::bootstrap;
 use crate::call::LocalCopy;

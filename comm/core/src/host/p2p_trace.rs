@@ -5,6 +5,9 @@ use rsrun_sys::record::{Kind, Operation, Record, Venue};
 use crate::tracer::Tracer;
 use crate::{Direction, P2pOp};
 
+/// For a receive that is always open, which a trace would show as a call that never ended.
+pub const UNTRACED_TAG: u64 = u64::MAX;
+
 pub struct P2pTrace {
     tracer: Tracer,
     calls: u32,
@@ -21,7 +24,7 @@ impl P2pTrace {
     }
 
     pub fn posted(&mut self, op: &P2pOp) {
-        if self.tracer.is_on() {
+        if self.tracer.is_on() && op.tag != UNTRACED_TAG {
             self.calls = self.calls.wrapping_add(1);
             let began = self.tracer.call(self.calls, Operation::Messages, Venue::Host, op.bytes);
             self.tracer.write(&[began]);

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 
 use rsrun_comm::{Communicator, ErrorKind, Result};
 
+use crate::channel_table;
 use crate::communicators::{Implementation, Own};
 use crate::group::{self, forward};
 use crate::handle::Handle;
@@ -32,6 +33,7 @@ fn unless_absent(comm: Handle, end: impl FnOnce() -> Result<()>) -> c_int {
 fn forget(comm: Handle, implementation: &Implementation) -> Option<Arc<Own>> {
     let own = implementation.ours();
     comm.forget();
+    channel_table::forget(comm);
     if let Some(theirs) = implementation.theirs() {
         theirs.detach();
         recording::forget(theirs);
@@ -73,6 +75,7 @@ pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
     unless_absent(comm, || {
+        channel_table::abort_with(comm);
         let Some(Ok(implementation)) = comm.abort_creation()? else {
             comm.forget();
             return Ok(());
@@ -101,6 +104,7 @@ pub fn revoke(own: Arc<Own>) -> Result<()> {
 pub unsafe extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> c_int {
     unless_absent(comm, || {
         let implementation = comm.implementation()?;
+        channel_table::abort_with(comm);
         let own = implementation.ours().inspect(|own| own.revoke());
         // SAFETY: nccl.h asks the same of the caller.
         let revoked =
@@ -122,7 +126,8 @@ pub unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Option<&mut 
     answer(|| {
         let implementation =
             comm.implementation_if_made()?.unwrap_or_else(|| Err(ErrorKind::InProgress.because("in progress")));
-        *required(state, "asyncError")? = answer(|| on_both(&implementation?, ours, theirs));
+        *required(state, "asyncError")? =
+            answer(|| on_both(&implementation?, ours, theirs).and_then(|()| channel_table::health_of(comm)));
         Ok(())
     })
 }

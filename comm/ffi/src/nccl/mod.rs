@@ -1,9 +1,9 @@
 //! The functions of `nccl.h` that we serve, or forward by their types.
 
-mod collectives;
+pub mod collectives;
 mod groups;
 mod init;
 mod library;
-mod life_cycle;
+pub mod life_cycle;
 mod memory;
-mod queries;
+pub mod queries;

@@ -84,6 +84,8 @@ class ImportWatcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name.startswith("_rsrun.") and agent and agent.is_connected():
             await_module(name, agent.report_missing_bundle)
+        if name == "rsrun_channels":
+            return PathFinder.find_spec(name, [BUNDLE])
         if name not in ADAPTERS or self.is_searching:
             return None
         import importlib.util

@@ -96,7 +96,10 @@ fn cycle<'a, 'b>(ranks: &'a [Rank<'b>], chain: &Chain<'a, 'b>) -> Option<Disagre
     let place = if kinds == 1 { format!("in {name}{}", at(members[0].stack)) } else { "in send and recv".into() };
     Some(Disagreement {
         text: format!("{} of {} ranks wait {place}, in the cycle {}", members.len(), ranks.len(), steps.join(" -> ")),
-        hint: "send waits for its recv, so let every other rank receive first, or use batch_isend_irecv",
+        hint: match name.as_str() {
+            Call::KERNEL => "each wait on a channel needs the peer's signal or packet, with the same index and flag",
+            _ => "send waits for its recv, so let every other rank receive first, or use batch_isend_irecv",
+        },
         odd_ones: members,
     })
 }

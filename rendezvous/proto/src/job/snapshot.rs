@@ -225,6 +225,8 @@ pub struct Call {
 impl Call {
     pub const NEW_GROUP: &str = "new_group";
     pub const INIT: &str = "init_process_group";
+    /// One of the program's own, which waits on a channel.
+    pub const KERNEL: &str = "a kernel";
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
