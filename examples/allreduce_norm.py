@@ -1,4 +1,4 @@
-"""Calls the kernel in allreduce_norm.cu from PyTorch, captures it in a graph, and compares it with PyTorch's operations.
+"""Calls the kernel in allreduce_norm.cu from PyTorch, captures it in a graph, and compares it with PyTorch's result.
 
 Usage: rsrun --nproc-per-node 2 allreduce_norm.py. It needs nvcc, and all ranks on one node.
 """

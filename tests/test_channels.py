@@ -42,6 +42,8 @@ def test_a_stuck_kernel_ends_the_job_with_its_reason(job, case, tmp_path):
     check_ending(case, job(case, *flags, code=None), tmp_path / "trace")
 
 
-def test_a_process_group_gives_channels_and_tensors(tmp_path):
+@pytest.mark.parametrize(("ranks", "comm"), [(1, "auto"), pytest.param(2, "vendor", marks=slow)])
+def test_a_process_group_gives_channels_and_tensors(tmp_path, ranks, comm):
     (tmp_path / "program.py").write_text(FROM_PYTORCH)
-    assert lines(rsrun("--nproc-per-node=2", tmp_path / "program.py").stdout) == ["0 [0, 1]", "1 [0, 1]"]
+    result = rsrun(f"--nproc-per-node={ranks}", f"--comm={comm}", tmp_path / "program.py")
+    assert lines(result.stdout) == [f"{rank} {list(range(ranks))}" for rank in range(ranks)]

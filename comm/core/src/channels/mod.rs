@@ -92,6 +92,8 @@ impl Channels {
             Ok([Copier::new(gpu)?, Copier::new(gpu)?])
         });
         let [for_sending, for_receiving] = on_all_ranks(&mut host, connected)?;
+        // A trace knows a peer's rank in the job only from a call that the peer has recorded.
+        host.barrier()?;
 
         let ports = Arc::new(Ports::new(host, memory));
         let channels = Channels { ports, failure: Arc::default(), threads: Mutex::default() };
