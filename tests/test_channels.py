@@ -42,8 +42,9 @@ def test_a_stuck_kernel_ends_the_job_with_its_reason(job, case, tmp_path):
     check_ending(case, job(case, *flags, code=None), tmp_path / "trace")
 
 
-@pytest.mark.parametrize(("ranks", "comm"), [(1, "auto"), pytest.param(2, "vendor", marks=slow)])
-def test_a_process_group_gives_channels_and_tensors(tmp_path, ranks, comm):
+@pytest.mark.parametrize("comm", ["auto", "vendor"])
+@slow
+def test_a_process_group_gives_channels_and_tensors(tmp_path, comm):
     (tmp_path / "program.py").write_text(FROM_PYTORCH)
-    result = rsrun(f"--nproc-per-node={ranks}", f"--comm={comm}", tmp_path / "program.py")
-    assert lines(result.stdout) == [f"{rank} {list(range(ranks))}" for rank in range(ranks)]
+    result = rsrun("--nproc-per-node=2", f"--comm={comm}", tmp_path / "program.py")
+    assert lines(result.stdout) == ["0 [0, 1]", "1 [0, 1]"]
