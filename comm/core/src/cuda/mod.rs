@@ -7,7 +7,7 @@ pub mod executor;
 mod exports;
 pub mod flags;
 mod imported;
-mod importers;
+pub mod importers;
 mod imports;
 mod in_kernel;
 mod in_stream;

@@ -28,6 +28,7 @@ pub(crate) use self::collectives::{Bounds, Collectives};
 pub(crate) use self::label::Label;
 pub use self::p2p::Completion;
 use self::p2p::P2pEngine;
+pub(crate) use self::p2p_trace::UNTRACED_TAG;
 use self::plan_cache::PlanCache;
 use self::subgroup::Subgroup;
 use crate::algorithm_files::{self, FileSet, Imported};
