@@ -119,6 +119,7 @@ def main(rsrun: str, library: str) -> None:
         directory = Path(name)
         os.environ.update(CUDA_MPS_PIPE_DIRECTORY=name, CUDA_MPS_LOG_DIRECTORY=name)
         os.environ.update(NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_CGA_CLUSTER_SIZE="0", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(NCCL_GRAPH_MIXING_SUPPORT="0")
         subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
         stack.callback(subprocess.run, ["nvidia-cuda-mps-control"], input=b"quit -t 5\n", timeout=PATIENCE)
 

@@ -20,7 +20,7 @@ from statistics import geometric_mean, median
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [4 * KIB << shift for shift in range(0, 19, 2)]
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
-SAMPLES, SAMPLE_MICROSECONDS, CALLS_IN_A_GRAPH = 5, 6000, 50
+SAMPLES, SAMPLE_MICROSECONDS, CALLS_IN_A_GRAPH = 9, 5000, 50
 
 
 class Job:
@@ -54,7 +54,7 @@ class Job:
 def started(directory: str, nodes: str) -> Iterator[list[Job]]:
     """rsrun's job comes first, and NCCL's two are next."""
     shared = {"LD_PRELOAD": os.path.abspath(sys.argv[2]), "NCCL_MULTI_RANK_GPU_ENABLE": 1, "NCCL_CGA_CLUSTER_SIZE": 0}
-    shared |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_MAX_CTAS": 128 // len(nodes)}
+    shared |= {"NCCL_GRAPH_MIXING_SUPPORT": 0, "NCCL_SOCKET_IFNAME": "lo", "NCCL_MAX_CTAS": 128 // len(nodes)}
     spans_nodes = len(set(nodes)) > 1
     other = (
         {"NCCL_SOCKET_NTHREADS": 2, "NCCL_NSOCKS_PERTHREAD": 1} if spans_nodes else {"NCCL_MAX_CTAS": 64 // len(nodes)}
@@ -62,7 +62,7 @@ def started(directory: str, nodes: str) -> Iterator[list[Job]]:
     jobs = [Job(directory, "rsrun", nodes, "bundled"), Job(directory, "nccl", nodes, "vendor", **shared)]
     jobs.append(Job(directory, "other-nccl", nodes, "vendor", **shared | other))
     if nodes == "0000":
-        jobs.append(Job(directory, "copy-engines", nodes, "bundled", NCCL_CTA_POLICY=2))
+        jobs.append(Job(directory, "copy-engines", nodes, "bundled", NCCL_CTA_POLICY=2, RSRUN_GPU_DIRECT=0))
     try:
         for job in jobs:
             job.connect()
@@ -72,6 +72,7 @@ def started(directory: str, nodes: str) -> Iterator[list[Job]]:
             job.process.wait(30)
     finally:
         for job in jobs:
+            job.listener.close()
             job.process.terminate()
             job.process.wait()
 
@@ -107,7 +108,10 @@ def within_a_node(jobs: list[Job]) -> None:
         sweep(jobs, name, SIZES)
     ratios = [compare(jobs, "graph", size * KIB, CALLS_IN_A_GRAPH) for size in (1, 4, 16, 64)]
     print(f"= all_reduce from a graph: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    compare(jobs, "coalesced")
+    compare(jobs, "coalesced", KIB)
+    print("= With empty tensors neither library launches anything, which leaves PyTorch's own time:")
+    for name in "all_reduce", "coalesced":
+        compare(jobs, name)
     alone = median(sample(jobs[:1] * 2, "beside")[0])
     for name in COLLECTIVES:
         ours, first, second, *engines = (
@@ -116,7 +120,14 @@ def within_a_node(jobs: list[Job]) -> None:
         by_engines = "".join(f", on copy engines {slowdown:.0%}" for slowdown in engines)
         theirs = min(first, second)
         print(f"= {name} of 64 MiB slows 4 matrix products by {ours:.0%}{by_engines}, and NCCL's by {theirs:.0%}")
-    for name in "decoding", "ddp", "fsdp":
+    if jobs[3:]:
+        for job in (both := [jobs[0], jobs[3]]):
+            job.microseconds(("new_buffers", 64 * MIB))
+        mapping, staging = map(
+            median, zip(*([job.microseconds(1) for job in both] for _ in range(SAMPLES)), strict=True)
+        )
+        print(f"= a first all_reduce of a 64 MiB buffer takes {mapping:.0f} us, and {staging:.0f} us if none is mapped")
+    for name in "decoding", "fsdp", "ddp", "ddp_without_sync":
         compare(jobs, name)
 
 

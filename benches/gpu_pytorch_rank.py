@@ -53,8 +53,8 @@ def captured(work: Work, repeats: int) -> Work:
     return graph.replay
 
 
-def coalesced() -> Work:
-    tensors = [zeros(512) for _ in range(64)]
+def coalesced(size: int) -> Work:
+    tensors = [zeros(size // 2) for _ in range(64)]
     return lambda: dist.group.WORLD.allreduce_coalesced(tensors).wait()  # type: ignore[union-attr]
 
 
@@ -77,7 +77,7 @@ def training(kind: str) -> Work:
     if kind == "fsdp":
         for module in [*layers, model]:
             fully_shard(module)
-    else:
+    elif kind == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
     inputs = torch.randn(8, 512, 1024, device="cuda", dtype=torch.bfloat16)
     return lambda: model(inputs).float().square().mean().backward()
@@ -96,16 +96,19 @@ def products_beside(name: str, size: int) -> Work:
 
 
 def prepare(name: str, size: int) -> Work:
-    if name in ("decoding", "ddp", "fsdp"):
+    if name in ("decoding", "fsdp", "ddp", "ddp_without_sync"):
         buffers.cache_clear()
         gc.collect()
         torch.cuda.empty_cache()
         return decoding() if name == "decoding" else training(name)
     if name.startswith("beside"):
         return products_beside(name.partition(" ")[2], size)
+    if name == "new_buffers":
+        unused = iter(kept := [zeros(size // 2) for _ in range(16)])
+        return lambda: dist.all_reduce(next(unused, kept[0]))
     if name == "graph":
         return captured(collective("all_reduce", size), CALLS_IN_A_GRAPH)
-    return coalesced() if name == "coalesced" else collective(name, size)
+    return coalesced(size) if name == "coalesced" else collective(name, size)
 
 
 def main() -> None:

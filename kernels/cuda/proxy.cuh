@@ -31,7 +31,6 @@ __device__ inline bool await_workers(const ProxyStep& step) {
 
 // A step that posts or waits has one block.
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 2) rsrun_proxy(const __grid_constant__ ProxyStep step) {
-  await_earlier_kernels();
   if (__syncthreads_or(step.control.state->dead)) return;
   if (step.posted && threadIdx.x < step.workers) release(step.posted + threadIdx.x * MAX_RANKS, step.signature);
   __syncthreads();

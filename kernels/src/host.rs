@@ -1,5 +1,7 @@
 //! Reductions in host memory. The loops are plain Rust, compiled once for each instruction set.
 
+use std::any::TypeId;
+
 use half::{bf16, f16};
 
 use crate::narrow::{self, E4M3, E5M2};
@@ -111,9 +113,14 @@ versions! {
 unsafe fn fold_by<T: Widen, const DIVIDES: bool>(fold: &Fold, combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Copy) {
     // A copy, because the compiler must assume that a store to the output changes the original.
     let (fold, blocks) = (*fold, fold.count / BLOCK);
+    let has_partials = fold.sources.iter().chain([&fold.into]).any(|operand| operand.is_partial);
+    let is_in_pairs = TypeId::of::<T>() == TypeId::of::<bf16>()
+        && matches!(fold.operator, Operator::Sum | Operator::Average)
+        && !has_partials;
     // SAFETY: the blocks and the rest make up the count.
     unsafe {
-        for block in 0..blocks {
+        let done = if is_in_pairs { sum_bf16_pairs::<DIVIDES>(&fold) } else { 0 };
+        for block in done / BLOCK..blocks {
             fold_block::<T, BLOCK, DIVIDES>(&fold, block * BLOCK, combine);
         }
         for index in blocks * BLOCK..fold.count {
@@ -152,6 +159,39 @@ unsafe fn fold_block<T: Widen, const N: usize, const DIVIDES: bool>(
     }
 }
 
+/// Sums the whole stretches of a fold of bf16, and returns how many elements that were. The two halves of each word
+/// are widened where they are, which needs no shuffle.
+#[inline(always)]
+unsafe fn sum_bf16_pairs<const DIVIDES: bool>(fold: &Fold) -> usize {
+    const PAIRS: usize = 128;
+    const UPPER: u32 = 0xFFFF_0000;
+    let (fold, stretches) = (*fold, fold.count / 2 / PAIRS);
+    let (mut low, mut high) = ([0f32; PAIRS], [0f32; PAIRS]);
+    for start in (0..stretches).map(|stretch| stretch * PAIRS) {
+        // SAFETY: the stretch is within the operands.
+        unsafe {
+            for lane in 0..PAIRS {
+                let pair = (fold.sources[0].address as *const u32).add(start + lane).read_unaligned();
+                (low[lane], high[lane]) = (f32::from_bits(pair << 16), f32::from_bits(pair & UPPER));
+            }
+            for &source in &fold.sources[1..] {
+                for lane in 0..PAIRS {
+                    let pair = (source.address as *const u32).add(start + lane).read_unaligned();
+                    low[lane] += f32::from_bits(pair << 16);
+                    high[lane] += f32::from_bits(pair & UPPER);
+                }
+            }
+            for lane in 0..PAIRS {
+                let divisor = if DIVIDES { fold.divisor as f32 } else { 1.0 };
+                let pair = narrow::bf16_in_upper_half(low[lane] / divisor) >> 16
+                    | narrow::bf16_in_upper_half(high[lane] / divisor);
+                (fold.into.address as *mut u32).add(start + lane).write_unaligned(pair);
+            }
+        }
+    }
+    stretches * PAIRS * 2
+}
+
 #[inline(always)]
 unsafe fn load<T: Widen, const N: usize>(source: Operand, start: usize) -> [T::Wide; N] {
     let mut values = [T::Wide::default(); N];
@@ -178,7 +218,7 @@ unsafe fn scale_as<T: Widen>(factor: *const u8, source: *const u8, into: *mut u8
     }
 }
 
-trait Widen: Copy {
+trait Widen: Copy + 'static {
     type Wide: Number;
     fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
@@ -255,5 +295,24 @@ fn the_version_for_this_cpu_gives_the_bits_of_the_baseline() {
             with_element!(data_type, fold_baseline(&baseline));
         }
         assert!(outputs[0] == outputs[1] && outputs[0] != [0; 999], "{data_type:?} by {operator:?}");
+    }
+}
+
+#[test]
+fn long_sums_of_bf16_are_rounded_as_short_ones_are() {
+    let inputs = [1u32, 2, 3]
+        .map(|seed| (0..3000u32).map(|index| (((index + seed).pow(2) * seed) >> 3) as u16).collect::<Vec<_>>());
+    for operator in [Operator::Sum, Operator::Average] {
+        let [whole, singly] = [3000, 1].map(|count| {
+            let mut output = vec![0u16; 3000];
+            for start in (0..3000).step_by(count) {
+                let at = |data: *const u16| Operand { address: data as usize + 2 * start, is_partial: false };
+                let (sources, into) = (inputs.each_ref().map(|input| at(input.as_ptr())), at(output.as_mut_ptr()));
+                // SAFETY: the elements are within the vectors.
+                unsafe { fold(DataType::Bf16, &Fold { operator, sources: &sources, into, count, divisor: 3.0 }) };
+            }
+            output
+        });
+        assert_eq!(whole, singly);
     }
 }

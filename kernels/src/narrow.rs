@@ -46,7 +46,12 @@ pub fn bf16_to_f32(bits: u16) -> f32 {
 
 #[inline(always)]
 pub fn bf16_from_f32(value: f32) -> u16 {
-    if value.is_nan() { 0x7FFF } else { drop_bits(value.to_bits(), 16) as u16 }
+    (bf16_in_upper_half(value) >> 16) as u16
+}
+
+#[inline(always)]
+pub fn bf16_in_upper_half(value: f32) -> u32 {
+    if value.is_nan() { 0x7FFF << 16 } else { drop_bits(value.to_bits(), 16) << 16 }
 }
 
 #[inline(always)]

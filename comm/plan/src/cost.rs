@@ -12,6 +12,8 @@ struct Medium {
 const SHARED_MEMORY: Medium = Medium { step: 0.3, message: 0.1, byte: 1.0 / 20e3 };
 /// TCP at 20 Gbit/s, which all ranks of a node share.
 const NETWORK: Medium = Medium { step: 20.0, message: 4.0, byte: 1.0 / 2.5e3 };
+/// What a rank needs to add a byte that has come over the network.
+const FOLD_BYTE: f64 = 1.0 / 8e3;
 /// About what a node of a chain receives before it passes anything on.
 const PIPELINE_BYTES: f64 = 256e3;
 /// When more ranks of a node than this all talk to each other at once, their messages queue, for memory or for CPUs.
@@ -59,7 +61,11 @@ fn microseconds(collective: Collective, algorithm: Algorithm, bytes: f64, layout
         Algorithm::OneShot if nodes == 1.0 => {
             SHARED_MEMORY.time(1.0, 2.0 * neighbours * crowding, 2.0 * neighbours * bytes)
         }
-        Algorithm::OneShot => 2.0 * through_one_rank + NETWORK.time(1.0, nodes - 1.0, (nodes - 1.0) * bytes),
+        Algorithm::OneShot => {
+            // In a tree, the nodes share this work.
+            let repeated_folds = (nodes - 1.0).powi(2) / nodes * bytes * FOLD_BYTE;
+            2.0 * through_one_rank + NETWORK.time(1.0, nodes - 1.0, (nodes - 1.0) * bytes) + repeated_folds
+        }
         Algorithm::OneTree(shape) => {
             let (steps, fan) = steps_and_fan(shape);
             let filling = (steps - 1.0).max(0.0) * bytes.min(PIPELINE_BYTES);

@@ -25,6 +25,8 @@ use crate::transport::{Connections, Fault, Link, LinkSet, Purpose};
 use crate::{Call, Collective, Direction, Factor, Operator};
 
 const SHARED_VALUE_BYTES: usize = 1024;
+/// A worker's links are never in shared memory, whose rings limit the window.
+const WORKER_WINDOW: usize = 1 << 20;
 
 type Step<T> = Result<T, Fault>;
 
@@ -127,7 +129,8 @@ impl Collectives {
 
     /// For a thread that does a part of the GPUs' calls, together with its like on other nodes.
     pub fn for_worker(connections: Arc<Connections>, thread: u8, members: Vec<usize>, tracer: Tracer) -> Collectives {
-        let plan_cache = PlanCache::new(Subgroup::new(members, &connections), Vec::new());
+        let plan_cache =
+            PlanCache::new(Subgroup { window: WORKER_WINDOW, ..Subgroup::new(members, &connections) }, Vec::new());
         let Collectives { engine, .. } = Collectives::new(connections, Purpose::Worker(thread), Vec::new());
         let stopwatch = Stopwatch::of_arrivals(tracer);
         Collectives { plan_cache, engine: Engine { stopwatch, timeout: None, rounds_partials: true, ..engine } }
@@ -180,9 +183,8 @@ impl Collectives {
         engine.link_set.check()?;
         engine.calls += 1;
         label.sequence |= engine.calls;
-        let connections = &engine.link_set.connections;
         let question = (call.collective, call.count, call.data_type, bounds.is_none());
-        let PlanChoice { cached, chunk, slice } = self.plan_cache.choose(question, connections);
+        let PlanChoice { cached, chunk, slice } = self.plan_cache.choose(question);
         let (chunk, slice) = (*chunk, *slice.min(chunk));
         let has_wide_partials = call.collective.reduces() && !engine.rounds_partials;
         let mut task = CallSlice {

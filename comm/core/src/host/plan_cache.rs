@@ -10,7 +10,6 @@ use rsrun_plan::{Algorithm, Collective, Plan, Round};
 use super::subgroup::Subgroup;
 use crate::algorithm_files::Imported;
 use crate::log;
-use crate::transport::Connections;
 
 /// For partial results, however many nodes there are.
 const PARTIAL_BYTES: usize = 16 << 20;
@@ -47,10 +46,10 @@ impl CachedPlan {
     ) -> CachedPlan {
         let (layout, ranks) = (&group.layout, group.members.len());
         let slice_bytes = match algorithm {
-            Algorithm::TreePerRank(_) if collective.reduces() => (PARTIAL_BYTES
-                / ranks.div_ceil(layout.fewest_on_a_node()))
-            .clamp(SHORTEST_SLICE_BYTES, connections.window()),
-            _ if collective.reduces() => connections.window(),
+            Algorithm::TreePerRank(_) if collective.reduces() => {
+                (PARTIAL_BYTES / ranks.div_ceil(layout.fewest_on_a_node())).clamp(SHORTEST_SLICE_BYTES, group.window)
+            }
+            _ if collective.reduces() => group.window,
             Algorithm::OneTree(_) | Algorithm::TreePerRank(_) if layout.nodes() > 1 => RELAY_SLICE_BYTES,
             _ => usize::MAX,
         };
@@ -62,9 +61,9 @@ impl CachedPlan {
         }
     }
 
-    fn imported(file: &Imported, group: &Subgroup, connections: &Connections) -> CachedPlan {
-        log::info(|| file.first_use(connections.rank));
-        let longest = if file.collective.reduces() { connections.window() } else { RELAY_SLICE_BYTES };
+    fn imported(file: &Imported, group: &Subgroup) -> CachedPlan {
+        log::info(|| file.first_use(group.rank));
+        let longest = if file.collective.reduces() { group.window } else { RELAY_SLICE_BYTES };
         let slice_bytes = (PARTIAL_BYTES / file.partial_chunks.next_power_of_two()).clamp(CACHE_LINE_BYTES, longest);
         CachedPlan::new(file.name.clone(), file.collective, file.plan.clone(), slice_bytes, group)
     }
@@ -136,23 +135,20 @@ impl PlanCache {
         self.last.as_ref().map(|(_, choice)| choice.cached.name.as_str())
     }
 
-    pub fn choose(&mut self, question: PlanKey, connections: &Connections) -> &PlanChoice {
+    pub fn choose(&mut self, question: PlanKey) -> &PlanChoice {
         let (collective, count, data_type, is_even) = question;
         let group = &self.group;
         self.last.take_if(|(last, _)| *last != question);
         let (_, choice) = self.last.get_or_insert_with(|| {
             let fits = |file: &Imported| is_even && file.fits(collective, count, data_type.size());
             if let Some((file, cached)) = self.files.iter_mut().find(|(file, _)| fits(file)) {
-                let cached =
-                    cached.get_or_insert_with(|| Arc::new(CachedPlan::imported(file, group, connections))).clone();
+                let cached = cached.get_or_insert_with(|| Arc::new(CachedPlan::imported(file, group))).clone();
                 let slice = cached.slice_bytes / host::partial_size(data_type);
                 return (question, PlanChoice { chunk: count / cached.plan.cuts, slice, cached });
             }
             let algorithm = rsrun_plan::choose(collective, count * data_type.size(), &group.layout);
             let entry = self.known.entry((collective, algorithm));
-            let cached = entry
-                .or_insert_with(|| Arc::new(CachedPlan::built_in(collective, algorithm, group, connections)))
-                .clone();
+            let cached = entry.or_insert_with(|| Arc::new(CachedPlan::built_in(collective, algorithm, group))).clone();
             let has_partials = collective.reduces() && group.layout.nodes() > 1;
             let widest = if has_partials { host::partial_size(data_type) } else { data_type.size() };
             // Every chunk is then as well aligned as the buffer.

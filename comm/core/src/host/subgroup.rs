@@ -10,6 +10,8 @@ pub struct Subgroup {
     /// This rank's place among them.
     pub rank: usize,
     pub layout: Layout,
+    /// The longest payload that is reduced where it arrives.
+    pub window: usize,
 }
 
 impl Subgroup {
@@ -17,7 +19,7 @@ impl Subgroup {
     pub fn new(members: Vec<usize>, connections: &Connections) -> Subgroup {
         let rank = members.iter().position(|&member| member == connections.rank).expect("it is a member");
         let layout = Layout::new(members.iter().map(|&member| connections.layout.node_of(member)));
-        Subgroup { members, rank, layout }
+        Subgroup { members, rank, layout, window: connections.window() }
     }
 
     pub fn of_all(connections: &Connections) -> Subgroup {

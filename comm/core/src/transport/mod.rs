@@ -34,7 +34,7 @@ pub trait Link: Send {
     fn send(&mut self, label: [u64; 3], payload: &[u8], may_lend: bool) -> nix::Result<bool>;
     /// That of the next frame.
     fn header(&mut self) -> nix::Result<Option<Header>>;
-    /// The address of that frame's payload, which must be no longer than [`Connections::window`].
+    /// The address of that frame's payload, which within a node must be no longer than [`Connections::window`].
     fn view(&mut self) -> nix::Result<Option<usize>>;
     /// Ends a frame that was viewed, or is empty.
     fn release(&mut self);

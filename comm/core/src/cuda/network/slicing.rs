@@ -12,19 +12,22 @@ use crate::{Call, Collective, DataType, E4M3, E5M2, Factor, Operator, Reduction,
 /// Parts and shares begin at multiples of this.
 pub const ALIGNMENT: usize = 16;
 /// Less is not worth another worker.
-const BYTES_PER_WORKER: usize = 128 << 10;
+const BYTES_PER_WORKER: usize = 192 << 10;
 /// Nothing overlaps with the first slice's way up and the last one's way down, so a call has about this many.
 const USUAL_SLICES: usize = 8;
 const SHORTEST_SLICE_BYTES: usize = 1 << 20;
-const LONGEST_SLICE_BYTES: usize = 8 << 20;
+/// Longer ones leave the CPUs' caches before the workers have read them.
+const LONGEST_SLICE_BYTES: usize = 4 << 20;
 /// One thread moves a few GB/s, so a node with few ranks has several in each.
-const USUAL_WORKERS: usize = 4;
+const USUAL_WORKERS: usize = 6;
 
 pub struct Cluster {
     pub nodes: Layout,
     pub rank: usize,
     /// On each node. They take turns among its first ranks.
     pub workers: usize,
+    /// The ranks are numbered node by node.
+    pub is_in_order: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,8 +58,9 @@ impl Cluster {
     /// `threads` is how many workers each rank is to have.
     pub fn new(nodes: Layout, rank: usize, threads: Option<usize>) -> Cluster {
         let ranks = nodes.fewest_on_a_node();
-        let workers = ranks * threads.unwrap_or(USUAL_WORKERS.div_ceil(ranks)).clamp(1, MAX_RANKS / ranks);
-        Cluster { nodes, rank, workers }
+        let workers = ranks * threads.unwrap_or(USUAL_WORKERS / ranks).clamp(1, MAX_RANKS / ranks);
+        let is_in_order = (0..nodes.ranks()).map(|rank| nodes.node_of(rank)).is_sorted();
+        Cluster { nodes, rank, workers, is_in_order }
     }
 
     pub fn node(&self) -> usize {

@@ -15,8 +15,8 @@ use rsrun_sys::shared_memory::SharedMemory;
 use crate::cuda::flags::let_streams_through;
 use crate::{Error, ErrorKind, abridged};
 
-/// One is being filled, one is on the network, and one is being read.
-pub const SLOTS: usize = 3;
+/// One is being filled and one is being read. The others let a worker get ahead of the rest.
+pub const SLOTS: usize = 5;
 const HEADER_BYTES: usize = size_of::<Header>().next_multiple_of(4096);
 
 #[repr(C)]

@@ -133,7 +133,8 @@ impl Planner<'_> {
         let reduce = |collective, input, output, bytes: usize| {
             Step::OnNode(Call { collective, input, output, count: bytes / call.data_type.size(), reduction, ..*call })
         };
-        if matches!(blocks, Many(_)) || bytes > SMALL_BYTES && share * self.cluster.neighbours().len() != bytes {
+        let is_laid_out = matches!(blocks, One { .. }) || self.cluster.is_in_order && slice.part_bytes == call.bytes();
+        if !is_laid_out || bytes > SMALL_BYTES && share * self.cluster.neighbours().len() != bytes {
             input = self.addresses.scratch;
             take(self.copy(slice, Half::Outgoing, blocks, input))?;
         }

@@ -159,9 +159,9 @@ proptest! {
 #[test]
 fn calls_with_more_slices_than_slots_are_right() {
     on_ranks(&[0, 0, 1], |mut rank| {
-        rank.check(Collective::AllReduce, (1 << 20) + 3, true);
-        rank.check(Collective::AllGather, 300_001, true);
-        rank.check(Collective::ReduceScatter, 300_001, true);
+        rank.check(Collective::AllReduce, (3 << 19) + 3, true);
+        rank.check(Collective::AllGather, 400_001, true);
+        rank.check(Collective::ReduceScatter, 400_001, true);
     });
 }
 
@@ -206,9 +206,12 @@ fn a_node_that_has_left_is_named() {
 }
 
 #[test]
-fn pinned_memory_and_workers_do_not_grow_with_the_job() {
+fn pinned_memory_and_workers_hardly_grow_with_the_job() {
     let of = |nodes: usize| Cluster::new(Layout::new((0..8 * nodes).map(|rank| rank / 8)), 0, None);
-    assert_eq!([2, 48, 1024].map(|nodes| (of(nodes).slot_bytes() >> 20, of(nodes).own_workers().count())), [(8, 1); 3]);
+    assert_eq!(
+        [2, 48, 1024].map(|nodes| (of(nodes).slot_bytes() >> 20, of(nodes).own_workers().count())),
+        [(4, 1), (4, 1), (8, 1)]
+    );
     for (cluster, collective) in
         [48, 1024].into_iter().flat_map(|nodes| Collective::all(0).map(|collective| (of(nodes), collective)))
     {
@@ -216,6 +219,38 @@ fn pinned_memory_and_workers_do_not_grow_with_the_job() {
         let slicing = cluster.slicing(&call);
         let used = cluster.rows(collective).map(|rows| rows * slicing.workers * slicing.slice(0).part_bytes);
         assert!(slicing.workers == 8 && used.iter().all(|&bytes| bytes <= cluster.slot_bytes()));
+    }
+}
+
+#[test]
+fn on_large_clusters_no_node_sends_more_than_in_a_ring() {
+    let collectives = [Collective::AllReduce, Collective::AllGather, Collective::ReduceScatter];
+    for (nodes, collective) in
+        [2, 48, 1024].into_iter().flat_map(|nodes| collectives.map(|collective| (nodes, collective)))
+    {
+        let cluster = Cluster::new(Layout::new((0..8 * nodes).map(|rank| rank / 8)), 0, None);
+        let call = Call::on_bytes(collective, 0, 0, 1 << 24);
+        let (slicing, partners) = (cluster.slicing(&call), Layout::new(0..nodes));
+        let (part, _) = cluster.between_nodes(&call, slicing.slice(0), [0; 2]);
+        let blocks = if collective == Collective::AllReduce { 2 } else { 8 * nodes };
+        let in_ring = blocks * slicing.slice(0).bytes * (8 * nodes - 1) / (8 * nodes);
+        for node in [0, nodes / 3, nodes - 1] {
+            let plan = rsrun_plan::Plan::new(
+                collective,
+                rsrun_plan::choose(collective, part.count, &partners),
+                node,
+                &partners,
+            );
+            let mut peers: Vec<usize> =
+                plan.rounds.iter().flat_map(|round| &round.sends).map(|send| send.peer).collect();
+            assert!(
+                slicing.workers * peers.len() * part.count / plan.cuts <= in_ring,
+                "{collective:?} on {nodes} nodes"
+            );
+            peers.sort();
+            peers.dedup();
+            assert!(peers.len() <= 5 * nodes.ilog2() as usize);
+        }
     }
 }
 
