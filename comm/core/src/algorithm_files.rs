@@ -11,8 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
-use rsrun_plan::msccl::{Flaw, Program, partial_chunks};
-use rsrun_plan::{Buffer, Collective, Plan, Round};
+use rsrun_plan::formats::Format;
+use rsrun_plan::ir::{Flaw, Program};
+use rsrun_plan::{Buffer, Collective, Plan, Round, partial_chunks};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorKind, Result, log};
@@ -121,7 +122,7 @@ impl FileSet {
     }
 }
 
-/// The file itself, or a directory's XML files in the order of their names.
+/// The file itself, or a directory's XML and JSON files in the order of their names.
 pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     let list = || {
         if !path.metadata()?.is_dir() {
@@ -130,13 +131,17 @@ pub fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
         let mut files = path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<PathBuf>>>()?;
         // Editors and macOS leave hidden files beside the real ones.
         files.retain(|file| {
-            file.extension().is_some_and(|kind| kind.eq_ignore_ascii_case("xml"))
-                && file.file_name().is_some_and(|name| !name.as_bytes().starts_with(b"."))
+            format_of(file).is_some() && file.file_name().is_some_and(|name| !name.as_bytes().starts_with(b"."))
         });
         files.sort();
-        if files.is_empty() { Err(io::Error::other("the directory has no .xml file")) } else { Ok(files) }
+        if files.is_empty() { Err(io::Error::other("the directory has no .xml or .json file")) } else { Ok(files) }
     };
     list().map_err(|error| complaint(path, error))
+}
+
+/// By its extension.
+pub fn format_of(path: &Path) -> Option<Format> {
+    Format::from_extension(path.extension()?.to_str()?)
 }
 
 pub fn read(path: &Path) -> Result<String> {
@@ -172,11 +177,11 @@ fn named_paths() -> impl Iterator<Item = (&'static str, PathBuf)> {
 /// In order of precedence.
 pub(crate) fn load(rank: usize, ranks: usize) -> Result<Vec<Imported>> {
     let import = |file: &Path| {
-        let xml = read(file)?;
-        if Program::ranks_in(&xml).is_some_and(|theirs| theirs != ranks) {
+        let text = read(file)?;
+        if Program::ranks_in(&text).is_some_and(|theirs| theirs != ranks) {
             return Ok(None);
         }
-        let imported = Program::parse(&xml).and_then(|program| Imported::new(&program, rank));
+        let imported = Program::parse(&text).and_then(|program| Imported::new(&program, rank));
         imported.map(Some).map_err(|flaw| complaint(file, flaw))
     };
     let mut loaded = Vec::new();

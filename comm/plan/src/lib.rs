@@ -3,20 +3,19 @@
 //!
 //! [`schedule`] gives all-pairs rounds whose spans count elements. A [`Plan`] holds rounds whose spans count chunks,
 //! so one plan serves every size; [`choose`] picks its algorithm.
+//!
+//! A file is read by [`formats`] into an [`ir::Program`], which [`verify`] proves and turns into plans.
 #![forbid(unsafe_code)]
 
-mod all_pairs;
-mod cost;
-mod layout;
-pub mod msccl;
+pub mod algorithms;
+pub mod formats;
+pub mod ir;
 #[cfg(test)]
 mod tests;
-mod trees;
+pub mod verify;
 
-pub use all_pairs::schedule;
-pub use cost::choose;
-pub use layout::Layout;
-pub use trees::{Algorithm, Plan, Shape};
+pub use algorithms::{Algorithm, Layout, Plan, Shape, choose, schedule};
+pub use verify::partial_chunks;
 
 /// As in NCCL, a call's count is that of one rank's block for the last five, and of the whole buffer otherwise.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,9 +1,11 @@
 use std::collections::{HashMap, VecDeque};
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
+use crate::ir::{Area, BufferMode, Memory, Program};
+use crate::verify::Proof;
 
 /// An element is the list of (rank, input index) that went into it, in order.
 type Element = Vec<(usize, usize)>;
@@ -108,6 +110,54 @@ pub(crate) fn run_plans(plans: &[Plan], layout: &Layout) -> (Vec<Vec<Element>>, 
     ((0..plans.len()).map(output).collect(), crossings)
 }
 
+/// Runs plans with the smallest of buffers.
+pub(crate) fn assert_plans_are_right(collective: Collective, plans: &[Plan], layout: &Layout) {
+    for (rank, mut output) in run_plans(plans, layout).0.into_iter().enumerate() {
+        output.iter_mut().for_each(|element| element.sort());
+        assert_eq!(output, expected(collective, plans[0].cuts, plans.len(), rank));
+    }
+}
+
+/// Also in place, and in whatever order the executor does the parts of a round.
+pub(crate) fn assert_lowering_is_right(proof: &Proof) {
+    let (program, plans) = (proof.program, proof.plans());
+    assert_plans_are_right(program.collective, &plans, &Layout::new(plans.iter().map(|_| 0)));
+    Program::from_plans(String::new(), program.collective, &plans).verify().unwrap();
+    let memory = Memory::new(program, BufferMode::InPlace);
+    for (rank, plan) in plans.iter().enumerate().filter(|_| program.collective.reduces()) {
+        let cell = |span: Span| match span.buffer {
+            Buffer::Input => memory.number(rank, Area::Input.at(span.start)),
+            Buffer::Output => memory.number(rank, Area::Output.at(span.start)),
+            Buffer::Partial => memory.chunks + span.start,
+        };
+        for Round { sends, folds, .. } in &plan.rounds {
+            for fold in folds {
+                let others = folds.iter().filter(|other| *other != fold).flat_map(|other| &other.sources);
+                let local =
+                    others.filter_map(|source| if let Source::Local(span) = source { Some(*span) } else { None });
+                assert!(local.chain(sends.iter().map(|send| send.from)).all(|read| cell(read) != cell(fold.into)));
+            }
+        }
+    }
+}
+
+pub(crate) struct Dice(TestRng);
+
+impl Dice {
+    pub fn new() -> Dice {
+        Dice(TestRng::deterministic_rng(RngAlgorithm::XorShift))
+    }
+
+    pub fn seeded(seed: usize) -> Dice {
+        let bytes = (seed as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835).to_le_bytes();
+        Dice(TestRng::from_seed(RngAlgorithm::XorShift, &bytes))
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.0.next_u32() as usize % limit
+    }
+}
+
 #[test]
 fn the_algorithm_follows_the_size_and_the_layout() {
     let node = Layout::new([0; 8]);
@@ -138,7 +188,7 @@ proptest! {
         let layout = Layout::new(names.iter().map(|name| name % nodes));
         let ranks = layout.ranks();
         let collective = Collective::all(root % layout.ranks())[kind];
-        for algorithm in cost::candidates(collective, &layout) {
+        for algorithm in algorithms::candidates(collective, &layout) {
             let plans: Vec<Plan> = (0..ranks).map(|rank| Plan::new(collective, algorithm, rank, &layout)).collect();
             let (outputs, crossings) = run_plans(&plans, &layout);
             // Equal orders of reduction are what makes equal bits.
@@ -199,7 +249,7 @@ fn on_large_clusters_no_link_carries_more_than_in_a_ring() {
 #[ignore = "it takes long"]
 fn plans_for_large_clusters_pass_the_verifier() {
     let verify = |collective, algorithm, layout: &Layout| {
-        let program = msccl::Program::built_in(collective, algorithm, layout);
+        let program = Program::built_in(collective, algorithm, layout);
         assert!(!program.verify().unwrap().ranks_round_differently());
     };
     let (layout, chosen) = large_plans(48);

@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, value_parser};
 use rsrun_comm::algorithm_files;
-use rsrun_plan::Layout;
-use rsrun_plan::msccl::{self, Program};
+use rsrun_plan::formats::Format;
+use rsrun_plan::ir::{Program, collective_name, collective_named};
+use rsrun_plan::{Layout, algorithms};
 
 /// The XML grows with the square of this, and must stay small enough to be read back.
 const MAX_EXPORTED_RANKS: i64 = 256;
 
-/// Checks, draws and writes collective algorithms in MSCCL's XML.
+/// Checks, draws and writes collective algorithms in MSCCL's XML and MSCCL++'s JSON.
 #[derive(Debug, Parser)]
 #[command(name = "rsrun algo", bin_name = "rsrun algo")]
 pub enum AlgoCommand {
@@ -28,7 +29,7 @@ pub enum AlgoCommand {
         #[command(flatten)]
         output: Output,
     },
-    /// Write a built-in algorithm as XML
+    /// Write a built-in algorithm as XML or JSON
     Export(Export),
 }
 
@@ -47,8 +48,15 @@ pub struct Export {
     /// A name as `rsrun bench` shows it [default: the choice for a count of 1 MiB]
     #[arg(long, value_name = "NAME")]
     algorithm: Option<String>,
+    /// xml for MSCCL, or json for MSCCL++ [default: json if the output's name ends in .json, and otherwise xml]
+    #[arg(long, value_name = "FORMAT", value_parser = format_named)]
+    format: Option<Format>,
     #[command(flatten)]
     output: Output,
+}
+
+fn format_named(name: &str) -> Result<Format> {
+    Format::from_extension(name).context("it must be xml or json")
 }
 
 #[derive(Debug, Args)]
@@ -86,7 +94,7 @@ pub fn run(command: &AlgoCommand) -> Result<i32> {
         AlgoCommand::Show { file, output } => {
             output.write(&parse(file)?.to_svg().with_context(|| file.display().to_string())?)
         }
-        AlgoCommand::Export(export) => export.output.write(&built_in(export)?.to_xml()),
+        AlgoCommand::Export(export) => export.output.write(&built_in(export)?),
     }
 }
 
@@ -109,40 +117,45 @@ fn check(file: &Path) -> Result<String> {
     let program = parse(file)?;
     let file = file.display();
     let proof = program.verify().with_context(|| file.to_string())?;
-    let Program { name, collective, chunks, bytes, .. } = &program;
+    let Program { name, collective, bytes, .. } = &program;
     let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
-    let collective = msccl::collective_name(*collective);
+    let collective = collective_name(*collective);
     let ranks = program.ranks();
-    let steps = program.steps();
+    let (steps, noun, chunks) = (program.steps(), program.step_noun(), program.chunks_in_words());
     let sizes = match (*bytes.start(), *bytes.end()) {
         (0, u64::MAX) => "any size".into(),
         (fewest, u64::MAX) => format!("{fewest} bytes or more"),
         (fewest, most) => format!("{fewest} to {most} bytes"),
     };
-    let mut summary = format!(
-        "{file}: ok: {name}, {collective}{root} on {ranks} ranks in {steps} steps, {sizes}, nchunksperloop {chunks}"
-    );
+    let mut summary =
+        format!("{file}: ok: {name}, {collective}{root} on {ranks} ranks in {steps} {noun}s, {sizes}, {chunks}");
     if proof.ranks_round_differently() {
         summary += "\n  note: its ranks add in different orders, so their floating-point results may differ slightly";
+    }
+    for warning in proof.warnings() {
+        summary += &format!("\n  warning: {warning}");
     }
     Ok(summary)
 }
 
-fn built_in(&Export { ref collective, ranks, nodes, root, ref algorithm, .. }: &Export) -> Result<Program> {
+fn built_in(
+    &Export { ref collective, ranks, nodes, root, ref algorithm, format, ref output }: &Export,
+) -> Result<String> {
     let ranks = usize::from(ranks);
     let nodes = usize::from(nodes);
     ensure!(nodes <= ranks, "--nodes is {nodes}, but there are only {ranks} ranks");
     ensure!(root < ranks, "--root is {root}, but there are only {ranks} ranks");
-    let collective = msccl::collective_named(collective, root).map_err(anyhow::Error::msg)?;
+    let collective = collective_named(collective, root).map_err(anyhow::Error::msg)?;
     let layout = Layout::new((0..ranks).map(|rank| rank * nodes / ranks));
     let algorithm = match algorithm {
         None => rsrun_plan::choose(collective, 1 << 20, &layout),
         Some(name) => {
-            let known = msccl::algorithms(collective, &layout);
+            let known = algorithms::candidates(collective, &layout);
             let names: Vec<String> = known.iter().map(ToString::to_string).collect();
             let index = names.iter().position(|each| each.eq_ignore_ascii_case(name));
             known[index.with_context(|| format!("--algorithm {name}: the choices here are {}", names.join(", ")))?]
         }
     };
-    Ok(Program::built_in(collective, algorithm, &layout))
+    let format = format.or_else(|| algorithm_files::format_of(output.output.as_ref()?)).unwrap_or(Format::Xml);
+    format.export(collective, algorithm, &layout).map_err(anyhow::Error::msg)
 }

@@ -158,7 +158,7 @@ pub struct Options {
     /// Which library runs NCCL calls; bundled also replaces gloo
     #[arg(long, value_name = "LIBRARY", default_value = "auto", ignore_case = true, help_heading = OWN_HEADING)]
     pub comm: Comm,
-    /// Run collectives with these MSCCL XML files, or directories of them; may be repeated
+    /// Run collectives with these MSCCL XML or MSCCL++ JSON files, or directories of them; may be repeated
     #[arg(long, value_name = "PATH", value_delimiter = ',', help_heading = OWN_HEADING)]
     pub algo: Vec<PathBuf>,
     /// Record every collective in this directory, for `rsrun trace`

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use rsrun_kernels::{DataType, host};
-use rsrun_plan::msccl::partial_chunks;
+use rsrun_plan::partial_chunks;
 use rsrun_plan::{Algorithm, Collective, Plan, Round};
 
 use crate::algorithm_files::Imported;

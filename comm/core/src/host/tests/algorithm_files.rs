@@ -1,6 +1,7 @@
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rsrun_plan::Layout;
-use rsrun_plan::msccl::{Program, algorithms};
+use rsrun_plan::algorithms::candidates;
+use rsrun_plan::ir::Program;
 
 use super::*;
 
@@ -64,7 +65,7 @@ proptest! {
 let layout = Layout::new((0..ranks).map(|rank| rank % 3));
 let case = Case { bytes: (case.bytes / 8 + 1).next_multiple_of(8 * ranks), ..case };
         let collective = case.call(0, ranks).collective;
-        for algorithm in algorithms(collective, &layout) {
+        for algorithm in candidates(collective, &layout) {
             let mut program = Program::built_in(collective, algorithm, &layout);
             program.name = "exported".into();
             with_programs(&places, &[program], |mut group| assert_eq!(run(&case, &mut group), "exported"));

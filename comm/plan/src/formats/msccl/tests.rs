@@ -1,67 +1,21 @@
 use std::collections::{HashMap, VecDeque};
 
-use proptest::prelude::*;
-use proptest::test_runner::{RngAlgorithm, TestRng};
-
-use super::program::*;
-use super::*;
-use crate::tests::{expected, run_plans};
+use crate::algorithms::candidates;
+use crate::ir::*;
+use crate::tests::{Dice, assert_lowering_is_right, assert_plans_are_right, expected};
 use crate::{Buffer, Collective, Fold, Layout, Plan, Round, Send, Source, Span};
 
-const RING: &str = include_str!("../../../../examples/algorithms/allreduce-ring.xml");
-const SMALL: &str = include_str!("../../../../examples/algorithms/allreduce-small.xml");
-const PAIRS: &str = include_str!("../../../../examples/algorithms/reducescatter-pairs.xml");
-const TWO_RINGS: &str = include_str!("../../../../examples/algorithms/allgather-two-rings.xml");
-const RELAYED: &str = include_str!("../../../../examples/algorithms/alltoall-relayed.xml");
+const RING: &str = include_str!("../../../../../examples/algorithms/allreduce-ring.xml");
+const SMALL: &str = include_str!("../../../../../examples/algorithms/allreduce-small.xml");
+const PAIRS: &str = include_str!("../../../../../examples/algorithms/reducescatter-pairs.xml");
+const TWO_RINGS: &str = include_str!("../../../../../examples/algorithms/allgather-two-rings.xml");
+const RELAYED: &str = include_str!("../../../../../examples/algorithms/alltoall-relayed.xml");
 const SAMPLES: [&str; 5] = [RING, SMALL, PAIRS, TWO_RINGS, RELAYED];
-
-struct Dice(TestRng);
-
-impl Dice {
-    fn new() -> Dice {
-        Dice(TestRng::deterministic_rng(RngAlgorithm::XorShift))
-    }
-
-    fn below(&mut self, limit: usize) -> usize {
-        self.0.next_u32() as usize % limit
-    }
-}
 
 fn complaint(xml: &str) -> String {
     Program::parse(xml)
         .and_then(|program| program.verify().map(drop))
         .map_or_else(|flaw| flaw.to_string(), |()| "proved".into())
-}
-
-/// Runs plans with the smallest of buffers.
-fn assert_plans_are_right(collective: Collective, plans: &[Plan], layout: &Layout) {
-    for (rank, mut output) in run_plans(plans, layout).0.into_iter().enumerate() {
-        output.iter_mut().for_each(|element| element.sort());
-        assert_eq!(output, expected(collective, plans[0].cuts, plans.len(), rank));
-    }
-}
-
-/// Also in place, and in whatever order the executor does the parts of a round.
-fn assert_lowering_is_right(proof: &Proof) {
-    let (program, plans) = (proof.program, proof.plans());
-    assert_plans_are_right(program.collective, &plans, &Layout::new(plans.iter().map(|_| 0)));
-    Program::from_plans(String::new(), program.collective, &plans).verify().unwrap();
-    let memory = Memory::new(program, BufferMode::InPlace);
-    for (rank, plan) in plans.iter().enumerate().filter(|_| program.collective.reduces()) {
-        let cell = |span: Span| match span.buffer {
-            Buffer::Input => memory.cell(rank, Area::Input.at(span.start)),
-            Buffer::Output => memory.cell(rank, Area::Output.at(span.start)),
-            Buffer::Partial => memory.cells + span.start,
-        };
-        for Round { sends, folds, .. } in &plan.rounds {
-            for fold in folds {
-                let others = folds.iter().filter(|other| *other != fold).flat_map(|other| &other.sources);
-                let local =
-                    others.filter_map(|source| if let Source::Local(span) = source { Some(*span) } else { None });
-                assert!(local.chain(sends.iter().map(|send| send.from)).all(|read| cell(read) != cell(fold.into)));
-            }
-        }
-    }
 }
 
 #[test]
@@ -167,7 +121,7 @@ fn a_reply_orders_two_blocks() {
 
 fn check_built_in_algorithms(layout: &Layout) {
     for (_, collective) in collectives(layout.ranks() * 2 / 3) {
-        for algorithm in algorithms(collective, layout) {
+        for algorithm in candidates(collective, layout) {
             let plans: Vec<_> =
                 (0..layout.ranks()).map(|rank| Plan::new(collective, algorithm, rank, layout)).collect();
             assert_plans_are_right(collective, &plans, layout);
@@ -264,6 +218,7 @@ fn assert_an_interleaving_is_right(program: &Program, buffer_mode: BufferMode, d
     let mut last = None;
     loop {
         let open = program.each_step().filter(|(id, _)| cursors[id.rank][id.block].0 == id.step);
+        let open = open.map(|(id, step)| (id, step.two_sided()));
         let (ready, waiting): (Vec<_>, Vec<_>) = open.partition(|&(id, step)| {
             let inbound = (program.block(id).receives_from, Some(id.rank), program.block(id).channel);
             step.awaits.is_none_or(|(block, step)| cursors[id.rank][block].0 > step)
@@ -304,13 +259,13 @@ fn assert_an_interleaving_is_right(program: &Program, buffer_mode: BufferMode, d
 
 fn mutate(program: &mut Program, dice: &mut Dice) {
     let ranks = program.ranks();
-    let RankProgram { blocks, scratch_chunks } = &mut program.ranks[dice.below(ranks)];
+    let RankProgram { blocks, scratch_chunks, .. } = &mut program.ranks[dice.below(ranks)];
     let index = dice.below(blocks.len());
     let other = dice.below(blocks.len());
     let awaited = (other, dice.below(blocks[other].steps.len()));
     let block = &mut blocks[index];
     let [here, there] = [(); 2].map(|()| dice.below(block.steps.len()));
-    let step = &mut block.steps[here];
+    let mut step = block.steps[here].two_sided();
     let place = Area::NAMES[dice.below(3)].1.at(dice.below(4));
     match dice.below(12) {
         0 => step.kind = StepKind::NAMES[dice.below(9)].1,
@@ -319,15 +274,17 @@ fn mutate(program: &mut Program, dice: &mut Dice) {
         3 => step.count = 1 + dice.below(3),
         4 | 5 => step.awaits = None,
         6 => step.is_awaited ^= true,
-        7 => block.steps.swap(here, there),
-        8 => block.steps.insert(there, block.steps[here]),
+        7 => return block.steps.swap(here, there),
+        8 => return block.steps.insert(there, step.into()),
         9 => block.channel ^= 1,
         10 => *scratch_chunks += 2,
         _ => {
             step.awaits = Some(awaited);
+            step.is_awaited |= awaited == (index, here);
             blocks[other].steps[awaited.1].is_awaited = true;
         }
     }
+    blocks[index].steps[here] = step.into();
 }
 
 #[test]
@@ -336,7 +293,7 @@ fn no_mutant_is_proved_and_then_wrong() {
     let mut survivors = 0;
     let mut reasons = HashMap::new();
     let layout = Layout::new([0, 0, 1]);
-    let built_in = algorithms(Collective::AllReduce, &layout).into_iter();
+    let built_in = candidates(Collective::AllReduce, &layout).into_iter();
     let mut seeds: Vec<_> = built_in.map(|each| Program::built_in(Collective::AllReduce, each, &layout)).collect();
     seeds.extend(SAMPLES.map(|xml| Program::parse(xml).unwrap()));
     for seed in seeds.iter().cycle().take(100 * seeds.len()) {

@@ -4,12 +4,13 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use super::program::{Area, Block, BufferMode, ChunkRef, Memory, Program, RankProgram, Step, StepKind};
+use super::cost;
+use crate::ir::{Area, Block, BufferMode, ChunkRef, Memory, Program, RankProgram, StepKind, TwoSidedStep};
 use crate::{Algorithm, Buffer, Collective, Fold, Layout, Plan, Shape, Source, Span};
 
 /// Those that the library chooses from.
-pub fn algorithms(collective: Collective, layout: &Layout) -> Vec<Algorithm> {
-    crate::cost::candidates(collective, layout).collect()
+pub fn candidates(collective: Collective, layout: &Layout) -> Vec<Algorithm> {
+    cost::candidates(collective, layout).collect()
 }
 
 impl fmt::Display for Algorithm {
@@ -25,19 +26,26 @@ impl fmt::Display for Algorithm {
 }
 
 impl Program {
-    /// `algorithm` must be one of [`algorithms`].
+    /// `algorithm` must be one of [`candidates`].
     pub fn built_in(collective: Collective, algorithm: Algorithm, layout: &Layout) -> Program {
         let plans: Vec<Plan> = (0..layout.ranks()).map(|rank| Plan::new(collective, algorithm, rank, layout)).collect();
         Program::from_plans(algorithm.to_string(), collective, &plans)
     }
 
-    pub(super) fn from_plans(name: String, collective: Collective, plans: &[Plan]) -> Program {
+    pub(crate) fn from_plans(name: String, collective: Collective, plans: &[Plan]) -> Program {
         // The executor copies the input of an in-place all-to-all first.
         let buffer_modes =
             &[BufferMode::InPlace, BufferMode::OutOfPlace][usize::from(collective == Collective::AllToAll)..];
         let ranks = vec![RankProgram::default(); plans.len()];
-        let mut program =
-            Program { name, collective, chunks: 0, buffer_modes: buffer_modes.into(), bytes: 0..=u64::MAX, ranks };
+        let mut program = Program {
+            name,
+            collective,
+            chunks: 0,
+            buffer_modes: buffer_modes.into(),
+            bytes: 0..=u64::MAX,
+            one_sided: None,
+            ranks,
+        };
         program.chunks = plans[0].cuts * program.blocks_per_buffer();
         let memory = Memory::new(&program, buffer_modes[0]);
         for (rank, plan) in plans.iter().enumerate() {
@@ -65,7 +73,7 @@ struct Writer<'a> {
     /// By the peers that they send to and receive from.
     blocks: HashMap<(Option<usize>, Option<usize>), usize>,
     partials: HashMap<usize, ChunkRef>,
-    /// Of each cell, the last write and the reads since.
+    /// Of each chunk, the last write and the reads since.
     uses: HashMap<usize, (Option<Position>, Vec<Position>)>,
 }
 
@@ -123,9 +131,9 @@ impl Writer<'_> {
             blocks.push(Block { sends_to, receives_from, ..Block::default() });
             blocks.len() - 1
         });
-        let [read, written] = [source, destination].map(|place| place.map(|place| self.memory.cell(self.id, place)));
-        let mut earlier: Vec<Position> = read.and_then(|cell| self.uses.get(&cell)?.0).into_iter().collect();
-        if let Some((writer, readers)) = written.and_then(|cell| self.uses.remove(&cell)) {
+        let [read, written] = [source, destination].map(|place| place.map(|place| self.memory.number(self.id, place)));
+        let mut earlier: Vec<Position> = read.and_then(|chunk| self.uses.get(&chunk)?.0).into_iter().collect();
+        if let Some((writer, readers)) = written.and_then(|chunk| self.uses.remove(&chunk)) {
             earlier.extend(writer.into_iter().chain(readers));
         }
         earlier.retain(|&(other, _)| other != block);
@@ -135,11 +143,12 @@ impl Writer<'_> {
         // A step has room for one dependency.
         let steps = &mut blocks[block].steps;
         let awaits = earlier.pop();
-        let wait = Step { kind: StepKind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
-        steps.extend(earlier.into_iter().map(|position| Step { awaits: Some(position), ..wait }));
+        let wait =
+            TwoSidedStep { kind: StepKind::Wait, source: None, destination: None, count: 0, awaits, is_awaited: false };
+        steps.extend(earlier.into_iter().map(|position| TwoSidedStep { awaits: Some(position), ..wait }.into()));
         let position = (block, steps.len());
-        steps.push(Step { kind, source, destination, count: 1, ..wait });
-        read.into_iter().for_each(|cell| self.uses.entry(cell).or_default().1.push(position));
-        self.uses.extend(written.map(|cell| (cell, (Some(position), Vec::new()))));
+        steps.push(TwoSidedStep { kind, source, destination, count: 1, ..wait }.into());
+        read.into_iter().for_each(|chunk| self.uses.entry(chunk).or_default().1.push(position));
+        self.uses.extend(written.map(|chunk| (chunk, (Some(position), Vec::new()))));
     }
 }

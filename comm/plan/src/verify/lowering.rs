@@ -1,17 +1,18 @@
 //! Turns a proved program into plans.
 //!
-//! The plans keep who sends what to whom, and the order of every sum. They drop what was only there for MSCCL's
-//! kernel: blocks, channels, local copies, and steps that no output depends on. Each value is made in the first round
-//! that has its operands, and the messages for it are sent in that same round, in the order in which they are read.
-//! So the ranks in the earliest unfinished round can always go on.
+//! The plans keep who sends what to whom, and the order of every sum. They drop what was only there for the file's
+//! own executor: blocks, channels, signals, packets, local copies, and steps that no output depends on. A read or write
+//! of a peer's memory becomes a message. Each value is made in the first round that has its operands, and the messages
+//! for it are sent in that same round, in the order in which they are read. So the ranks in the earliest unfinished
+//! round can always go on.
 //!
 //! Even rounds reduce and odd ones copy. Nothing is overwritten but the input of an in-place call, and what is still
 //! needed of that is saved first. One plan therefore serves both placements.
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::Proof;
 use super::dataflow::{Dataflow, Provenance};
+use super::proof::Proof;
 use crate::{Buffer, Collective, Fold, Plan, Round, Send, Source, Span};
 
 /// What the rest of the program wants from a node.
@@ -54,7 +55,7 @@ impl Proof<'_> {
         let mut schedule = Schedule { rounds: vec![BTreeMap::new(); ranks], partials: vec![0; ranks] };
         let round_after = |round: usize, reduces: bool| round + 1 + usize::from(round.is_multiple_of(2) == reduces);
 
-        let input = |origin| if let Provenance::Input(index) = origin { index } else { 0 };
+        let input = |origin| if let Provenance::Input { chunk, .. } = origin { chunk } else { 0 };
         let mut homes: Vec<Home> =
             nodes.iter().map(|node| Home { round: 0, span: chunk(Buffer::Input, input(node.origin)) }).collect();
         for &PendingFold { node, ref operands } in &tasks {
@@ -131,7 +132,7 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Pendi
                 demands[sent].is_relayed |= is_relayed || output.is_none();
             }
             (Provenance::Sum(a, b), _) => [a, b].into_iter().for_each(|operand| demands[operand].uses += 1),
-            (Provenance::Input(_) | Provenance::Garbage(_), _) => {}
+            (Provenance::Input { .. } | Provenance::Garbage(_), _) => {}
         }
     }
     // A fold takes at most one message from each peer.
@@ -140,7 +141,7 @@ fn find_tasks(Dataflow { nodes, outputs }: &Dataflow) -> (Vec<Demand>, Vec<Pendi
     for node in (0..nodes.len()).rev() {
         let mut pair = match nodes[node].origin {
             _ if demands[node].uses == 0 || demands[node].is_merged => continue,
-            Provenance::Input(_) | Provenance::Garbage(_) => continue,
+            Provenance::Input { .. } | Provenance::Garbage(_) => continue,
             Provenance::Received(sent) => {
                 tasks.push(PendingFold { node, operands: vec![sent] });
                 continue;

@@ -4,10 +4,11 @@ use std::fmt::{self, Write};
 
 use quick_xml::escape::escape;
 
-use super::program::{Area, Block, BufferMode, ChunkRef, Program, Step, collective_name};
+use crate::ir::{Area, Block, BufferMode, ChunkRef, Program, TwoSidedStep, collective_name};
 
 impl Program {
-    pub fn to_xml(&self) -> String {
+    /// It must be two-sided.
+    pub(crate) fn to_xml(&self) -> String {
         fmt::from_fn(|out| self.write(out)).to_string()
     }
 
@@ -39,7 +40,8 @@ fn write_block(out: &mut impl Write, id: usize, block: &Block) -> fmt::Result {
     let send = or_minus_one(block.sends_to);
     let receive = or_minus_one(block.receives_from);
     writeln!(out, r#"    <tb id="{id}" send="{send}" recv="{receive}" chan="{}">"#, block.channel)?;
-    for (index, &Step { kind, source, destination, count, awaits, is_awaited }) in block.steps.iter().enumerate() {
+    for (index, step) in block.steps.iter().enumerate() {
+        let TwoSidedStep { kind, source, destination, count, awaits, is_awaited } = step.two_sided();
         write!(out, r#"      <step s="{index}" type="{}""#, kind.name())?;
         for (side, place) in [("src", source.or(destination)), ("dst", destination.or(source))] {
             let buffer = place.map_or(Area::Input, |ChunkRef { area, .. }| area).letter();

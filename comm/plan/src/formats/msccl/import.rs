@@ -5,33 +5,29 @@ use std::borrow::Cow;
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-use super::program::{
-    Area, Block, BufferMode, Flaw, MAX_RANKS, Program, RankProgram, Step, StepKind, collective_named,
+use crate::formats::fields::{Parsed, in_order, one_of};
+use crate::ir::{
+    Area, Block, BufferMode, Flaw, MAX_RANKS, Program, RankProgram, Step, StepKind, TwoSidedStep, collective_named,
+    printable_name,
 };
 
 const NESTING: [&str; 4] = ["algo", "gpu", "tb", "step"];
 const MAX_ATTRIBUTES: usize = 64;
-const MAX_NAME_CHARACTERS: usize = 200;
 
-type Parsed<T> = Result<T, String>;
+pub fn parse(xml: &str) -> Result<Program, Flaw> {
+    let mut builder = Builder::default();
+    read(xml, &mut builder, |_| false)?;
+    builder.program.ok_or_else(|| "it has no <algo> element".to_string().into())
+}
 
-impl Program {
-    pub fn parse(xml: &str) -> Result<Program, Flaw> {
-        let mut builder = Builder::default();
-        read(xml, &mut builder, |_| false)?;
-        builder.program.ok_or_else(|| "it has no <algo> element".to_string().into())
-    }
-
-    /// Reads no further than the first tag.
-    pub fn ranks_in(xml: &str) -> Option<usize> {
-        let mut builder = Builder::default();
-        read(xml, &mut builder, |builder| builder.program.is_some()).ok()?;
-        builder.program.map(|program| program.ranks())
-    }
+/// Reads no further than the first tag.
+pub fn ranks_in(xml: &str) -> Option<usize> {
+    let mut builder = Builder::default();
+    read(xml, &mut builder, |builder| builder.program.is_some()).ok()?;
+    builder.program.map(|program| program.ranks())
 }
 
 fn read(xml: &str, builder: &mut Builder, is_enough: fn(&Builder) -> bool) -> Result<(), Flaw> {
-    let xml = xml.trim_start_matches('\u{feff}');
     let mut reader = Reader::from_str(xml);
     reader.config_mut().expand_empty_elements = true;
     while !is_enough(builder) {
@@ -105,15 +101,6 @@ impl Builder {
     }
 }
 
-fn in_order<T>(numbered: &mut Vec<(usize, T)>, what: &str) -> Parsed<Vec<T>> {
-    numbered.sort_by_key(|(id, _)| *id);
-    match numbered.iter().enumerate().find(|(place, (id, _))| place != id) {
-        Some((place, (id, _))) if *id < place => Err(format!("{what} {id} is there twice")),
-        Some((place, _)) => Err(format!("{what} {place} is missing")),
-        None => Ok(numbered.drain(..).map(|(_, item)| item).collect()),
-    }
-}
-
 struct Element<'a> {
     name: &'static str,
     attributes: Vec<(&'a str, Cow<'a, str>)>,
@@ -160,12 +147,7 @@ impl<'a> Element<'a> {
     }
 
     fn one_of<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Parsed<T> {
-        let text = self.text(key)?;
-        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-        found.map(|(_, choice)| *choice).ok_or_else(|| {
-            let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();
-            format!("{key}={text:?} is not one of {}", names.join(", "))
-        })
+        one_of(key, self.text(key)?, choices)
     }
 
     fn flag(&self, key: &str) -> Parsed<bool> {
@@ -189,15 +171,13 @@ impl<'a> Element<'a> {
         if most != 0 && fewest > most {
             return Err(format!("minBytes is {fewest}, which is more than the {most} of maxBytes"));
         }
-        // The name is printed on terminals and written into XML.
-        let name = self.text("name")?.chars().take(MAX_NAME_CHARACTERS);
-        let is_printable = |letter: char| !letter.is_control() && !matches!(letter, '\u{fffe}' | '\u{ffff}');
         let program = Program {
-            name: name.map(|letter| if is_printable(letter) { letter } else { ' ' }).collect(),
+            name: printable_name(self.text("name")?),
             collective: collective_named(self.text("coll")?, root)?,
             chunks: self.number("nchunksperloop")?,
             buffer_modes: buffer_modes.into_iter().flatten().collect(),
             bytes: fewest..=if most == 0 { u64::MAX } else { most },
+            one_sided: None,
             ranks: vec![RankProgram::default(); ranks],
         };
         let (chunks, blocks) = (program.chunks, program.blocks_per_buffer());
@@ -220,7 +200,7 @@ impl<'a> Element<'a> {
                 return Err(format!("{key} of rank {id} is {declared}, but nchunksperloop makes it {real}"));
             }
         }
-        Ok((id, RankProgram { scratch_chunks: self.number("s_chunks")?, blocks: Vec::new() }))
+        Ok((id, RankProgram { scratch_chunks: self.number("s_chunks")?, ..RankProgram::default() }))
     }
 
     fn block(&self) -> Parsed<Block> {
@@ -239,13 +219,13 @@ impl<'a> Element<'a> {
         let kind = self.one_of("type", &StepKind::NAMES)?;
         let place = |buffer, offset| Parsed::Ok(self.one_of(buffer, &Area::NAMES)?.at(self.number(offset)?));
         let awaited_block = self.number_or_none("depid")?;
-        Ok(Step {
+        Ok(Step::from(TwoSidedStep {
             kind,
             source: kind.reads().then(|| place("srcbuf", "srcoff")).transpose()?,
             destination: kind.writes().then(|| place("dstbuf", "dstoff")).transpose()?,
             count: if kind == StepKind::Wait { 0 } else { self.number("cnt")? },
             awaits: awaited_block.map(|block| self.number("deps").map(|step| (block, step))).transpose()?,
             is_awaited: self.flag("hasdep")?,
-        })
+        }))
     }
 }

@@ -1,0 +1,13 @@
+//! The built-in algorithms, and the choice between them.
+
+mod all_pairs;
+mod built_in;
+mod cost;
+mod layout;
+mod trees;
+
+pub use all_pairs::schedule;
+pub use built_in::candidates;
+pub use cost::choose;
+pub use layout::Layout;
+pub use trees::{Algorithm, Plan, Shape};

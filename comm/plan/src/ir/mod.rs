@@ -1,0 +1,20 @@
+//! The one form that files and built-in algorithms take for the verifier: each rank runs blocks side by side, and each
+//! block runs its steps in order.
+
+mod memory;
+mod names;
+mod program;
+mod step;
+mod two_sided;
+
+pub(crate) use memory::Memory;
+#[cfg(test)]
+pub(crate) use names::collectives;
+pub use names::{collective_name, collective_named};
+pub(crate) use program::{Block, BufferMode, MAX_RANKS, OneSided, RankProgram, StepId, printable_name};
+pub use program::{Flaw, Program};
+pub(crate) use step::{
+    Action, Area, Barrier, ChunkRef, Counter, CounterKind, CounterUse, Encoding, Operand, Pipeline, Slice, Step,
+    Transfer,
+};
+pub(crate) use two_sided::{StepKind, TwoSidedStep};
