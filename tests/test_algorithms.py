@@ -11,6 +11,7 @@ from harness import PROGRAMS, ROOT, rsrun
 SAMPLES = ROOT / "examples/algorithms"
 RING = SAMPLES / "allreduce-ring.xml"
 SMALL = SAMPLES / "allreduce-small.xml"
+PLANS = ROOT / "examples/plans"
 SVG = "{http://www.w3.org/2000/svg}"
 BENCH = "bench all_reduce --nproc-per-node=3 -n 1 -w 0 -b 1008 -e 1032 -i 12".split()
 
@@ -65,6 +66,31 @@ def test_what_is_exported_can_be_checked_and_run(tmp_path):
     assert algorithms(rsrun(*BENCH, "--json", "--algo", tmp_path)) == ["one-chain"] * 3
 
 
+def test_plans_are_checked_and_drawn_like_xml(tmp_path):
+    pipeline = PLANS / "reducescatter-pipeline.json"
+    unflushed = edited(tmp_path / "unflushed.json", '"pwsf"', '"pws"', pipeline)
+    racy = edited(tmp_path / "racy.json", '{"name": "nop"},', "", pipeline)
+    result = rsrun("algo", "check", PLANS, unflushed, racy, code=1)
+    assert result.stdout.count(": ok: ") == 4
+    assert ": ok: packets, allreduce on 2 ranks in 6 operations, 0 to 65536 bytes, 1 chunk\n" in result.stdout
+    assert result.stdout.count("warning: ") == result.stdout.count("warning: rank 0, block 0, operation 2.0 (pws)") == 1
+    culprit = "rank 0, block 0, operation 2.2 (re)"
+    assert result.stderr.startswith(f"error: {racy}: {culprit}: race: ")
+    picture = ElementTree.fromstring(rsrun("algo", "show", racy).stdout)
+    assert [title.text for title, box, _ in picture.findall(f"{SVG}g") if "culprit" in box.attrib["class"]] == [culprit]
+    assert len(picture.findall(f"{SVG}line[@class='message']")) == 4
+
+
+def test_a_directory_may_hold_both_formats(tmp_path):
+    flags = ["algo", "export", "allreduce", "--ranks=3", "--nodes=3", "--algorithm=one-chain"]
+    rsrun(*flags, "-o", tmp_path / "a.JSON")
+    plan = json.loads((tmp_path / "a.JSON").read_text())
+    assert plan == json.loads(rsrun(*flags, "--format=json").stdout)
+    (tmp_path / "a.JSON").write_text(json.dumps(plan | {"max_message_size": 1020}))
+    shutil.copy(RING, tmp_path / "b.xml")
+    assert algorithms(rsrun(*BENCH, "--json", "--algo", PLANS, "--algo", tmp_path)) == ["one-chain", "one-chain", "ring"]
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
@@ -73,6 +99,9 @@ def test_what_is_exported_can_be_checked_and_run(tmp_path):
         ("reduce --ranks 2 --root 2", "--root is 2, but there are only 2 ranks"),
         ("reduce --ranks 2 --nodes 3", "--nodes is 3"),
         ("reduce --ranks 5000", "1..=256"),
+        ("reduce --ranks 2 --format json", "MSCCL++'s JSON has only allreduce, "),
+        ("allreduce --ranks 65 --format json", "up to 64 ranks"),
+        ("allreduce --ranks 2 --format yaml", "it must be xml or json"),
     ],
 )
 def test_export_names_a_bad_flag(flags, complaint):
@@ -111,7 +140,7 @@ def test_a_job_file_lists_files(tmp_path):
 def test_a_bad_algo_starts_no_rank(tmp_path):
     (tmp_path / "empty").mkdir()
     wrong = edited(tmp_path / "wrong.xml", '"rrcs"', '"rcs"')
-    for path, complaint in [("absent", "No such file"), ("empty", "has no .xml file"), (wrong, "wrong result")]:
+    for path, complaint in [("absent", "No such file"), ("empty", "has no .xml or .json file"), (wrong, "wrong result")]:
         result = rsrun("--algo", path, "--no-python", "echo", "started", cwd=tmp_path, code=1)
         assert result.stderr.startswith(f"error: --algo: {path}: ")
         assert complaint in result.stderr
@@ -146,11 +175,16 @@ def test_ranks_compare_their_files_at_init(tmp_path, change, complaint):
         assert complaint in said if complaint else said == "", said
 
 
-def test_pytorch_and_nccls_abi_run_the_samples():
+def test_pytorch_and_nccls_abi_run_the_samples(tmp_path):
+    # Only the largest calls use these.
+    plans = ["allreduce", "allgather", "reducescatter", "alltoall"]
+    for name in plans:
+        plan = json.loads(rsrun("algo", "export", name, "--ranks=3", "--nodes=2", "--format=json").stdout)
+        (tmp_path / f"{name}.json").write_text(json.dumps(plan | {"name": name, "min_message_size": 200_000}))
     env = {"NCCL_DEBUG": "INFO", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ROOT / "tests"}
     flags = ["--comm=bundled", "--algo", SMALL.relative_to(ROOT), "--algo", SAMPLES.relative_to(ROOT), "--no-python"]
-    result = rsrun(*flags, sys.executable, PROGRAMS / "with_algorithm_files.py", env=env)
+    result = rsrun("--algo", tmp_path, *flags, sys.executable, PROGRAMS / "with_algorithm_files.py", env=env)
     through_torch, through_abi = result.stderr.split("now NCCL's ABI")
-    for name in ["small", "ring", "pairs", "two-rings", "relayed"]:
+    for name in ["small", "ring", "pairs", "two-rings", "relayed", *plans]:
         assert through_torch.count(f"with the algorithm file {name}\n") == 3, through_torch
         assert through_abi.count(f"with the algorithm file {name}\n") == 3, through_abi

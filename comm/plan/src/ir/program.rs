@@ -57,6 +57,8 @@ pub(crate) struct Block {
     pub receives_from: Option<usize>,
     pub channel: usize,
     pub steps: Vec<Step>,
+    /// In a one-sided program, where each step is in the file: in the block, and in the pipeline if it is in one.
+    pub positions: Vec<(usize, Option<usize>)>,
 }
 
 impl Block {
@@ -170,13 +172,9 @@ impl Program {
         if self.one_sided.is_none() {
             return format!("block {block}, step {step}");
         }
-        let mut number = String::new();
-        let mut outer = 0;
-        for (start, _, pipeline) in self.block(id).runs().take_while(|(start, ..)| *start <= step) {
-            outer += usize::from(pipeline.is_none());
-            number = (outer - 1).to_string() + &pipeline.map_or(String::new(), |_| format!(".{}", step - start));
-        }
-        format!("block {block}, operation {number} ({})", self.block(id).steps[step].name)
+        let (outer, inner) = self.block(id).positions[step];
+        let inner = inner.map(|inner| format!(".{inner}")).unwrap_or_default();
+        format!("block {block}, operation {outer}{inner} ({})", self.block(id).steps[step].name)
     }
 
     pub(crate) fn place(&self, id: StepId) -> String {

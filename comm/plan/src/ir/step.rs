@@ -46,13 +46,24 @@ pub(crate) struct Transfer {
     /// The chunks in each operand.
     pub count: usize,
     pub slice: Slice,
+    /// In a pipeline, it works on the round's window, and not on the whole slice.
+    pub keeps_to_window: bool,
     /// The block only asks this port for the copy, and goes on.
     pub port: Option<CounterUse>,
 }
 
 impl Transfer {
     pub fn new(sources: Vec<Operand>, destinations: Vec<Operand>, count: usize) -> Transfer {
-        Transfer { receives: false, sources, destinations, sends: false, count, slice: Slice::WHOLE, port: None }
+        Transfer {
+            receives: false,
+            sources,
+            destinations,
+            sends: false,
+            count,
+            slice: Slice::WHOLE,
+            keeps_to_window: true,
+            port: None,
+        }
     }
 
     pub fn operands(&self) -> impl Iterator<Item = &Operand> {

@@ -383,6 +383,7 @@ impl<'a> Run<'a> {
     fn providers(&self) -> HashMap<Wait, BlockId> {
         let mut providers = HashMap::new();
         for (rank, block) in blocks(self.program) {
+            let next = self.next_task((rank, block)).and_then(|(_, task)| task.action);
             let mut provide = |wait| providers.extend([(wait, (rank, block))]);
             for task in self.remaining_tasks((rank, block)) {
                 match task.action {
@@ -393,11 +394,8 @@ impl<'a> Run<'a> {
                         packets.for_each(|(_, packet)| provide(Wait::Packet(packet)));
                     }
                     Some(Action::Signal(signal)) => provide(Wait::Counter(signal.counter)),
-                    Some(Action::Arrive(barrier)) => {
-                        let wait = Wait::Barrier { rank, id: barrier.id };
-                        if self.arrivals.get(&wait).is_none_or(|arrived| !arrived.contains(&block)) {
-                            provide(wait);
-                        }
+                    Some(Action::Arrive(barrier)) if next != Some(&Action::Leave(*barrier)) => {
+                        provide(Wait::Barrier { rank, id: barrier.id });
                     }
                     _ => {}
                 }

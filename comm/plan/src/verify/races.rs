@@ -71,7 +71,7 @@ fn describe(program: &Program, events: &Events, conflict: &Conflict, kind: &str,
     let (id, text) = match (conflict.subject, &earlier.effect, &later.effect) {
         (Subject::Counter(counter), ..) => (later.id, format!("it uses {counter}, as {} does{when}", other())),
         (Subject::Chunk(chunk, [writes, _]), _, Effect::Caller) => {
-            let chunk = Operand { peer: Some(later.id.rank), ..chunk };
+            let chunk = Operand { peer: Some(later.id.rank).filter(|&rank| rank != earlier.id.rank), ..chunk };
             (earlier.id, format!("it {} {chunk}, which the caller uses after the call", verb(writes)))
         }
         (Subject::Chunk(chunk, [_, writes]), Effect::Caller, _) => {

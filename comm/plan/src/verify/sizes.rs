@@ -55,9 +55,10 @@ pub fn samples(program: &Program) -> Vec<Size> {
 
 /// A size at which pipelines wrap around in scratch memory, if the program is meant for one.
 pub fn wrapping(program: &Program) -> Option<Size> {
-    let window = largest_window(program)?;
+    let settings = program.one_sided.as_ref()?;
+    let window = largest_window(program).filter(|bytes| bytes.is_multiple_of(settings.alignment))?;
     let chunks = program.ranks.iter().map(|rank| rank.scratch_chunks as u64).max()?;
-    let windows = program.one_sided.as_ref()?.scratch_bytes?.checked_div(chunks)? / window;
+    let windows = settings.scratch_bytes?.checked_div(chunks)? / window;
     let size = Size { chunk_bytes: (windows + 1) * window, scratch_chunk_bytes: Some(windows * window) };
     (windows > 0 && size.call_bytes(program) <= *program.bytes.end()).then_some(size)
 }

@@ -109,7 +109,7 @@ impl Unroller {
         let Slice { index, of } = transfer.slice;
         let edge = |index: u64| (index * (units / u64::from(of)) + index.min(units % u64::from(of))) * self.alignment;
         let (start, end) = (edge(index.into()), edge(u64::from(index) + 1));
-        match pipeline.filter(|_| !transfer.has_packets()) {
+        match pipeline.filter(|_| transfer.keeps_to_window) {
             Some(Pipeline { window_bytes, .. }) => {
                 end.min(start + round * window_bytes)..end.min(start + (round + 1) * window_bytes)
             }

@@ -1,3 +1,6 @@
+#[path = "../../../../plan/src/formats/mscclpp/tests/samples.rs"]
+mod plans;
+
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rsrun_plan::Layout;
 use rsrun_plan::algorithms::candidates;
@@ -73,6 +76,25 @@ let case = Case { bytes: (case.bytes / 8 + 1).next_multiple_of(8 * ranks), ..cas
     }
 }
 
+fn usual_case(collective: Collective) -> Case {
+    let usual =
+        Case { kind: 0, root: 0, bytes: 960, data_type: DataType::F16, operator: 0, placing: 0, misalignment: 0 };
+    (0..8).map(|kind| Case { kind, ..usual }).find(|case| case.call(0, RANKS).collective == collective).unwrap()
+}
+
+#[test]
+fn plans_with_every_operation_run_with_every_operator() {
+    for (sample, nodes) in plans::all().iter().zip([[0, 0, 0], [0, 0, 1]].iter().cycle()) {
+        let program = Program::parse(&sample.json().to_string()).unwrap();
+        let usual = usual_case(program.collective);
+        with_programs(&(nodes.into(), true), &[program], |mut group| {
+            for (operator, bytes) in [12, 960, 60_000, 12, 960, 300_000].into_iter().enumerate() {
+                assert_eq!(run(&Case { bytes, operator, placing: operator, ..usual }, &mut group), sample.name);
+            }
+        });
+    }
+}
+
 #[test]
 fn a_sum_is_taken_in_the_order_of_the_file() {
     // Only the chunk that starts on rank 0 adds the two large values first.
@@ -128,12 +150,10 @@ fn mutants_that_are_proved_run_correctly() {
             }
         }
         survivors += usize::from(program != original);
-        let usual =
-            Case { kind: 0, root: 0, bytes: 960, data_type: DataType::F16, operator: 0, placing: 0, misalignment: 0 };
-        let kind = (0..8).find(|&kind| Case { kind, ..usual }.call(0, RANKS).collective == program.collective).unwrap();
+        let usual = usual_case(program.collective);
         with_programs(&(vec![0; RANKS], true), &[program], |mut group| {
             for operator in 0..6 {
-                assert_eq!(run(&Case { kind, operator, placing: operator, ..usual }, &mut group), original.name);
+                assert_eq!(run(&Case { operator, placing: operator, ..usual }, &mut group), original.name);
             }
         });
     }

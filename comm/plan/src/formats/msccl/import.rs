@@ -208,7 +208,7 @@ impl<'a> Element<'a> {
             sends_to: self.number_or_none("send")?,
             receives_from: self.number_or_none("recv")?,
             channel: self.number("chan")?,
-            steps: Vec::new(),
+            ..Block::default()
         })
     }
 

@@ -9,9 +9,7 @@ use super::document::{COLLECTIVES, DEFAULT_ALIGNMENT, Document, Gpu, Operation, 
 use super::operations;
 use super::scope::{BlockScope, RankScope};
 use crate::formats::fields::{Parsed, in_order, one_of};
-use crate::ir::{
-    Action, Area, Block, BufferMode, Flaw, MAX_RANKS, OneSided, Program, RankProgram, Step, printable_name,
-};
+use crate::ir::{Action, Area, Block, BufferMode, Flaw, MAX_RANKS, OneSided, Program, RankProgram, printable_name};
 
 /// Its operations take up to twenty times as much memory as their text.
 const MAX_MEBIBYTES: usize = 64;
@@ -180,12 +178,14 @@ fn block(block: &ThreadBlock, rank: &RankScope, operands: &mut usize) -> Parsed<
             _ => Err("only a pipeline may have ops".to_string()),
         }
     };
-    let mut steps = Vec::<Step>::new();
+    let (mut steps, mut positions) = (Vec::new(), Vec::new());
     for (number, outer) in block.ops.iter().enumerate() {
         steps.push(read(outer, true).map_err(|text| format!("{place}, operation {number}: {text}"))?);
+        positions.push((number, None));
         for (within, inner) in outer.ops.iter().enumerate() {
             steps.push(read(inner, false).map_err(|text| format!("{place}, operation {number}.{within}: {text}"))?);
+            positions.push((number, Some(within)));
         }
     }
-    Ok(Block { steps, ..Block::default() })
+    Ok(Block { steps, positions, ..Block::default() })
 }

@@ -273,7 +273,8 @@ impl Reader<'_> {
                 return Err(format!("its tb_id is {tb_id}, but must be below its tbg_size of {tbg_size}"));
             }
         };
-        Ok(Transfer { slice, ..Transfer::new(sources, destinations, count as usize) })
+        let keeps_to_window = !self.operation.name.contains("pkt");
+        Ok(Transfer { slice, keeps_to_window, ..Transfer::new(sources, destinations, count as usize) })
     }
 
     fn side(&self, key: &str, buffers: &[Buffer], (first, rest): Side) -> Parsed<Vec<Operand>> {

@@ -9,6 +9,7 @@ use crate::tests::{Dice, assert_lowering_is_right};
 
 /// For each sample.
 const ROUNDS: usize = 8;
+const REASONS: [&str; 4] = ["wrong result", "race", "deadlock", "unbalanced"];
 
 /// The pointers to all numbers, strings and truth values.
 fn leaves(value: &Value, pointer: String, found: &mut Vec<String>) {
@@ -102,8 +103,8 @@ fn run_some(plan: &Value, ports_finish: bool, dice: &mut Dice) -> Result<(), &'s
 #[test]
 fn no_mutant_is_proved_and_then_wrong() {
     let mut dice = Dice::new();
-    let mut counts = HashMap::<String, usize>::new();
-    let mut count = |outcome: &str| *counts.entry(outcome.into()).or_default() += 1;
+    let mut counts = HashMap::<&str, usize>::new();
+    let mut count = |outcome| *counts.entry(outcome).or_default() += 1;
     let seeds: Vec<Value> = samples::all().iter().map(samples::Sample::json).collect();
     for seed in seeds.iter().cycle().take(ROUNDS * seeds.len()) {
         // Survivors breed, and so drift away from the seed.
@@ -122,7 +123,7 @@ fn no_mutant_is_proved_and_then_wrong() {
                     parent = mutant;
                 }
                 Err(flaw) => {
-                    let reason = flaw.text.split(':').next().unwrap();
+                    let reason = REASONS.into_iter().find(|reason| flaw.text.contains(reason)).unwrap_or("other");
                     count(reason);
                     // This shows that the interpreter would notice.
                     if reason == "race" && run_some(&mutant, false, &mut dice).is_err() {
@@ -132,8 +133,7 @@ fn no_mutant_is_proved_and_then_wrong() {
             }
         }
     }
-    println!("{counts:?}");
-    for outcome in ["proved", "wrong result", "race", "race that did harm", "deadlock"] {
+    for outcome in REASONS.into_iter().chain(["proved", "race that did harm"]) {
         assert!(counts[outcome] > 5 * ROUNDS, "{counts:?}");
     }
 }
