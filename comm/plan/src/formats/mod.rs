@@ -31,14 +31,19 @@ impl Format {
 }
 
 /// The contents decide, because a file may have any name.
-fn detect(text: &str) -> (Format, &str) {
+fn detect(text: &str) -> Result<(Format, &str), String> {
     let text = text.trim_start_matches('\u{feff}');
-    (if text.trim_start().starts_with(['{', '[']) { Format::Json } else { Format::Xml }, text)
+    match text.trim_start().chars().next() {
+        Some('<') => Ok((Format::Xml, text)),
+        Some('{' | '[') => Ok((Format::Json, text)),
+        Some(other) => Err(format!("it starts with {other:?}, so it is neither MSCCL's XML nor MSCCL++'s JSON")),
+        None => Err("it is empty".into()),
+    }
 }
 
 impl Program {
     pub fn parse(text: &str) -> Result<Program, Flaw> {
-        match detect(text) {
+        match detect(text)? {
             (Format::Xml, xml) => msccl::parse(xml),
             (Format::Json, json) => mscclpp::parse(json),
         }
@@ -46,7 +51,7 @@ impl Program {
 
     /// Reads as little as it can.
     pub fn ranks_in(text: &str) -> Option<usize> {
-        match detect(text) {
+        match detect(text).ok()? {
             (Format::Xml, xml) => msccl::ranks_in(xml),
             (Format::Json, json) => mscclpp::ranks_in(json),
         }

@@ -24,9 +24,7 @@ pub fn export(collective: Collective, algorithm: Algorithm, layout: &Layout) -> 
         return Err(format!("JSON is written for up to {MAX_RANKS} ranks"));
     }
     let plans: Vec<Plan> = (0..layout.ranks()).map(|rank| Plan::new(collective, algorithm, rank, layout)).collect();
-    let mut mail = Mail::new(&plans);
-    let gpu = |(rank, plan)| Writer::new(collective, rank, plan, layout, &mut mail).write(plan);
-    let document = Document {
+    let mut document = Document {
         name: algorithm.to_string(),
         collective: name.into(),
         protocol: "Simple".into(),
@@ -36,11 +34,19 @@ pub fn export(collective: Collective, algorithm: Algorithm, layout: &Layout) -> 
         buffer_alignment: Some(DEFAULT_ALIGNMENT),
         min_message_size: Some(0.into()),
         max_message_size: Some(u64::MAX.into()),
-        gpus: plans.iter().enumerate().map(gpu).collect(),
+        gpus: Vec::new(),
     };
-    match document.exceeded_limit() {
-        Some(limit) => Err(format!("{algorithm} does not fit into a plan: {limit}")),
-        None => Ok(serde_json::to_string_pretty(&document).expect("its keys are strings") + "\n"),
+    // More blocks share the folds, and so have fewer operations each.
+    let mut peers_in_block = MAX_CHANNELS_IN_OPERATION;
+    loop {
+        let mut mail = Mail::new(&plans);
+        let gpu = |(rank, plan)| Writer::new(collective, rank, plan, layout, peers_in_block, &mut mail).write(plan);
+        document.gpus = plans.iter().enumerate().map(gpu).collect();
+        match document.exceeded_limit() {
+            None => return Ok(serde_json::to_string_pretty(&document).expect("its keys are strings") + "\n"),
+            Some(limit) if peers_in_block == 1 => return Err(format!("{algorithm} does not fit into a plan: {limit}")),
+            Some(_) => peers_in_block /= 2,
+        }
     }
 }
 
@@ -100,7 +106,14 @@ fn on_channels(name: &str, channel_type: usize, channel_ids: Vec<u32>) -> Operat
 }
 
 impl<'a> Writer<'a> {
-    fn new(collective: Collective, rank: usize, plan: &Plan, layout: &Layout, mail: &'a mut Mail) -> Writer<'a> {
+    fn new(
+        collective: Collective,
+        rank: usize,
+        plan: &Plan,
+        layout: &Layout,
+        peers_in_block: usize,
+        mail: &'a mut Mail,
+    ) -> Writer<'a> {
         let talks_to = |&peer: &usize| [(rank, peer), (peer, rank)].iter().any(|pair| mail.chunks.contains_key(pair));
         let peers: Vec<usize> = (0..layout.ranks()).filter(talks_to).collect();
         let names = CHANNEL_TYPES.map(|each| each.name().to_string());
@@ -128,12 +141,12 @@ impl<'a> Writer<'a> {
             channels: names.clone().map(channels).into(),
             remote_buffers: Vec::new(),
             semaphores: Vec::new(),
-            threadblocks: (0..peers.len().div_ceil(MAX_CHANNELS_IN_OPERATION).max(1)).map(block).collect(),
+            threadblocks: (0..peers.len().div_ceil(peers_in_block).max(1)).map(block).collect(),
         };
         let mut routes = BTreeMap::new();
         for (number, &peer) in peers.iter().enumerate() {
             let channel_type = usize::from(layout.node_of(peer) != layout.node_of(rank));
-            let block = &mut gpu.threadblocks[number / MAX_CHANNELS_IN_OPERATION];
+            let block = &mut gpu.threadblocks[number / peers_in_block];
             let ids = &mut block.channels[channel_type].channel_ids;
             routes.insert(peer, (block.id as usize, channel_type, ids.len() as u32));
             ids.push(gpu.channels[channel_type].connected_to.len() as u32);

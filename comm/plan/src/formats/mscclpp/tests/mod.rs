@@ -11,7 +11,7 @@ use crate::algorithms::candidates;
 use crate::formats::Format;
 use crate::ir::Program;
 use crate::tests::{Dice, assert_lowering_is_right};
-use crate::{Collective, Layout};
+use crate::{Algorithm, Collective, Layout, Shape};
 
 fn sample(name: &str) -> samples::Sample {
     samples::all().into_iter().find(|sample| sample.name == name).unwrap()
@@ -166,6 +166,7 @@ fn bad_input_is_refused_with_its_cause() {
         |ops: Value| json!({"name": "pipeline", "iter_context": {"unit_size": 1, "num_chunks": 1}, "ops": ops});
     #[rustfmt::skip]
     assert_verdicts([
+        (json!(5), "it starts with '5', so it is neither MSCCL's XML nor MSCCL++'s JSON"),
         (json!([]), "not MSCCL++'s JSON: invalid length 0, expected an MSCCL++ plan"),
         (json!({"name": "x"}), "not MSCCL++'s JSON: missing field `collective` at line 1"),
         (set("/name", 5.into()), "its name is not a string"),
@@ -260,9 +261,12 @@ fn exported_plans_are_proved_without_a_warning() {
 }
 
 #[test]
-fn an_algorithm_that_mscclpp_cannot_hold_is_not_exported() {
+fn an_export_takes_more_blocks_to_fit_and_fails_if_none_help() {
+    let cluster = Layout::new((0..64).map(|rank| rank / 8));
+    let json = Format::Json.export(Collective::AllReduce, Algorithm::TreePerRank(Shape::Radix(8)), &cluster).unwrap();
+    assert_eq!(verdict(&json), "proved []");
     let layout = Layout::new(0..32);
-    let chain = *candidates(Collective::AllReduce, &layout).last().unwrap();
+    let chain = Algorithm::TreePerRank(Shape::Chain);
     let refusal = Format::Json.export(Collective::AllReduce, chain, &layout).unwrap_err();
     assert!(refusal.starts_with("chain-per-rank does not fit") && refusal.ends_with("room for 64"), "{refusal}");
 }
