@@ -1,8 +1,9 @@
 //! Turns a built-in algorithm into a program: each rank gets a block for each peer and direction, and one for local
 //! steps. Two steps that use the same chunk keep the order that they have in the plan.
 
-use std::collections::HashMap;
 use std::fmt;
+
+use foldhash::HashMap;
 
 use super::cost;
 use crate::ir::{Area, Block, BufferMode, ChunkRef, Memory, Program, RankProgram, StepKind, TwoSidedStep};

@@ -1,6 +1,6 @@
 //! Runs a program on symbols, and compares each piece of the output with what the collective asks for.
 
-use std::collections::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::events::{Effect, Event, Events};
 use super::unroll::Pieces;

@@ -6,8 +6,10 @@
 //! A send never waits here. That is no assumption about the executor: lowering puts both ends of each message in one
 //! round, so whatever ends here also ends there, with the smallest of buffers.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::mem::take;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::events::{Edge, Effect, Event, Events};
 use super::unroll::{Task, Unrolled};
@@ -72,6 +74,7 @@ struct Run<'a> {
 pub fn run<'a>(program: &'a Program, unrolled: &'a Unrolled<'a>) -> (Events<'a>, Result<(), Flaw>) {
     let (events, cursors, counts, packets, arrivals, waiting, runnable) = Default::default();
     let mut run = Run { program, unrolled, events, call: 0, cursors, counts, packets, arrivals, waiting, runnable };
+    run.events.list.reserve(unrolled.calls * unrolled.tasks.iter().flatten().map(Vec::len).sum::<usize>());
     let ending = (0..unrolled.calls).try_for_each(|call| {
         run.start_call(call);
         run.finish_call()

@@ -7,8 +7,9 @@
 //! The signals on one counter must have a fixed order too, and so must its waits. Otherwise another interleaving would
 //! pair them differently, and have other edges.
 
-use std::collections::HashMap;
 use std::ops::Range;
+
+use foldhash::HashMap;
 
 use super::events::{Edge, Effect, Event, Events};
 use super::unroll::Pieces;

@@ -1,7 +1,9 @@
 //! What can be checked without running a program: its size, its peers, its bounds, its dependencies and its
 //! barriers.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashMapExt};
 
 use crate::ir::{Action, Area, BufferMode, Encoding, Flaw, Program, Step, StepId, Transfer};
 

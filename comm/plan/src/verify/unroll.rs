@@ -43,6 +43,10 @@ impl Pieces {
 
     /// The chunk that has an operand's n-th piece, and which piece of that chunk it is.
     pub fn locate(&self, operand: Operand, n: usize) -> (Operand, usize) {
+        // Most programs have whole chunks, and the divisions would slow their check down.
+        if self.in_chunk() == 1 {
+            return (operand.after(n), 0);
+        }
         let piece = n % self.in_chunk();
         let is_scratch = operand.place.area == Area::Scratch;
         (operand.after(n / self.in_chunk()), if is_scratch { piece % self.in_scratch_chunk } else { piece })
@@ -126,7 +130,7 @@ impl Unroller {
             let rounds = self.rounds(pipeline);
             let in_round: u64 = steps.iter().map(|step| step.actions.len().max(1) as u64).sum();
             tasks = tasks.checked_sub(rounds.saturating_mul(in_round)).ok_or_else(too_many_tasks)?;
-            for transfer in steps.iter().flat_map(|step| step.transfers()) {
+            for transfer in steps.iter().flat_map(|step| step.transfers()).filter(|_| chunk_bytes > 1) {
                 for Range { start, end } in (0..rounds).map(|round| self.bytes(transfer, pipeline, round)) {
                     cuts.extend([start, end].map(|offset| offset % chunk_bytes % period));
                 }
