@@ -88,7 +88,11 @@ def test_a_directory_may_hold_both_formats(tmp_path):
     assert plan == json.loads(rsrun(*flags, "--format=json").stdout)
     (tmp_path / "a.JSON").write_text(json.dumps(plan | {"max_message_size": 1020}))
     shutil.copy(RING, tmp_path / "b.xml")
-    assert algorithms(rsrun(*BENCH, "--json", "--algo", PLANS, "--algo", tmp_path)) == ["one-chain", "one-chain", "ring"]
+    assert algorithms(rsrun(*BENCH, "--json", "--algo", PLANS, "--algo", tmp_path)) == [
+        "one-chain",
+        "one-chain",
+        "ring",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,11 @@ def test_a_job_file_lists_files(tmp_path):
 def test_a_bad_algo_starts_no_rank(tmp_path):
     (tmp_path / "empty").mkdir()
     wrong = edited(tmp_path / "wrong.xml", '"rrcs"', '"rcs"')
-    for path, complaint in [("absent", "No such file"), ("empty", "has no .xml or .json file"), (wrong, "wrong result")]:
+    for path, complaint in [
+        ("absent", "No such file"),
+        ("empty", "has no .xml or .json file"),
+        (wrong, "wrong result"),
+    ]:
         result = rsrun("--algo", path, "--no-python", "echo", "started", cwd=tmp_path, code=1)
         assert result.stderr.startswith(f"error: --algo: {path}: ")
         assert complaint in result.stderr

@@ -134,7 +134,7 @@ fn without_path(events: &Events, mut conflicts: Vec<Conflict>, trusted: &[Edge])
     Ok(unordered)
 }
 
-/// Which of a sweep's events an event follows, whose writes it sees, and whose writes the end of a call has shown to all.
+/// Which of a sweep's events an event follows, whose writes it sees, and whose writes a call's end has shown to all.
 #[derive(Clone, Copy, Default)]
 struct Reach {
     follows: Marks,
