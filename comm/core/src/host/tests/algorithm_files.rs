@@ -1,6 +1,10 @@
+#[path = "../../../../plan/src/formats/mscclpp/tests/samples.rs"]
+mod plans;
+
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use rsrun_plan::Layout;
-use rsrun_plan::msccl::{Program, algorithms};
+use rsrun_plan::algorithms::candidates;
+use rsrun_plan::ir::Program;
 
 use super::*;
 
@@ -64,11 +68,30 @@ proptest! {
 let layout = Layout::new((0..ranks).map(|rank| rank % 3));
 let case = Case { bytes: (case.bytes / 8 + 1).next_multiple_of(8 * ranks), ..case };
         let collective = case.call(0, ranks).collective;
-        for algorithm in algorithms(collective, &layout) {
+        for algorithm in candidates(collective, &layout) {
             let mut program = Program::built_in(collective, algorithm, &layout);
             program.name = "exported".into();
             with_programs(&places, &[program], |mut group| assert_eq!(run(&case, &mut group), "exported"));
         }
+    }
+}
+
+fn usual_case(collective: Collective) -> Case {
+    let usual =
+        Case { kind: 0, root: 0, bytes: 960, data_type: DataType::F16, operator: 0, placing: 0, misalignment: 0 };
+    (0..8).map(|kind| Case { kind, ..usual }).find(|case| case.call(0, RANKS).collective == collective).unwrap()
+}
+
+#[test]
+fn plans_with_every_operation_run_with_every_operator() {
+    for (sample, nodes) in plans::all().iter().zip([[0, 0, 0], [0, 0, 1]].iter().cycle()) {
+        let program = Program::parse(&sample.json().to_string()).unwrap();
+        let usual = usual_case(program.collective);
+        with_programs(&(nodes.into(), true), &[program], |mut group| {
+            for (operator, bytes) in [12, 960, 60_000, 12, 960, 300_000].into_iter().enumerate() {
+                assert_eq!(run(&Case { bytes, operator, placing: operator, ..usual }, &mut group), sample.name);
+            }
+        });
     }
 }
 
@@ -127,12 +150,10 @@ fn mutants_that_are_proved_run_correctly() {
             }
         }
         survivors += usize::from(program != original);
-        let usual =
-            Case { kind: 0, root: 0, bytes: 960, data_type: DataType::F16, operator: 0, placing: 0, misalignment: 0 };
-        let kind = (0..8).find(|&kind| Case { kind, ..usual }.call(0, RANKS).collective == program.collective).unwrap();
+        let usual = usual_case(program.collective);
         with_programs(&(vec![0; RANKS], true), &[program], |mut group| {
             for operator in 0..6 {
-                assert_eq!(run(&Case { kind, operator, placing: operator, ..usual }, &mut group), original.name);
+                assert_eq!(run(&Case { operator, placing: operator, ..usual }, &mut group), original.name);
             }
         });
     }
