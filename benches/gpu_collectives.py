@@ -24,18 +24,18 @@ def measure(*arguments: object, **env: object) -> Times:
 
 
 def report(program: Path, library: Path, ranks: int) -> None:
-    def run(*flags: object, names: str = "all_reduce", sizes: list[int] = SMALL + LARGE, **env: object) -> Times:
+    def run(*flags: object, sizes: list[int] = SMALL + LARGE, **env: object) -> Times:
         path = f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '/usr/lib')}"
-        arguments = [*flags, "--no-python", program, ranks, names, *sizes]
+        arguments = [*flags, "--no-python", program, ranks, *sizes]
         return measure(*arguments, CUDA_DEVICE_MAX_CONNECTIONS=32, LD_LIBRARY_PATH=path, **env)
 
     def ratios(one: Times, other: Times, sizes: list[int]) -> str:
         return " ".join(f"{one['all_reduce', size] / other['all_reduce', size]:.2f}" for size in sizes)
 
-    built_in = run("--comm=bundled", names="all_reduce,abort", CUDA_CACHE_DISABLE=1)
+    built_in = run("--comm=bundled", TIME_ABORT=1, CUDA_CACHE_DISABLE=1)
     # With its defaults NCCL is slower on a shared GPU, or hangs.
     shared = {"NCCL_MULTI_RANK_GPU_ENABLE": 1, "NCCL_CGA_CLUSTER_SIZE": 0, "NCCL_MAX_CTAS": 128 // ranks}
-    nccl = run("--comm=vendor", names="all_reduce", sizes=SMALL + LARGE, NCCL_GRAPH_MIXING_SUPPORT=0, **shared)
+    nccl = run("--comm=vendor", sizes=SMALL + LARGE, NCCL_GRAPH_MIXING_SUPPORT=0, **shared)
     print(f"\n{ranks} ranks, all-reduce of", *(size // KIB for size in SMALL + LARGE), "KiB")
     print("NCCL's time over the built-in kernel's:", ratios(nccl, built_in, SMALL + LARGE))
     for name, sizes, flags in [

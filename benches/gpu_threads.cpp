@@ -1,7 +1,6 @@
 // Times the libnccl.so.2 that the loader finds, with a thread for each rank on one GPU. gpu_collectives.py runs it.
 //
-// Usage: gpu_threads RANKS COLLECTIVES BYTES..., where COLLECTIVES is a comma list that may also name `abort`.
-// Each line of output is a name, a size and microseconds. A size is that of the larger buffer, as in nccl-tests.
+// Usage: gpu_threads RANKS BYTES... Each line of output is a name, a size and microseconds.
 #include <cuda_runtime.h>
 #include <nccl.h>
 
@@ -11,8 +10,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <functional>
-#include <sstream>
-#include <string>
 #include <thread>
 #include <vector>
 
@@ -33,7 +30,7 @@ struct Rank {
   cudaStream_t stream;
   cudaEvent_t start, stop;
   cudaGraphExec_t graph;
-  float *input, *output, milliseconds;
+  float *input, milliseconds;
 };
 
 std::vector<Rank> ranks;
@@ -81,29 +78,15 @@ double time_on_gpu(const std::function<void(Rank&)>& align, const std::function<
   });
 }
 
-// Each rank sends to the next.
-ncclResult_t pass_on(Rank& rank, const float* input, float* output, size_t count) {
-  const int size = ranks.size();
-  CHECK(ncclGroupStart());
-  CHECK(ncclSend(input, count, ncclFloat, (rank.number + 1) % size, rank.comm, rank.stream));
-  CHECK(ncclRecv(output, count, ncclFloat, (rank.number + size - 1) % size, rank.comm, rank.stream));
-  return ncclGroupEnd();
-}
-
-void call(const std::string& name, Rank& rank, size_t bytes, int turn) {
-  const size_t count = bytes / sizeof(float), block = count / ranks.size(), at = turn % (BUFFER_BYTES / bytes) * count;
-  float *input = rank.input + at, *output = rank.output + at;
-  CHECK(name == "all_reduce"       ? ncclAllReduce(input, input, count, ncclFloat, ncclSum, rank.comm, rank.stream)
-        : name == "all_gather"     ? ncclAllGather(input, output, block, ncclFloat, rank.comm, rank.stream)
-        : name == "reduce_scatter" ? ncclReduceScatter(input, output, block, ncclFloat, ncclSum, rank.comm, rank.stream)
-        : name == "send_recv"      ? pass_on(rank, input, output, count)
-                                   : ncclAlltoAll(input, output, block, ncclFloat, rank.comm, rank.stream));
+void all_reduce(Rank& rank, size_t bytes, int turn) {
+  float* data = rank.input + turn % (BUFFER_BYTES / bytes) * (bytes / sizeof(float));
+  CHECK(ncclAllReduce(data, data, bytes / sizeof(float), ncclFloat, ncclSum, rank.comm, rank.stream));
 }
 
 float value(size_t rank, size_t index) { return (index * 2654435761u >> 8) % 1021 + rank; }
 
-void check_result(const std::string& name, size_t bytes) {
-  const size_t count = bytes / sizeof(float), size = ranks.size(), block = count / size, last = size - 1;
+void check_result(size_t bytes) {
+  const size_t count = bytes / sizeof(float), size = ranks.size(), last = size - 1;
   std::vector<float> data(count);
   for (Rank& rank : ranks) {
     for (size_t index = 0; index < count; index++) data[index] = value(rank.number, index);
@@ -113,27 +96,19 @@ void check_result(const std::string& name, size_t bytes) {
     }
   }
   CHECK(cudaDeviceSynchronize());
-  on_ranks([&](Rank& rank) { call(name, rank, bytes, 0); });
+  on_ranks([&](Rank& rank) { all_reduce(rank, bytes, 0); });
   CHECK(cudaDeviceSynchronize());
-  const float* result = name == "all_reduce" ? ranks[last].input : ranks[last].output;
-  CHECK(cudaMemcpy(data.data(), result, bytes, cudaMemcpyDefault));
-  for (size_t index = 0; index < (name == "reduce_scatter" ? block : count); index++) {
-    const float expected = name == "all_reduce"       ? value(0, index) * size + size * last / 2
-                           : name == "reduce_scatter" ? value(0, last * block + index) * size + size * last / 2
-                           : name == "all_gather"     ? value(index / block, index % block)
-                           : name == "send_recv"      ? value(last - 1, index)
-                                                      : value(index / block, last * block + index % block);
-    CHECK(data[index] != expected);
-  }
+  CHECK(cudaMemcpy(data.data(), ranks[last].input, bytes, cudaMemcpyDefault));
+  for (size_t index = 0; index < count; index++) CHECK(data[index] != value(0, index) * size + size * last / 2);
 }
 
-double time_collective(const std::string& name, size_t bytes) {
-  check_result(name, bytes);
+double time_all_reduce(size_t bytes) {
+  check_result(bytes);
   const auto repeat = [&](Rank& rank, int calls) {
-    for (int turn = 1; turn <= calls; turn++) call(name, rank, bytes, turn);
+    for (int turn = 1; turn <= calls; turn++) all_reduce(rank, bytes, turn);
   };
   if (bytes > LARGEST_IN_A_GRAPH) {
-    const auto align = [&](Rank& rank) { call(name, rank, bytes, 0); };
+    const auto align = [&](Rank& rank) { all_reduce(rank, bytes, 0); };
     return time_on_gpu(align, [&](Rank& rank) { repeat(rank, CALLS_IN_A_ROW); }) / CALLS_IN_A_ROW;
   }
   on_ranks([&](Rank& rank) {
@@ -153,7 +128,7 @@ double time_collective(const std::string& name, size_t bytes) {
 
 // From the abort until the stream of a rank whose peers never came is free.
 double time_abort() {
-  for (int turn = 0; turn < CALLS_IN_A_ROW; turn++) call("all_reduce", ranks[0], 1 << 20, turn);
+  for (int turn = 0; turn < CALLS_IN_A_ROW; turn++) all_reduce(ranks[0], 1 << 20, turn);
   std::this_thread::sleep_for(std::chrono::milliseconds(50));
   return microseconds_of([] {
     CHECK(ncclCommAbort(ranks[0].comm));
@@ -167,9 +142,9 @@ int main(int count, char** arguments) {
     rank.number = &rank - ranks.data();
     CHECK(cudaStreamCreateWithFlags(&rank.stream, cudaStreamNonBlocking));
     CHECK(cudaEventCreate(&rank.start) || cudaEventCreate(&rank.stop));
-    CHECK(cudaMalloc(&rank.input, BUFFER_BYTES) || cudaMalloc(&rank.output, BUFFER_BYTES));
+    CHECK(cudaMalloc(&rank.input, BUFFER_BYTES));
     // When threads first use their streams and events all at once, CUDA can queue one rank's kernel behind another's.
-    CHECK(cudaMemsetAsync(rank.output, 0, 1024, rank.stream));
+    CHECK(cudaMemsetAsync(rank.input, 0, 1024, rank.stream));
     CHECK(cudaEventRecord(rank.start, rank.stream) || cudaEventRecord(rank.stop, rank.stream));
   }
   CHECK(cudaDeviceSynchronize());
@@ -181,23 +156,10 @@ int main(int count, char** arguments) {
   std::printf("create 0 %f\n", creation);
   std::fflush(stdout);
 
-  std::istringstream names(arguments[2]);
-  for (std::string name; std::getline(names, name, ',');) {
-    if (name == "abort") {
-      std::printf("abort 0 %f\n", time_abort());
-      break;
-    }
-    for (int index = 3; index < count; index++) {
-      std::printf("%s %s %f\n", name.c_str(), arguments[index], time_collective(name, std::atoll(arguments[index])));
-      std::fflush(stdout);
-    }
+  for (int index = 2; index < count; index++) {
+    std::printf("all_reduce %s %f\n", arguments[index], time_all_reduce(std::atoll(arguments[index])));
   }
-  const auto copy = [](Rank& rank) {
-    for (int turn = 0; rank.number == 1 && turn < 4; turn++) {
-      CHECK(cudaMemcpyAsync(rank.output, rank.input, BUFFER_BYTES, cudaMemcpyDefault, rank.stream));
-    }
-  };
-  std::printf("copy %zu %f\n", BUFFER_BYTES, time_on_gpu(copy, copy) / 4);
+  if (std::getenv("TIME_ABORT")) std::printf("abort 0 %f\n", time_abort());
   std::fflush(stdout);
   std::_Exit(0);
 }

@@ -42,7 +42,6 @@ impl CachedPlan {
         collective: Collective,
         algorithm: Algorithm,
         group: &Subgroup,
-        connections: &Connections,
     ) -> CachedPlan {
         let (layout, ranks) = (&group.layout, group.members.len());
         let slice_bytes = match algorithm {
