@@ -29,6 +29,7 @@ constexpr int WORK_THREADS = 0x200;
 constexpr int SMALL_THREADS = 0x400;
 constexpr int MAX_FUSED = 0x80;
 constexpr int SCRATCH_BYTES = 0x100000;
+constexpr int TABLE_BYTES = 0x3000;
 constexpr int MAX_MESSAGES = 0x70;
 constexpr int LANES = 0x20;
 constexpr int LANE_BYTES = 0x20000;
@@ -471,6 +472,28 @@ static_assert(OFFSET(Half, move_count) == 4);
 static_assert(OFFSET(Half, sends) == 8);
 static_assert(OFFSET(Half, reduces) == 12);
 static_assert(OFFSET(Half, messages) == 16);
+
+struct alignas(8) PacketPlan {
+  Collective collective;
+  u64* scratch;
+  const u64* tables;
+  u32 half_count;
+  u32 move_count;
+  u32 table_words;
+  u32 widening;
+  u32 message_widening;
+  u32 words_per_block;
+};
+static_assert(sizeof(PacketPlan) == 496);
+static_assert(OFFSET(PacketPlan, collective) == 0);
+static_assert(OFFSET(PacketPlan, scratch) == 456);
+static_assert(OFFSET(PacketPlan, tables) == 464);
+static_assert(OFFSET(PacketPlan, half_count) == 472);
+static_assert(OFFSET(PacketPlan, move_count) == 476);
+static_assert(OFFSET(PacketPlan, table_words) == 480);
+static_assert(OFFSET(PacketPlan, widening) == 484);
+static_assert(OFFSET(PacketPlan, message_widening) == 488);
+static_assert(OFFSET(PacketPlan, words_per_block) == 492);
 
 struct alignas(8) Plan {
   Control control;

@@ -17,6 +17,8 @@ shared! {
     const MAX_FUSED: usize = 128;
     /// For each block that runs an algorithm file.
     const SCRATCH_BYTES: usize = 1 << 20;
+    /// Of an algorithm file that runs in packets.
+    const TABLE_BYTES: usize = 12 << 10;
     const MAX_MESSAGES: usize = 112;
     const LANES: usize = 32;
     const LANE_BYTES: usize = 128 << 10;
@@ -362,6 +364,23 @@ shared! {
         sends: u32,
         reduces: u32,
         messages: [u32; MAX_RANKS],
+    }
+
+    /// An algorithm file for a small call. Here an operand's index counts the whole call's messages with the peer.
+    struct PacketPlan {
+        /// Its bytes are those of a chunk.
+        collective: Collective,
+        scratch: Pointer as "u64*",
+        /// The halves, the moves and the sources follow each other.
+        tables: Pointer as "const u64*",
+        half_count: u32,
+        move_count: u32,
+        table_words: u32,
+        /// How many words a partial result has for each word of the input.
+        widening: u32,
+        /// The same for the room that each message has.
+        message_widening: u32,
+        words_per_block: u32,
     }
 
     struct Plan {

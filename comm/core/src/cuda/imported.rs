@@ -5,12 +5,12 @@ use rsrun_kernels::host::partial_size;
 
 use rsrun_plan::Round;
 
-use super::agree;
 use super::driver::PrivateStream;
 use super::flags::{FIRST_PLAN_LANE, FlagKind};
 use super::in_kernel::Shots;
 use super::in_stream::await_delivery;
 use super::module::{self, Kernel};
+use super::packet_plan::PacketPlan;
 use super::parameters::{Origin, arithmetic};
 use super::peer_addresses::PeerAddresses;
 use super::peer_memory::PeerMemory;
@@ -39,6 +39,8 @@ pub struct Loaded {
     most_blocks: usize,
     /// Present if a built-in kernel moves the data just as the file does.
     pub as_built_in: Option<Shots>,
+    /// For its small calls.
+    pub in_packets: Option<PacketPlan>,
     has_run: bool,
 }
 
@@ -74,18 +76,22 @@ pub fn load(
 ) -> Result<Vec<Loaded>> {
     let facts = host.share(&(peer_memory.layout.blocks, peer_memory.layout.waits_in_streams()))?;
     let most_blocks = facts.iter().map(|(blocks, _)| *blocks).fold(LANES, usize::min);
-    let has_built_in = links.len() == peer_memory.layout.ranks && facts.iter().all(|(_, in_streams)| !in_streams);
-    let mut built_in = Vec::new();
+    let waits_in_kernels = links.len() == peer_memory.layout.ranks && facts.iter().all(|(_, in_streams)| !in_streams);
+    let mut quicker_ways = Vec::new();
     for file in &files {
-        let forms = agree(host, Ok(all_pairs_form(file)))?;
-        built_in.push(
-            forms[0].filter(|_| has_built_in && forms.iter().all(|form| *form == forms[0])).map(|(shots, _)| shots),
-        );
+        if !waits_in_kernels {
+            quicker_ways.push((None, None));
+            continue;
+        }
+        let forms = host.share(&all_pairs_form(file))?;
+        let shots = forms[0].filter(|_| forms.iter().all(|form| *form == forms[0])).map(|(shots, _)| shots);
+        quicker_ways.push((shots, PacketPlan::of(file, host)?));
     }
     let kernel = module::plan_kernel(peer_memory.gpu)?;
     let scratch = peer_memory.allocate(most_blocks * SCRATCH_BYTES, stream)?;
     let rank = host.rank();
-    let load = |(file, as_built_in)| {
+    let load = |(file, (as_built_in, in_packets)): (_, (_, Option<PacketPlan>))| {
+ let in_packets = in_packets.map(|plan| plan.upload(peer_memory, scratch, stream)).transpose()?;
         let PlanTables { halves, moves, sources } = PlanTables::of(&file);
         let tables = [
             peer_memory.upload(&halves, stream)?,
@@ -93,9 +99,9 @@ pub fn load(
             peer_memory.upload(&sources, stream)?,
         ];
         let (half_count, links) = (halves.len(), links.clone());
-        Ok(Loaded { file, half_count, tables, scratch, kernel, links, rank, most_blocks, as_built_in, has_run: false })
+        Ok(Loaded { file, half_count, tables, scratch, kernel, links, rank, most_blocks, as_built_in, in_packets, has_run: false })
     };
-    files.into_iter().zip(built_in).map(load).collect()
+    files.into_iter().zip(quicker_ways).map(load).collect()
 }
 
 impl Loaded {

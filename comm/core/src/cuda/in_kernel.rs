@@ -155,7 +155,7 @@ fn offers(peer_memory: &PeerMemory, call: &Call, is_captured: bool) -> Option<[a
     Some(std::array::from_fn(|rank| abi::Offer { input: inputs[rank], output: outputs[rank] }))
 }
 
-fn describe(peer_memory: &PeerMemory, call: &Call, origin: Origin) -> abi::Collective {
+pub fn describe(peer_memory: &PeerMemory, call: &Call, origin: Origin) -> abi::Collective {
     let ranks = peer_memory.layout.ranks;
     let bytes = call.bytes() as u64;
     let all = u32::MAX >> (MAX_RANKS - ranks);

@@ -20,6 +20,7 @@ mod network;
 mod node;
 pub mod nvml;
 pub mod order;
+mod packet_plan;
 mod parameters;
 mod peer_addresses;
 mod peer_memory;

@@ -72,6 +72,7 @@ impl Kernel {
 pub struct Kernels {
     pub small: Kernel,
     pub fused: Kernel,
+    pub packet_plan: Kernel,
     pub large: Kernel,
     pub step: Kernel,
     pub exchange: Kernel,
@@ -91,6 +92,7 @@ impl Kernels {
         Ok(Kernels {
             small: early(module.find(c"rsrun_small", SMALL_THREADS)?),
             fused: early(module.find(c"rsrun_fused", SMALL_THREADS)?),
+            packet_plan: early(module.find(c"rsrun_packet_plan", SMALL_THREADS)?),
             large: early(module.find(c"rsrun_large", WORK_THREADS)?),
             step: module.find(c"rsrun_step", WORK_THREADS)?,
             exchange: module.find(c"rsrun_exchange", WORK_THREADS)?,

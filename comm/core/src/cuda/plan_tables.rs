@@ -1,4 +1,4 @@
-//! An algorithm file's plan as the tables that `kernels/cuda/plan.cuh` reads.
+//! An algorithm file's plan as the tables that `plan.cuh` and `packet_plan.cuh` in `kernels/cuda` read.
 
 use rsrun_kernels::cuda::{Half, MAX_RANKS, Move, Operand, Storage};
 use rsrun_plan::{Buffer, Source, Span};
@@ -49,6 +49,34 @@ impl PlanTables {
         tables
     }
 
+    /// Numbers the messages with each peer through the whole call. Returns the most that there are with any.
+    pub fn number_through(&mut self) -> usize {
+        let mut earlier = [[0; MAX_RANKS]; 2];
+        for half in &self.halves {
+            let earlier = &mut earlier[half.sends as usize];
+            for each in &mut self.moves[half.first_move as usize..][..half.move_count as usize] {
+                let sources = &mut self.sources[each.first_source as usize..][..each.source_count as usize];
+                let messages = sources.iter_mut().chain([&mut each.into]).filter(|operand| is_message(operand));
+                messages.for_each(|message| message.index += earlier[usize::from(message.peer)]);
+            }
+            earlier.iter_mut().zip(half.messages).for_each(|(count, more)| *count += more);
+        }
+        earlier.as_flattened().iter().max().map_or(0, |&most| most as usize)
+    }
+
+    pub fn has_wide_messages(&self) -> bool {
+        self.moves.iter().any(|each| is_message(&each.into) && each.into.is_wide)
+    }
+
+    /// All three, one after another.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        fn bytes<T>(table: &[T]) -> &[u8] {
+            // SAFETY: the tables' types have no padding.
+            unsafe { std::slice::from_raw_parts(table.as_ptr().cast(), size_of_val(table)) }
+        }
+        [bytes(&self.halves), bytes(&self.moves), bytes(&self.sources)].concat()
+    }
+
     fn next_half(&self) -> Half {
         Half { first_move: self.moves.len() as u32, move_count: 0, sends: 0, reduces: 0, messages: [0; MAX_RANKS] }
     }
@@ -71,4 +99,8 @@ impl PlanTables {
 fn message(half: &mut Half, storage: Storage, peer: usize, is_wide: bool) -> Operand {
     half.messages[peer] += 1;
     Operand { index: half.messages[peer] - 1, storage, peer: peer as u8, is_wide, padding: 0 }
+}
+
+fn is_message(operand: &Operand) -> bool {
+    matches!(operand.storage, Storage::ToPeer | Storage::FromPeer)
 }
