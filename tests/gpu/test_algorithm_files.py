@@ -4,7 +4,7 @@ import re
 
 import pytest
 from harness import ROOT, rsrun
-from one_gpu import CASES, RECENT_NCCL, THREAD_PATHS, as_threads, on_one_gpu
+from one_gpu import CASES, RECENT_NCCL, THREAD_PATHS, as_threads, on_one_gpu, said
 
 EXAMPLES = ROOT / "examples/algorithms"
 DETAILS = {"NCCL_DEBUG": "INFO"}
@@ -24,6 +24,20 @@ def test_the_examples(path):
     flags = ["--algo", EXAMPLES / "allreduce-small.xml", "--algo", EXAMPLES]
     result = as_threads("algorithm_files", *flags, env={"RANKS": 3, **DETAILS, **THREAD_PATHS[path]})
     assert {name for _, name in files_used(result)} == {"small", "ring", "two-rings", "relayed", "pairs"}
+
+
+def test_the_example_plans():
+    result = as_threads("algorithm_files", "--algo", ROOT / "examples/plans", env={"RANKS": 2, **DETAILS})
+    assert {name for _, name in files_used(result)} == {"put", "packets", "pipeline"}
+
+
+@pytest.mark.parametrize(("nodes", "kernels"), [(1, {"rsrun_packet_plan"}), (4, {"rsrun_packet_plan", "rsrun_plan"})])
+def test_a_plan_gets_the_kernels_that_suit_it(nodes, kernels, tmp_path, mps):
+    flags = ["--ranks=4", f"--nodes={nodes}", "--algorithm=tree-per-rank-2", "-o", tmp_path / "plan.json"]
+    rsrun("algo", "export", "allreduce", *flags)
+    result = on_one_gpu(4, "--comm=bundled", "--algo", tmp_path, CASES, "kernels", "small_and_large", env=mps)
+    used = [set(names.split()) & {"rsrun_packet_plan", "rsrun_plan"} for names in said(result, "kernels: ")]
+    assert used == [kernels] * 4
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(4, 2), (8, 8)])

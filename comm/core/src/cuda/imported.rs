@@ -91,7 +91,7 @@ pub fn load(
     let scratch = peer_memory.allocate(most_blocks * SCRATCH_BYTES, stream)?;
     let rank = host.rank();
     let load = |(file, (as_built_in, in_packets)): (_, (_, Option<PacketPlan>))| {
- let in_packets = in_packets.map(|plan| plan.upload(peer_memory, scratch, stream)).transpose()?;
+        let in_packets = in_packets.map(|plan| plan.upload(peer_memory, scratch, stream)).transpose()?;
         let PlanTables { halves, moves, sources } = PlanTables::of(&file);
         let tables = [
             peer_memory.upload(&halves, stream)?,
@@ -99,7 +99,19 @@ pub fn load(
             peer_memory.upload(&sources, stream)?,
         ];
         let (half_count, links) = (halves.len(), links.clone());
-        Ok(Loaded { file, half_count, tables, scratch, kernel, links, rank, most_blocks, as_built_in, in_packets, has_run: false })
+        Ok(Loaded {
+            file,
+            half_count,
+            tables,
+            scratch,
+            kernel,
+            links,
+            rank,
+            most_blocks,
+            as_built_in,
+            in_packets,
+            has_run: false,
+        })
     };
     files.into_iter().zip(quicker_ways).map(load).collect()
 }

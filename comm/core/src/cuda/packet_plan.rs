@@ -72,7 +72,10 @@ impl PacketPlan {
         let widest = self.tables.halves.iter().map(|half| half.move_count as usize).max().unwrap_or(1);
         let threads = (widest * words_per_block).clamp(USUAL_SMALL_THREADS, layout.small_threads);
         let plan = abi::PacketPlan {
-            collective: abi::Collective { bytes: chunk_bytes as u64, ..in_kernel::describe(&node.peer_memory, call, origin) },
+            collective: abi::Collective {
+                bytes: chunk_bytes as u64,
+                ..in_kernel::describe(&node.peer_memory, call, origin)
+            },
             tables: self.addresses[0],
             scratch: self.addresses[1],
             half_count: self.tables.halves.len() as u32,
@@ -83,7 +86,13 @@ impl PacketPlan {
             words_per_block: words_per_block as u32,
         };
         // SAFETY: the caller vouches for the buffers, the proof for the plan, and all other addresses are the communicator's.
-        unsafe { node.kernels.packet_plan.with_threads(threads).launch((1 + words.div_ceil(words_per_block), 1), &plan, call.stream) }
+        unsafe {
+            node.kernels.packet_plan.with_threads(threads).launch(
+                (1 + words.div_ceil(words_per_block), 1),
+                &plan,
+                call.stream,
+            )
+        }
     }
 
     /// Of partial results, and of messages.

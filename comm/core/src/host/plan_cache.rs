@@ -38,11 +38,7 @@ pub struct CachedPlan {
 }
 
 impl CachedPlan {
-    fn built_in(
-        collective: Collective,
-        algorithm: Algorithm,
-        group: &Subgroup,
-    ) -> CachedPlan {
+    fn built_in(collective: Collective, algorithm: Algorithm, group: &Subgroup) -> CachedPlan {
         let (layout, ranks) = (&group.layout, group.members.len());
         let slice_bytes = match algorithm {
             Algorithm::TreePerRank(_) if collective.reduces() => {
