@@ -11,8 +11,9 @@ use super::scope::{BlockScope, RankScope};
 use crate::formats::fields::{Parsed, in_order, one_of};
 use crate::ir::{Action, Area, Block, BufferMode, Flaw, MAX_RANKS, OneSided, Program, RankProgram, printable_name};
 
-/// Its operations take up to twenty times as much memory as their text.
+/// Its operations take up to thirty times as much memory as their text.
 const MAX_MEBIBYTES: usize = 64;
+const MAX_OPERATIONS: usize = 1 << 20;
 /// For all ranks together. A switch channel counts once for each member.
 const MAX_OPERANDS: usize = 1 << 22;
 /// For the semaphores of one rank together.
@@ -31,6 +32,10 @@ pub fn ranks_in(json: &str) -> Option<usize> {
 
 pub fn parse(json: &str) -> Result<Program, Flaw> {
     let lowered = lowercase(json)?;
+    // The plan has a name, and so has each operation. Counting them takes no memory.
+    if lowered.matches("\"name\"").count() > 1 + MAX_OPERATIONS {
+        return Err(format!("too large: it has more than the limit of {MAX_OPERATIONS} operations").into());
+    }
     let mut document: Document<&RawValue> = serde_json::from_str(&lowered).map_err(not_a_plan)?;
     // Only the name keeps its case. Both texts have it at the same offset.
     let name = document.name.get();

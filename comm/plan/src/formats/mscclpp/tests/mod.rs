@@ -218,6 +218,8 @@ fn absurd_sizes_are_refused_before_they_cost_anything() {
     let nested = r#"{"name": "pipeline", "ops": ["#.repeat(100_000);
     let deep = verdict(&format!(r#"{{"gpus": [{{"threadblocks": [{{"ops": [{nested}"#));
     assert!(deep.contains("nested more than 128 levels deep"), "{deep}");
+    let long = verdict(&format!("[{}", r#"{"name": "nop"},"#.repeat(1_100_000)));
+    assert!(long.contains("it has more than the limit of 1048576 operations"), "{long}");
     assert!(verdict(&format!("{{{}", " ".repeat(64 << 20))).contains("less than 64 MiB"));
 }
 
