@@ -142,9 +142,19 @@ fn every_built_in_algorithm_is_proved_on_one_node() {
     (1..=64).for_each(|ranks| check_built_in_algorithms(&Layout::new(vec![0; ranks])));
 }
 
+fn check_on_several_nodes(ranks: usize) {
+    check_built_in_algorithms(&Layout::new((0..ranks).map(|rank| rank % (3 + ranks % 11))));
+}
+
 #[test]
 fn every_built_in_algorithm_is_proved_on_several_nodes() {
-    (2..=64).for_each(|ranks| check_built_in_algorithms(&Layout::new((0..ranks).map(|rank| rank % (3 + ranks % 11)))));
+    (2..=32).chain((36..=64).step_by(4)).for_each(check_on_several_nodes);
+}
+
+#[test]
+#[ignore = "it takes long"]
+fn every_built_in_algorithm_is_proved_for_every_number_of_ranks() {
+    (33..=64).for_each(check_on_several_nodes);
 }
 
 /// Partial sums wander between ranks and meet at random, and so does the total, until all have it who should.
