@@ -9,7 +9,9 @@ struct Value {
   u64 words[4];
 };
 
-__device__ __noinline__ void absorb(const Arithmetic& arithmetic, bool is_first, bool is_wide, const Value& value, Value& sum) {
+// Values are passed in registers. Behind a reference they would be stored byte by byte, and ptxas 12.2 takes the store
+// of a half's low byte for a conversion to an integer.
+__device__ __noinline__ Value absorb(const Arithmetic& arithmetic, bool is_first, bool is_wide, Value value, Value sum) {
   with_type(arithmetic.data_type, [&](auto type) {
     Total<decltype(type), u64, 1> total, next;
     memcpy(total.total, &sum, sizeof(total.total));
@@ -17,14 +19,17 @@ __device__ __noinline__ void absorb(const Arithmetic& arithmetic, bool is_first,
     total.combine(arithmetic.op, is_first, next.total);
     memcpy(&sum, total.total, sizeof(total.total));
   });
+  return sum;
 }
 
-__device__ __noinline__ void narrow(const Arithmetic& arithmetic, u32 ranks, Value& sum) {
+__device__ __noinline__ u64 narrow(const Arithmetic& arithmetic, u32 ranks, Value sum) {
+  u64 result;
   with_type(arithmetic.data_type, [&](auto type) {
     Total<decltype(type), u64, 1> total;
     memcpy(total.total, &sum, sizeof(total.total));
-    total.finish(arithmetic.op, ranks, sum.words);
+    total.finish(arithmetic.op, ranks, &result);
   });
+  return result;
 }
 
 // One word of every chunk.
@@ -33,7 +38,14 @@ struct Column {
   const Collective& c;
   u32 call, index, count;
 
-  __device__ u32 words_of(Operand operand) const { return operand.is_wide ? plan.widening : 1; }
+  template <typename Body>
+  __device__ void each_word(Operand operand, Body body) const {
+#pragma unroll
+    for (u32 word = 0; word < 4; word++) {
+      if (word < (operand.is_wide ? plan.widening : 1)) body(word);
+    }
+  }
+
   __device__ u32 bytes() const { return min(8u, u32(c.bytes) - 8 * index); }
   __device__ u64 in_buffer(Operand operand) const { return operand.index * c.bytes + 8 * index; }
   __device__ u64* in_scratch(Operand operand) const { return plan.scratch + operand.index * plan.widening * count + index; }
@@ -46,18 +58,16 @@ struct Column {
       const Packet* first = in_slot(c.rank, from.peer, from);
       return await(c.control, [&] {
         bool is_whole = true;
-#pragma unroll
-        for (u32 word = 0; word < 4; word++) {
-          if (word >= words_of(from)) continue;
+        each_word(from, [&](u32 word) {
           const Packet seen = get(first + word * count);
           value.words[word] = seen.data();
           is_whole &= seen.is_of(call);
-        }
+        });
         return is_whole ? 0 : 1u << from.peer;
       });
     }
     if (from.storage == IN_SCRATCH) {
-      for (u32 word = 0; word < words_of(from); word++) value.words[word] = in_scratch(from)[word * count];
+      each_word(from, [&](u32 word) { value.words[word] = in_scratch(from)[word * count]; });
     } else {
       value.words[0] = load_word((from.storage == IN_INPUT ? c.input : c.output) + in_buffer(from), bytes());
       if (from.storage == IN_INPUT && c.scales) value.words[0] = scale_word(c.arithmetic, value.words[0]);
@@ -67,23 +77,24 @@ struct Column {
 
   __device__ void write(Operand into, const Value& value) const {
     if (into.storage == IN_OUTPUT) return store_word(c.output + in_buffer(into), value.words[0], bytes());
-    for (u32 word = 0; word < words_of(into); word++) {
+    each_word(into, [&](u32 word) {
       if (into.storage == TO_PEER) {
         put(in_slot(into.peer, c.rank, into) + word * count, value.words[word], call);
       } else {
         in_scratch(into)[word * count] = value.words[word];
       }
-    }
+    });
   }
 
   __device__ bool perform(const Move& move, const Operand* sources, bool reduces) const {
     Value value = {}, sum = {};
     for (u32 source = 0; source < move.source_count; source++) {
       if (!read(sources[source], value)) return false;
-      if (reduces) absorb(c.arithmetic, source == 0, sources[source].is_wide, value, sum);
+      if (reduces) sum = absorb(c.arithmetic, source == 0, sources[source].is_wide, value, sum);
     }
-    if (reduces && !move.into.is_wide) narrow(c.arithmetic, c.ranks, sum);
-    write(move.into, reduces ? sum : value);
+    if (reduces && !move.into.is_wide) sum.words[0] = narrow(c.arithmetic, c.ranks, sum);
+    if (reduces) value = sum;
+    write(move.into, value);
     return true;
   }
 };

@@ -23,6 +23,9 @@ rank, ranks = dist.get_rank(), dist.get_world_size()
 mesh = init_device_mesh("cuda", (ranks,))
 torch.manual_seed(0)
 blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)) for _ in range(ranks)]
+# With the default weights, the gradient of eight blocks all but vanishes on its way to the first.
+for layer in (layer for block in blocks for layer in block[::2]):
+    nn.init.xavier_uniform_(layer.weight)
 initial = nn.Sequential(*blocks).to(GPU)
 batches = torch.randn(STEPS, 2, BATCH, WIDTH, device=GPU)
 loss_of = nn.MSELoss()
