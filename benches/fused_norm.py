@@ -1,7 +1,7 @@
 """The fused kernel of examples/allreduce_norm.cu against NCCL's all-reduce followed by an add-and-norm kernel.
 
 Usage: fused_norm.py RSRUN LIBNCCL. LIBNCCL names a libnccl.so.2 from 2.30 on. It needs nvcc and one GPU, on which it
-starts and quits MPS. Both sides run from graphs and in turns, and may use 128 blocks over all ranks.
+starts and quits MPS. Both sides run from graphs and in turns, and may fill 128 multiprocessors over all ranks.
 """
 
 import contextlib
@@ -63,7 +63,8 @@ def run_rank(directory: Path) -> None:
     await_file(directory / "kernels.so")
     kernels = ctypes.CDLL(str(directory / "kernels.so"))
     kernels.launch_norm.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_int, ctypes.c_float]
-    fused = example.FusedNorm(kernels, weight, BLOCKS // ranks)
+    # Two of its blocks fit on a multiprocessor, and one of NCCL's.
+    fused = example.FusedNorm(kernels, weight, 2 * BLOCKS // ranks)
 
     def unfused(x: torch.Tensor, residual: torch.Tensor) -> torch.Tensor:
         total, output, stream = torch.empty_like(x), torch.empty_like(x), torch.cuda.current_stream().cuda_stream

@@ -1,19 +1,19 @@
 // An all-reduce, a residual add and an RMSNorm in one kernel, for bf16 on one node. allreduce_norm.py calls it.
-// A block has a few tokens under way at a time, and each of its threads has eight values of each.
+// A block takes one token at a time, and each of its threads has eight values of that token.
 #include <cuda_bf16.h>
 
 #include <rsrun/channels.cuh>
 
-constexpr int BATCH = 4;
+// In one inbox. That is enough for up to 32 ranks.
+constexpr int PACKETS_PER_THREAD = 4;
 
 struct alignas(16) Eight {
   __nv_bfloat16 values[8];
 };
 
 // Adds to the residual, and returns the norm of the result. All threads of the block call it together.
-__device__ inline Eight add_and_norm(Eight addend, Eight& residual, Eight weight, float epsilon, int turn = 0) {
-  __shared__ float squares_of_turn[BATCH][32];
-  float* squares_of_warp = squares_of_turn[turn];
+__device__ inline Eight add_and_norm(Eight addend, Eight& residual, Eight weight, float epsilon) {
+  __shared__ float squares_of_warp[32];
   float squares = 0;
   for (int i = 0; i < 8; i++) {
     residual.values[i] = __float2bfloat16(float(residual.values[i]) + float(addend.values[i]));
@@ -25,58 +25,56 @@ __device__ inline Eight add_and_norm(Eight addend, Eight& residual, Eight weight
   squares = threadIdx.x % 32 < blockDim.x / 32 ? squares_of_warp[threadIdx.x % 32] : 0;
   for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(~0u, squares, step);
   const float scale = rsqrtf(squares / (8 * blockDim.x) + epsilon);
-  for (int i = 0; i < 8; i++) weight.values[i] = float(residual.values[i]) * scale * float(weight.values[i]);
-  return weight;
+  Eight output;
+  for (int i = 0; i < 8; i++) {
+    output.values[i] = __float2bfloat16(float(residual.values[i]) * scale * float(weight.values[i]));
+  }
+  return output;
 }
 
-// `inbox` is this thread's packet from rank 0, and those from the other ranks follow at intervals of a block.
-__device__ inline Eight sum_and_share(rsrun::Channels* channels, rsrun::Packet* inbox, Eight own, unsigned flag) {
-  const int rank = channels->rank(), ranks = channels->ranks();
-  float sums[8] = {};
-  for (int peer = 0; peer < ranks; peer++) {
-    Eight part = own;
-    if (peer != rank) channels->memory(peer).wait_packet(inbox + peer * blockDim.x, part, flag);
-    for (int i = 0; i < 8; i++) sums[i] += float(part.values[i]);
+// Each rank sums a share of the token for all, with a thread for each rank's term. Two ranks save a trip by both summing.
+__device__ inline Eight all_reduce(rsrun::Channels* channels, rsrun::Packet* inbox, Eight own, unsigned flag) {
+  const int rank = channels->rank(), ranks = channels->ranks(), thread = threadIdx.x, threads = blockDim.x;
+  rsrun::Packet *sums = inbox, *terms = inbox + threads;
+  if (ranks == 2) {
+    Eight other;
+    channels->memory(1 - rank).put_packet(terms + thread, own, flag);
+    channels->memory(1 - rank).wait_packet(terms + thread, other, flag);
+    for (int i = 0; i < 8; i++) own.values[i] = __float2bfloat16(float(own.values[i]) + float(other.values[i]));
+    return own;
   }
-  for (int i = 0; i < 8; i++) own.values[i] = __float2bfloat16(sums[i]);
-  for (int peer = 0; ranks > 2 && peer < ranks; peer++) {
-    if (peer != rank) channels->memory(peer).put_packet(inbox + rank * blockDim.x, own, flag);
+  const int share = (threads + ranks - 1) / ranks, lanes = 1 << (32 - __clz(ranks - 1));
+  const rsrun::MemoryChannel summer = channels->memory(thread / share);
+  summer.put_packet(terms + thread % share * lanes + rank, own, flag);
+  for (int term = thread; term - thread % 32 < share * lanes; term += threads) {
+    const int peer = term % lanes, place = rank * share + term / lanes;
+    const bool exists = peer < ranks && term < share * lanes && place < threads;
+    Eight sum = {};
+    if (exists) channels->memory(peer).wait_packet(terms + term, sum, flag);
+    float totals[8];
+    for (int i = 0; i < 8; i++) totals[i] = sum.values[i];
+    for (int step = lanes / 2; step > 0; step /= 2) {
+      for (int i = 0; i < 8; i++) totals[i] += __shfl_xor_sync(~0u, totals[i], step);
+    }
+    for (int i = 0; i < 8; i++) sum.values[i] = __float2bfloat16(totals[i]);
+    if (exists) channels->memory(peer).put_packet(sums + place, sum, flag);
   }
+  summer.wait_packet(sums + thread, own, flag);
   return own;
 }
 
 __global__ void __launch_bounds__(1024)
     fused_norm(rsrun::Channels* channels, rsrun::Packet* packets, const Eight* input, Eight* residuals,
                const Eight* weights, Eight* output, int tokens, float epsilon) {
-  const int rank = channels->rank(), ranks = channels->ranks();
   const Eight weight = weights[threadIdx.x];
-  for (int first = blockIdx.x; first < tokens; first += BATCH * gridDim.x) {
-    Eight values[BATCH], residual[BATCH];
-    const auto at = [&](int turn) { return size_t(first + turn * gridDim.x) * blockDim.x + threadIdx.x; };
-    const auto each_token = [&](auto step) {
-#pragma unroll
-      for (int turn = 0; turn < BATCH; turn++) if (first + turn * gridDim.x < tokens) step(turn);
-    };
-    each_token([&](int turn) { values[turn] = input[at(turn)], residual[turn] = residuals[at(turn)]; });
+  for (int token = blockIdx.x; token < tokens; token += gridDim.x) {
+    const size_t at = size_t(token) * blockDim.x + threadIdx.x;
+    Eight own = input[at], residual = residuals[at];
     const unsigned flag = channels->next_flag(blockIdx.x);
-    // A peer can be one batch ahead, so the block uses two sets of inboxes in turn.
-    const int first_inbox = (2 * blockIdx.x + flag % 2) * BATCH;
-    const auto inbox = [&](int turn) { return packets + (first_inbox + turn) * ranks * blockDim.x + threadIdx.x; };
-    // Each warp's values have one rank that sums them for all. Two ranks save a trip by both summing.
-    const auto summer = [&](int turn) { return ranks == 2 ? rank : (threadIdx.x / 32 + turn) % ranks; };
-    each_token([&](int turn) {
-      const int peer = ranks == 2 ? 1 - rank : summer(turn);
-      if (peer != rank) channels->memory(peer).put_packet(inbox(turn) + rank * blockDim.x, values[turn], flag);
-    });
-    each_token([&](int turn) {
-      if (summer(turn) == rank) values[turn] = sum_and_share(channels, inbox(turn), values[turn], flag);
-    });
-    each_token([&](int turn) {
-      const int peer = summer(turn);
-      if (peer != rank) channels->memory(peer).wait_packet(inbox(turn) + peer * blockDim.x, values[turn], flag);
-      output[at(turn)] = add_and_norm(values[turn], residual[turn], weight, epsilon, turn);
-      residuals[at(turn)] = residual[turn];
-    });
+    // A peer can be one token ahead, so the block uses two inboxes in turn.
+    rsrun::Packet* inbox = packets + (2 * blockIdx.x + flag % 2) * PACKETS_PER_THREAD * blockDim.x;
+    output[at] = add_and_norm(all_reduce(channels, inbox, own, flag), residual, weight, epsilon);
+    residuals[at] = residual;
   }
 }
 

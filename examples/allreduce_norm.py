@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 EPSILON = 1e-6
 PACKET_BYTES = 32
-BATCH = 4
+PACKETS_PER_THREAD = 4
 
 
 def compile_and_load(source: Path) -> ctypes.CDLL:
@@ -39,9 +39,11 @@ class FusedNorm:
     def __init__(self, library: ctypes.CDLL, weight: torch.Tensor, blocks: int = 16) -> None:
         if len(weight) not in range(256, 8193, 256):
             raise ValueError(f"the hidden size must be a multiple of 256 up to 8192, not {len(weight)}")
+        if dist.get_world_size() > 32:
+            raise ValueError("the kernel serves at most 32 ranks")
         self.launch, self.weight, self.blocks = library.launch_fused_norm, weight, blocks
         self.launch.argtypes = [*[ctypes.c_void_p] * 7, *[ctypes.c_int] * 3, ctypes.c_float]
-        size = 2 * BATCH * blocks * dist.get_world_size() * len(weight) // 8 * PACKET_BYTES
+        size = 2 * blocks * PACKETS_PER_THREAD * len(weight) // 8 * PACKET_BYTES
         self.channels = rsrun_channels.Channels(size)
         self.packets = self.channels.tensor(size, torch.uint8)
 

@@ -1,5 +1,6 @@
-// Small collectives in one shot: each thread sends eight bytes to every receiver as packets, and awaits the same
-// eight bytes from every sender. Block 0 checks the headers meanwhile. Several calls may run as one.
+// Small collectives. In one shot, each thread sends eight bytes to every receiver as packets, and awaits the same eight
+// bytes from every sender. In two, it sends them to their owner, and awaits the result. Block 0 checks the headers
+// meanwhile. Several calls may run as one.
 #pragma once
 
 #include "collective.cuh"
@@ -45,12 +46,12 @@ __device__ inline u64 fold_words(const Arithmetic& arithmetic, const u64* words,
   return result;
 }
 
-// Fills in the words of the peers that send.
-__device__ inline bool receive_words(const Collective& c, u32 call, u32 index, u64* words, Stopwatch* stopwatch) {
+// Fills in the words of the peers among `senders`.
+__device__ inline bool receive_words(const Collective& c, u32 senders, u32 call, u32 index, u64* words, Stopwatch* stopwatch) {
   const u64 began = stopwatch ? now() : 0;
   const Packet* first = packet_slot(c, c.rank, 0, call) + HEADER_PACKETS + index;
   for (u32 base = 0; base < c.ranks; base += BATCH) {
-    u32 missing = (c.senders & ~(1u << c.rank)) >> base & ((1 << BATCH) - 1);
+    u32 missing = (senders & ~(1u << c.rank)) >> base & ((1 << BATCH) - 1);
     const bool arrived = await(c.control, [&] {
       Packet seen[BATCH] = {};
 #pragma unroll
@@ -136,7 +137,8 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   const bool times = is_on(c.control.trace) && blockIdx.x == 1 && threadIdx.x < WARP;
   if (times) {
     shared_stopwatch.reset();
-    note_bytes(c, shared_stopwatch, c.bytes, c.bytes, false);
+    const u64 part = c.is_two_shot ? c.bytes / c.ranks : c.bytes;
+    note_bytes(c, shared_stopwatch, part, part, c.is_two_shot);
   }
   warm(c);
   await_earlier_kernels();
@@ -153,23 +155,28 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   Stopwatch* stopwatch = times && threadIdx.x == 0 ? &shared_stopwatch : nullptr;
   for (const u32 start = index; index < count; index += (gridDim.x - 1) * blockDim.x) {
     if (index != start) word = find_word(buffers, index);
+    const auto send = [&](u32 receivers, auto word_for) {
+      for (u32 peers = receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
+        put(packet_slot(c, __ffs(peers) - 1, c.rank, call) + HEADER_PACKETS + index, word_for(__ffs(peers) - 1), call);
+      }
+    };
+    const u32 owner = c.is_two_shot ? index / WARP % c.ranks : c.rank;
     u64 began = stopwatch ? now() : 0;
     if (sends) {
       if (index != start) load_words(c, word, words);
       const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
       for (u32 who = first; c.scales && who < last; who++) words[who] = scale_word(c.arithmetic, words[who]);
-      for (u32 peers = c.receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
-        const u32 peer = __ffs(peers) - 1;
-        put(packet_slot(c, peer, c.rank, call) + HEADER_PACKETS + index, words[c.input_stride ? peer : c.rank], call);
-      }
+      send(c.is_two_shot ? 1u << owner : c.receivers, [&](u32 peer) { return words[c.input_stride ? peer : c.rank]; });
     }
     if (stopwatch) stopwatch->sending.add(began, now());
     if (stopwatch && index == start) stopwatch->open(c.control.trace, began);
     if (!is_receiver(c, c.rank)) continue;
-    if (!receive_words(c, call, index, words, stopwatch)) return;
+    if (!receive_words(c, owner == c.rank ? c.senders : 1u << owner, call, index, words, stopwatch)) return;
     if (stopwatch) began = now();
     if (reduces(c)) {
-      store_word(word.output, fold_words(c.arithmetic, words, c.ranks), word.bytes);
+      const u64 result = owner == c.rank ? fold_words(c.arithmetic, words, c.ranks) : words[owner];
+      if (c.is_two_shot && owner == c.rank) send(c.receivers, [&](u32) { return result; });
+      store_word(word.output, result, word.bytes);
     } else {
       for (u32 senders = c.senders; senders; senders &= senders - 1) {
         const u32 sender = __ffs(senders) - 1;

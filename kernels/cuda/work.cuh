@@ -6,6 +6,8 @@
 
 constexpr u32 COPY_TILE = 8 * WARP * sizeof(uint4);
 constexpr u32 FOLD_TILE = COPY_TILE / 2;
+// For one block.
+constexpr u64 MANY_TILES_BYTES = 1 << 20;
 
 // Data is used once, so it passes the first-level cache by. A thread whose unit is past the end loads the last one.
 template <typename Unit, int UNITS>
@@ -122,9 +124,11 @@ __device__ inline void fold_tile(const Arithmetic& arithmetic, Tile tile, int sc
 // The fold's tiles take longest, so they come first. The copies take turns, so that all links are busy at once.
 __device__ inline void perform(const Work& work, const Arithmetic& arithmetic, u32 part, u32 parts, u32* taken) {
   const Fold& fold = work.fold;
-  const u32 fold_tile_bytes = fold.source_count == 1 ? COPY_TILE : FOLD_TILE;
+  // Taking a tile costs a warp some time with no load in flight, so where there are many they are made longer.
+  const u32 scale = max(fold.bytes, work.copy_count * work.longest_copy) >= parts * MANY_TILES_BYTES ? 4 : 1;
+  const u32 copy_tile_bytes = scale * COPY_TILE, fold_tile_bytes = fold.source_count == 1 ? copy_tile_bytes : scale * FOLD_TILE;
   const u32 fold_tiles = (fold.bytes + fold_tile_bytes - 1) / fold_tile_bytes;
-  const u32 tiles = fold_tiles + work.copy_count * u32((work.longest_copy + COPY_TILE - 1) / COPY_TILE);
+  const u32 tiles = fold_tiles + work.copy_count * u32((work.longest_copy + copy_tile_bytes - 1) / copy_tile_bytes);
   while (true) {
     const u32 index = part + parts * __shfl_sync(WHOLE_WARP, lane() == 0 ? atomicAdd(taken, 1) : 0, 0);
     if (index >= tiles) return;
@@ -138,9 +142,9 @@ __device__ inline void perform(const Work& work, const Arithmetic& arithmetic, u
     } else {
       const u32 row = (index - fold_tiles) / work.copy_count, which = (index - fold_tiles + row) % work.copy_count;
       const Transfer& copy = work.copies[which];
-      const u64 offset = u64(row) * COPY_TILE;
+      const u64 offset = u64(row) * copy_tile_bytes;
       if (offset >= copy.bytes) continue;
-      tile = {&copy.from, &copy.into, 1, 1, offset, u32(min(u64(COPY_TILE), copy.bytes - offset))};
+      tile = {&copy.from, &copy.into, 1, 1, offset, u32(min(u64(copy_tile_bytes), copy.bytes - offset))};
       scaled_source = which < work.scaled_copies ? 0 : -1;
     }
     if (tile.source_count == 1 && scaled_source < 0) {

@@ -297,7 +297,8 @@ struct alignas(8) Collective {
   u32 chunk_bytes;
   u32 chunks;
   u64 share_bytes;
-  u64 shareless;
+  u32 shareless;
+  u32 is_two_shot;
   u8* inboxes[MAX_RANKS];
 };
 static_assert(sizeof(Collective) == 456);
@@ -321,6 +322,7 @@ static_assert(OFFSET(Collective, chunk_bytes) == 176);
 static_assert(OFFSET(Collective, chunks) == 180);
 static_assert(OFFSET(Collective, share_bytes) == 184);
 static_assert(OFFSET(Collective, shareless) == 192);
+static_assert(OFFSET(Collective, is_two_shot) == 196);
 static_assert(OFFSET(Collective, inboxes) == 200);
 
 struct alignas(8) FusedCall {

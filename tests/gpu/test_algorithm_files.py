@@ -31,7 +31,7 @@ def test_the_example_plans():
     assert {name for _, name in files_used(result)} == {"put", "packets", "pipeline"}
 
 
-@pytest.mark.parametrize(("nodes", "kernels"), [(1, {"rsrun_packet_plan"}), (4, {"rsrun_packet_plan", "rsrun_plan"})])
+@pytest.mark.parametrize(("nodes", "kernels"), [(1, set()), (4, {"rsrun_packet_plan", "rsrun_plan"})])
 def test_a_plan_gets_the_kernels_that_suit_it(nodes, kernels, tmp_path, mps):
     flags = ["--ranks=4", f"--nodes={nodes}", "--algorithm=tree-per-rank-2", "-o", tmp_path / "plan.json"]
     rsrun("algo", "export", "allreduce", *flags)

@@ -47,7 +47,7 @@ def collectives():
     for ranks in 1, 2, 3, 4, 8:
         with ranks_on_gpu(ranks) as group:
             for seed in range(12):
-                check_every_collective(group, 120 * ranks + seed, [0, 1, 7, 1000, 7001])
+                check_every_collective(group, 120 * ranks + seed, [0, 1, 7, 1000, 7001, 15_003])
                 check_every_collective(group, 120 * ranks + 12 + seed, [70_001, 300_000, 1_200_003])
 
 

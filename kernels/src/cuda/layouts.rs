@@ -257,7 +257,9 @@ shared! {
         chunks: u32,
         share_bytes: u64,
         /// A rank that has no share, if it is one of the ranks.
-        shareless: u64,
+        shareless: u32,
+        /// For a small all-reduce: each word has one rank that reduces it for all.
+        is_two_shot: u32,
         /// Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
         inboxes: [Pointer; MAX_RANKS] as "u8*",
     }

@@ -6,7 +6,7 @@ use rsrun_kernels::cuda::Mark;
 
 use super::driver::cuda;
 use super::imported::Loaded;
-use super::in_kernel::{self, Shots};
+use super::in_kernel;
 use super::layout::SpinPermit;
 use super::messages::Exchanger;
 use super::module::MarkKernels;
@@ -98,14 +98,13 @@ impl CudaExecutor {
             file.iter_mut().for_each(|file| file.note_use());
             match (file, network) {
                 (None, None) => node.run(call, origin, None),
-                // In packets, two shots beat the built-in kernel for those, which is made for large calls.
-                (Some(Loaded { in_packets: Some(plan), as_built_in, .. }), None)
-                    if *as_built_in != Some(Shots::One) && plan.fits(call, node.peer_memory.layout.ranks) =>
+                (Some(file), None) if file.as_built_in.is_some() => node.run(call, origin, file.as_built_in),
+                (Some(Loaded { in_packets: Some(plan), .. }), None)
+                    if plan.fits(call, node.peer_memory.layout.ranks) =>
                 {
                     let origin = Origin { control: node.peer_memory.untraced_control(), ..origin };
                     mark(0).and_then(|()| plan.run(node, call, origin)).and_then(|()| mark(1))
                 }
-                (Some(file), None) if file.as_built_in.is_some() => node.run(call, origin, file.as_built_in),
                 (None, Some(network)) => {
                     mark(0).and_then(|()| network.run(node, call, is_captured)).and_then(|()| mark(1))
                 }

@@ -39,7 +39,8 @@ pub unsafe fn run(
     let mut collective = describe(peer_memory, call, origin);
     let ranks = layout.ranks;
     let bytes = collective.bytes as usize;
-    if bytes <= small_limit(ranks) && shots != Some(Shots::Two) {
+    if bytes <= small_limit(ranks) {
+        collective.is_two_shot = shots.map_or(suits_two_shots(call, bytes, ranks), |shots| shots == Shots::Two).into();
         // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
         return unsafe { launch_small(kernels.small, layout, bytes, &collective, call.stream) };
     }
@@ -53,7 +54,7 @@ pub unsafe fn run(
     // With a share of its own, a root would send or receive nearly twice as much as in a ring.
     let shareless = call.collective.root().filter(|_| collective.pattern == Pattern::Shares && ranks > 2);
     if let Some(root) = shareless {
-        collective.shareless = root as u64;
+        collective.shareless = root as u32;
         if !call.collective.reduces() {
             collective.receivers &= !(1 << root);
             if peer_memory.rank == root && call.input != call.output {
@@ -73,6 +74,11 @@ pub unsafe fn run(
     let offers = offers.unwrap_or([abi::Offer { input: UNREACHABLE, output: UNREACHABLE }; _]);
     // SAFETY: as above.
     unsafe { kernels.large.launch((blocks, 1), &abi::Large { collective, offers }, call.stream) }
+}
+
+/// For a small call. The second trip takes less time than sending so much would.
+fn suits_two_shots(call: &Call, bytes: usize, ranks: usize) -> bool {
+    call.collective == Collective::AllReduce && ranks > 2 && bytes * (ranks - 1) > 256 << 10
 }
 
 /// How many of the first calls can run as one.
@@ -100,6 +106,7 @@ pub unsafe fn run_fused(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Ca
         words += bytes.div_ceil(8);
     }
     fused.collective.bytes = 8 * u64::from(words);
+    fused.collective.is_two_shot = suits_two_shots(&calls[0], 8 * words as usize, peer_memory.layout.ranks).into();
     // SAFETY: as the caller promises.
     unsafe { launch_small(kernels.fused, &peer_memory.layout, 8 * words as usize, &fused, calls[0].stream) }
 }
@@ -189,7 +196,8 @@ pub fn describe(peer_memory: &PeerMemory, call: &Call, origin: Origin) -> abi::C
         chunk_bytes: 0,
         chunks: 0,
         share_bytes: 0,
-        shareless: ranks as u64,
+        shareless: ranks as u32,
+        is_two_shot: 0,
         inboxes: std::array::from_fn(|rank| peer_memory.inboxes.get(rank).copied().unwrap_or(0)),
     }
 }
