@@ -105,6 +105,18 @@ impl TestGpu {
         test_gpu.wait().map(|()| test_gpu)
     }
 
+    /// Like an arena, but in memory that peers cannot map.
+    pub fn unmappable_arena(&self) -> Result<u64> {
+        let bytes = 2 * self.largest + SLACK_BYTES;
+        // SAFETY: the stream is ours, and the memory has that size.
+        let address = unsafe {
+            let address = cuda::malloc_async(raw(self.streams[0]), bytes)?;
+            cuda::memset_d8_async(address, 0, bytes, raw(self.streams[0]))?;
+            address
+        };
+        self.wait().map(|()| address)
+    }
+
     pub fn fill(&self, into: u64, count: usize, data_type: DataType, values: FillValues, stream: Stream) -> Result<()> {
         let encoding = match (data_type, data_type.size()) {
             (DataType::F16, _) => Encoding::Float16,

@@ -1,4 +1,7 @@
 //! Times both libraries, alone and beside a matrix product.
+//!
+//! A job's buffers are not always mapped by the peers, and the choice of a library cannot depend on that. So ours is
+//! timed on its slower path, through the inboxes.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -20,6 +23,7 @@ struct Timer<'a> {
     gpu: &'a TestGpu,
     comms: [&'a NcclComm; 2],
     peers: &'a Communicator,
+    arena: u64,
 }
 
 pub fn run(
@@ -28,7 +32,10 @@ pub fn run(
     peers: &Communicator,
     say: impl Fn(String) -> std::io::Result<()>,
 ) -> Result<BTreeMap<String, Vec<Timing>>> {
-    let (timer, mut all) = (Timer { gpu, comms, peers }, BTreeMap::<String, Vec<Timing>>::new());
+    let timer = Timer { gpu, comms, peers, arena: gpu.unmappable_arena()? };
+    let mut all = BTreeMap::<String, Vec<Timing>>::new();
+    // No kernel may wait for a rank that is still allocating.
+    peers.share(&())?;
     let product_microseconds = timer.sample(10, 10, || Ok(()))?;
     say(format!("{:26}{:>20}{:>20}", "", "alone, us", "beside compute, us"))?;
     say(format!("{:<15}{:>11}{:>10}{:>10}{2:>10}{3:>10}  auto uses", "call", "bytes", "rsrun", "NCCL"))?;
@@ -51,8 +58,8 @@ impl Timer<'_> {
     /// Alone and beside compute, each for the type with which ours does worst.
     fn worst_of_the_types(&self, op: TestedOp, bytes: usize, product_microseconds: f64) -> Result<(Times, Times)> {
         let types = if op.reduces() { &TIMED_TYPES[..] } else { &TIMED_TYPES[..1] };
-        let input = self.gpu.arenas[0];
-        let output = self.gpu.arenas[0] + self.gpu.largest as u64;
+        let input = self.arena;
+        let output = self.arena + self.gpu.largest as u64;
         let mut alone = Vec::new();
         let mut beside = Vec::new();
         for &data_type in types {
