@@ -32,6 +32,7 @@ impl Monitor {
     /// Takes at most a second and a half.
     pub async fn look(&self) -> NodeSnapshot {
         let start = now();
+        self.lock().stall.is_disturbed = true;
         self.lock().hooks.ask_in_full();
         let leaders: Vec<Option<Pid>> =
             self.lock().ranks.iter().map(|rank| rank.pid.filter(|_| rank.exit.is_none())).collect();
@@ -76,6 +77,7 @@ impl Monitor {
         for (index, stack) in native_stacks.join_all().await {
             ranks[index].native_stack = stacks.index_of(&stack);
         }
+        self.lock().stall.is_disturbed = false;
         NodeSnapshot { stacks: stacks.0, ranks, store: self.store.node_snapshot(), ..self.lock().of_node() }
     }
 

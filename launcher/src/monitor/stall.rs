@@ -20,6 +20,7 @@ const PAGE_FAULTS: u64 = 32;
 const PAGES_WRITTEN_BACK: i64 = 64;
 /// A single sleep that ends within this time is taken to be meant.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+const LONGEST_LOOK: Duration = Duration::from_secs(2);
 
 /// A rank that has not ended.
 pub struct Running<'a> {
@@ -34,6 +35,8 @@ pub struct StallWatch {
     sampled: Option<Instant>,
     written_back: Option<i64>,
     stillness: Option<Stillness>,
+    /// Whether a snapshot is being taken, which wakes the ranks and stops them for a moment.
+    pub is_disturbed: bool,
 }
 
 struct Stillness {
@@ -57,6 +60,10 @@ impl StallWatch {
     }
 
     pub fn sample(&mut self, ranks: &[Running]) {
+        // The next sample covers this interval too, so no progress is missed.
+        if self.is_disturbed && self.stillness.is_some() && self.sampled.is_some_and(|at| since(at) < LONGEST_LOOK) {
+            return;
+        }
         let before = std::mem::take(&mut self.usage);
         let interval = self.sampled.replace(now()).map(since).unwrap_or_default();
         let mains: Vec<(Pid, &Hook)> = ranks.iter().filter_map(|rank| rank.main).collect();
