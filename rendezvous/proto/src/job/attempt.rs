@@ -425,6 +425,7 @@ impl Attempt {
             cut_off: self.cut_off(),
             has_cut_work_short: self.killed.iter().any(|killed| killed.cuts_work_short),
             wait: self.explanation.take().or(self.watch.standing().cloned()),
+            ended_wait: self.watch.ended_just_before(self.stopping.unwrap_or(now)).cloned(),
             places: std::mem::take(&mut self.places),
             world_size: self.world_size,
         };

@@ -45,6 +45,8 @@ pub(super) struct Evidence {
     pub has_cut_work_short: bool,
     /// Whom ranks were waiting for.
     pub wait: Option<Diagnosis>,
+    /// One that ended shortly before the failure.
+    pub ended_wait: Option<Diagnosis>,
     /// Where some ranks were when they were stopped.
     pub places: Vec<(u32, Frame)>,
     pub world_size: u32,
@@ -79,7 +81,10 @@ impl Evidence {
             is_own_error(other) || other.library_message.is_some() && !std::mem::replace(&mut is_explained, true)
         });
         let rest = failures.split_off(failures.len().min(MAX_OTHER_FAILURES));
-        let wait = self.wait.filter(|_| failure.kind.blames_peer() && failure.library_message.is_none());
+        // NCCL's watchdog ends a wait by aborting the communicator, and only then ends the rank.
+        let has_timed_out = failure.last_words.iter().chain(&failure.exception).any(|line| line.contains("timeout"));
+        let wait = self.wait.or(self.ended_wait.filter(|_| has_timed_out));
+        let wait = wait.filter(|_| failure.kind.blames_peer() && failure.library_message.is_none());
         (
             Some(Cause::RankFailed { failure: Box::new(failure), others: failures, wait, world_size: self.world_size }),
             rest,

@@ -83,6 +83,7 @@ fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
             .flat_map(|(_, node_snapshot)| node_snapshot)
             .flat_map(|node_snapshot| &node_snapshot.ranks)
     };
+    ranks().next()?;
     let is_suspicious = ranks().any(|rank| rank.condition == Condition::Stopped);
     let reason = if is_suspicious { "stopped" } else { "busy" };
     Some(Diagnosis { line: reason.into(), reason: reason.into(), is_suspicious, ..Diagnosis::default() })
@@ -302,6 +303,28 @@ fn a_victims_failure_is_explained_by_a_look_at_the_others() {
     job.report(1, DONE);
     let Some(Order::End(Some(Cause::RankFailed { wait, .. }))) = job.last(HOST) else { panic!() };
     assert_eq!(wait.as_ref().unwrap().line, "stopped");
+}
+
+#[test]
+fn a_wait_that_ended_just_before_a_timeout_explains_it() {
+    for (pause, words, is_explained) in
+        [(2, "operation timeout", true), (60, "operation timeout", false), (2, "reset", false)]
+    {
+        let mut job = Job::new(1, 1, 0, None);
+        job.condition = Some(Condition::Stopped);
+        job.wait_for(20);
+        job.condition = None;
+        job.now += pause * SECOND;
+        let mut report = failure(0, Duration::ZERO, true);
+        let Report::Finished { failures } = &mut report else { panic!() };
+        failures[0].last_words = vec![words.into()];
+        job.report(HOST, report);
+        while !matches!(job.last(HOST), Some(Order::End(_))) {
+            job.skip_to_deadline();
+        }
+        let Some(Order::End(Some(Cause::RankFailed { wait, .. }))) = job.last(HOST) else { panic!() };
+        assert_eq!(wait.is_some(), is_explained);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use super::{AgentId, Diagnosis, Notice};
 /// A wait that looks like work gets its full report only after this many times the first notice.
 const WORK_FACTOR: u32 = 10;
 const MAX_FAMILIAR_REASONS: usize = 1000;
+const JUST_ENDED: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy)]
 pub struct WaitLimits {
@@ -44,6 +45,8 @@ pub(super) struct Watch {
     since: HashMap<Waiter, Instant>,
     oldest_first: BTreeSet<(Instant, Waiter)>,
     episode: Episode,
+    /// What was found of the last wait that has ended, and when it did.
+    ended: Option<(Diagnosis, Instant)>,
     not_before: Option<Instant>,
     /// For each reason, the longest wait that has ended well.
     familiar: HashMap<String, Duration>,
@@ -59,6 +62,7 @@ impl Watch {
             since: HashMap::new(),
             oldest_first: BTreeSet::new(),
             episode: Episode { next_look: wait_limits.first_notice, ..Episode::default() },
+            ended: None,
             not_before: None,
             familiar: HashMap::new(),
             total: Duration::ZERO,
@@ -84,6 +88,7 @@ impl Watch {
         self.total = total;
         let fresh = Episode { next_look: self.wait_limits.first_notice, ..Episode::default() };
         let ended = std::mem::replace(&mut self.episode, fresh);
+        self.ended = ended.diagnosis.clone().map(|diagnosis| (diagnosis, now)).or(self.ended.take());
         if let Some(diagnosis) = ended.diagnosis.filter(|_| self.familiar.len() < MAX_FAMILIAR_REASONS) {
             let longest = self.familiar.entry(diagnosis.reason).or_default();
             *longest = waited.max(*longest);
@@ -119,6 +124,10 @@ impl Watch {
     /// What was last found of the wait that still goes on.
     pub fn standing(&self) -> Option<&Diagnosis> {
         self.episode.diagnosis.as_ref()
+    }
+
+    pub fn ended_just_before(&self, time: Instant) -> Option<&Diagnosis> {
+        self.ended.as_ref().filter(|(_, end)| time < *end + JUST_ENDED).map(|(diagnosis, _)| diagnosis)
     }
 
     /// Takes what a look has found.
