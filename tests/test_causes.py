@@ -100,6 +100,7 @@ def test_processes_that_form_a_group_of_their_own_are_watched_as_ranks():
     assert re.search(r"in the group made by rank 0 \S+ 1 of 2 ranks .* for rank 1 .* asleep at .* load_forever", said)
 
 
+@slow
 def test_a_stall_needs_every_node_and_slow_work_is_none(cluster):
     launch = [*cluster.salloc("-N2"), RSRUN, "--hang-timeout=2.5", PUBLIC]
     assert "progress" not in run(*launch[:-2], "--wait-notice=2.5", PUBLIC, "slow_work").stderr

@@ -18,7 +18,7 @@ import pytest
 from harness import ROOT, RSRUN, c10d, finish, limit_rate, rsrun, started, wait_until
 
 CHECKPOINT = ROOT / "examples/checkpoint.py"
-FAULTS = int(os.environ.get("CHAOS_FAULTS", 6))
+FAULTS = int(os.environ.get("CHAOS_FAULTS", 6 if "SLOW_TESTS" in os.environ else 3))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 KINDS = ["kill a rank", "freeze a rank", "kill an agent", "power off", "partition", "suspension"]
 WRITERS_KINDS = ["kill a rank", "kill an agent", "slow link", "short outage", "suspension", "stalled reader"]

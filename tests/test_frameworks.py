@@ -143,12 +143,12 @@ def test_a_program_ends_as_under_torchrun(user, under_torchrun, program, request
     ("request_", "launcher", "arguments"),
     cases(
         [
-            ("-N2", "rsrun", "--num-nodes=2"),
             # Slurm's variables alone would tell of one task.
             ("-N1 -n1", f"srun {BUNDLED}", "--devices=2 --slurm"),
         ],
         [
             ("", LOCAL, "--devices=2"),
+            ("-N2", "rsrun", "--num-nodes=2"),
             ("", f"{LOCAL} --virtual-local-rank", "--devices=1 --num-nodes=2"),
             ("-N1 --gres=gpu:2", "rsrun", "--devices=2"),
             ("-N1 --ntasks-per-node=2", "rsrun", "--devices=2"),

@@ -216,6 +216,7 @@ def test_a_short_stall_of_a_node_is_not_a_death(cluster, tmp_path):
         assert len(finish(job).stderr.splitlines()) == 1
 
 
+@slow
 def test_a_hang_timeout_uses_a_restart():
     fault = f'[ $TORCHELASTIC_RESTART_COUNT = 0 ] && f=stuck || f=none; exec {sys.executable} {FAULTY} "$f"'
     result = rsrun("--nproc-per-node=2", "--hang-timeout=4", "--max-restarts=1", *shell(fault))

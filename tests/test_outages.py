@@ -22,6 +22,7 @@ dist.barrier()
 """
 
 
+@slow
 def test_a_suspension_counts_towards_no_hang_timeout(survivors, tmp_path):
     (tmp_path / "job.py").write_text(WAITING)
     with started(RSRUN, "--nproc-per-node=2", "--hang-timeout=7", tmp_path / "job.py", tmp_path) as job:

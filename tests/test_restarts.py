@@ -1,7 +1,7 @@
 """Jobs that lose and gain nodes, their coordinator's among them."""
 
 import pytest
-from harness import RSRUN, c10d, finish, lines, run, screen_of, shell, started, static, wait_until
+from harness import RSRUN, c10d, finish, lines, run, screen_of, shell, slow, started, static, wait_until
 
 QUICK = "--rdzv-conf=keep_alive_interval=1,keep_alive_max_attempt=4"
 
@@ -111,6 +111,7 @@ def test_over_ssh_the_job_shrinks_when_its_first_node_dies(cluster, journal):
         journal.finish(job)
 
 
+@slow
 def test_too_few_survivors_end_with_one_verdict(scratch_cluster, journal):
     flags = ["--nnodes=1:3", "--max-restarts=1", f"{QUICK},last_call_timeout=2"]
     with started(*scratch_cluster.salloc("-N3", "--no-kill"), RSRUN, *flags, *journal.program) as job:

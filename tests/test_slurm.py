@@ -5,7 +5,20 @@ import re
 import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAMS, ROOT, RSRUN, assert_same_weights, finish, lines, run, shell, started, wait_until
+from harness import (
+    PATIENCE,
+    PROGRAMS,
+    ROOT,
+    RSRUN,
+    assert_same_weights,
+    finish,
+    lines,
+    run,
+    shell,
+    slow,
+    started,
+    wait_until,
+)
 from terminal import in_terminal
 
 PLACE = shell("echo $(hostname):$RANK:$CUDA_VISIBLE_DEVICES")
@@ -24,7 +37,7 @@ def sbatch(cluster, tmp_path, *arguments):
     return output_of(cluster, submitted.stdout.strip(), tmp_path / "output")
 
 
-@pytest.mark.parametrize("backend", [[], ["--backend=rsrun"]])
+@pytest.mark.parametrize("backend", [[], pytest.param(["--backend=rsrun"], marks=slow)])
 def test_a_batch_script_of_one_command_trains(cluster, backend, reference_weights, tmp_path):
     output = sbatch(cluster, tmp_path, "configs/train.sbatch", *backend, "--save", tmp_path / "weights").splitlines()
     assert output[0].startswith("rsrun: 3 ranks on node[1-3] (Slurm job ")

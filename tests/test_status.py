@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, read_until, rsrun, run, shell, started, wait_until
+from harness import PROGRAMS, RSRUN, finish, read_until, rsrun, run, shell, slow, started, wait_until
 
 NAPPING = "def nap(): print('ready', flush=True); __import__('time').sleep(1000)\nnap()"
 
@@ -40,7 +40,7 @@ def test_a_table_stacks_and_json_of_a_waiting_job():
     assert (status["version"], ranks) == (1, [(0, "waiting", "all_reduce", 4), (1, "asleep", None, 3)])
 
 
-@pytest.mark.parametrize("comm", ["bundled", "auto"])
+@pytest.mark.parametrize("comm", ["bundled", pytest.param("auto", marks=slow)])
 def test_a_straggler_is_named_on_our_library_and_on_stock_gloo(comm):
     program = [PROGRAMS / "uneven_steps.py", "--steps=9999", "--late-rank=1", "--delay=0.7"]
     # The shorter notice makes the samples quicker, and with them the glimpses of gloo.

@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, rsrun, run, screen_of, shell, started
+from harness import PROGRAMS, RSRUN, finish, rsrun, run, screen_of, shell, slow, started
 
 FAULTY = PROGRAMS / "faulty.py"
 
@@ -116,7 +116,7 @@ def test_out_of_memory_is_claimed_only_on_evidence(small_cgroup):
     assert "killed by SIGKILL" in verdict("import os; os.kill(os.getpid(), 9)")
 
 
-@pytest.mark.parametrize("lost", ["node1", "node3"])
+@pytest.mark.parametrize("lost", ["node1", pytest.param("node3", marks=slow)])
 def test_a_node_that_loses_power(scratch_cluster, lost):
     with started(*scratch_cluster.salloc("-N3"), RSRUN, *shell("echo ready; sleep 1000")) as job:
         assert [job.stdout.readline() for _ in range(3)] == ["ready\n"] * 3
