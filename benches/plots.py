@@ -43,14 +43,15 @@ def cpu() -> str:
 
 def gpu() -> str:
     rows = {
-        "All-reduce, 1 to 64 KiB": ("All-reduce, 1 to 64 KiB", 0),
-        "All-reduce on peers' buffers, 64 MiB": ("All-reduce on peers' buffers", 1),
-        "All-reduce through inboxes, worst size": ("All-reduce through inboxes", 0),
-        "All-gather through inboxes, mean": ("All-gather, 1 KiB", 1),
-        "Reduce-scatter through inboxes, mean": ("Reduce-scatter, likewise", 1),
-        "All-to-all through inboxes, mean": ("All-to-all, likewise", 1),
+        "All-reduce, mean": "All-reduce",
+        "All-reduce from 16 MiB, worst size": "The worst all-reduce",
+        "All-reduce from a graph, mean": "From a graph",
+        "All-gather, mean": "All-gather",
+        "Reduce-scatter, mean": "Reduce-scatter",
+        "Decoding step": "A tensor-parallel decoding step",
+        "DDP step": "A transformer's DDP step",
     }
-    groups = {label: [cell[place] for cell in row("benchmarks.md", start)] for label, (start, place) in rows.items()}
+    groups = {label: [cell[0] for cell in row("benchmarks.md", start)] for label, start in rows.items()}
     title = "All ranks on one GPU, no NVLink or RDMA: NCCL's time over rsrun's"
     return chart(title, ["2 ranks", "4 ranks", "8 ranks"], groups)
 
