@@ -75,7 +75,8 @@ def test_a_trace_names_the_late_rank_after_an_abort_or_a_kill(path, tmp_path):
     assert re.search(r"rank 1 \S+ arrives late", summary), summary
 
 
-@pytest.mark.parametrize("path", ["stream_waits", "spinning", "forwarded"])
+# Only one forwarded call in sixteen is timed, and other tests' time slices would count as its waits.
+@pytest.mark.parametrize("path", ["stream_waits", "spinning", pytest.param("forwarded", marks=pytest.mark.alone)])
 def test_the_status_names_the_straggler_without_a_trace(path, tmp_path):
     with straggling(path, until=tmp_path / "stop") as job:
         read_until(job.stdout, "training")
