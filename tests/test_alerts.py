@@ -44,6 +44,7 @@ def test_a_stall_is_one_event_and_the_end_is_told_after_slurms_signal(cluster, t
     assert (stall["event"], events[-1]["exit_code"]) == ("stalled", 143)
 
 
+@slow
 def test_a_persistent_straggler_gets_one_line_and_one_event(tmp_path):
     flags = ["--nproc-per-node=2", "--comm=bundled", "--preload=torch", "--wait-notice=1"]
     program = [PROGRAMS / "uneven_steps.py", "--steps=40", "--late-rank=1", "--delay=0.4"]

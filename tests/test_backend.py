@@ -15,7 +15,7 @@ def forked(version, source, env=None, **options):
     return python(version, "-c", setup + source, env={"PYTHONPATH": PROGRAMS, **(env or {})}, **options)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", [pytest.param("2.11", marks=slow), "2.16"])
 def test_every_use_gives_gloos_results(version):
     assert python(version, PROGRAMS / "beside_gloo.py").stdout == "compared 9\n"
 

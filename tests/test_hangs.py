@@ -48,6 +48,7 @@ def gated(scratch_cluster, tmp_path):
     return run_job
 
 
+@slow
 def test_a_rank_stuck_before_init_gets_a_line_and_then_a_report(cluster):
     with started(*cluster.salloc("-N3"), RSRUN, "--wait-notice=3", FAULTY, "stuck") as job:
         said = read_until(job.stderr, "ranks 0-1 (node[1-2]) are waiting in init_process_group").splitlines()
@@ -156,6 +157,7 @@ def test_ranks_that_publish_a_useless_address(gated, interface, address):
     assert f"ranks 0-1 (node[1-2]) have told the others to connect to {address}" in verdict
 
 
+@slow
 def test_a_pair_that_cannot_connect(gated, scratch_cluster):
     def close_all_but(store_port):
         chain = "add table inet t; add chain inet t in { type filter hook input priority 0; }"
@@ -176,6 +178,7 @@ def test_a_minutes_work_on_rank_0_gets_one_neutral_line(tmp_path):
     assert all(line.startswith("rsrun: that wait is over") for line in said[:-2])
 
 
+@slow
 def test_slow_imports_and_a_rank_that_finishes_early_get_no_line(tmp_path):
     (tmp_path / "slow.py").write_text("import time; time.sleep(2)")
     (tmp_path / "job.py").write_text(

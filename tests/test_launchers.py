@@ -78,8 +78,10 @@ def test_a_task_with_its_own_gpu_calls_it_0_and_keeps_its_local_id(cluster):
         f"{OPEN_MPI} -H node1:2,node2:1",
         pytest.param(f"{IN_JOB} {OPEN_MPI}", marks=slow),
         pytest.param("mpiexec.mpich -hosts node1:2,node2:1 -n 3", marks=slow),
-        f"{IN_JOB} mpiexec.mpich",
-        f"srun -N2 {TORCHRUN} --nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=node1:29411 --no-python",
+        pytest.param(f"{IN_JOB} mpiexec.mpich", marks=slow),
+        pytest.param(
+            f"srun -N2 {TORCHRUN} --nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=node1:29411 --no-python", marks=slow
+        ),
         f"{RSRUN} --hosts=node1:2,node2",
     ],
 )

@@ -61,6 +61,7 @@ def test_a_choice_that_cannot_work_stops_the_job(cluster, variable, value, reaso
     assert reason in screen_of(result.stderr)
 
 
+@slow
 def test_a_measurement_overrules_names_and_mtus(scratch_cluster):
     # The fast network gets the lower MTU, and another name on each node; the slow one is called ib0.
     rename = "ip link set $1 down; ip link set $1 name $2 mtu $3 up"
@@ -88,6 +89,7 @@ def test_a_fast_network_that_is_up_but_dead(scratch_cluster):
     assert "ib0 (10.78.0.3) does not answer" in failure
 
 
+@slow
 def test_names_that_resolve_to_loopback(scratch_cluster):
     for node in NODES:
         scratch_cluster.control("hosts", node, "loopback")

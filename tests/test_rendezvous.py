@@ -17,6 +17,7 @@ from harness import (
     run,
     screen_of,
     shell,
+    slow,
     started,
     static,
 )
@@ -58,7 +59,9 @@ def test_c10d_with_two_agents_on_the_endpoints_node(agent):
     assert outputs([agent(1, *flags, *PLACE) for _ in range(2)]) == ["node1 0 0/2 node1", "node1 1 1/2 node1"]
 
 
-@pytest.mark.parametrize(("rendezvous", "order", "backend"), [(static, (1, 2), "gloo"), (c10d, (2, 1), "rsrun")])
+@pytest.mark.parametrize(
+    ("rendezvous", "order", "backend"), [pytest.param(static, (1, 2), "gloo", marks=slow), (c10d, (2, 1), "rsrun")]
+)
 def test_training(agent, rendezvous, order, backend, reference_weights, tmp_path):
     flags, program = rendezvous(2), [TRAIN, "--backend", backend, "--save", tmp_path / "weights"]
     outputs([agent(node, *flags, f"--node-rank={rank}", *program) for rank, node in enumerate(order)])

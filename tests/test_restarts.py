@@ -82,6 +82,7 @@ def test_a_partition_leaves_one_world_and_heals(scratch_cluster, agent, journal,
     assert {entry[2] for entry in journal.entries() if entry[0] == "start"} == {"2", "3"}
 
 
+@slow
 def test_a_spare_of_the_allocation_takes_a_dead_first_nodes_place(scratch_cluster, journal):
     salloc = scratch_cluster.salloc("-N3", "--no-kill")
     with started(*salloc, RSRUN, "--nnodes=2", "--max-restarts=1", QUICK, *journal.program) as job:

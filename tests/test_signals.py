@@ -218,6 +218,7 @@ def test_requeue_outside_slurm():
     assert "--requeue works only in a Slurm job" in rsrun("--requeue", *shell("true"), code=1).stderr
 
 
+@slow
 def test_the_example_saves_with_collectives_after_sigterm_and_resumes_on_fewer_ranks(tmp_path):
     flags, program = ["--preload=torch"], [CHECKPOINT, "--steps=300", "--every=1000"]
     with started(RSRUN, *flags, "--nproc-per-node=3", *program, "--pause=0.2", tmp_path / "resumed") as job:
