@@ -3,6 +3,7 @@
 import ctypes
 import datetime
 import functools
+import gc
 import os
 import queue
 import sys
@@ -138,6 +139,9 @@ def only_seemingly_different():
     with model.join():
         for _ in range(2 + rank):
             model(ones(2)).sum().backward()
+    # If DDP outlives the group, torch 2.11 joins gloo's thread while it holds the GIL, which that thread may need.
+    del model
+    gc.collect()
 
     def step(tensor):
         dist.all_reduce(tensor + 1)
