@@ -246,7 +246,6 @@ fn on_large_clusters_no_link_carries_more_than_in_a_ring() {
 }
 
 #[test]
-#[ignore = "it takes long"]
 fn plans_for_large_clusters_pass_the_verifier() {
     let verify = |collective, algorithm, layout: &Layout| {
         let program = Program::built_in(collective, algorithm, layout);

@@ -152,7 +152,6 @@ fn every_built_in_algorithm_is_proved_on_several_nodes() {
 }
 
 #[test]
-#[ignore = "it takes long"]
 fn every_built_in_algorithm_is_proved_for_every_number_of_ranks() {
     (33..=64).for_each(check_on_several_nodes);
 }
