@@ -8,6 +8,7 @@ from one_gpu import CASES, RECENT_NCCL, THREAD_PATHS, as_threads, on_one_gpu, sa
 
 EXAMPLES = ROOT / "examples/algorithms"
 DETAILS = {"NCCL_DEBUG": "INFO"}
+ALONE_AND_GROUPED = "algorithm_files algorithm_files_in_a_group"
 ROOTED = ["reduce", "broadcast", "gather", "scatter"]
 
 
@@ -22,12 +23,13 @@ def export(directory, collective, *flags):
 @pytest.mark.parametrize("path", ["direct", "stream_waits"])
 def test_the_examples(path):
     flags = ["--algo", EXAMPLES / "allreduce-small.xml", "--algo", EXAMPLES]
-    result = as_threads("algorithm_files", *flags, env={"RANKS": 3, **DETAILS, **THREAD_PATHS[path]})
+    result = as_threads(ALONE_AND_GROUPED, *flags, env={"RANKS": 3, **DETAILS, **THREAD_PATHS[path]})
     assert {name for _, name in files_used(result)} == {"small", "ring", "two-rings", "relayed", "pairs"}
 
 
-def test_the_example_plans():
-    result = as_threads("algorithm_files", "--algo", ROOT / "examples/plans", env={"RANKS": 2, **DETAILS})
+@pytest.mark.parametrize("case", ALONE_AND_GROUPED.split())
+def test_the_example_plans(case):
+    result = as_threads(case, "--algo", ROOT / "examples/plans", env={"RANKS": 2, **DETAILS})
     assert {name for _, name in files_used(result)} == {"put", "packets", "pipeline"}
 
 
@@ -48,7 +50,7 @@ def test_every_collective_by_exported_trees(ranks, nodes, tmp_path):
     for collective in ROOTED:
         for root in range(ranks):
             export(tmp_path, collective, *layout, f"--root={root}")
-    result = as_threads("algorithm_files", "--algo", tmp_path, env={"RANKS": ranks, **DETAILS})
+    result = as_threads(ALONE_AND_GROUPED, "--algo", tmp_path, env={"RANKS": ranks, **DETAILS})
     assert len({collective for collective, _ in files_used(result)}) == 8
 
 

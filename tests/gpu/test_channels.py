@@ -1,6 +1,7 @@
 """Channels in programs' own kernels, and the example that uses them."""
 
 import fcntl
+import sys
 
 import pytest
 from channel_checks import CASES, build, check_ending
@@ -9,6 +10,7 @@ from one_gpu import HERE, as_if_own_gpus, on_one_gpu, servers
 
 # MPS gives a process only two hardware queues. A port's copy must not be queued behind the next replay of its kernel.
 QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": 32}
+MEMCHECK = ["--no-python", "compute-sanitizer", "--tool=memcheck", sys.executable]
 
 
 @pytest.fixture(scope="session")
@@ -31,6 +33,16 @@ def test_transfers_bad_calls_a_lost_peer_and_an_abort(kernels, tmp_path, mps):
 def test_the_same_from_nvidias_communicator(kernels, tmp_path, mps):
     result = as_if_own_gpus(3, CASES, kernels, tmp_path, "everything", env=mps | QUEUES)
     assert [server[:4] for server in servers(result)] == ["NCCL"] * 3
+
+
+def test_memcheck(kernels, tmp_path):
+    result = on_one_gpu(3, "--comm=bundled", *MEMCHECK, CASES, kernels, tmp_path, "transfers", env=QUEUES)
+    assert result.stdout.count("ERROR SUMMARY: 0 errors") == 3, result.stdout
+
+
+def test_memcheck_of_the_example():
+    result = on_one_gpu(2, *MEMCHECK, ROOT / "examples/allreduce_norm.py")
+    assert result.stdout.count("5 replays match") == result.stdout.count("ERROR SUMMARY: 0 errors") == 2, result.stdout
 
 
 @pytest.mark.parametrize("case", ["sleeper", "death"])

@@ -105,6 +105,22 @@ def test_memcheck_of_an_algorithm_file_under_a_trace(tmp_path):
     assert result.stdout.count("ERROR SUMMARY: 0 errors") == 3, result.stdout
 
 
+@pytest.mark.parametrize(
+    ("program", "plan"),
+    [
+        ("all_reduce", "allreduce-packets"),
+        ("all_gather", "allgather-put"),
+        ("reduce_scatter", "reducescatter-pipeline"),
+    ],
+)
+def test_memcheck_of_a_plan(program, plan):
+    flags, under = "-b 2K -e 4M -f 2048 -u 1 -d half", ["compute-sanitizer", "--tool=memcheck"]
+    launch = ["--algo", ROOT / f"examples/plans/{plan}.json"]
+    result = check_ours(program, 2, flags, SPINNING, under=under, launch=launch)
+    assert "with the algorithm file" in result.stderr
+    assert result.stdout.count("ERROR SUMMARY: 0 errors") == 2, result.stdout
+
+
 def test_a_native_program_is_forwarded_when_the_links_fail(lossy_driver):
     result = check("all_reduce", 2, "-b 1M -e 1M", WITH_BOTH, "auto", first_on_path=[lossy_driver])
     assert "NVIDIA's library serves a communicator" in result.stderr

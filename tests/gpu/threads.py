@@ -22,6 +22,7 @@ from nccl_binding import (
 
 GPU = "cuda:0"
 SMALL, LARGE = 1001, 3_000_001
+FILE_COUNTS = [48, 1001, 2400, 1_200_000]
 nccl = Nccl("libnccl.so.2")
 
 
@@ -187,13 +188,17 @@ def graphs():
 
 
 def algorithm_files():
-    ranks, counts = int(os.environ["RANKS"]), [48, 1001, 2400, 1_200_000]
-    with ranks_on_gpu(ranks) as group:
+    with ranks_on_gpu(int(os.environ["RANKS"])) as group:
         for seed in range(36):
-            check_every_collective(group, seed, counts, in_any_order=True)
+            check_every_collective(group, seed, FILE_COUNTS, in_any_order=True)
+
+
+def algorithm_files_in_a_group():
+    ranks, counts = int(os.environ["RANKS"]), FILE_COUNTS
+    with ranks_on_gpu(ranks) as group:
         inputs = [torch.randint(99, (ranks, ranks, count), device=GPU).float() for count in counts]
         sums, swapped = [each[:, 0].clone() for each in inputs], [each.clone() for each in inputs]
-        gathered = [each.clone() for each in inputs]
+        gathered, scattered = [each.clone() for each in inputs], [each.clone() for each in inputs]
         halving = [c_int() for _ in group.comms]
         for operator, comm in zip(halving, group.comms, strict=True):
             nccl.RedOpCreatePreMulSum(byref(operator), torch.tensor(0.5), F32, 1, comm)
@@ -203,8 +208,11 @@ def algorithm_files():
                 group.start("AllReduce", lambda rank, total=total: in_place(total, halving[rank])(rank))
                 group.start("AlltoAll", lambda rank, b=blocks, n=count: (b[rank], b[rank], c_size_t(n), F32))
                 group.start("AllGather", lambda rank, b=rows, n=count: (b[rank, rank], b[rank], c_size_t(n), F32))
+            for count, b in zip(counts, scattered, strict=True):
+                group.start("ReduceScatter", lambda rank, b=b, n=count: (b[rank], b[rank, rank], c_size_t(n), F32, 0))
         group.wait()
-        for each, total, blocks, rows in zip(inputs, sums, swapped, gathered, strict=True):
+        for each, total, blocks, rows, parts in zip(inputs, sums, swapped, gathered, scattered, strict=True):
+            assert torch.equal(parts.diagonal().T, each.sum(0))
             assert holds(rows, each.diagonal().T)
             assert holds(total, each[:, 0].sum(0) / 2) and torch.equal(blocks, each.transpose(0, 1))
 

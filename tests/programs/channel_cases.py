@@ -156,6 +156,7 @@ def death():
 comm = communicator()
 {
     "everything": everything,
+    "transfers": transfers,
     "sleeper": lambda: stuck((WAIT_PACKET, 1), (WAIT_ON_PORT, 2), None),
     "cycle": lambda: stuck((WAIT, 1), (WAIT_ON_PORT, 2), (WAIT_ON_PORT, 0)),
     "bad_call": lambda: stuck(None, (WAIT, -1), None),
