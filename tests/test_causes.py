@@ -36,6 +36,7 @@ def report(case, ranks=2, *arguments, code=124):
     [
         ("stale_lock", 2, "no rank makes progress: ranks 0-1 are asleep at stale_lock, inside .*file_baton.py in wait"),
         ("thread_at_exit", 2, "rank 1 is waiting for its threads to end, of which thread uploader is at await_shard"),
+        ("deadlock_with_the_gil", 2, "no rank makes progress: rank 1 .* deadlock_with_the_gil"),
         (
             "prefetcher",
             2,

@@ -50,6 +50,15 @@ def thread_at_exit():
         threading.Thread(target=await_shard, name="uploader").start()
 
 
+def deadlock_with_the_gil():
+    """Rank 1 goes from its collectives straight into native code that never returns, and rank 0 leaves."""
+    for _ in range(200):
+        dist.all_reduce(ones(1))
+        time.sleep(0.01)
+    if rank == 1:
+        ctypes.PyDLL(None).pause()
+
+
 def prefetcher():
     batches = queue.Queue()
     if rank == 1:

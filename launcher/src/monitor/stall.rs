@@ -130,7 +130,9 @@ fn has_rested(now: &Usage, then: &Usage, interval: Duration) -> bool {
 
 /// A program that does not use torch may sleep for any reason, and whoever has stopped a rank knows that.
 fn may_be_stalled(pid: Pid, hook: &Hook, usage: &Usage) -> bool {
-    let is_among_collectives = hook.state.call.is_some() || hook.state.stage == Stage::Joined && hook.state.moved;
+    let was_among_collectives = hook.state.call.is_some() || hook.state.stage == Stage::Joined && hook.state.moved;
+    // The last answer of a hook that can give no more says nothing of the present.
+    let is_among_collectives = was_among_collectives && hook.is_responsive();
     let is_watched = usage.state == 'D' || "SR".contains(usage.state) && hook.state.stage >= Stage::Importing;
     is_watched && !is_among_collectives && !matches!(usage::how_blocked(pid), Blocked::OnPurpose)
 }
