@@ -108,7 +108,8 @@ def within_a_node(jobs: list[Job]) -> None:
         sweep(jobs, name, SIZES)
     ratios = [compare(jobs, "graph", size * KIB, CALLS_IN_A_GRAPH) for size in (1, 4, 16, 64)]
     print(f"= all_reduce from a graph: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
-    compare(jobs, "coalesced", KIB)
+    for size in KIB, MIB:
+        compare(jobs, "coalesced", size)
     print("= With empty tensors neither library launches anything, which leaves PyTorch's own time:")
     for name in "all_reduce", "coalesced":
         compare(jobs, name)

@@ -12,6 +12,11 @@ struct Part {
   u64 start, bytes;
 };
 
+// The blocks of threads that work on a call, and this one's number among them.
+struct Team {
+  u32 member, size;
+};
+
 // The part of a block that `owner` is in charge of.
 __device__ inline Part part_of(const Collective& c, u32 owner) {
   if (c.pattern != SHARES) return {0, c.bytes};
@@ -44,8 +49,10 @@ __device__ inline void plan_copies(const Collective& c, Work& work, Transfer fir
   work.longest_copy = longest;
 }
 
-// `input` and `output` are those of this thread's rank.
-__device__ inline void plan_direct(const Collective& c, Work& work, const u8* input, u8* output) {
+// The offer is that of this thread's rank.
+__device__ inline void plan_direct(const Collective& c, Work& work, Offer offer) {
+  const u8* input = reinterpret_cast<u8*>(offer.input);
+  u8* output = reinterpret_cast<u8*>(offer.output);
   const u32 who = lane(), me = c.rank;
   const Part own = part_of(c, me);
   const u8* source = nullptr;
@@ -73,17 +80,17 @@ __device__ inline void plan_direct(const Collective& c, Work& work, const u8* in
 // A chunk goes through up to three stages, one in each step and with a barrier between: the senders push it to its
 // owner, the owner folds or copies it, and the receivers pull the result from the owner's own slot. A slot is written
 // every other step and read in the step between.
-__device__ inline void plan_staged(const Collective& c, Work& work, int step) {
+__device__ inline void plan_staged(const Collective& c, Team team, Work& work, int step) {
   const u32 who = lane(), me = c.rank;
   const bool is_peer = who < c.ranks && who != me;
   const auto chunk_of = [&](u32 owner, int chunk) -> Part {
     const Part part = part_of(c, owner);
-    const u64 offset = (u64(chunk) * gridDim.x + blockIdx.x) * c.chunk_bytes;
+    const u64 offset = (u64(chunk) * team.size + team.member) * c.chunk_bytes;
     if (chunk < 0 || offset >= part.bytes) return {};
     return {part.start + offset, min(u64(c.chunk_bytes), part.bytes - offset)};
   };
   const auto slot = [&](u32 owner, u32 writer, int chunk) {
-    return c.inboxes[owner] + c.staging_offset + ((blockIdx.x * 2 + (chunk & 1)) * c.ranks + writer) * c.chunk_bytes;
+    return c.inboxes[owner] + c.staging_offset + ((blockIdx.x * 2 + (chunk & 1)) * c.ranks + writer) * c.slot_bytes;
   };
 
   Transfer push = {}, collect = {};
@@ -111,6 +118,9 @@ __device__ inline void plan_staged(const Collective& c, Work& work, int step) {
   plan_fold(work.fold, own.bytes, source, target, c.scales ? int(me) : -1);
   plan_copies(c, work, push, collect, c.chunk_bytes);
 }
+
+__device__ inline int first_step(const Collective& c) { return c.pattern == GATHERS; }
+__device__ inline int last_step(const Collective& c) { return c.chunks + (c.pattern != PAIRS); }
 
 // While the first warp waits for the peers, the others bring the start of a chunk's input into the cache.
 __device__ inline void prefetch_input(const Collective& c, bool direct, int chunk) {
@@ -219,13 +229,12 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
   if (!__syncthreads_and(agreed)) return withdraw_header(c, call);
   if (blockIdx.x == 0 && threadIdx.x == 0) tally(c.control.trace, now() - arrived);
   const bool direct = __syncthreads_and(offer.input != UNREACHABLE);
-  const int first = c.pattern == GATHERS, last = direct ? first : c.chunks + (c.pattern != PAIRS);
+  const int first = first_step(c), last = direct ? first : last_step(c);
   for (int step = first; step <= last; step++) {
     bool fine = true;
     if (plans) {
       if (step > first) barrier.arrive();
-      direct ? plan_direct(c, work, reinterpret_cast<u8*>(offer.input), reinterpret_cast<u8*>(offer.output))
-             : plan_staged(c, work, step);
+      direct ? plan_direct(c, work, offer) : plan_staged(c, {blockIdx.x, gridDim.x}, work, step);
       taken = 0;
       if (step > first) fine = barrier.wait();
     } else if (step > first) {

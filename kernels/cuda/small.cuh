@@ -125,6 +125,14 @@ __device__ inline void compare_headers(const Collective& c, u32 call) {
   if (peer == 0) tally(c.control.trace, now() - began);
 }
 
+__device__ inline u32 owners(const Collective& c) { return c.ranks - (c.shareless < c.ranks); }
+
+// The words of one warp have one owner.
+__device__ inline u32 owner_of(const Collective& c, u32 index) {
+  const u32 turn = index / WARP % owners(c);
+  return turn + (turn >= c.shareless);
+}
+
 template <typename Buffers>
 __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   u64 words[MAX_RANKS];
@@ -137,8 +145,8 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   const bool times = is_on(c.control.trace) && blockIdx.x == 1 && threadIdx.x < WARP;
   if (times) {
     shared_stopwatch.reset();
-    const u64 part = c.is_two_shot ? c.bytes / c.ranks : c.bytes;
-    note_bytes(c, shared_stopwatch, part, part, c.is_two_shot);
+    const auto part = [&](u32 rank) { return !c.is_two_shot ? c.bytes : rank == c.shareless ? 0 : c.bytes / owners(c); };
+    note_bytes(c, shared_stopwatch, part(c.rank), part(threadIdx.x), c.is_two_shot);
   }
   warm(c);
   await_earlier_kernels();
@@ -160,7 +168,8 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
         put(packet_slot(c, __ffs(peers) - 1, c.rank, call) + HEADER_PACKETS + index, word_for(__ffs(peers) - 1), call);
       }
     };
-    const u32 owner = c.is_two_shot ? index / WARP % c.ranks : c.rank;
+    const u32 owner = c.is_two_shot ? owner_of(c, index) : c.rank;
+    const bool forwards = c.is_two_shot && owner == c.rank;
     u64 began = stopwatch ? now() : 0;
     if (sends) {
       if (index != start) load_words(c, word, words);
@@ -170,13 +179,17 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
     }
     if (stopwatch) stopwatch->sending.add(began, now());
     if (stopwatch && index == start) stopwatch->open(c.control.trace, began);
-    if (!is_receiver(c, c.rank)) continue;
+    // The root of a broadcast is then no receiver.
+    if (c.is_two_shot && c.senders == 1u << c.rank) store_word(word.output, words[c.rank], word.bytes);
+    if (!is_receiver(c, c.rank) && !forwards) continue;
     if (!receive_words(c, owner == c.rank ? c.senders : 1u << owner, call, index, words, stopwatch)) return;
     if (stopwatch) began = now();
-    if (reduces(c)) {
-      const u64 result = owner == c.rank ? fold_words(c.arithmetic, words, c.ranks) : words[owner];
-      if (c.is_two_shot && owner == c.rank) send(c.receivers, [&](u32) { return result; });
-      store_word(word.output, result, word.bytes);
+    if (reduces(c) || c.is_two_shot) {
+      const u64 result = owner != c.rank ? words[owner]
+                         : reduces(c)    ? fold_words(c.arithmetic, words, c.ranks)
+                                         : words[__ffs(c.senders) - 1];
+      if (forwards) send(c.receivers, [&](u32) { return result; });
+      if (is_receiver(c, c.rank)) store_word(word.output, result, word.bytes);
     } else {
       for (u32 senders = c.senders; senders; senders &= senders - 1) {
         const u32 sender = __ffs(senders) - 1;

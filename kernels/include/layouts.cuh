@@ -28,6 +28,8 @@ constexpr int MAX_BLOCKS = 0x40;
 constexpr int WORK_THREADS = 0x200;
 constexpr int SMALL_THREADS = 0x400;
 constexpr int MAX_FUSED = 0x80;
+constexpr int MAX_FUSED_LARGE = 0x20;
+constexpr int MAX_FUSED_OFFERS = 0x80;
 constexpr int SCRATCH_BYTES = 0x100000;
 constexpr int TABLE_BYTES = 0x3000;
 constexpr int MAX_MESSAGES = 0x70;
@@ -296,12 +298,13 @@ struct alignas(8) Collective {
   u32 staging_offset;
   u32 chunk_bytes;
   u32 chunks;
+  u32 slot_bytes;
   u64 share_bytes;
   u32 shareless;
   u32 is_two_shot;
   u8* inboxes[MAX_RANKS];
 };
-static_assert(sizeof(Collective) == 456);
+static_assert(sizeof(Collective) == 464);
 static_assert(OFFSET(Collective, control) == 0);
 static_assert(OFFSET(Collective, arithmetic) == 72);
 static_assert(OFFSET(Collective, signature) == 96);
@@ -320,10 +323,11 @@ static_assert(OFFSET(Collective, packets_per_slot) == 168);
 static_assert(OFFSET(Collective, staging_offset) == 172);
 static_assert(OFFSET(Collective, chunk_bytes) == 176);
 static_assert(OFFSET(Collective, chunks) == 180);
-static_assert(OFFSET(Collective, share_bytes) == 184);
-static_assert(OFFSET(Collective, shareless) == 192);
-static_assert(OFFSET(Collective, is_two_shot) == 196);
-static_assert(OFFSET(Collective, inboxes) == 200);
+static_assert(OFFSET(Collective, slot_bytes) == 184);
+static_assert(OFFSET(Collective, share_bytes) == 192);
+static_assert(OFFSET(Collective, shareless) == 200);
+static_assert(OFFSET(Collective, is_two_shot) == 204);
+static_assert(OFFSET(Collective, inboxes) == 208);
 
 struct alignas(8) FusedCall {
   const u8* input;
@@ -342,10 +346,10 @@ struct alignas(8) Fused {
   u64 count;
   FusedCall calls[MAX_FUSED];
 };
-static_assert(sizeof(Fused) == 3536);
+static_assert(sizeof(Fused) == 3544);
 static_assert(OFFSET(Fused, collective) == 0);
-static_assert(OFFSET(Fused, count) == 456);
-static_assert(OFFSET(Fused, calls) == 464);
+static_assert(OFFSET(Fused, count) == 464);
+static_assert(OFFSET(Fused, calls) == 472);
 
 struct alignas(8) Offer {
   u64 input;
@@ -359,9 +363,41 @@ struct alignas(8) Large {
   Collective collective;
   Offer offers[MAX_RANKS];
 };
-static_assert(sizeof(Large) == 968);
+static_assert(sizeof(Large) == 976);
 static_assert(OFFSET(Large, collective) == 0);
-static_assert(OFFSET(Large, offers) == 456);
+static_assert(OFFSET(Large, offers) == 464);
+
+struct alignas(8) LargeCall {
+  const u8* input;
+  u8* output;
+  u64 bytes;
+  u64 share_bytes;
+  u32 chunk_bytes;
+  u32 chunks;
+  u32 first_block;
+  u32 blocks;
+};
+static_assert(sizeof(LargeCall) == 48);
+static_assert(OFFSET(LargeCall, input) == 0);
+static_assert(OFFSET(LargeCall, output) == 8);
+static_assert(OFFSET(LargeCall, bytes) == 16);
+static_assert(OFFSET(LargeCall, share_bytes) == 24);
+static_assert(OFFSET(LargeCall, chunk_bytes) == 32);
+static_assert(OFFSET(LargeCall, chunks) == 36);
+static_assert(OFFSET(LargeCall, first_block) == 40);
+static_assert(OFFSET(LargeCall, blocks) == 44);
+
+struct alignas(8) FusedLarge {
+  Collective collective;
+  u64 count;
+  LargeCall calls[MAX_FUSED_LARGE];
+  Offer offers[MAX_FUSED_OFFERS];
+};
+static_assert(sizeof(FusedLarge) == 4056);
+static_assert(OFFSET(FusedLarge, collective) == 0);
+static_assert(OFFSET(FusedLarge, count) == 464);
+static_assert(OFFSET(FusedLarge, calls) == 472);
+static_assert(OFFSET(FusedLarge, offers) == 2008);
 
 struct alignas(8) Message {
   u8* buffer;
@@ -486,16 +522,16 @@ struct alignas(8) PacketPlan {
   u32 message_widening;
   u32 words_per_block;
 };
-static_assert(sizeof(PacketPlan) == 496);
+static_assert(sizeof(PacketPlan) == 504);
 static_assert(OFFSET(PacketPlan, collective) == 0);
-static_assert(OFFSET(PacketPlan, scratch) == 456);
-static_assert(OFFSET(PacketPlan, tables) == 464);
-static_assert(OFFSET(PacketPlan, half_count) == 472);
-static_assert(OFFSET(PacketPlan, move_count) == 476);
-static_assert(OFFSET(PacketPlan, table_words) == 480);
-static_assert(OFFSET(PacketPlan, widening) == 484);
-static_assert(OFFSET(PacketPlan, message_widening) == 488);
-static_assert(OFFSET(PacketPlan, words_per_block) == 492);
+static_assert(OFFSET(PacketPlan, scratch) == 464);
+static_assert(OFFSET(PacketPlan, tables) == 472);
+static_assert(OFFSET(PacketPlan, half_count) == 480);
+static_assert(OFFSET(PacketPlan, move_count) == 484);
+static_assert(OFFSET(PacketPlan, table_words) == 488);
+static_assert(OFFSET(PacketPlan, widening) == 492);
+static_assert(OFFSET(PacketPlan, message_widening) == 496);
+static_assert(OFFSET(PacketPlan, words_per_block) == 500);
 
 struct alignas(8) Plan {
   Control control;

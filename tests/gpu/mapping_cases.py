@@ -1,5 +1,6 @@
 """Programs whose ordinary tensors the peers come to map. torch_cases.py runs them."""
 
+import os
 import time
 
 import torch
@@ -48,6 +49,27 @@ def large_calls():
     dist.destroy_process_group()
 
 
+def large_groups():
+    """Of each group's tensors, the peers have mapped some, and never map those that are new or short."""
+    rank, ranks = start(device_id=GPU)
+    world, kept = dist.group.WORLD, [filled(count, 0) for count in (4_000_001, 1 << 22, 6_000_000)]
+    for seed in range(6):
+        tensors = [*kept, *(filled(count, 0) for count in (70_001, 150_000, 3_000_000 + (seed << 20)) * 5)]
+        values = [(torch.arange(len(each), device=GPU) + seed + index) % 251 for index, each in enumerate(tensors)]
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.copy_(value + rank)
+        gathered = [filled(ranks * len(tensor), -1) for tensor in tensors]
+        world.allgather_into_tensor_coalesced(gathered, tensors).wait()
+        world.allreduce_coalesced(tensors).wait()
+        shares = [torch.empty_like(tensor) for tensor in tensors]
+        world.reduce_scatter_tensor_coalesced(shares, gathered).wait()
+        for value, total, blocks, share in zip(values, tensors, gathered, shares, strict=True):
+            assert holds(total, ranks * value + sum(range(ranks))) and holds(share, ranks * (value + rank))
+            assert holds(blocks, torch.cat([value + other for other in range(ranks)]))
+        time.sleep(0.05)
+    dist.destroy_process_group()
+
+
 def freed_memory():
     _, ranks = start(device_id=GPU)
     tensor = filled(1 << 28, 1)
@@ -68,7 +90,7 @@ def freed_memory():
 
 def one_of_each():
     start(device_id=GPU)
-    tensor = filled(8 << 20, 0)
+    tensor = filled(int(os.environ["BYTES"]) // 4, 0)
     for call in dist.all_reduce, lambda tensor: dist.broadcast(tensor, 1), lambda tensor: dist.reduce(tensor, 1):
         call(tensor)
     part = tensor.chunk(dist.get_world_size())[0].clone()

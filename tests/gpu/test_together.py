@@ -42,10 +42,19 @@ def test_small_calls_of_a_group_share_a_kernel(case, mps):
     assert all("rsrun_fused" in names for names in said(run(3, CASES, "kernels", case, env=mps), "kernels: "))
 
 
-@pytest.mark.parametrize("settings", [{}, {"NCCL_CTA_POLICY": 2}])
-def test_no_link_carries_more_than_in_a_ring(settings, mps, tmp_path):
-    ranks, size = 4, 32 << 20
-    run(ranks, "--trace", tmp_path, CASES, "one_of_each", env=mps | settings)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_large_calls_of_a_group_share_a_kernel(ranks, mps):
+    result = run(ranks, CASES, "kernels", "large_groups", env=mps | DETAILS)
+    assert MAPPED in result.stderr and all("rsrun_fused_large" in names for names in said(result, "kernels: "))
+
+
+@pytest.mark.parametrize("size", [4 << 10, 64 << 10, 32 << 20])
+@pytest.mark.parametrize("settings", [{}, {"NCCL_CTA_POLICY": 2}, {"NCCL_P2P_DISABLE": 1}], ids=str)
+def test_no_link_carries_more_than_in_a_ring(settings, size, mps, tmp_path):
+    ranks = 4
+    run(ranks, "--trace", tmp_path, CASES, "one_of_each", env=mps | settings | {"BYTES": size})
+    # Shares are aligned.
+    slack = 4096
     spread = size * (ranks - 1) / ranks
     in_ring = {"all_reduce": 2 * spread, "broadcast": size, "reduce": size}
     for rank in read_trace(tmp_path):
@@ -53,7 +62,9 @@ def test_no_link_carries_more_than_in_a_ring(settings, mps, tmp_path):
         for record in rank.having(kind="send", venue="gpu") + rank.having(kind="receive", venue="gpu"):
             carried[record.operation, record.kind] += record.bytes
         assert len({operation for operation, _ in carried}) == 6
-        assert all(total <= in_ring.get(operation, spread) + 4096 for (operation, _), total in carried.items()), carried
+        assert all(total <= in_ring.get(operation, spread) + slack for (operation, _), total in carried.items()), (
+            carried
+        )
 
 
 @pytest.mark.parametrize("nodes", LAYOUTS[:3])

@@ -1,6 +1,7 @@
 """Programs whose ranks share one process, and so run on the GPU at the same time. It runs the one that is named."""
 
 import os
+import random
 import sys
 import threading
 import time
@@ -126,6 +127,51 @@ def long_group():
                     nccl.AllReduce(element, element, c_size_t(1), F32, SUM, comm, stream)
         group.wait()
     assert holds(data, 2 * torch.arange(2000, device=GPU))
+
+
+def mixed_groups():
+    """Each group has every collective at many sizes, in a random order."""
+    for ranks in 2, 3, 8:
+        rng, calls, checks = random.Random(ranks), [], []
+        for count in [5, 3001, 600_000, *(rng.randrange(17_000, 100_000) for _ in range(17))]:
+            every, size = torch.randint(99, (ranks, ranks, count), device=GPU).float(), c_size_t(count)
+            firsts, root = every[:, 0], ranks - 2
+            for name, extra, receivers, expected in [
+                ("AllReduce", [SUM], slice(None), firsts.sum(0)[None]),
+                ("Reduce", [SUM, root], [root], firsts.sum(0)[None]),
+                ("Broadcast", [root], slice(None), firsts[root][None]),
+                ("ReduceScatter", [SUM], slice(None), every.sum(0)),
+                ("AllGather", [], slice(None), firsts.reshape(1, -1)),
+                ("AlltoAll", [], slice(None), every.transpose(0, 1).reshape(ranks, -1)),
+                ("Gather", [root], [root], firsts.reshape(1, -1)),
+                ("Scatter", [root], slice(None), every[root]),
+            ]:
+                outputs = torch.full((ranks, expected.shape[1] + 1), -1.0, device=GPU)
+                calls.append((name, every, outputs, (size, F32, *extra)))
+                checks.append((name, outputs, receivers, expected))
+        rng.shuffle(calls)
+        with ranks_on_gpu(ranks) as group:
+            group.wait()
+            with nccl.group():
+                for name, every, outputs, rest in calls:
+                    group.start(name, lambda rank, i=every, o=outputs, rest=rest: (i[rank], o[rank], *rest))
+            group.wait()
+        for name, outputs, receivers, expected in checks:
+            assert holds(outputs[receivers, :-1], expected) and holds(outputs[:, -1], -1), (name, expected.shape)
+
+
+def large_groups_that_differ():
+    data = torch.ones(2, 3, LARGE, device=GPU)
+    with ranks_on_gpu(2) as group:
+        group.wait()
+        with nccl.group():
+            for index in range(3):
+                group.start("AllReduce", lambda r, i=index: (data[r, i], data[r, i], c_size_t(LARGE - r * i), F32, SUM))
+        assert "a group of 3 calls" in await_failure(group.comms[0])[1]
+        for comm in group.comms:
+            nccl.CommAbort(comm)
+        group.comms = []
+    assert holds(data, 1)
 
 
 def streams_of_a_group():

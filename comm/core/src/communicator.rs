@@ -202,6 +202,11 @@ impl Communicator {
         unsafe { self.run_some(&[call.in_bytes_unless_reducing()]) }.map(drop)
     }
 
+    /// Orders a group's calls so that many go together.
+    pub fn sort(&self, calls: &mut [Call]) {
+        self.lock().cuda.iter().for_each(|cuda| cuda.sort(calls));
+    }
+
     /// Runs the first calls of a group, as many as go together, and returns how many that were.
     ///
     /// # Safety
@@ -327,7 +332,8 @@ impl Communicator {
         }
         let call = call.in_bytes_unless_reducing();
         let size = call.data_type.size();
-        if [call.input, call.output].iter().all(|&buffer| buffer != 0 && buffer.is_multiple_of(size)) {
+        if call.count == 0 || [call.input, call.output].iter().all(|&buffer| buffer != 0 && buffer.is_multiple_of(size))
+        {
             return Ok(());
         }
         // A buffer that this rank does not touch may be anything.

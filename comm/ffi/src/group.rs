@@ -200,6 +200,9 @@ impl CallGroup {
             // SAFETY: as the caller promises.
             blocking.push(Box::new(move |_| unsafe { run(&[batch]) }));
         }
+        for batch in batches.iter_mut().filter(|batch| batch.calls.len() > 2) {
+            batch.communicator.sort(&mut batch.calls);
+        }
         // SAFETY: as the caller promises.
         unsafe {
             // Ours first, because NCCL too starts a group's collectives before its sends and receives.

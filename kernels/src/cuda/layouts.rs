@@ -15,6 +15,10 @@ shared! {
     /// The most that a block of a small call has.
     const SMALL_THREADS: usize = 1024;
     const MAX_FUSED: usize = 128;
+    /// One word has a bit for each.
+    const MAX_FUSED_LARGE: usize = 32;
+    /// For all those calls and ranks together. A kernel's parameter may have 4 KiB.
+    const MAX_FUSED_OFFERS: usize = 128;
     /// For each block that runs an algorithm file.
     const SCRATCH_BYTES: usize = 1 << 20;
     /// Of an algorithm file that runs in packets.
@@ -255,10 +259,12 @@ shared! {
         /// What a block takes through the inboxes.
         chunk_bytes: u32,
         chunks: u32,
+        /// How far apart the chunks are in an inbox.
+        slot_bytes: u32,
         share_bytes: u64,
         /// A rank that has no share, if it is one of the ranks.
         shareless: u32,
-        /// For a small all-reduce: each word has one rank that reduces it for all.
+        /// For a small call: each word has an owner, which makes that part of the result for all receivers.
         is_two_shot: u32,
         /// Each holds the barriers' flags, the packets, and from `staging_offset` the chunks.
         inboxes: [Pointer; MAX_RANKS] as "u8*",
@@ -289,6 +295,28 @@ shared! {
     struct Large {
         collective: Collective,
         offers: [Offer; MAX_RANKS],
+    }
+
+    /// One of several large calls. The fields replace the collective's.
+    struct LargeCall: Clone Copy Default {
+        input: Pointer as "const u8*",
+        output: Pointer as "u8*",
+        bytes: u64,
+        share_bytes: u64,
+        chunk_bytes: u32,
+        chunks: u32,
+        /// The blocks that work on it. The first block follows the last.
+        first_block: u32,
+        blocks: u32,
+    }
+
+    /// The collective has the calls' bytes together, for a trace.
+    struct FusedLarge {
+        collective: Collective,
+        count: u64,
+        calls: [LargeCall; MAX_FUSED_LARGE],
+        /// By call and rank.
+        offers: [Offer; MAX_FUSED_OFFERS],
     }
 
     /// Its pieces take the channel's lanes in turn.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use rsrun_kernels::cuda::Mark;
 
 use super::driver::cuda;
+use super::fusion;
 use super::imported::Loaded;
-use super::in_kernel;
 use super::layout::SpinPermit;
 use super::messages::Exchanger;
 use super::module::MarkKernels;
@@ -63,21 +63,29 @@ impl CudaExecutor {
         gpu.with(|| streams.iter().try_for_each(|&stream| unsafe { self.order.in_turn(stream, |_| Ok(())) }))
     }
 
+    fn fuses(&self) -> bool {
+        self.network.is_none() && self.node.waits_in_kernels()
+    }
+
+    /// Orders a group's calls so that they take few kernels.
+    pub fn sort(&self, calls: &mut [Call]) {
+        if self.fuses() {
+            fusion::sort(&self.node.peer_memory.layout, calls);
+        }
+    }
+
     /// Runs the first call, together with as many of the next as one kernel can take. Returns how many that were.
     ///
     /// # Safety
     /// The calls' buffers and streams must be valid on this GPU, and several streams must have been joined.
     pub unsafe fn run(&mut self, calls: &[Call]) -> Result<usize> {
-        let CudaExecutor { node, network, order, files, marks, .. } = self;
         let call = &calls[0];
         if call.count == 0 {
-            return Ok(1);
+            return Ok(calls.iter().take_while(|call| call.count == 0).count());
         }
-        let fusable = if network.is_none() && node.waits_in_kernels() {
-            in_kernel::count_fusable(&node.peer_memory.layout, calls)
-        } else {
-            0
-        };
+        let may_fuse = calls.len() > 1 && self.fuses();
+        let CudaExecutor { node, network, order, files, marks, .. } = self;
+        let fusable = if may_fuse { fusion::count_fusable(&node.peer_memory.layout, calls) } else { 0 };
         let is_plain = |call: &&Call| call.reduction.factor.is_none() && !files.iter().any(|file| file.fits(call));
         let fused = &calls[..calls[..fusable].iter().take_while(is_plain).count().max(1)];
         let control = node.peer_memory.control(operation_of(call.collective), fused.iter().map(Call::bytes).sum());
@@ -86,7 +94,7 @@ impl CudaExecutor {
         let enqueue = |is_captured| unsafe {
             if fused.len() > 1 {
                 let origin = Origin { signature: fused_signature(fused), control, is_captured };
-                return in_kernel::run_fused(&node.peer_memory, &node.kernels, fused, origin);
+                return fusion::run(&node.peer_memory, &node.kernels, fused, origin);
             }
             let origin = Origin { signature: signature(call), control, is_captured };
             let mark = |calls| {

@@ -1,6 +1,7 @@
 //! A collective as one kernel that spins for its peers.
 
-use rsrun_kernels::cuda::{self as abi, MAX_FUSED, MAX_RANKS, Pattern, UNREACHABLE};
+use rsrun_kernels::cuda::{self as abi, MAX_RANKS, Pattern, UNREACHABLE};
+use rsrun_plan::ONE_SHOT_BYTES;
 
 use super::driver::cuda;
 use super::inbox::{SHARE_ALIGNMENT, STEP_BYTES, packets_per_slot, small_limit, staging_offset};
@@ -13,7 +14,8 @@ use crate::{Call, Collective, Result, Stream};
 
 /// Less than this is not worth another block of threads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
-const ONE_SHOT_BYTES: usize = 4 << 20;
+const PAIR_ONE_SHOT_BYTES: usize = 4 << 20;
+pub const NO_OFFER: abi::Offer = abi::Offer { input: UNREACHABLE, output: UNREACHABLE };
 
 /// In how many rounds an all-reduce runs.
 #[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -39,76 +41,94 @@ pub unsafe fn run(
     let mut collective = describe(peer_memory, call, origin);
     let ranks = layout.ranks;
     let bytes = collective.bytes as usize;
-    if bytes <= small_limit(ranks) {
-        collective.is_two_shot = shots.map_or(suits_two_shots(call, bytes, ranks), |shots| shots == Shots::Two).into();
+    if is_small(call, ranks) {
+        choose_shots(&mut collective, call, shots);
         // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
         return unsafe { launch_small(kernels.small, layout, bytes, &collective, call.stream) };
     }
     // Two ranks send as much in one shot as in two, and pass one barrier less. They must then use the inboxes.
-    let suits_one_shot = ranks == 2 && bytes <= ONE_SHOT_BYTES && matches!(layout.reach, Reach::None | Reach::Exported);
+    let suits_one_shot =
+        ranks == 2 && bytes <= PAIR_ONE_SHOT_BYTES && matches!(layout.reach, Reach::None | Reach::Exported);
     let is_one_shot =
         call.collective == Collective::AllReduce && shots.map_or(suits_one_shot, |shots| shots == Shots::One);
     if is_one_shot {
         collective.pattern = Pattern::Pairs;
     }
-    // With a share of its own, a root would send or receive nearly twice as much as in a ring.
-    let shareless = call.collective.root().filter(|_| collective.pattern == Pattern::Shares && ranks > 2);
-    if let Some(root) = shareless {
+    exempt_root(&mut collective, call);
+    let blocks = useful_blocks(&collective, bytes).min(layout.blocks);
+    let abi::LargeCall { share_bytes, chunk_bytes, chunks, .. } = cut(&collective, call, blocks);
+    let collective = abi::Collective { share_bytes, chunk_bytes, chunks, slot_bytes: chunk_bytes, ..collective };
+    let offers = (!is_one_shot).then(|| offers(peer_memory, call, origin.is_captured)).flatten();
+    let large = abi::Large { collective, offers: offers.unwrap_or([NO_OFFER; _]) };
+    // SAFETY: as above.
+    unsafe {
+        copy_at_root(&large.collective, call)?;
+        kernels.large.launch((blocks, 1), &large, call.stream)
+    }
+}
+
+pub fn is_small(call: &Call, ranks: usize) -> bool {
+    call.bytes() <= small_limit(ranks)
+}
+
+/// For a small call. In one shot, a link may carry the buffer once for each peer.
+pub fn choose_shots(collective: &mut abi::Collective, call: &Call, shots: Option<Shots>) {
+    let peers = collective.ranks as usize - 1;
+    let suits_two =
+        collective.pattern == Pattern::Shares && peers > 1 && collective.bytes as usize * peers > ONE_SHOT_BYTES;
+    if shots.map_or(suits_two, |shots| shots == Shots::Two) {
+        collective.is_two_shot = 1;
+        exempt_root(collective, call);
+    }
+}
+
+/// With a share of its own, a root would send or receive nearly twice as much as in a ring.
+pub fn exempt_root(collective: &mut abi::Collective, call: &Call) {
+    if let Some(root) = call.collective.root().filter(|_| collective.pattern == Pattern::Shares && collective.ranks > 2)
+    {
         collective.shareless = root as u32;
         if !call.collective.reduces() {
             collective.receivers &= !(1 << root);
-            if peer_memory.rank == root && call.input != call.output {
-                // SAFETY: as the caller promises.
-                unsafe { cuda!(cuMemcpyAsync(call.output as u64, call.input as u64, bytes, call.stream.0 as _)) }?;
-            }
         }
     }
-    let owners = if collective.pattern == Pattern::Shares { ranks - usize::from(shareless.is_some()) } else { 1 };
-    let part = bytes.div_ceil(owners);
-    let blocks = (part * ranks).div_ceil(BYTES_PER_BLOCK).min(layout.blocks);
-    let chunks = part.div_ceil(blocks * STEP_BYTES / ranks.next_power_of_two());
-    collective.chunks = chunks as u32;
-    collective.chunk_bytes = part.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32;
-    collective.share_bytes = part.next_multiple_of(SHARE_ALIGNMENT) as u64;
-    let offers = (!is_one_shot).then(|| offers(peer_memory, call, origin.is_captured)).flatten();
-    let offers = offers.unwrap_or([abi::Offer { input: UNREACHABLE, output: UNREACHABLE }; _]);
-    // SAFETY: as above.
-    unsafe { kernels.large.launch((blocks, 1), &abi::Large { collective, offers }, call.stream) }
 }
 
-/// For a small call. The second trip takes less time than sending so much would.
-fn suits_two_shots(call: &Call, bytes: usize, ranks: usize) -> bool {
-    call.collective == Collective::AllReduce && ranks > 2 && bytes * (ranks - 1) > 256 << 10
-}
-
-/// How many of the first calls can run as one.
-pub fn count_fusable(layout: &GpuLayout, calls: &[Call]) -> usize {
-    let kind = |call: &Call| (call.collective, call.data_type, call.reduction.operator);
-    let mut bytes = 0;
-    let fits = |call: &&Call| {
-        bytes += call.bytes().next_multiple_of(8);
-        call.count > 0 && bytes <= small_limit(layout.ranks) && kind(call) == kind(&calls[0])
-    };
-    calls.iter().take(MAX_FUSED).take_while(fits).count()
-}
-
-/// They run in the first one's stream, and with its factor.
+/// A large broadcast gives nothing to a root that has no share.
 ///
 /// # Safety
-/// As for [`run`], and [`count_fusable`] must count all of them.
-pub unsafe fn run_fused(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: Origin) -> Result<()> {
-    let collective = describe(peer_memory, &calls[0], origin);
-    let mut fused = abi::Fused { collective, count: calls.len() as u64, calls: [abi::FusedCall::default(); MAX_FUSED] };
-    let mut words = 0;
-    for (entry, call) in fused.calls.iter_mut().zip(calls) {
-        let bytes = call.bytes() as u32;
-        *entry = abi::FusedCall { input: call.input as u64, output: call.output as u64, bytes, first_word: words };
-        words += bytes.div_ceil(8);
+/// As for [`run`].
+pub unsafe fn copy_at_root(collective: &abi::Collective, call: &Call) -> Result<()> {
+    if collective.shareless != collective.rank || call.collective.reduces() || call.input == call.output {
+        return Ok(());
     }
-    fused.collective.bytes = 8 * u64::from(words);
-    fused.collective.is_two_shot = suits_two_shots(&calls[0], 8 * words as usize, peer_memory.layout.ranks).into();
     // SAFETY: as the caller promises.
-    unsafe { launch_small(kernels.fused, &peer_memory.layout, 8 * words as usize, &fused, calls[0].stream) }
+    unsafe { cuda!(cuMemcpyAsync(call.output as u64, call.input as u64, call.bytes(), call.stream.0 as _)) }
+}
+
+/// How much of a block of so many bytes one rank is in charge of.
+pub fn share_bytes(collective: &abi::Collective, bytes: usize) -> usize {
+    let owners = collective.ranks - u32::from(collective.shareless < collective.ranks);
+    if collective.pattern == Pattern::Shares { bytes.div_ceil(owners as usize) } else { bytes }
+}
+
+pub fn useful_blocks(collective: &abi::Collective, bytes: usize) -> usize {
+    (share_bytes(collective, bytes) * collective.ranks as usize).div_ceil(BYTES_PER_BLOCK)
+}
+
+/// Divides a large call among the ranks, and among so many blocks of threads on each.
+pub fn cut(collective: &abi::Collective, call: &Call, blocks: usize) -> abi::LargeCall {
+    let share = share_bytes(collective, call.bytes());
+    let chunks = share.div_ceil(blocks * STEP_BYTES / collective.ranks.next_power_of_two() as usize);
+    abi::LargeCall {
+        input: call.input as u64,
+        output: call.output as u64,
+        bytes: call.bytes() as u64,
+        share_bytes: share.next_multiple_of(SHARE_ALIGNMENT) as u64,
+        chunk_bytes: share.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32,
+        chunks: chunks as u32,
+        first_block: 0,
+        blocks: blocks as u32,
+    }
 }
 
 /// Only exchanges the call's headers.
@@ -123,7 +143,10 @@ pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, signature: u6
 }
 
 /// A thread for each word, if there can be so many.
-unsafe fn launch_small<P>(
+///
+/// # Safety
+/// As for [`Kernel::launch`].
+pub unsafe fn launch_small<P>(
     kernel: Kernel,
     layout: &GpuLayout,
     bytes: usize,
@@ -138,7 +161,7 @@ unsafe fn launch_small<P>(
     unsafe { kernel.with_threads(threads).launch((blocks, 1), parameter, stream) }
 }
 
-fn offers(peer_memory: &PeerMemory, call: &Call, is_captured: bool) -> Option<[abi::Offer; MAX_RANKS]> {
+pub fn offers(peer_memory: &PeerMemory, call: &Call, is_captured: bool) -> Option<[abi::Offer; MAX_RANKS]> {
     // Peers do not know this rank's factor, and in an all-to-all in place they would read what it overwrites.
     if call.reduction.factor.is_some() || call.collective == Collective::AllToAll && call.input == call.output {
         return None;
@@ -195,6 +218,7 @@ pub fn describe(peer_memory: &PeerMemory, call: &Call, origin: Origin) -> abi::C
         staging_offset: staging_offset(ranks) as u32,
         chunk_bytes: 0,
         chunks: 0,
+        slot_bytes: 0,
         share_bytes: 0,
         shareless: ranks as u32,
         is_two_shot: 0,

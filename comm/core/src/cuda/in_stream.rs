@@ -2,14 +2,15 @@
 
 use cudarc::driver::sys;
 use rsrun_kernels::cuda::{self as abi, MAX_RANKS, NO_SIGNATURE};
-use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
+use rsrun_plan::{Buffer, Fold, ONE_SHOT_BYTES, Round, Send, Source, Span};
 
 use super::driver::cuda;
 use super::flags::{FlagKind, SLOTS};
-use super::inbox::{SHARE_ALIGNMENT, small_limit};
+use super::inbox::PARTIAL_BYTES;
 use super::module::Kernels;
 use super::parameters::{Origin, arithmetic};
 use super::peer_memory::PeerMemory;
+use super::rooted;
 use crate::{Call, Collective, Result, Stream};
 
 /// Less than this is not worth another block of threads.
@@ -87,6 +88,7 @@ unsafe fn launch_all(
 /// Also returns the longest span that any rank has in a round, if this rank's may be shorter.
 fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
     let (layout, rank) = (&peer_memory.layout, peer_memory.rank);
+    let needs_shares = layout.relays_in_streams() && call.bytes() * (layout.ranks - 1) > ONE_SHOT_BYTES;
     match call.collective {
         // Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
         Collective::AllReduce if layout.takes_turns && call.bytes() <= peer_memory.peer_region.slot_bytes => {
@@ -97,34 +99,20 @@ fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
             let folds = vec![Fold { into, sources: (0..layout.ranks).map(source).collect() }];
             (vec![Round { sends, folds, reduces: true }], 0)
         }
-        Collective::Broadcast { root }
-            if !layout.takes_turns && layout.ranks > 2 && call.bytes() > small_limit(layout.ranks) =>
-        {
-            broadcast_by_shares(call.count, root, rank, layout.ranks)
+        Collective::Broadcast { root } if needs_shares => rooted::broadcast(call.count, root, rank, layout.ranks),
+        Collective::Reduce { root } if needs_shares => {
+            let longest = peer_memory.peer_region.slot_bytes.min(PARTIAL_BYTES) / call.data_type.size();
+            rooted::reduce(call.count, longest, root, rank, layout.ranks)
         }
         _ => (call.schedule(rank, layout.ranks), 0),
     }
 }
 
-/// The root gives each other rank a share, which that passes on. So no link carries more than the buffer.
-fn broadcast_by_shares(count: usize, root: usize, rank: usize, ranks: usize) -> (Vec<Round>, usize) {
-    let longest = count.div_ceil(ranks - 1).next_multiple_of(SHARE_ALIGNMENT);
-    let share = |buffer, owner: usize| {
-        let start = count.min((owner - usize::from(owner > root)) * longest);
-        Span { buffer, start, count: longest.min(count - start) }
-    };
-    let others = || (0..ranks).filter(|&other| other != root && other != rank);
-    let copy = |owner, source| Fold { into: share(Buffer::Output, owner), sources: vec![source] };
-    let mut rounds = vec![Round::default(); 2];
-    if rank == root {
-        rounds[0].sends.extend(others().map(|peer| Send { from: share(Buffer::Input, peer), peer }));
-        rounds[1].folds.extend(others().map(|owner| copy(owner, Source::Local(share(Buffer::Input, owner)))));
-    } else {
-        rounds[0].folds.push(copy(rank, Source::Peer(root)));
-        rounds[1].sends.extend(others().map(|peer| Send { from: share(Buffer::Output, rank), peer }));
-        rounds[1].folds.extend(others().map(|owner| copy(owner, Source::Peer(owner))));
+fn address(peer_memory: &PeerMemory, call: &Call, span: Span) -> u64 {
+    match span.buffer {
+        Buffer::Partial => peer_memory.partial + (span.start * call.data_type.size()) as u64,
+        _ => call.address(span) as u64,
     }
-    (rounds, longest)
 }
 
 fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
@@ -133,7 +121,7 @@ fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, s
     for send in &round.sends {
         let into = peer_memory.links[send.peer].outgoing + peer_memory.peer_region.offset(slot) as u64;
         step.peers[send.peer].sent = bytes_of(call, send.from);
-        add_copy(&mut step.work, into, call.address(send.from) as u64, bytes_of(call, send.from));
+        add_copy(&mut step.work, into, address(peer_memory, call, send.from), bytes_of(call, send.from));
     }
     if round.reduces && call.reduction.factor.is_some() {
         step.work.scaled_copies = step.work.copy_count;
@@ -144,16 +132,16 @@ fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, s
 fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
     let mut step =
         abi::Step { expected: signature, ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot) };
-    let address = |source: &Source| match *source {
-        Source::Local(span) => call.address(span) as u64,
+    let locate = |source: &Source| match *source {
+        Source::Local(span) => address(peer_memory, call, span),
         Source::Peer(peer) => peer_memory.links[peer].incoming + peer_memory.peer_region.offset(slot) as u64,
     };
     round.receives().for_each(|(peer, count)| step.peers[peer].received = (count * call.data_type.size()) as u64);
     for fold in &round.folds {
-        let into = call.address(fold.into) as u64;
+        let into = address(peer_memory, call, fold.into);
         let bytes = bytes_of(call, fold.into);
         if !round.reduces {
-            add_copy(&mut step.work, into, address(&fold.sources[0]), bytes);
+            add_copy(&mut step.work, into, locate(&fold.sources[0]), bytes);
             continue;
         }
         assert!(step.work.fold.bytes == 0, "a round reduces into one span");
@@ -163,7 +151,7 @@ fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, s
             source_count: fold.sources.len() as u16,
             target_count: 1,
             scaled_source: call.reduction.factor.and(own).map_or(-1, |index| index as i32),
-            sources: std::array::from_fn(|index| fold.sources.get(index).map_or(0, address)),
+            sources: std::array::from_fn(|index| fold.sources.get(index).map_or(0, locate)),
             targets: [into; MAX_RANKS],
         };
     }

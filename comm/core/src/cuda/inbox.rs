@@ -14,6 +14,8 @@ pub const SHARE_ALIGNMENT: usize = 512;
 const SMALL_BYTES: usize = 512 << 10;
 /// The chunks that one block of threads gets from all ranks between two barriers, each of which takes 2 µs.
 pub const STEP_BYTES: usize = 512 << 10;
+/// Where ranks wait in the stream, each has this much for its share of a reduce.
+pub const PARTIAL_BYTES: usize = 4 << 20;
 /// What a rank's slots take together.
 const SLOT_BUDGET: usize = 64 << 20;
 

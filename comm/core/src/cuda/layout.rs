@@ -244,6 +244,11 @@ impl GpuLayout {
         self.waiting == Waiting::InStream || self.uses_copy_engines
     }
 
+    /// Whether those pass data on through other ranks. Ranks that take turns on a GPU have no link to spare.
+    pub fn relays_in_streams(&self) -> bool {
+        self.waits_in_streams() && !self.takes_turns && self.ranks > 2
+    }
+
     /// A stream's wait holds up its hardware queue. Where streams share one, an early receive could so keep back the
     /// send that it depends on.
     pub fn messages_wait_in_stream(&self) -> bool {

@@ -33,6 +33,8 @@ pub struct PeerMemory {
     /// All zeros until the links have passed the self-test.
     pub recording: Recording,
     pub inboxes: Vec<u64>,
+    /// See [`inbox::PARTIAL_BYTES`].
+    pub partial: u64,
     pub links: Vec<PeerAddresses>,
     pub registry: Option<Arc<Registry>>,
     pub device_bytes: usize,
@@ -66,6 +68,7 @@ impl PeerMemory {
             control: Control { state: state.address, ..Control::default() },
             recording: Recording::default(),
             inboxes: vec![0; layout.ranks],
+            partial: 0,
             links: members.iter().enumerate().map(link).collect(),
             registry: None,
             device_bytes: size_of::<State>(),
@@ -83,6 +86,9 @@ impl PeerMemory {
         peer_memory.assign_peer_regions();
         if !peer_memory.layout.waits_in_streams() {
             agree_on_success(host, peer_memory.move_flags_to_inboxes(stream))?;
+        }
+        if peer_memory.layout.relays_in_streams() {
+            peer_memory.partial = agree_on_success(host, peer_memory.allocate(inbox::PARTIAL_BYTES, stream))?;
         }
         if peer_memory.layout.reach == Reach::Exported {
             peer_memory.registry = Some(Registry::open(gpu, rank, host)?);

@@ -3,8 +3,8 @@
 use crate::Buffer::{Input, Output};
 use crate::{Buffer, Collective, Fold, Round, Send, Source, Span};
 
-/// While a rank sends no more than this in all, an all-reduce takes one round and not two.
-const ONE_SHOT_BYTES: usize = 256 << 10;
+/// A link may carry this much of a call that takes one round, even if a ring would put less on it.
+pub const ONE_SHOT_BYTES: usize = 8 << 10;
 /// Shares of a buffer start at multiples of this, so that they are as well aligned as the buffer.
 const SHARE_ALIGNMENT: usize = 16;
 
