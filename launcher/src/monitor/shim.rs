@@ -1,10 +1,12 @@
 //! Notices a rank that runs NVIDIA's NCCL because it never loaded ours. Nothing in such a rank can say so.
 
-use std::fs::{self, File};
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::thread::{self, JoinHandle};
 
 use memmap2::Mmap;
 use nix::unistd::Pid;
+use procfs::process::{MMapPath, MemoryMap, Process};
 
 use super::activity::Families;
 use crate::bundle::SHIM_DIRECTORY;
@@ -37,42 +39,46 @@ impl ShimWatch {
 }
 
 fn cause_of_defeat(pid: Pid) -> Option<String> {
-    let read =
-        |name| fs::read(format!("/proc/{pid}/{name}")).ok().map(|text| String::from_utf8_lossy(&text).into_owned());
-    let maps = read("maps")?;
+    let process = Process::new(pid.as_raw()).ok()?;
+    let command = process.cmdline().ok()?;
     // The ranks of rsrun's own subcommands hold the sign too.
-    let command = read("cmdline").filter(|command| !command.contains(RANK_ARGUMENT))?;
-    // Importing torch maps NCCL even in a program that has no use for a GPU.
-    if !maps.contains("/libcuda.so") || maps.contains(SHIM_DIRECTORY) {
+    if command.iter().any(|word| word == RANK_ARGUMENT) {
         return None;
     }
-    let Some(library) = maps.lines().find(|line| line.contains("/libnccl.so")) else {
-        return holds_nccl(pid).then(|| "the program has it linked in statically".into());
+    let path_of = |map: MemoryMap| if let MMapPath::Path(path) = map.pathname { Some(path) } else { None };
+    let files: Vec<_> = process.maps().ok()?.into_iter().filter_map(path_of).collect();
+    let find = |part: &str| files.iter().map(|path| path.to_string_lossy()).find(|path| path.contains(part));
+    // Importing torch maps NCCL even in a program that has no use for a GPU.
+    if find("/libcuda.so").is_none() || find(SHIM_DIRECTORY).is_some() {
+        return None;
+    }
+    let Some(library) = find("/libnccl.so") else {
+        return holds_nccl(&process).then(|| "the program has it linked in statically".into());
     };
-    Some(explain(&command, &read("environ")?, &library[library.find('/')?..]))
+    Some(explain(&command, &process.environ().ok()?, &library))
 }
 
-fn holds_nccl(pid: Pid) -> bool {
+fn holds_nccl(process: &Process) -> bool {
     // SAFETY: the kernel lets nobody write to a program that is running.
-    let program = File::open(format!("/proc/{pid}/exe")).and_then(|file| unsafe { Mmap::map(&file) });
-    program.is_ok_and(|program| memchr::memmem::find(&program, SIGN_OF_NCCL).is_some())
+    let program = process.open_relative("exe").ok().and_then(|file| unsafe { Mmap::map(&file) }.ok());
+    program.is_some_and(|program| memchr::memmem::find(&program, SIGN_OF_NCCL).is_some())
 }
 
-fn explain(command: &str, environment: &str, library: &str) -> String {
-    let variable = |name| environment.split('\0').find_map(|entry| entry.strip_prefix(name)).unwrap_or_default();
-    let mut words = command.split('\0');
+fn explain(command: &[String], environment: &HashMap<OsString, OsString>, library: &str) -> String {
+    let variable = |name| environment.get(OsStr::new(name)).and_then(|value| value.to_str()).unwrap_or_default();
+    let mut words = command.iter();
     let is_python =
         words.next().and_then(|path| path.rsplit('/').next()).is_some_and(|name| name.starts_with("python"));
     let mut switches = words.map_while(|word| word.strip_prefix('-')).flat_map(str::chars);
-    let shim = variable("LD_LIBRARY_PATH=").split(':').find(|directory| directory.ends_with(SHIM_DIRECTORY));
+    let shim = variable("LD_LIBRARY_PATH").split(':').find(|directory| directory.ends_with(SHIM_DIRECTORY));
     let bundle = shim.map(|shim| shim.trim_end_matches(SHIM_DIRECTORY).trim_end_matches('/'));
-    if variable("LD_PRELOAD=").contains("nccl") {
+    if variable("LD_PRELOAD").contains("nccl") {
         format!("LD_PRELOAD loads {library}")
     } else if let Some(switch) = switches.find(|switch| is_python && "ISE".contains(*switch)) {
         format!("python -{switch} skips rsrun's start-up hook")
     } else if bundle.is_none() {
         "a wrapper has replaced LD_LIBRARY_PATH".into()
-    } else if is_python && !variable("PYTHONPATH=").split(':').any(|directory| Some(directory) == bundle) {
+    } else if is_python && !variable("PYTHONPATH").split(':').any(|directory| Some(directory) == bundle) {
         "a wrapper has replaced PYTHONPATH".into()
     } else {
         format!("the program loads {library} by a path of its own")

@@ -1,7 +1,6 @@
 //! This process's descendants. It is a subreaper, so none can leave the tree, not even a daemon.
 
 use std::collections::HashMap;
-use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::sync::Mutex;
@@ -68,9 +67,8 @@ impl Process {
 
     /// Its program, and the first argument unless that is an option, as in `python upload.py`.
     pub fn name(&self) -> Option<String> {
-        let line = fs::read(format!("/proc/{}/cmdline", self.pid)).ok()?;
-        let line = String::from_utf8_lossy(&line);
-        let words = line.split('\0').take(2).filter(|word| !word.is_empty() && !word.starts_with('-'));
+        let line = procfs::process::Process::new(self.pid.as_raw()).ok()?.cmdline().ok()?;
+        let words = line.iter().take(2).filter(|word| !word.starts_with('-'));
         let name = words.filter_map(|word| word.rsplit('/').next()).collect::<Vec<_>>().join(" ");
         Some(name.chars().take_while(|letter| !letter.is_control()).take(60).collect::<String>())
             .filter(|name| !name.is_empty())
