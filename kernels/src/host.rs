@@ -307,7 +307,8 @@ fn long_sums_of_bf16_are_rounded_as_short_ones_are() {
             let mut output = vec![0u16; 3000];
             for start in (0..3000).step_by(count) {
                 let at = |data: *const u16| Operand { address: data as usize + 2 * start, is_partial: false };
-                let (sources, into) = (inputs.each_ref().map(|input| at(input.as_ptr())), at(output.as_mut_ptr()));
+                let sources = inputs.each_ref().map(|input| at(input.as_ptr()));
+                let into = at(output.as_mut_ptr());
                 // SAFETY: the elements are within the vectors.
                 unsafe { fold(DataType::Bf16, &Fold { operator, sources: &sources, into, count, divisor: 3.0 }) };
             }

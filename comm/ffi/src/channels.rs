@@ -56,7 +56,9 @@ pub unsafe extern "C" fn rsrunChannelsCreateForVersion(
         outcome_of(comm, ncclCommUserRank(comm, &mut rank))?;
         outcome_of(comm, ncclCommCount(comm, &mut ranks))?;
         outcome_of(comm, ncclCommCuDevice(comm, &mut device))?;
-        let (rank, ranks, gpu) = (natural(rank, "rank")?, natural(ranks, "ranks")?, gpu_numbered(device)?);
+        let rank = natural(rank, "rank")?;
+        let ranks = natural(ranks, "ranks")?;
+        let gpu = gpu_numbered(device)?;
         let broadcast = |buffer, Stream(stream)| {
             let byte = DataType::U8 as c_int;
             outcome_of(comm, ncclBroadcast(buffer, buffer, size_of::<UniqueId>(), byte, 0, comm, stream))

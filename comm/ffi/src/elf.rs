@@ -56,7 +56,8 @@ impl ElfLibrary {
     pub fn search_path(&self, tag: u32) -> Vec<PathBuf> {
         let file = self.parsed();
         let data = &self.contents[..];
-        let (sections, endian) = (file.elf_section_table(), file.endian());
+        let sections = file.elf_section_table();
+        let endian = file.endian();
         let list = sections.dynamic(endian, data).ok().flatten().and_then(|(entries, link)| {
             let entry = entries.iter().find(|entry| entry.tag32(endian) == Some(tag))?;
             entry.string(endian, sections.strings(endian, data, link).ok()?).ok()

@@ -103,7 +103,8 @@ impl Reader {
 
     /// Hands over what is new. It stops at a slot that is still being written, unless all writers have ended.
     pub fn read(&mut self, writers_have_ended: bool, mut take: impl FnMut(Record)) {
-        let (capacity, mut gap) = (self.ring.capacity(), 0);
+        let capacity = self.ring.capacity();
+        let mut gap = 0;
         // A writer that is faster than the reader must not keep it here.
         for _ in 0..2 * capacity {
             match self.ring.peek(self.next + gap) {

@@ -176,7 +176,8 @@ impl EventLoop {
         let member = &mut self.member;
         match order {
             Order::CheckHealth => {
-                let (command, vars) = (member.agent.options.health_check.clone(), member.agent.vars.clone());
+                let command = member.agent.options.health_check.clone();
+                let vars = member.agent.vars.clone();
                 let reporter = member.membership.reporter.clone();
                 std::thread::Builder::new().spawn(move || {
                     let fault =

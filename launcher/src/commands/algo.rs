@@ -121,7 +121,9 @@ fn check(file: &Path) -> Result<String> {
     let root = collective.root().map(|root| format!(" with root {root}")).unwrap_or_default();
     let collective = collective_name(*collective);
     let ranks = program.ranks();
-    let (steps, noun, chunks) = (program.steps(), program.step_noun(), program.chunks_in_words());
+    let steps = program.steps();
+    let noun = program.step_noun();
+    let chunks = program.chunks_in_words();
     let sizes = match (*bytes.start(), *bytes.end()) {
         (0, u64::MAX) => "any size".into(),
         (fewest, u64::MAX) => format!("{fewest} bytes or more"),

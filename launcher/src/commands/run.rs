@@ -62,7 +62,8 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
     let history = History::new(&options, &options.with_env(&vars), screen.clone());
     block_on(async {
         let interruptions = Interruptions::watch(&options.handled_signals())?;
-        let (signals, grace) = (interruptions.signal_sender(), options.shutdown_timeout());
+        let signals = interruptions.signal_sender();
+        let grace = options.shutdown_timeout();
         if let Some(requeue) = requeue.clone() {
             let mut sigterm = signal(SignalKind::terminate())?;
             let checker = requeue.clone();

@@ -208,7 +208,8 @@ fn without_continuations(line: &str) -> String {
     let mut quote = None;
     let mut is_between_words = true;
     while let Some(letter) = letters.next() {
-        let (rest, was_between_words) = (letters.as_str(), is_between_words);
+        let rest = letters.as_str();
+        let was_between_words = is_between_words;
         is_between_words = quote.is_none() && letter.is_ascii_whitespace();
         match (letter, quote) {
             ('\\', None) if was_between_words && rest.chars().next().is_none_or(|next| next.is_ascii_whitespace()) => {

@@ -72,7 +72,8 @@ pub fn start(
     let (admit, admitted) = mpsc::channel();
     let stream = loop {
         while let Ok((stream, _)) = listener.accept() {
-            let (proofs, admit) = (proofs.clone(), admit.clone());
+            let proofs = proofs.clone();
+            let admit = admit.clone();
             std::thread::Builder::new().spawn(move || answer(stream, &proofs, &admit))?;
         }
         match admitted.recv_timeout(ACCEPT_INTERVAL) {

@@ -132,7 +132,8 @@ pub async fn run(
                 let client = options.ssh;
                 let signals = signals.clone();
                 let vars = vars.clone();
-                let (screen, first_fallback) = (screen.clone(), first_fallback.clone());
+                let screen = screen.clone();
+                let first_fallback = first_fallback.clone();
                 head.connect(node..node + 1, move || {
                     let warn = |notice: String| first_fallback.call_once(|| screen.say(&notice));
                     let (connection, client_used) =
@@ -265,7 +266,8 @@ impl Head<'_> {
             self.interrupted.map(|signal| Ending::from(&Cause::Interrupted { host, signal: signal as i32 }));
         let ending = self.ending.take().or(interrupted).or(self.local_ending.take());
         let mut ending = ending.ok_or_else(|| anyhow!("the agents ended without an outcome"))?;
-        let (incomplete, owing) = (self.agents.incomplete(), self.agents.owing());
+        let incomplete = self.agents.incomplete();
+        let owing = self.agents.owing();
         if ending.code == 0 && !owing.is_empty() {
             let hosts = self.hosts_of(owing.iter());
             ending = anyhow!("the ranks have ended well, but output was lost: the connection to {hosts} ended before its last lines came").into();
@@ -286,7 +288,8 @@ impl Head<'_> {
         let take_complaint = move |line: String| {
             if line == bootstrap::REQUEST {
                 sending.call_once(|| {
-                    let (srun, events) = (step.command_beside(), reader.events.clone());
+                    let srun = step.command_beside();
+                    let events = reader.events.clone();
                     std::thread::spawn(move || {
                         if let Err(error) = bootstrap::send_to_all(srun) {
                             let _ = events.send(Event::NotSent(error));

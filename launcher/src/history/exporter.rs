@@ -89,7 +89,8 @@ fn serve(listener: &TcpListener, latest: &Latest) {
     for client in listener.incoming() {
         match client {
             Ok(client) if Arc::strong_count(&clients) <= MAX_CLIENTS => {
-                let (latest, place) = (latest.clone(), clients.clone());
+                let latest = latest.clone();
+                let place = clients.clone();
                 let _ = std::thread::Builder::new().spawn(move || drop((answer(client, &latest), place)));
             }
             Ok(_) => {}

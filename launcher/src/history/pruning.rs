@@ -26,7 +26,8 @@ pub fn prune_if_due(directory: &Path) {
             jobs.entry(stem.into()).or_default().push(entry);
         }
     }
-    let (mut count, mut bytes) = (0, 0);
+    let mut count = 0;
+    let mut bytes = 0;
     for files in jobs.into_values().rev() {
         let details: Vec<fs::Metadata> = files.iter().filter_map(|file| file.metadata().ok()).collect();
         count += 1;

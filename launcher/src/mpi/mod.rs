@@ -137,7 +137,8 @@ impl Server {
             return self.pmi.serve(client, self.share.ranks.start + index as u32, world).await;
         }
         let start = async || {
-            let (world, vars) = (world.clone(), self.vars.clone());
+            let world = world.clone();
+            let vars = self.vars.clone();
             spawn_blocking(move || pmix::Helper::start(world, &vars)).await?
         };
         let mut helper =

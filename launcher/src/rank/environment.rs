@@ -66,7 +66,8 @@ impl Environment<'_> {
     }
 
     fn as_torchrun(&self, index: u32, local_rank: u32) -> Vec<Setting> {
-        let (options, assignment) = (self.options, self.assignment);
+        let options = self.options;
+        let assignment = self.assignment;
         let placement = [
             ("RANK", assignment.first_rank + index),
             ("WORLD_SIZE", assignment.world_size()),

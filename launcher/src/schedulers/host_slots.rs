@@ -67,7 +67,8 @@ impl Slots {
         }
         let mut words = line.split_whitespace();
         let Some(hosts) = words.next() else { return Ok(()) };
-        let (mut slots, mut most) = (None, None);
+        let mut slots = None;
+        let mut most = None;
         for word in words {
             let (key, value) = word.split_once('=').unwrap_or(("slots", word));
             match key.to_lowercase().replace('-', "_").as_str() {

@@ -63,7 +63,8 @@ impl<'a> Calls<'a> {
 
     /// The oldest first, and for each rank only the first call of a communicator: the others queue behind it.
     pub fn unfinished(&self) -> Vec<Unfinished<'a>> {
-        let (mut inside, mut seen) = (BTreeMap::<_, (&Record, Vec<usize>)>::new(), BTreeSet::new());
+        let mut inside = BTreeMap::<_, (&Record, Vec<usize>)>::new();
+        let mut seen = BTreeSet::new();
         for &Call { rank, record, .. } in self.all.iter().filter(|call| call.is_unfinished) {
             if seen.insert((rank, stream(record))) {
                 let key = (is_matchable(record).then_some((record.communicator, record.call)), record.operation);

@@ -98,7 +98,8 @@ impl Links {
             }
         }
 
-        let (mut classes, mut all_speeds) = (BTreeMap::<Class, Vec<Sample>>::new(), HashMap::<Link, Vec<f64>>::new());
+        let mut classes = BTreeMap::<Class, Vec<Sample>>::new();
+        let mut all_speeds = HashMap::<Link, Vec<f64>>::new();
         let begins = calls.all.iter().map(|call| (place(call.record, call.record.member), call.record.begin)).collect();
         let speed = |record: &&Record| record.bytes as f64 / record.busy as f64 * 1e9;
         for ((link, class), records) in transfers {

@@ -131,7 +131,8 @@ fn read_heading(path: &Path, number: u32, before: Option<&Heading>) -> Result<He
     ensure!(rank == number && rank < world_size, "it is damaged: it speaks of rank {rank} of {world_size}");
     if let Some(before) = before {
         ensure!(before.rank != rank, "there is another file for rank {rank}");
-        let (other, size) = (before.rank, before.world_size);
+        let other = before.rank;
+        let size = before.world_size;
         ensure!(size == world_size, "its job has {world_size} ranks, but that of rank {other} has {size}");
     }
     let job = printable(&heading.job, MOST_JOB_LETTERS);

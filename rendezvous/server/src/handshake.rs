@@ -76,7 +76,8 @@ impl Secret {
     }
 
     fn peer(&self, hello: &Hello, connection: &Connection, is_named: bool) -> Peer {
-        let (address, own_address) = (connection.peer_address, connection.local_address);
+        let address = connection.peer_address;
+        let own_address = connection.local_address;
         Peer { host: hello.host.clone(), address, own_address, is_named, job_has_formed: self.job_has_formed }
     }
 

@@ -91,7 +91,8 @@ impl Server {
     }
 
     fn accept_from(&self, listener: Listener) -> impl Future<Output = ()> + use<> {
-        let (state, gatekeeper) = (self.state.clone(), self.gatekeeper.clone());
+        let state = self.state.clone();
+        let gatekeeper = self.gatekeeper.clone();
         listener.expect_callers_to_speak_first();
         let accepting = listener::accept_all(listener, move |stream, from| {
             let is_crowded = gatekeeper.has_callers_waiting();

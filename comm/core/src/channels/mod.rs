@@ -122,7 +122,8 @@ impl Channels {
         let memory = &self.ports.memory;
         let head = &memory.head;
         let memory_peers = head.peers.iter().rfold(0, |bits, &address| bits << 1 | u64::from(address != 0));
-        let (handle, buffer) = (memory.state(), memory.buffer());
+        let handle = memory.state();
+        let buffer = memory.buffer();
         ChannelsInfo { handle, buffer, bytes: head.bytes, memory_peers, rank: head.rank, ranks: head.ranks }
     }
 

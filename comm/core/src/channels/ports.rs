@@ -70,7 +70,8 @@ impl Ports {
                 PUT => {
                     self.check_bounds(from, bytes)?;
                     for done in (0..bytes).step_by(PIECE_BYTES) {
-                        let (slot, bytes) = (free_slot()?, (bytes - done).min(PIECE_BYTES as u64));
+                        let slot = free_slot()?;
+                        let bytes = (bytes - done).min(PIECE_BYTES as u64);
                         // SAFETY: the source is in the buffer, and the slot is free.
                         unsafe { copier.read(self.data(slot), self.memory.buffer() + from + done, bytes as usize) }?;
                         self.send(slot, peer, Header { to: to.wrapping_add(done), bytes })?;

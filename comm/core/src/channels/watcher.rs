@@ -49,7 +49,8 @@ impl<'a> Watcher<'a> {
 
     /// Returns after an abort. Unparking the thread makes it look at once.
     pub fn run(mut self, waits: &mut WaitReader) {
-        let (state, tracer) = (self.ports.memory.host_state(), &self.ports.host.connections().tracer);
+        let state = self.ports.memory.host_state();
+        let tracer = &self.ports.host.connections().tracer;
         let mut looked = Instant::now();
         while !state.has_been_aborted() {
             std::thread::park_timeout(if tracer.is_on() { TRACED_TICK } else { TICK });

@@ -175,7 +175,8 @@ impl Exports {
         let mut addresses = [0; MAX_RANKS];
         addresses[self.rank] = segments[0].start;
         self.made += 1;
-        let (number, stage) = (self.made, Stage::Wanted);
+        let number = self.made;
+        let stage = Stage::Wanted;
         self.list.push(Export { number, segments, stage, addresses, registrations: Vec::new(), is_withdrawn: false });
         self.list.last_mut()
     }

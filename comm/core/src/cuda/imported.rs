@@ -98,7 +98,8 @@ pub fn load(
             peer_memory.upload(&moves, stream)?,
             peer_memory.upload(&sources, stream)?,
         ];
-        let (half_count, links) = (halves.len(), links.clone());
+        let half_count = halves.len();
+        let links = links.clone();
         Ok(Loaded {
             file,
             half_count,

@@ -87,7 +87,8 @@ unsafe fn launch_all(
 
 /// Also returns the longest span that any rank has in a round, if this rank's may be shorter.
 fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
-    let (layout, rank) = (&peer_memory.layout, peer_memory.rank);
+    let layout = &peer_memory.layout;
+    let rank = peer_memory.rank;
     let needs_shares = layout.relays_in_streams() && call.bytes() * (layout.ranks - 1) > ONE_SHOT_BYTES;
     match call.collective {
         // Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
@@ -170,7 +171,8 @@ fn empty_step(peer_memory: &PeerMemory, call: &Call, awaited: FlagKind, signalle
     }
     let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
     let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
-    let (expected, announced) = (NO_SIGNATURE, NO_SIGNATURE);
+    let expected = NO_SIGNATURE;
+    let announced = NO_SIGNATURE;
     let control = abi::Control::default();
     let arithmetic = arithmetic(call);
     abi::Step { control, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }

@@ -92,7 +92,8 @@ impl Exchanger<'_> {
             messages: [abi::Message::default(); MAX_MESSAGES],
         };
         // The longest message that each channel copies.
-        let (mut longest, mut channels) = ([0; MAX_CHANNELS], 0);
+        let mut longest = [0; MAX_CHANNELS];
+        let mut channels = 0;
         for (entry, message) in parameter.messages.iter_mut().zip(messages) {
             let link = (self.link_to)(message.peer);
             let own = link.channel(message.direction, SLOTS);
@@ -137,7 +138,8 @@ fn lanes(bytes: usize) -> std::ops::Range<usize> {
 /// all ranks that need it.
 fn launches(messages: &[Message], (rank, ranks): (usize, usize)) -> Vec<Vec<Message>> {
     const { assert!(MAX_CHANNELS <= MAX_MESSAGES) };
-    let (mut turns, mut counts) = (BTreeMap::<_, Vec<Message>>::new(), HashMap::<_, usize>::new());
+    let mut turns = BTreeMap::<_, Vec<Message>>::new();
+    let mut counts = HashMap::<_, usize>::new();
     for &message in messages {
         let (sender, receiver) =
             if message.direction == Direction::Send { (rank, message.peer) } else { (message.peer, rank) };

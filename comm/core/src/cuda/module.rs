@@ -84,7 +84,8 @@ pub struct Kernels {
 // for a peer.
 impl Kernels {
     pub fn load(gpu: Gpu) -> Result<Kernels> {
-        let (generation, is_traced) = (gpu.generation()?, agent::is_traced());
+        let generation = gpu.generation()?;
+        let is_traced = agent::is_traced();
         let module = Module::load(
             gpu,
             collectives_cubin(generation, is_traced).unwrap_or(collectives_ptx(generation, is_traced).as_bytes()),

@@ -92,7 +92,8 @@ pub unsafe fn with_foreign_messages(
         let Some(gpu) = Gpu::current()?.filter(|_| matches!(frontier(stream.0 as CUstream), Ok(None))) else {
             return Ok(());
         };
-        let (id, mut in_use) = (stream.id()?, IN_USE.lock().unwrap());
+        let id = stream.id()?;
+        let mut in_use = IN_USE.lock().unwrap();
         let is_reusable =
             |(its, last): &(u64, Arc<LastCall>)| last.gpu == gpu && (*its == id || last.is_done().unwrap_or(false));
         let last_call = match gpu.apart_from_captures(|| Ok(in_use.iter().position(is_reusable)))? {

@@ -61,7 +61,8 @@ impl Registry {
     /// The ranks of a node call this together. `rank` is the place on the node.
     pub fn open(gpu: Gpu, rank: usize, host: &mut HostExecutor) -> Result<Arc<Registry>> {
         let listen = || {
-            let (name, secret) = (random::word()?, random::secret()?);
+            let name = random::word()?;
+            let secret = random::secret()?;
             Result::Ok((name, Listener::new(vec![socket::listen_on_node(name)?], secret), Arc::new(Waker::new()?)))
         };
         let (name, listener, waker) = agree_on_success(host, listen())?;

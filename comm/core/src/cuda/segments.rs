@@ -40,7 +40,8 @@ impl Segment {
         if !is_on_device || attribute(buffer, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE) != 0 {
             return None;
         }
-        let (mut segments, mut next) = (Vec::new(), buffer as u64);
+        let mut segments = Vec::new();
+        let mut next = buffer as u64;
         while next < (buffer + bytes.max(1)) as u64 {
             let mut segment = Segment { start: 0, bytes: 0, id: id_at(next) };
             // SAFETY: the driver checks the address, and the results have places to go.
@@ -67,7 +68,8 @@ impl Segment {
         if is_open_to_peers(self.start as usize) {
             return Ok(Handle::Ipc(memory::export(self.start)?.into()));
         }
-        let (mut handle, mut descriptor) = (0, -1);
+        let mut handle = 0;
+        let mut descriptor = -1;
         // SAFETY: the driver checks the address, the results have places to go, and the descriptor is a new one.
         unsafe {
             cuda!(cuMemRetainAllocationHandle(&mut handle, self.start as _))?;
@@ -102,7 +104,8 @@ impl AddressRange {
     }
 
     pub fn map(&mut self, gpu: Gpu, descriptor: &OwnedFd, offset: usize, bytes: usize) -> Result<()> {
-        let (mut handle, address) = (0, self.start + offset as u64);
+        let mut handle = 0;
+        let address = self.start + offset as u64;
         let location =
             sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: gpu.ordinal };
         let access =

@@ -77,7 +77,9 @@ impl GpuLocations {
 
     /// All ranks call this together. Each reads its links to the ranks before it.
     pub fn read_links(&self, communicator: &Communicator) -> Result<Topology> {
-        let (rank, mut own, mut all) = (communicator.rank(), Topology::default(), Topology::default());
+        let rank = communicator.rank();
+        let mut own = Topology::default();
+        let mut all = Topology::default();
         (0..rank).for_each(|earlier| own.add((self.0[rank].link_to(&self.0[earlier]), 1, [earlier, rank])));
         communicator.share(&own)?.into_iter().flat_map(|its| its.0).for_each(|pairs| all.add(pairs));
         Ok(all)

@@ -29,7 +29,8 @@ pub fn choose(
     if connections.layout.nodes() == 1 || is_unwanted {
         return Ok(());
     }
-    let (calls, files) = (collectives.calls(), collectives.plan_cache.take_files());
+    let calls = collectives.calls();
+    let files = collectives.plan_cache.take_files();
     let finding = hold_trial(collectives, connections, gpu_path(), is_insisted_on)?;
     match finding {
         Ok(Some(over_rdma)) => *collectives = over_rdma,
@@ -55,7 +56,8 @@ fn hold_trial(
     gpu_path: Option<PathBuf>,
     is_insisted_on: bool,
 ) -> Result<Finding<Option<Collectives>>> {
-    let (rank, layout) = (connections.rank, &connections.layout);
+    let rank = connections.rank;
+    let layout = &connections.layout;
     let is_neighbour = |other: &usize| layout.node_of(*other) == layout.node_of(rank);
     let distant_ranks = (0..layout.ranks()).filter(|other| !is_neighbour(other)).count();
     let opened =

@@ -156,7 +156,8 @@ impl P2pEngine {
     fn post(&mut self, op: P2pOp) -> Result<(), Fault> {
         self.link_set.note_progress();
         self.p2p_trace.posted(&op);
-        let (rank, label) = (self.link_set.connections.rank, op.label());
+        let rank = self.link_set.connections.rank;
+        let label = op.label();
         if op.direction == Direction::Receive {
             match self.early.iter().position(|early| op.accepts(early.peer, early.label)) {
                 Some(index) => return self.early.remove(index).map_or(Ok(()), |early| self.hand_over(early, op)),

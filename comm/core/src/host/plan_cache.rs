@@ -39,7 +39,8 @@ pub struct CachedPlan {
 
 impl CachedPlan {
     fn built_in(collective: Collective, algorithm: Algorithm, group: &Subgroup) -> CachedPlan {
-        let (layout, ranks) = (&group.layout, group.members.len());
+        let layout = &group.layout;
+        let ranks = group.members.len();
         let slice_bytes = match algorithm {
             Algorithm::TreePerRank(_) if collective.reduces() => {
                 (PARTIAL_BYTES / ranks.div_ceil(layout.fewest_on_a_node())).clamp(SHORTEST_SLICE_BYTES, group.window)

@@ -148,7 +148,8 @@ impl Trees<'_> {
     }
 
     fn place(&self, owner: usize) -> TreePosition {
-        let (layout, nodes) = (self.layout, self.layout.nodes());
+        let layout = self.layout;
+        let nodes = self.layout.nodes();
         let home = layout.node_of(owner);
         let node = layout.node_of(self.rank);
         let relay = |distance: usize| layout.relay((home + distance) % nodes, owner);

@@ -165,7 +165,8 @@ impl<'a> Run<'a> {
         operands: &'a [Operand],
         encoding: Encoding,
     ) -> impl Iterator<Item = (Operand, PacketId)> + use<'a> {
-        let (pieces, first) = (&self.unrolled.pieces, task.pieces.clone().next());
+        let pieces = &self.unrolled.pieces;
+        let first = task.pieces.clone().next();
         operands.iter().filter(move |operand| operand.encoding == encoding).filter_map(move |&operand| {
             let (chunk, piece) = pieces.locate(operand, first?);
             Some((chunk, (chunk.peer.unwrap_or(rank), chunk.place.chunk, piece)))
@@ -273,7 +274,8 @@ impl<'a> Run<'a> {
             && let Effect::Transfer(Transfer { count: sent, .. }, _) = sender.effect
             && *sent != transfer.count
         {
-            let (expected, sender) = (transfer.count, program.place(sender.id));
+            let expected = transfer.count;
+            let sender = program.place(sender.id);
             return Err(program.flaw(id, format!("it receives {expected} chunks, but {sender} sends {sent}")));
         }
         let mut unpolled = self.packets_in(id.rank, task, &transfer.sources, Encoding::UnpolledPackets);
@@ -431,7 +433,8 @@ impl<'a> Run<'a> {
             };
             let visited = seen.len();
             if let Some(first) = seen.insert(id, visited) {
-                let (blocker, waits) = (self.program.place(next.0), visited - first);
+                let blocker = self.program.place(next.0);
+                let waits = visited - first;
                 let text =
                     format!("deadlock: it waits for {what}, but {blocker} is stuck too, in a cycle of {waits} waits");
                 return self.program.flaw(id, text);

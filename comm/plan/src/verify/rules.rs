@@ -108,7 +108,8 @@ fn check_barriers(program: &Program) -> Result<(), Flaw> {
         users.entry((id.rank, barrier.id)).or_default().insert(id.block);
     }
     for (id, barrier) in arrivals() {
-        let (counted, users) = (barrier.blocks, users[&(id.rank, barrier.id)].len());
+        let counted = barrier.blocks;
+        let users = users[&(id.rank, barrier.id)].len();
         if counted != users {
             let kind = if counted > users { "deadlock" } else { "race" };
             let text = format!("{kind}: it waits for {counted} blocks at barrier {}, which {users} use", barrier.id);

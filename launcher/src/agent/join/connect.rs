@@ -44,7 +44,8 @@ pub struct Candidates {
 }
 
 pub async fn until_answered(agent: &Agent, credentials: &Credentials, candidates: Candidates) -> Result<Greeted> {
-    let (settings, hello) = (&agent.options.rdzv_conf, &credentials.hello);
+    let settings = &agent.options.rdzv_conf;
+    let hello = &credentials.hello;
     let (outcomes, mut heard) = mpsc::unbounded_channel();
     let mut callers = JoinSet::new();
     let mut places = 0;

@@ -59,7 +59,8 @@ impl Membership {
         self.coordinator_address = None;
         self.link = coordinate(self.rules.clone(), hello, offer, secret, self.server.take_agents());
         for senior in seniors {
-            let (credentials, reporter) = (self.credentials.clone(), self.reporter.clone());
+            let credentials = self.credentials.clone();
+            let reporter = self.reporter.clone();
             self.senior_connections.spawn(async move {
                 loop {
                     let greeted =

@@ -105,7 +105,8 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         }
     }
     let approach = discovery.approach(agent).await?;
-    let (options, placement) = (&agent.options, &agent.placement);
+    let options = &agent.options;
+    let placement = &agent.placement;
     let insists = matches!(approach, Approach::Call(Candidates { is_certain: true, .. }));
     let hello = Hello { build: crate::config::BUILD.into(), job: discovery.job, host: host.into(), insists };
     let mut network_info = node.network_info.clone();

@@ -132,7 +132,8 @@ impl SharedTrust for TrustSources {
             format!("{here} has refused a node at {there}, which cannot show that it is of the job\n{HINT}");
         self.sink.say(&format!("rsrun: {complaint}"));
         if !self.has_more_than_a_key() {
-            let (key, reporter) = (self.key.clone(), self.reporter.clone());
+            let key = self.key.clone();
+            let reporter = self.reporter.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(TIMEOUT_FOR_A_SHARED_HOME).await;
                 if !key.is_some_and(|key| key.is_known_to_be_shared()) {

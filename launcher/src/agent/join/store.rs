@@ -22,7 +22,8 @@ pub async fn open_store(
     node: &Node,
     assignment: &Assignment,
 ) -> Result<u16> {
-    let (options, placement) = (&agent.options, &agent.placement);
+    let options = &agent.options;
+    let placement = &agent.placement;
     membership.server.empty_store();
     membership.store_auth.refuse_all_pending();
     if assignment.attempt == 0 {
@@ -39,7 +40,8 @@ pub async fn open_store(
         return Ok(port);
     }
 
-    let (port, mut addresses) = (membership.server.port(), membership.server.agents_came_to());
+    let port = membership.server.port();
+    let mut addresses = membership.server.agents_came_to();
     if let Some(name) = &membership.named_host {
         let named = super::local_addresses_of(name).await;
         if named.is_empty() {

@@ -88,7 +88,8 @@ impl Row {
             let wrong = wrong.map_or("N/A".into(), |wrong| wrong.to_string());
             [format!("{time:.2}"), format!("{algbw:.2}"), format!("{busbw:.2}"), wrong]
         });
-        let (size, count) = (self.size.to_string(), self.count.to_string());
+        let size = self.size.to_string();
+        let count = self.count.to_string();
         let redop = self.redop.as_deref().unwrap_or("none");
         let root = self.root.map_or(-1, |root| root as i64);
         line(' ', [&size, &count, self.data_type, redop, &root.to_string()], [&out_of_place, &in_place])

@@ -57,7 +57,8 @@ impl Trial<'_> {
     }
 
     pub fn measure(&mut self, in_place: bool) -> Result<Measurement> {
-        let (options, ranks) = (self.options, self.values.ranks);
+        let options = self.options;
+        let ranks = self.values.ranks;
         // Like nccl-tests, this times a send and receive twice and checks it once: it has no in-place form.
         let checks = if in_place && options.subject == BenchedCall::Sendrecv { 0 } else { options.check };
         let buffers = self.buffers(in_place && options.subject != BenchedCall::Sendrecv);

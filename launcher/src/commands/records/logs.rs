@@ -73,7 +73,8 @@ fn show(options: &LogsOptions, vars: &Vars) -> Result<()> {
 }
 
 fn check(record: &Record, attempt: u32, options: &LogsOptions) -> Result<()> {
-    let (name, latest) = (record.name(), record.restarts());
+    let name = record.name();
+    let latest = record.restarts();
     ensure!(attempt <= latest, "job {name} has no attempt {attempt}: they count from 0, and its latest is {latest}");
     if let Some((rank, found)) = options.rank.zip(record.attempts.iter().find(|its| its.number == attempt)) {
         ensure!(

@@ -114,7 +114,8 @@ impl Roles {
                 (name.clone(), other.address.clone(), *port)
             };
             let targets: Vec<_> = role.spec.awaited.iter().map(target).collect();
-            let (name, sink) = (role.spec.name.clone(), self.sink.clone());
+            let name = role.spec.name.clone();
+            let sink = self.sink.clone();
             self.events.spawn(async move {
                 for (other, address, port) in targets {
                     let began = now();

@@ -140,7 +140,8 @@ impl TestGpu {
     /// The inputs must have been whole words of `seed`.
     pub fn check(&self, output: u64, count: usize, expected: Expected, seed: u64, stream: Stream) -> Result<()> {
         let [blocks, first, summed] = [expected.blocks, expected.first, expected.summed].map(|number| number as u32);
-        let (kernel, offset) = (self.kernels.check, expected.offset);
+        let kernel = self.kernels.check;
+        let offset = expected.offset;
         launch!(kernel, grid(count), stream, output, count, blocks, offset, first, summed, seed, self.is_wrong)
     }
 

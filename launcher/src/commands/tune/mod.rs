@@ -79,7 +79,8 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     let Some(mut record) = record else { bail!(failure.unwrap_or("the worker gave no record".into())) };
     record.failure = failure.clone().or(record.failure);
     add_to_table(record.clone(), &path).with_context(|| format!("cannot write {}", path.display()))?;
-    let (shape, path) = (record.shape(), path.display());
+    let shape = record.shape();
+    let path = path.display();
     let outcome = match record.failure {
         Some(reason) => format!("--comm auto leaves all calls of {shape} to NVIDIA's library, because {reason}"),
         None => format!("--comm auto follows it for {shape}"),

@@ -82,7 +82,8 @@ impl Recorder {
             clock: Arc::default(),
             ranks: (assignment.first_rank..).take(ranks).map(|rank| RankTrace::new(heading(rank))).collect(),
         };
-        let (clock, host) = (trace_writer.clock.clone(), host.to_owned());
+        let clock = trace_writer.clock.clone();
+        let host = host.to_owned();
         let (inbox, sources) = mpsc::channel();
         let (finished, done) = oneshot::channel();
         let thread = thread::spawn(move || {

@@ -49,7 +49,8 @@ fn explain<'a, 'b>(
 
     let mut culprits = fold(roots.iter().copied(), |rank| state(rank, call));
     culprits.sort_by_key(|group| group[0].may_be_working());
-    let (mut hint, mut is_suspicious) = (None, true);
+    let mut hint = None;
+    let mut is_suspicious = true;
     let mut odd_ones = roots.clone();
     let (line, blame) = match (obstacle, culprits.first()) {
         (Some(obstacle), _)

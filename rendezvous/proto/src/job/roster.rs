@@ -199,7 +199,9 @@ impl Roster {
         let offers: Vec<&Offer> = order.iter().map(|&agent| self.offer(agent)).collect();
         let mut nodes = Vec::<(&str, Vec<u32>)>::new();
         let mut machines = HashMap::new();
-        let (mut world_size, mut role_sizes, mut places) = (0, HashMap::<&str, u32>::new(), Vec::new());
+        let mut world_size = 0;
+        let mut role_sizes = HashMap::<&str, u32>::new();
+        let mut places = Vec::new();
         for offer in &offers {
             let node =
                 offer.machine.as_ref().map_or(nodes.len(), |machine| *machines.entry(machine).or_insert(nodes.len()));

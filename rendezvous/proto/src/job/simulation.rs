@@ -174,7 +174,8 @@ impl World {
 
     fn carry(&mut self, index: usize) {
         let connection = &mut self.connections[index];
-        let (agent, coordinator) = (connection.agent, connection.coordinator);
+        let agent = connection.agent;
+        let coordinator = connection.coordinator;
         let is_joined = self.nodes[agent].side == self.nodes[coordinator].side;
         let (reports, orders) = match is_joined {
             true => (std::mem::take(&mut connection.reports), std::mem::take(&mut connection.orders)),
@@ -290,7 +291,8 @@ impl World {
             coordinator.report(HOST, Report::Senior(address(senior)), self.now);
         }
         coordinator.advance(self.now);
-        let (orders, has_ended) = (coordinator.take_orders(), coordinator.has_ended());
+        let orders = coordinator.take_orders();
+        let has_ended = coordinator.has_ended();
         for (agent, order) in orders {
             let connection = if agent == HOST { self.nodes[index].connection } else { Some(agent as usize - 1) };
             if let Some(connection) = connection {

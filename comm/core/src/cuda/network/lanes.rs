@@ -82,7 +82,9 @@ pub type DistantPeers = Arc<Mutex<Vec<Arc<DistantPeer>>>>;
 /// The thread ends when the connections are aborted.
 pub fn start(peers: DistantPeers, connections: Arc<Connections>, tracer: Tracer) -> Result<()> {
     in_background("rsrun-lanes", move || {
-        let (mut carriers, mut known, mut backoff) = (Vec::<Carrier>::new(), 0, Backoff::default());
+        let mut carriers = Vec::<Carrier>::new();
+        let mut known = 0;
+        let mut backoff = Backoff::default();
         while connections.limits.check_not_aborted().is_ok() {
             let new = peers.lock().unwrap()[known..].to_vec();
             known += new.len();
@@ -140,7 +142,8 @@ impl Carrier {
             for (slot, flag) in self.peer.flags()[1][kind as usize][..self.peer.region.slots].iter().enumerate() {
                 if flag.set.load(Acquire) != 0 {
                     flag.set.store(0, Relaxed);
-                    let (signature, bytes) = (flag.signature.load(Relaxed), flag.bytes.load(Relaxed) as usize);
+                    let signature = flag.signature.load(Relaxed);
+                    let bytes = flag.bytes.load(Relaxed) as usize;
                     self.queue.push_back(Frame { kind, slot, signature, bytes });
                 }
             }

@@ -44,14 +44,16 @@ impl Proxy {
         let own = host.duplicate(&cluster.node().to_string(), limits.clone());
         let mut own = agree_on_success(host, own)?;
         agree_on_success(host, own.choose_network(|| gpu_path))?;
-        let (place, neighbours) = (cluster.place(), cluster.neighbours());
+        let place = cluster.place();
+        let neighbours = cluster.neighbours();
         let made = (place == 0).then(|| SharedMemory::create(Offset::end(cluster.slot_bytes()))).transpose();
         let made = agree_on_success(host, made.map_err(Into::into))?;
         let paths = agree(host, Ok(made.as_ref().map(SharedMemory::path)))?;
         let memory = SharedMemory::open(paths[neighbours[0]].as_ref().expect("the first rank has made it"));
         let memory = Arc::new(agree_on_success(host, memory.map_err(Into::into))?);
         let slots = Arc::new(Slots { memory, place, ranks: neighbours.len() });
-        let (cluster, tracer) = (Arc::new(cluster), host.connections().tracer.clone());
+        let cluster = Arc::new(cluster);
+        let tracer = host.connections().tracer.clone();
         let waits = Arc::new(Waits { slots, peers: DistantPeers::default(), limits });
         let workers = Workers::start(&cluster, &waits.slots, own.connections(), &tracer);
         let workers = agree_on_success(host, workers).inspect_err(|_| waits.abort())?;

@@ -104,7 +104,8 @@ impl Cluster {
     }
 
     pub fn slicing(&self, call: &Call) -> Slicing {
-        let (block_bytes, rows) = (call.bytes(), self.most_rows(call.collective));
+        let block_bytes = call.bytes();
+        let rows = self.most_rows(call.collective);
         let total = block_bytes * rows;
         let workers = (total / BYTES_PER_WORKER).min(block_bytes / ALIGNMENT).clamp(1, self.workers);
         let wanted = (total / USUAL_SLICES).next_power_of_two().clamp(SHORTEST_SLICE_BYTES, LONGEST_SLICE_BYTES);
@@ -115,7 +116,8 @@ impl Cluster {
 
     /// How many rows go to the workers, and how many come from them.
     pub fn rows(&self, collective: Collective) -> [usize; 2] {
-        let (all, near) = (self.nodes.ranks(), self.neighbours().len());
+        let all = self.nodes.ranks();
+        let near = self.neighbours().len();
         let distant = all - near + self.distant_on(self.node());
         match collective {
             Collective::AllReduce | Collective::Reduce { .. } | Collective::Broadcast { .. } => [1, 1],
@@ -137,7 +139,8 @@ impl Cluster {
             });
             [0].into_iter().chain(ends).collect::<Vec<_>>()
         };
-        let (own, all) = (|| vec![0, near * part], || by_node(&|node| self.nodes.members(node).len()));
+        let own = || vec![0, near * part];
+        let all = || by_node(&|node| self.nodes.members(node).len());
         let most = self.nodes.most_on_a_node();
         let (rows, bounds) = match call.collective {
             Collective::AllReduce | Collective::Reduce { .. } | Collective::Broadcast { .. } => (1, None),

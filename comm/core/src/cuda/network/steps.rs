@@ -41,11 +41,13 @@ impl Rows {
     pub const EACH: [Rows; 4] = [Rows::All, Rows::Distant, Rows::Sent, Rows::Received];
 
     pub fn table(self, cluster: &Cluster) -> Vec<Row> {
-        let (near, place) = (cluster.neighbours().len(), cluster.place());
+        let near = cluster.neighbours().len();
+        let place = cluster.place();
         let mut table = Vec::new();
         for node in (0..cluster.nodes.nodes()).filter(|&node| matches!(self, Rows::All) || cluster.distant_on(node) > 0)
         {
-            let (members, first) = (cluster.nodes.members(node), table.len());
+            let members = cluster.nodes.members(node);
+            let first = table.len();
             let row = |index: usize| match self {
                 Rows::All | Rows::Distant => first + index,
                 Rows::Sent => (first + index) * near + place,
@@ -85,7 +87,8 @@ pub struct Planner<'a> {
 impl Planner<'_> {
     /// The first step is one that shows a mismatch within the node.
     pub fn each_step(&self, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
-        let (call, first_block) = (self.call, self.cluster.neighbours()[0] * self.call.bytes());
+        let call = self.call;
+        let first_block = self.cluster.neighbours()[0] * self.call.bytes();
         match call.collective {
             Collective::AllGather if self.cluster.is_consecutive() => {
                 take(Step::OnNode(Call { output: call.output + first_block, ..*call }))?
@@ -114,7 +117,8 @@ impl Planner<'_> {
     }
 
     fn fill(&self, slice: Slice, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
-        let (call, place) = (self.call, self.cluster.place());
+        let call = self.call;
+        let place = self.cluster.place();
         let slot = self.half(slice, Half::Outgoing);
         let blocks = match call.collective {
             Collective::Broadcast { root } | Collective::Scatter { root } if root != self.cluster.rank => return Ok(()),
@@ -145,7 +149,9 @@ impl Planner<'_> {
     }
 
     fn drain(&self, slice: Slice, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
-        let (call, place, near) = (self.call, self.cluster.place(), self.cluster.neighbours().len());
+        let call = self.call;
+        let place = self.cluster.place();
+        let near = self.cluster.neighbours().len();
         let slot = self.half(slice, Half::Incoming);
         let (blocks, is_for_all) = match call.collective {
             Collective::Reduce { root } | Collective::Gather { root } if root != self.cluster.rank => return Ok(()),

@@ -180,7 +180,8 @@ impl<'a> Element<'a> {
             one_sided: None,
             ranks: vec![RankProgram::default(); ranks],
         };
-        let (chunks, blocks) = (program.chunks, program.blocks_per_buffer());
+        let chunks = program.chunks;
+        let blocks = program.blocks_per_buffer();
         if chunks == 0 || !chunks.is_multiple_of(blocks) {
             return Err(format!("nchunksperloop is {chunks}, but must be a positive multiple of {blocks}"));
         }

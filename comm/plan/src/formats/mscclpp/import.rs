@@ -100,7 +100,8 @@ fn header<Name>(document: &Document<Name>, name: &str) -> Parsed<Program> {
         }),
         ranks: vec![RankProgram::default(); ranks],
     };
-    let (chunks, blocks) = (program.chunks, program.blocks_per_buffer());
+    let chunks = program.chunks;
+    let blocks = program.blocks_per_buffer();
     if chunks == 0 || !chunks.is_multiple_of(blocks) {
         return Err(format!("its larger buffer has {chunks} chunks, but must have a positive multiple of {blocks}"));
     }
@@ -183,7 +184,8 @@ fn block(block: &ThreadBlock, rank: &RankScope, operands: &mut usize) -> Parsed<
             _ => Err("only a pipeline may have ops".to_string()),
         }
     };
-    let (mut steps, mut positions) = (Vec::new(), Vec::new());
+    let mut steps = Vec::new();
+    let mut positions = Vec::new();
     for (number, outer) in block.ops.iter().enumerate() {
         steps.push(read(outer, true).map_err(|text| format!("{place}, operation {number}: {text}"))?);
         positions.push((number, None));

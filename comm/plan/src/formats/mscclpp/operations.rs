@@ -203,7 +203,8 @@ impl Reader<'_> {
         if destination.0 != Location::Remote || self.channel_type()? != ChannelType::Port {
             return Ok(None);
         }
-        let (ports, destinations) = (self.ports()?, self.operation.dst_buff.len());
+        let ports = self.ports()?;
+        let destinations = self.operation.dst_buff.len();
         if ports.len() != destinations {
             return Err(format!("it has {} channel_ids for {destinations} destinations", ports.len()));
         }

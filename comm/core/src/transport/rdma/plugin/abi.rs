@@ -96,7 +96,8 @@ impl Plugin {
             Some(Plugin { table, version, context: Handle::default() })
         };
         let mut plugin = (9..=12).rev().find_map(find).ok_or_else(|| failure("has none of versions 9 to 12".into()))?;
-        let (init, logger) = (plugin.table.init, write_log as Function);
+        let init = plugin.table.init;
+        let logger = write_log as Function;
         let mut config = NO_TRAFFIC_CLASS;
         // SAFETY: these are the types of each version. No profiler is given.
         let status = unsafe {
@@ -134,7 +135,8 @@ impl Plugin {
 
     pub fn listen(self, device: c_int) -> Result<(Handle, Invitation)> {
         let mut invitation = Invitation::default();
-        let (room, mut listener) = (invitation.as_mut_ptr(), Handle::default());
+        let room = invitation.as_mut_ptr();
+        let mut listener = Handle::default();
         // SAFETY: these are the types of each version.
         let status = unsafe {
             match self.version {
@@ -149,9 +151,12 @@ impl Plugin {
 
     /// The plug-in keeps its progress in the invitation, which must be the same one each time.
     pub fn connect(self, device: c_int, invitation: &mut Invitation) -> Result<Option<Handle>> {
-        let (connect, invitation) = (self.table.connect, invitation.as_mut_ptr());
-        let (mut connection, mut on_device) = (Handle::default(), Handle::default());
-        let (made, unused) = (&raw mut connection, &raw mut on_device);
+        let connect = self.table.connect;
+        let invitation = invitation.as_mut_ptr();
+        let mut connection = Handle::default();
+        let mut on_device = Handle::default();
+        let made = &raw mut connection;
+        let unused = &raw mut on_device;
         let mut config = NO_TRAFFIC_CLASS;
         // SAFETY: these are the types of each version.
         let status = unsafe {
@@ -194,7 +199,8 @@ impl Plugin {
         data: *mut u8,
         bytes: usize,
     ) -> Result<Option<Handle>> {
-        let (send, mut request) = (self.table.isend, Handle::default());
+        let send = self.table.isend;
+        let mut request = Handle::default();
         // SAFETY: these are the types of each version. The tag is 0, and no profiler's handle is given.
         let status = unsafe {
             match self.version {
@@ -215,7 +221,8 @@ impl Plugin {
         mut data: *mut u8,
         mut bytes: usize,
     ) -> Result<Option<Handle>> {
-        let (receive, mut request) = (self.table.irecv, Handle::default());
+        let receive = self.table.irecv;
+        let mut request = Handle::default();
         // SAFETY: as for a send. Each list has one entry.
         let status = unsafe {
             match self.version {
@@ -232,7 +239,8 @@ impl Plugin {
 
     /// The request's bytes once it is done, after which it is gone.
     pub unsafe fn test(self, request: Handle) -> Result<Option<usize>> {
-        let (mut is_done, mut bytes) = (0, 0);
+        let mut is_done = 0;
+        let mut bytes = 0;
         // SAFETY: as the caller promises.
         let status = unsafe { (self.table.test)(request, &mut is_done, &mut bytes) };
         self.check(status, "finish a transfer").map(|()| (is_done != 0).then_some(bytes as usize))

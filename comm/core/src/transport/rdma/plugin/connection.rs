@@ -119,7 +119,8 @@ impl Transfers {
     }
 
     unsafe fn send(&mut self) -> Result<()> {
-        let (plugin, flow) = (self.plugin, &mut self.outgoing);
+        let plugin = self.plugin;
+        let flow = &mut self.outgoing;
         let Some(handles) = flow.handles() else { return Ok(()) };
         // SAFETY: as the caller promises.
         unsafe {
@@ -140,7 +141,8 @@ impl Transfers {
     }
 
     unsafe fn receive(&mut self) -> Result<()> {
-        let (plugin, flow) = (self.plugin, &mut self.incoming);
+        let plugin = self.plugin;
+        let flow = &mut self.incoming;
         let Some(handles) = flow.handles() else { return Ok(()) };
         // SAFETY: as the caller promises.
         unsafe {
@@ -183,7 +185,8 @@ pub struct Connection {
 impl Connection {
     /// `poller` is the thread that is to drive it while its user does not.
     pub fn listen(plugin: Plugin, (device, name): (c_int, &str), poller: Thread) -> Result<(Connection, Description)> {
-        let (rings, waker) = (Rings::new(0)?, Arc::new(Waker::new()?));
+        let rings = Rings::new(0)?;
+        let waker = Arc::new(Waker::new()?);
         let (listener, invitation) = plugin.listen(device)?;
         let name = format!("{name} on {}", own_host_name());
         let transfers = Transfers {
