@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 EPSILON = 1e-6
 PACKET_BYTES = 32
-PACKETS_PER_THREAD = 4
+PACKETS_PER_THREAD = 3
 
 
 def compile_and_load(source: Path) -> ctypes.CDLL:

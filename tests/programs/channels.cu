@@ -17,7 +17,7 @@
 constexpr int BLOCKS = 2, MOST_RANKS = 4, MESSAGE = 300001, ROOM = 300032, SIGNALS = 1100;
 
 struct Area {
-  rsrun::Packet packets[MOST_RANKS][256];
+  rsrun::Packets packets[MOST_RANKS][256 / 8];
   unsigned char source[ROOM], copy[ROOM], inboxes[MOST_RANKS][ROOM];
 };
 
@@ -83,8 +83,8 @@ __device__ void exchange(Call call, int block) {
     struct Words {
       unsigned first, second, third, fourth;
     } got, sent = {flag, unsigned(rank), THREAD, ~flag};
-    EXPECT(channel.put_packet(&area.packets[rank][THREAD], sent, flag));
-    EXPECT(channel.wait_packet(&area.packets[peer][THREAD], got, flag));
+    EXPECT(channel.put_packet(area.packets[rank], THREAD, sent, flag));
+    EXPECT(channel.wait_packet(area.packets[peer], THREAD, got, flag));
     EXPECT(got.first == flag && got.second == unsigned(peer) && got.third == THREAD && got.fourth == ~flag);
   }
   barrier();
@@ -103,7 +103,7 @@ __device__ void run(Call call, int block) {
       for (int i = 0; i < SIGNALS; i++) EXPECT(channels.port(peer, 255).wait());
       break;
     case WAIT: EXPECT(channels.memory(peer).wait()); break;
-    case WAIT_PACKET: EXPECT(channels.memory(peer).wait_packet(call.areas->packets[0], value, 77)); break;
+    case WAIT_PACKET: EXPECT(channels.memory(peer).wait_packet(call.areas->packets[0], 0, value, 77)); break;
     case WAIT_ON_PORT: EXPECT(channels.port(peer).wait()); break;
     case SIGNAL: EXPECT(channels.port(peer).signal()); break;
     case BAD_INDEX: EXPECT(channels.port(next, call.argument).signal()); break;

@@ -10,9 +10,10 @@
 
 namespace rsrun {
 
-// Up to 16 bytes of data. Each word has 4 of them beside the flag and arrives whole, so packets need no signal.
-struct alignas(32) Packet {
-  detail::u64 words[4];
+// Room for eight packets of up to 16 bytes each. Every word has 4 bytes of data beside the flag and arrives whole, so
+// packets need no signal. Their halves are interleaved, so that eight threads write a whole cache line at a time.
+struct alignas(128) Packets {
+  detail::u64 halves[2][8][2];
 };
 
 // To a rank on the same node. The calling threads move the data themselves.
@@ -50,28 +51,30 @@ class MemoryChannel {
     return theirs && detail::await_signal(state, detail::MEMORY, peer, index, &state->signals[peer][index]);
   }
 
-  // Writes one packet into the peer's buffer. The peer must have read the one that was there.
+  // Writes the packet with this number into an inbox in the peer's buffer. The peer must have read the one that was there.
   template <typename T>
-  RSRUN_INLINE bool put_packet(Packet* to, const T& value, unsigned flag) const {
+  RSRUN_INLINE bool put_packet(Packets* inbox, unsigned number, const T& value, unsigned flag) const {
     static_assert(sizeof(T) <= 16, "a packet holds 16 bytes");
-    if (!reaches(to, sizeof(Packet))) return false;
+    Packets* to = inbox + number / 8;
+    if (!reaches(to, sizeof(Packets))) return false;
     detail::u32 data[4] = {};
     detail::copy_bytes(data, &value, sizeof(T));
     detail::u64 words[4];
     for (int i = 0; i < 4; i++) words[i] = detail::u64(flag) << 32 | data[i];
-    detail::store_pair(remote(to)->words, words);
-    detail::store_pair(remote(to)->words + 2, words + 2);
+    detail::store_pair(remote(to)->halves[0][number % 8], words);
+    detail::store_pair(remote(to)->halves[1][number % 8], words + 2);
     return true;
   }
 
-  // Waits until the peer has put a packet with this flag at a place in one's own buffer. It orders no other memory.
+  // Waits until the peer has put that packet, with this flag, into one's own inbox. It orders no other memory.
   template <typename T>
-  RSRUN_INLINE bool wait_packet(const Packet* at, T& value, unsigned flag) const {
+  RSRUN_INLINE bool wait_packet(const Packets* inbox, unsigned number, T& value, unsigned flag) const {
     static_assert(sizeof(T) <= 16, "a packet holds 16 bytes");
+    const Packets* at = inbox + number / 8;
     detail::u64 words[4] = {};
-    const bool has_come = reaches(at, sizeof(Packet)) && detail::await(state, detail::MEMORY, peer, [&] {
-      detail::load_pair(at->words, words);
-      detail::load_pair(at->words + 2, words + 2);
+    const bool has_come = reaches(at, sizeof(Packets)) && detail::await(state, detail::MEMORY, peer, [&] {
+      detail::load_pair(at->halves[0][number % 8], words);
+      detail::load_pair(at->halves[1][number % 8], words + 2);
       detail::u32 differences = 0;
       for (int i = 0; i < 4; i++) differences |= detail::u32(words[i] >> 32) ^ flag;
       return differences == 0;
