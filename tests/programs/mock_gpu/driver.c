@@ -139,7 +139,7 @@ typedef struct {
   u64 factor[2], signature;
   char *input, *output;
   u64 bytes, input_stride, output_stride;
-  u32 senders, receivers, rank, ranks, pattern, scales, packets_per_slot, staging_offset, chunks[6];
+  u32 senders, receivers, rank, ranks, pattern, scales, packets_per_slot, staging_offset, chunks[8];
   char* inboxes[32];
 } Collective;
 
@@ -157,7 +157,7 @@ typedef struct {
     u64 channel : 8, bytes : 56;
   } messages[112];
 } Exchange;
-_Static_assert(sizeof(Collective) == 456 && sizeof(Exchange) == 3936, "the kernels have the same sizes");
+_Static_assert(sizeof(Collective) == 464 && sizeof(Exchange) == 3936, "the kernels have the same sizes");
 
 static void barrier(const Collective* c) {
   const u64 passed = __atomic_add_fetch((u64*)c->inboxes[c->rank], 1, __ATOMIC_SEQ_CST);
