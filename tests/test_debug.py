@@ -1,11 +1,14 @@
 """`rsrun debug`, and `breakpoint()` in a job that nobody can type to."""
 
+import json
+import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from harness import RSRUN, finish, lines, read_until, rsrun, run, shell, started
+from harness import RSRUN, finish, lines, read_until, rsrun, run, shell, started, wait_until
 
 BREAKS = """
 import os
@@ -41,6 +44,19 @@ def test_a_breakpoint_in_a_batch_job_waits_for_a_debugger_from_the_login_node(cl
         typed = "!value = 20\nnext\nnext\np value * 100\ncontinue\n"
         assert "2100\n" in run(*debug, "--rank=3", input=typed).stdout
         assert lines(finish(job).stdout) == ["result 11"] * 3 + ["result 21"]
+
+
+def test_a_job_is_found_while_its_record_names_no_node_yet(cluster):
+    with started(*cluster.salloc("-N2"), RSRUN, *python(BREAKS), env={"BREAKS": 1}) as job:
+        read_until(job.stderr, "hint: rsrun debug --rank 1")
+        records = Path(os.environ["XDG_STATE_HOME"], "rsrun/jobs")
+        wait_until(lambda: any('"node1"' in path.read_text() for path in records.glob("*.json")), "there is a record")
+        (path,) = records.glob("*.json")
+        record = json.loads(path.read_text())
+        record["writer"] |= {"job": "", "node": ""}
+        path.write_text(json.dumps(record))
+        run(*cluster.on("login"), RSRUN, "debug", "--rank=1", input="continue\n")
+        assert lines(finish(job).stdout) == ["result 11"] * 2
 
 
 def test_a_breakpoint_reads_a_stdin_that_has_something():

@@ -115,9 +115,13 @@ fn with_records(mut live: Vec<JobConnection>, records: Vec<Record>) -> Found {
             continue;
         }
         let is_allocated = |id: &&String| running_jobs.iter().any(|job| job.id == **id);
-        let id =
-            record.slurm_job.as_ref().filter(|_| is_running && !record.writer.node.is_empty()).filter(is_allocated);
-        match id.and_then(|id| client::through_slurm(id, Some(&record.writer.node), &record.writer.job).ok()) {
+        let connect = |id: &String| match record.writer.node.as_str() {
+            // The record is a moment behind a job that has just begun.
+            "" if live.is_empty() => client::through_slurm(id, None, id).ok(),
+            "" => None,
+            node => client::through_slurm(id, Some(node), &record.writer.job).ok(),
+        };
+        match record.slurm_job.as_ref().filter(|_| is_running).filter(is_allocated).and_then(connect) {
             Some(job) => live.push(job),
             None => ended.push(record),
         }
