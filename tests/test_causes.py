@@ -192,8 +192,17 @@ def test_the_headline_of_a_failure_has_the_inner_error(case, code, cause):
 
 
 @slow
-def test_after_a_watchdogs_abort_the_late_rank_is_the_cause():
-    stderr = rsrun("--nproc-per-node=2", "--wait-notice=0.5", PUBLIC, "like_the_watchdog", code=134).stderr
+@pytest.mark.parametrize(
+    ("case", "code"),
+    [
+        ("like_the_watchdog", 134),
+        ("like_the_watchdog_at_exit SIGABRT", 134),
+        ("like_the_watchdog_at_exit SIGSEGV", 139),
+    ],
+)
+def test_after_a_watchdogs_abort_the_late_rank_is_the_cause(case, code):
+    launch = ["--nproc-per-node=2", "--preload=torch", "--wait-notice=0.5"]
+    stderr = rsrun(*launch, PUBLIC, *case.split(), code=code).stderr
     assert re.match(r"error: rank 1 .* in await_shard.*\n +rank 0 .*Watchdog caught", screen_of(stderr)), stderr
 
 

@@ -1,11 +1,15 @@
 """Hangs and failures of kinds that users of PyTorch have reported. The first argument names one."""
 
+import atexit
+import contextlib
 import ctypes
 import datetime
+import faulthandler
 import functools
 import gc
 import os
 import queue
+import signal
 import sys
 import tempfile
 import threading
@@ -202,6 +206,26 @@ def like_the_watchdog():
         await_shard()
     threading.Thread(target=abort).start()
     dist.all_reduce(ones(1))
+
+
+def like_the_watchdog_at_exit():
+    """The watchdog has ended rank 0's wait, and the program's exit then makes it crash in another way."""
+    if rank == 1:
+        await_shard()
+    with contextlib.suppress(RuntimeError):
+        dist.monitored_barrier(timeout=datetime.timedelta(seconds=3))
+    log = "[rank0]:[E101 01:02:46.7 ProcessGroupNCCL.cpp:689] [Rank 0] Watchdog caught collective operation timeout"
+    print(f"{log}: WorkNCCL(SeqNum=2).", *["dumping"] * 30, sep="\n", file=sys.stderr)
+    time.sleep(2)
+    atexit.register(crash, sys.argv[2])
+
+
+def crash(how):
+    faulthandler.disable()
+    if how == "SIGABRT":
+        print("terminate called after throwing an instance of 'c10::Error'\n  what():  Unrelated", file=sys.stderr)
+    print(*["frame #1"] * 30, sep="\n", file=sys.stderr)
+    signal.raise_signal(getattr(signal, how))
 
 
 class Nccl2(torch._C._distributed_c10d.Backend):

@@ -186,10 +186,13 @@ fn examine_program(
                 None if has_traceback => output.to_string(),
                 _ => printed.lines.join("\n"),
             };
-            let was_aborted = [Exit::Signal(libc::SIGABRT), Exit::Code(128 + libc::SIGABRT)]
-                .iter()
-                .any(|exit| ranks.exit_of(index) == Some(exit));
-            let cause = was_aborted.then(|| last_words::cause_of_abort(&stream_tail.tail)).flatten();
+            let died_of = |signal| {
+                [Exit::Signal(signal), Exit::Code(128 + signal)].iter().any(|exit| ranks.exit_of(index) == Some(exit))
+            };
+            let was_aborted = died_of(libc::SIGABRT);
+            let has_crashed = was_aborted || died_of(libc::SIGSEGV);
+            let cause = has_crashed.then(|| last_words::cause_of_crash(&stream_tail.tail, was_aborted)).flatten();
+            let error = format!("{error}\n{}", cause.as_deref().unwrap_or_default());
             let words = LastWords { exception: printed.exception.or(cause), ..printed };
             examination(errors::kind_from_output(&error, &output), words, died)
         }

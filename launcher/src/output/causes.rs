@@ -4,6 +4,7 @@
 const FROM_GLIBC: [&str; 6] =
     ["Assertion `", "free(): ", "malloc(): ", "double free or corruption", "corrupted ", "*** stack smashing"];
 const FROM_WATCHDOG: &str = "watchdog thread terminated with exception: ";
+const WATCHDOG_TIMEOUT: &str = "Watchdog caught collective operation timeout";
 
 /// For `Caught OSError in DataLoader worker process 0.`, which is followed by the worker's own traceback. Returns the
 /// index of the worker's exception among the `lines`, and the exception with where it came from.
@@ -16,8 +17,17 @@ pub fn reraised(lines: &[String], exception: usize) -> Option<(usize, String)> {
     Some((inner, format!("{} (in {})", lines[inner], source.trim_end_matches('.'))))
 }
 
-/// `lines` end where the process was aborted.
-pub fn of_abort(lines: &[String]) -> Option<String> {
+/// `lines` end where the process crashed. After a timeout, NCCL's watchdog releases the main thread and only then
+/// aborts the process. If the program ends in between, the watchdog crashes for some other reason instead.
+pub fn of_crash(lines: &[String], was_aborted: bool) -> Option<String> {
+    let timeout = || lines.iter().rev().find_map(|line| Some(line[line.find(WATCHDOG_TIMEOUT)?..].to_owned()));
+    match of_abort(lines).filter(|_| was_aborted) {
+        Some(cause) if cause.contains(WATCHDOG_TIMEOUT) => Some(cause),
+        other => timeout().or(other),
+    }
+}
+
+fn of_abort(lines: &[String]) -> Option<String> {
     let Some(start) = lines.iter().rposition(|line| line.starts_with("terminate called")) else {
         // PyTorch's fatal log lines start with `[F`.
         let is_cause = |line: &&String| line.starts_with("[F") || FROM_GLIBC.iter().any(|sign| line.contains(sign));

@@ -49,11 +49,11 @@ pub fn pick(tail: &[u8], is_traceback: bool) -> LastWords {
     })
 }
 
-/// What the C++ runtime or the C library has said before it aborted the rank.
-pub fn cause_of_abort(tail: &[u8]) -> Option<String> {
+/// What the C++ runtime, the C library or NCCL's watchdog has said before the rank crashed.
+pub fn cause_of_crash(tail: &[u8], was_aborted: bool) -> Option<String> {
     let text = String::from_utf8_lossy(tail);
     let before = &text[..text.rfind(FATAL_ERROR).unwrap_or(text.len())];
-    causes::of_abort(&before.lines().map(plain).filter(|line| !line.is_empty()).collect::<Vec<_>>())
+    causes::of_crash(&before.lines().map(plain).filter(|line| !line.is_empty()).collect::<Vec<_>>(), was_aborted)
 }
 
 fn from_traceback(lines: &[String], is_traceback: bool) -> Option<LastWords> {
