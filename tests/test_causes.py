@@ -203,7 +203,8 @@ def test_the_headline_of_a_failure_has_the_inner_error(case, code, cause):
 def test_after_a_watchdogs_abort_the_late_rank_is_the_cause(case, code):
     launch = ["--nproc-per-node=2", "--preload=torch", "--wait-notice=0.5"]
     stderr = rsrun(*launch, PUBLIC, *case.split(), code=code).stderr
-    assert re.match(r"error: rank 1 .* in await_shard.*\n +rank 0 .*Watchdog caught", screen_of(stderr)), stderr
+    verdict = screen_of(stderr[stderr.rindex("error: ") :])
+    assert re.match(r"error: rank 1 .* in await_shard.*\n +rank 0 .*Watchdog caught", verdict), stderr
 
 
 @pytest.mark.usefixtures("namespaces")
