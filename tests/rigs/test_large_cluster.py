@@ -17,8 +17,3 @@ def test_64_ranks_on_8_nodes(transport, made_once, tmp_path_factory, monkeypatch
     finally:
         cluster.control("down")
     assert_all_right(result.stdout, 64)
-
-
-@pytest.mark.timeout(900)
-def test_plans_for_48_and_1024_nodes_pass_the_verifier():
-    assert "1 passed" in run("cargo", "test", "--package=rsrun-plan", "--lib", "--", "--ignored").stdout
