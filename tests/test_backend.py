@@ -3,7 +3,7 @@
 import pytest
 from harness import PROGRAMS, PYTHONS, RSRUN, rsrun, run, screen_of, slow
 
-VERSIONS = ["2.11", "2.16"]
+VERSIONS = [pytest.param("2.11", marks=slow), "2.16"]
 
 
 def python(version, *arguments, flags=(), **options):

@@ -113,10 +113,9 @@ def under_torchrun(user, made_once):
 @pytest.mark.parametrize(
     ("program", "request_", "launcher"),
     cases(
+        [],
         [
             ("loader_workers", "", BUNDLED),
-        ],
-        [
             ("remote_layer", "-N2", "rsrun"),
             *[(name, "", LOCAL) for name in ("trainer", "accelerate_loop", "deepspeed_zero")],
             *[(name, "", LOCAL) for name in ("sharded_checkpoint", "remote_layer", "loader_workers")],

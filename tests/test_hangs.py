@@ -90,7 +90,7 @@ def test_ranks_that_wait_for_each_other():
     assert "hint: all ranks of a group must make the same calls" in verdict
 
 
-@pytest.mark.parametrize("version", ["2.1", "2.11"])
+@pytest.mark.parametrize("version", ["2.1", pytest.param("2.11", marks=slow)])
 def test_older_torch(version):
     verdict = hung(FAULTY, "skip_and_wait", env={"PYTHON_EXEC": PYTHONS[version]})
     assert re.search(r"1 of 2 ranks waits in all_reduce.* for rank 1 .* in load_data", verdict), verdict

@@ -75,7 +75,7 @@ def test_a_task_with_its_own_gpu_calls_it_0_and_keeps_its_local_id(cluster):
     "launcher",
     [
         "srun -N2 -n3 --distribution=cyclic",
-        f"{OPEN_MPI} -H node1:2,node2:1",
+        pytest.param(f"{OPEN_MPI} -H node1:2,node2:1", marks=slow),
         pytest.param(f"{IN_JOB} {OPEN_MPI}", marks=slow),
         pytest.param("mpiexec.mpich -hosts node1:2,node2:1 -n 3", marks=slow),
         pytest.param(f"{IN_JOB} mpiexec.mpich", marks=slow),

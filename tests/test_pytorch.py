@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import PROGRAMS, PYTHONS, RSRUN, TRAIN, assert_same_weights, lines, rsrun, run
+from harness import PROGRAMS, PYTHONS, RSRUN, TRAIN, assert_same_weights, lines, rsrun, run, slow
 
 SETUP = "import os, sys, time, torch, torch.distributed as dist\n"
 
@@ -20,7 +20,7 @@ def test_training_matches_one_process(version, backend, reference_weights, tmp_p
     assert_same_weights(tmp_path / "weights", reference_weights)
 
 
-@pytest.mark.parametrize("version", ["2.11", "2.16"])
+@pytest.mark.parametrize("version", [pytest.param("2.11", marks=slow), "2.16"])
 def test_our_backends_collectives_and_exit_without_destroy(version):
     result = rsrun("--nproc-per-node=3", PROGRAMS / "collectives.py", "rsrun", env={"PYTHON_EXEC": PYTHONS[version]})
     assert lines(result.stdout) == ["checked"] * 3
