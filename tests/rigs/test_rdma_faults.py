@@ -40,6 +40,11 @@ def repeating(machines, made_once):
     return start
 
 
+def test_the_machines_lose_no_command(machines):
+    for number in range(200):
+        assert machines.shell("node1", f"echo {number}") == f"{number}\n"
+
+
 @pytest.mark.parametrize(("hosts", "mode"), [("node1:3,node2,node3:2", "every"), ("node1,node2:2", "fork")])
 def test_verbs_carry_the_data(machines, job, hosts, mode):
     with machines.counting("node2") as packets:
