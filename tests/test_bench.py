@@ -1,10 +1,10 @@
 """rsrun bench, which also checks every collective of the library between real processes."""
 
 import json
-import subprocess
 
 import pytest
 from harness import ROOT, RSRUN, rsrun, run
+from prerequisites import require_installed
 
 COLLECTIVES = "all_reduce reduce broadcast all_gather reduce_scatter alltoall gather scatter sendrecv".split()
 ONCE = ["-n", "1", "-w", "0"]
@@ -73,10 +73,7 @@ def test_under_each_launcher(cluster, launcher, flags, collective):
 
 
 def test_the_rust_example():
-    # Without the usual patience, because it may wait for another test's build.
-    build = ["cargo", "build", "--workspace", "--locked", "--example=regression", "--message-format=json"]
-    built = subprocess.check_output(build, cwd=ROOT)
-    (example,) = filter(None, (json.loads(line).get("executable") for line in built.splitlines()))
+    example = require_installed(ROOT / "target/debug/examples/regression", "the example that `cargo test` builds")
     assert rsrun("--nproc-per-node=3", "--no-python", example).stdout == "3 ranks found y = 3.000 x -1.000\n"
 
 

@@ -72,7 +72,7 @@ def test_every_line_crosses_a_slow_link(scratch_cluster, means):
 
 def test_a_writer_that_a_rank_leaves_behind_is_named_and_finishes(tmp_path):
     (tmp_path / "upload.sh").write_text("for part in 1 2 3 4; do sleep 1; echo $part >> file; done")
-    said = rsrun(*shell("sh upload.sh &"), cwd=tmp_path).stderr
+    said = rsrun(*shell(b"sh upload.sh caf\xe9 &"), cwd=tmp_path).stderr
     assert (tmp_path / "file").read_text().split() == ["1", "2", "3", "4"]
     assert re.search(r"waiting up to 30 s for what the ranks have left running on \S+: sh upload.sh", said), said
 
@@ -83,6 +83,13 @@ def test_a_process_that_outlasts_the_wait_is_named_and_lost_work_is_an_error(tmp
     said = rsrun("--shutdown-timeout=1.5", "--max-restarts=1", *shell("sh loop.sh &"), cwd=tmp_path, code=code).stderr
     assert re.search(r"after 1.5 s, killed what the ranks had left running on \S+: sh loop.sh", said), said
     assert "restarting" not in said and survivors() == {}
+
+
+def test_an_idle_process_whose_name_is_not_utf8_delays_nothing(tmp_path, survivors):
+    # The kernel also makes such a name, when it cuts a long one within a letter.
+    script = b"cp /bin/sleep caf\xe9; ./caf\xe9 1000 &"
+    rsrun("--shutdown-timeout=500", *shell(script), cwd=tmp_path)
+    assert survivors() == {}
 
 
 def test_processes_that_only_idle_delay_nothing_and_one_that_reads_from_them_finishes(survivors):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, rsrun, run, shell, started, wait_until
+from harness import PROGRAMS, RSRUN, finish, read_until, rsrun, run, shell, started, wait_until
 from trace_files import read_trace
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -106,6 +106,17 @@ def test_the_agent_says_what_defeated_the_shim(built):
         jobs = [stack.enter_context(started(RSRUN, "--no-python", *command)) for command in causes.values()]
         for job, cause in zip(jobs, causes, strict=True):
             assert cause in next(line for line in job.stderr if "NCCL calls go to NVIDIA's library" in line)
+
+
+def test_it_says_so_also_if_an_argument_and_a_mapped_file_have_names_that_are_not_utf8(built, tmp_path):
+    data = bytes(tmp_path) + b"/caf\xe9"
+    with open(data, "w") as file:
+        file.write("data")
+    loads = [f"ctypes.CDLL('{built}/{name}')" for name in ("driver/libcuda.so.1", "libnccl.so.2")]
+    mapping = "file = open(sys.argv[1], 'r+b'); data = mmap.mmap(file.fileno(), 0)"
+    source = "; ".join(["import ctypes, mmap, signal, sys", mapping, *loads, "signal.pause()"])
+    with started(RSRUN, "--no-python", sys.executable, "-I", "-c", source, data, errors="replace") as job:
+        read_until(job.stderr, "python -I skips rsrun's start-up hook")
 
 
 def test_status_shows_the_library_that_a_native_rank_has_checked_in_with(built, tmp_path):

@@ -6,11 +6,12 @@ use std::thread::{self, JoinHandle};
 
 use memmap2::Mmap;
 use nix::unistd::Pid;
-use procfs::process::{MMapPath, MemoryMap, Process};
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Process};
 
 use super::activity::Families;
 use crate::bundle::SHIM_DIRECTORY;
 use crate::config::builtin::RANK_ARGUMENT;
+use crate::os::proc_files;
 
 /// Part of NCCL's log format, which a program that only calls NCCL does not hold.
 const SIGN_OF_NCCL: &[u8] = b" NCCL INFO ";
@@ -40,13 +41,13 @@ impl ShimWatch {
 
 fn cause_of_defeat(pid: Pid) -> Option<String> {
     let process = Process::new(pid.as_raw()).ok()?;
-    let command = process.cmdline().ok()?;
+    let command = proc_files::command_line(pid)?;
     // The ranks of rsrun's own subcommands hold the sign too.
     if command.iter().any(|word| word == RANK_ARGUMENT) {
         return None;
     }
     let path_of = |map: MemoryMap| if let MMapPath::Path(path) = map.pathname { Some(path) } else { None };
-    let files: Vec<_> = process.maps().ok()?.into_iter().filter_map(path_of).collect();
+    let files: Vec<_> = proc_files::parse::<MemoryMaps>(pid, "maps")?.into_iter().filter_map(path_of).collect();
     let find = |part: &str| files.iter().map(|path| path.to_string_lossy()).find(|path| path.contains(part));
     // Importing torch maps NCCL even in a program that has no use for a GPU.
     if find("/libcuda.so").is_none() || find(SHIM_DIRECTORY).is_some() {

@@ -6,6 +6,10 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use nix::sys::statvfs::statvfs;
+use nix::unistd::Pid;
+use procfs::process::MountInfos;
+
+use super::proc_files;
 
 /// A dead network file system never answers.
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -38,7 +42,7 @@ impl Space {
 
 /// The writable ones, each at one of its mount points.
 pub fn full_ones() -> Vec<Space> {
-    let mounts = procfs::process::Process::myself().and_then(|process| process.mountinfo());
+    let mounts = proc_files::parse::<MountInfos>(Pid::this(), "mountinfo");
     let mut devices = HashSet::new();
     let (answers, answered) = mpsc::channel();
     let writable = mounts.into_iter().flatten().filter(|mount| mount.mount_options.contains_key("rw"));

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::Pid;
-use procfs::net::{UnixNetEntry, UnixState};
-use procfs::process::Syscall;
+use procfs::net::{UnixNetEntries, UnixNetEntry, UnixState};
+use procfs::process::{Status, Syscall};
 use rsrun_sys::tcp_table::{self, CLOSED_BY_PEER, LISTENING, TcpSocket};
 
+use super::proc_files;
 use super::tree::{self, Process};
 
 /// It is equal for two readings between which the process has not run.
@@ -34,7 +35,10 @@ pub fn examine(process: &Process, horizon: Duration) -> Option<Idle> {
     let mut idle = Idle { is_reader: false, switches: Vec::new() };
     for thread in procfs::process::Process::new(process.pid.as_raw()).ok()?.tasks().ok()? {
         let thread = thread.ok()?;
-        let status = thread.status().ok().filter(|status| status.state.starts_with('S'))?;
+        let status = proc_files::parse::<Status>(Pid::from_raw(thread.tid), "status")?;
+        if !status.state.starts_with('S') {
+            return None;
+        }
         idle.switches.extend([status.voluntary_ctxt_switches, status.nonvoluntary_ctxt_switches]);
         match wait_in(process.pid, thread.syscall().ok()?)? {
             Wait::Read => idle.is_reader = true,
@@ -106,8 +110,8 @@ pub fn has_tcp_connection(pid: Pid) -> bool {
 fn has_unix_connection(pid: Pid) -> bool {
     let sockets = tree::sockets_of(pid);
     let is_connected = |socket: &UnixNetEntry| socket.state == UnixState::CONNECTED && sockets.contains(&socket.inode);
-    let table = || procfs::process::Process::new(pid.as_raw())?.unix();
-    !sockets.is_empty() && table().map_or(true, |table| table.iter().any(is_connected))
+    let table = || proc_files::parse::<UnixNetEntries>(pid, "net/unix");
+    !sockets.is_empty() && table().is_none_or(|table| table.0.iter().any(is_connected))
 }
 
 /// By itself and the children that it has reaped.

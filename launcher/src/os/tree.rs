@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
-use procfs::process::{FDTarget, StatFlags};
+use procfs::process::{FDTarget, StatFlags, Status};
 use rsrun_proto::job::Exit;
+
+use super::proc_files;
 
 /// How long SIGKILL may take. A process in uninterruptible I/O dies only when that ends.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,7 +69,7 @@ impl Process {
 
     /// Its program, and the first argument unless that is an option, as in `python upload.py`.
     pub fn name(&self) -> Option<String> {
-        let line = procfs::process::Process::new(self.pid.as_raw()).ok()?.cmdline().ok()?;
+        let line = proc_files::command_line(self.pid)?;
         let words = line.iter().take(2).filter(|word| !word.starts_with('-'));
         let name = words.filter_map(|word| word.rsplit('/').next()).collect::<Vec<_>>().join(" ");
         Some(name.chars().take_while(|letter| !letter.is_control()).take(60).collect::<String>())
@@ -77,7 +79,7 @@ impl Process {
 
 /// Which of these processes or threads calls itself `id`. A container may number them in its own way.
 pub fn known_to_itself_as(id: i32, among: impl IntoIterator<Item = Pid>) -> Option<Pid> {
-    let own_id = |pid: Pid| procfs::process::Process::new(pid.as_raw()).ok()?.status().ok()?.nspid?.pop();
+    let own_id = |pid: Pid| proc_files::parse::<Status>(pid, "status")?.nspid?.pop();
     among.into_iter().find(|&pid| own_id(pid).unwrap_or(pid.as_raw()) == id)
 }
 

@@ -5,6 +5,8 @@ const FROM_GLIBC: [&str; 6] =
     ["Assertion `", "free(): ", "malloc(): ", "double free or corruption", "corrupted ", "*** stack smashing"];
 const FROM_WATCHDOG: &str = "watchdog thread terminated with exception: ";
 const WATCHDOG_TIMEOUT: &str = "Watchdog caught collective operation timeout";
+const WATCHDOG_DONE: &str = "Some NCCL operations have failed or timed out";
+const WATCHDOG_TEARS_DOWN: &str = "taking the entire process down";
 
 /// For `Caught OSError in DataLoader worker process 0.`, which is followed by the worker's own traceback. Returns the
 /// index of the worker's exception among the `lines`, and the exception with where it came from.
@@ -20,11 +22,19 @@ pub fn reraised(lines: &[String], exception: usize) -> Option<(usize, String)> {
 /// `lines` end where the process crashed. After a timeout, NCCL's watchdog releases the main thread and only then
 /// aborts the process. If the program ends in between, the watchdog crashes for some other reason instead.
 pub fn of_crash(lines: &[String], was_aborted: bool) -> Option<String> {
-    let timeout = || lines.iter().rev().find_map(|line| Some(line[line.find(WATCHDOG_TIMEOUT)?..].to_owned()));
     match of_abort(lines).filter(|_| was_aborted) {
         Some(cause) if cause.contains(WATCHDOG_TIMEOUT) => Some(cause),
-        other => timeout().or(other),
+        other => fatal_timeout(lines).or(other),
     }
+}
+
+/// Depending on `TORCH_NCCL_ASYNC_ERROR_HANDLING`, the watchdog may let the program go on after a timeout.
+fn fatal_timeout(lines: &[String]) -> Option<String> {
+    let index = lines.iter().rposition(|line| line.contains(WATCHDOG_TIMEOUT))?;
+    let follows = |text| lines[index..].iter().any(|line| line.contains(text));
+    let was_survived = follows(WATCHDOG_DONE) && !follows(WATCHDOG_TEARS_DOWN);
+    let start = lines[index].find(WATCHDOG_TIMEOUT)?;
+    (!was_survived).then(|| lines[index][start..].to_owned())
 }
 
 fn of_abort(lines: &[String]) -> Option<String> {
@@ -62,6 +72,17 @@ mod tests {
         let text = "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  [PG ID 0 Rank 1] \
                     Process group watchdog thread terminated with exception: CUDA error: misaligned address\nframe #0: x";
         assert_eq!(abort(text).unwrap(), "c10::DistBackendError: CUDA error: misaligned address");
+    }
+
+    #[test]
+    fn a_timeout_is_the_cause_of_a_later_crash_unless_the_watchdog_let_the_program_go_on() {
+        let crash_after = |log: &[&str]| {
+            let lines = [&[WATCHDOG_TIMEOUT], log, &["free(): invalid pointer"]].concat();
+            of_crash(&lines.into_iter().map(String::from).collect::<Vec<_>>(), true).unwrap()
+        };
+        assert_eq!(crash_after(&[]), WATCHDOG_TIMEOUT);
+        assert_eq!(crash_after(&[WATCHDOG_DONE, WATCHDOG_TEARS_DOWN]), WATCHDOG_TIMEOUT);
+        assert_eq!(crash_after(&[WATCHDOG_DONE, "step 8"]), "free(): invalid pointer");
     }
 
     #[test]

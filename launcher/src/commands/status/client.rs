@@ -65,7 +65,7 @@ pub fn ensure_same_build(job_info: &JobInfo) -> Result<()> {
 /// The user's agents that have that name, each with a connection that has read the greeting.
 pub fn agents_on_this_node(wanted: Option<&str>) -> Result<Vec<(JobInfo, UnixStream)>> {
     let prefix = format!("{SOCKET_PREFIX}{}-", geteuid());
-    // Not through procfs, which gives up on the whole table if any user's socket has a name that is not text.
+    // Not through procfs, which gives up on the whole table if any user's socket has a line end in its name.
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
     let names = sockets.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);

@@ -11,8 +11,9 @@ use framehop::{CacheNative, ExplicitModuleSectionInfo, MayAllocateDuringUnwind, 
 use memmap2::Mmap;
 use nix::unistd::Pid;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
-use procfs::process::{MMapPath, MemoryMap, Process};
+use procfs::process::{MMapPath, MemoryMap, MemoryMaps};
 
+use super::proc_files;
 use thread_state::ThreadState;
 
 const MAX_FRAMES: usize = 48;
@@ -26,7 +27,7 @@ pub struct NativeFrame {
 /// With the innermost first, and up to the first in a library that `is_last`. It reads the libraries' files, so it may
 /// take long, and it must have a thread of its own that ends soon after.
 pub fn of(pid: Pid, is_last: impl Fn(&std::path::Path) -> bool) -> Option<Vec<NativeFrame>> {
-    let maps = Process::new(pid.as_raw()).ok()?.maps().ok()?.0;
+    let maps = proc_files::parse::<MemoryMaps>(pid, "maps")?.0;
     let ThreadState { mut registers, address, stack } = ThreadState::capture(pid, &maps)?;
     let mut unwinder = UnwinderNative::<Section, MayAllocateDuringUnwind>::new();
     let mut cache = CacheNative::new();
