@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PROGRAMS, RSRUN, finish, lines, run, shell, slow, started
+from harness import PROGRAMS, RSRUN, finish, lines, run, shell, slow, started, wait_until
 
 OPEN_MPI = "mpirun.openmpi --allow-run-as-root --bind-to none"
 TORCHRUN = Path(sys.executable).with_name("torchrun")
@@ -240,6 +240,15 @@ def test_a_pbs_job_starts_its_nodes_through_pbs_tmrsh(cluster, pbs_job):
     result = run(*cluster.on("node2"), RSRUN, *program, env=pbs_job(before=strangers))
     assert lines(result.stdout) == ["0 node2 0,1", "1 node2 0,1", "2 node3 5,6", "3 node3 5,6"], result.stderr
     assert "pbs_tmrsh to the others" in result.stderr and "using ssh" not in result.stderr
+
+
+def test_ssh_does_not_take_over_from_a_pbs_tmrsh_that_ctrl_c_has_ended(cluster, pbs_job, tmp_path):
+    variables = pbs_job(before=f"touch {tmp_path}/called; exec sleep 100")
+    with started(*cluster.on("node2"), "sh", "-c", f"echo $$; exec {RSRUN} --no-python true", env=variables) as job:
+        wait_until((tmp_path / "called").exists, "pbs_tmrsh has been called")
+        cluster.control("exec", "node2", "sh", "-c", f"kill -INT {job.stdout.readline()}")
+        said = finish(job, 130).stderr
+    assert "ssh" not in said, said
 
 
 def test_a_task_without_the_jobs_cookie_is_refused_and_ssh_takes_over(cluster, pbs_job):

@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once, mpsc as blocking};
 use std::time::{Duration, Instant};
@@ -106,6 +107,7 @@ pub async fn run(
         interpreter: interpreter_beside_binary().map(Into::into),
     };
     let signals = Signals(options.handled_signals()).to_string();
+    let is_ending = Arc::new(AtomicBool::new(false));
     match &node_set.spawner {
         Spawner::Srun(parts) => {
             ensure!(
@@ -134,10 +136,15 @@ pub async fn run(
                 let vars = vars.clone();
                 let screen = screen.clone();
                 let first_fallback = first_fallback.clone();
+                let is_ending = is_ending.clone();
                 head.connect(node..node + 1, move || {
-                    let warn = |notice: String| first_fallback.call_once(|| screen.say(&notice));
+                    let before_fallback = |notice: String| {
+                        ensure!(!is_ending.load(Relaxed), "the job has ended");
+                        first_fallback.call_once(|| screen.say(&notice));
+                        Ok(())
+                    };
                     let (connection, client_used) =
-                        ssh::start_agent(&host, client, shell, limit, &signals, &vars, warn)?;
+                        ssh::start_agent(&host, client, shell, limit, &signals, &vars, before_fallback)?;
                     job_spec.origin += &format!(", {client_used}");
                     Ok((connection, job_spec))
                 });
@@ -147,6 +154,7 @@ pub async fn run(
 
     head.read_stdin();
     head.serve(options, &mut incoming, &mut interruptions).await;
+    is_ending.store(true, Relaxed);
     // srun takes its step down when it is asked, but not when it is killed.
     for process in tree::descendants(&[]).iter() {
         let _ = kill(process.pid, Signal::SIGTERM);

@@ -54,7 +54,8 @@ pub fn working_directory(vars: &Vars) -> Result<OsString> {
     Ok(logical.map_or_else(std::env::current_dir, |path| Ok(path.into()))?.into())
 }
 
-/// Returns the connection once the agent runs, and by what means it was made.
+/// Returns the connection once the agent runs, and by what means it was made. `before_fallback` gets the notice that
+/// ssh takes the place of the scheduler's shell, and may forbid that.
 pub fn start_agent(
     host: &str,
     client: SshClient,
@@ -62,9 +63,9 @@ pub fn start_agent(
     silence_limit: Duration,
     signals: &str,
     vars: &Vars,
-    warn: impl FnOnce(String),
+    before_fallback: impl FnOnce(String) -> Result<()>,
 ) -> Result<(Connection, String)> {
-    let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars, warn)?;
+    let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars, before_fallback)?;
     match bootstrap::introduce_binary(&mut connection, signals) {
         Ok(true) => Ok((connection, client_used)),
         Ok(false) | Err(_) => {
@@ -94,7 +95,7 @@ fn connect(
     schedulers_shell: Option<SchedulerShell>,
     silence_limit: Duration,
     vars: &Vars,
-    warn: impl FnOnce(String),
+    before_fallback: impl FnOnce(String) -> Result<()>,
 ) -> Result<(Connection, String)> {
     let script = bootstrap::install_script();
     if client == SshClient::Auto && is_this_machine(host)? {
@@ -115,10 +116,10 @@ fn connect(
         Some(SchedulerShell { program, cookie_variable: Some(variable) }) => {
             match call_back::start(program, variable, host, silence_limit, vars) {
                 Ok(connection) => return Ok((connection, program.into())),
-                Err(error) => warn(format!(
+                Err(error) => before_fallback(format!(
                     "rsrun: using ssh, outside the scheduler's accounting, since {program} failed for {host}: {error:#}\n\
                      hint: each node needs rsrun at the same path, and must be able to reach a port of this one"
-                )),
+                ))?,
             }
         }
         None => {}
