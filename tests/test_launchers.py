@@ -243,7 +243,9 @@ def test_a_pbs_job_starts_its_nodes_through_pbs_tmrsh(cluster, pbs_job):
 
 
 def test_ssh_does_not_take_over_from_a_pbs_tmrsh_that_ctrl_c_has_ended(cluster, pbs_job, tmp_path):
-    variables = pbs_job(before=f"touch {tmp_path}/called; exec sleep 100")
+    # What is slow to end keeps rsrun alive for long enough to try ssh.
+    lingering = f"(trap '' TERM; touch {tmp_path}/called; sleep 1) >/dev/null 2>&1 &"
+    variables = pbs_job(before=f"{lingering} exec sleep 100")
     with started(*cluster.on("node2"), "sh", "-c", f"echo $$; exec {RSRUN} --no-python true", env=variables) as job:
         wait_until((tmp_path / "called").exists, "pbs_tmrsh has been called")
         cluster.control("exec", "node2", "sh", "-c", f"kill -INT {job.stdout.readline()}")
