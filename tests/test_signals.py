@@ -197,6 +197,27 @@ def test_requeue(scratch_cluster, counting, tmp_path, ending, scontrol):
     assert said == [f"rsrun: Slurm job {job.id} {reason}, and has been requeued"]
 
 
+@pytest.mark.parametrize("start", ["exec", "srun"])
+def test_a_warning_that_comes_while_the_ranks_stop_for_a_failure_requeues(cluster, tmp_path, start):
+    slow_to_stop = f"trap 'echo stopping; until [ -e {tmp_path}/end ]; do sleep 0.1; done; exit' TERM"
+    (tmp_path / "rank.sh").write_text(
+        f"if [ $RANK = 1 ]; then until [ -e {tmp_path}/fail ]; do sleep 0.1; done; exit 7; fi\n"
+        f"{slow_to_stop}; touch {tmp_path}/fail; sleep 1000 & wait"
+    )
+    # rsrun asks Slurm about the job when it gets the warning, and only then may rank 0 end.
+    (tmp_path / "scontrol").write_text(
+        f'#!/bin/sh\n[ ! -e {tmp_path}/warned ] || touch {tmp_path}/end\nexec /usr/bin/scontrol "$@"\n'
+    )
+    (tmp_path / "scontrol").chmod(0o755)
+    script = f"PATH={tmp_path}:$PATH {start} {RSRUN} --requeue --max-restarts=3 --no-python sh {tmp_path}/rank.sh"
+    job = Batch(cluster, tmp_path, script, "-N2", "--time=10")
+    job.await_lines("stopping", 1)
+    (tmp_path / "warned").touch()
+    job.slurm("scancel", "--signal=TERM", *["--batch"] * (start == "exec"), job.id)
+    job.await_lines(f"rsrun: Slurm job {job.id} is out of time, and has been requeued", 1)
+    job.await_state("PENDING")
+
+
 def test_slurms_refusal_to_requeue_is_passed_on(cluster, tmp_path):
     job = Batch(cluster, tmp_path, SLEEP_UNTIL_REQUEUED, "--no-requeue", "--time=10")
     job.await_lines("ready", 1)

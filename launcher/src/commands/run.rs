@@ -89,7 +89,7 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
         // The event loop goes on noting signals.
         let concluding = tokio::task::spawn_blocking(move || {
             if let Some(requeue) = requeue {
-                requeue.after_the_end(ending.code, ending.user_signal_ago);
+                requeue.after_the_end(ending.code, signals.first_stop(), ending.user_signal_ago);
             }
             tree::clear(&[], Duration::ZERO);
             let code = conclude(shown, &screen, error_file, &signals, grace);

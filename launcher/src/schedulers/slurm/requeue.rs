@@ -64,10 +64,11 @@ impl Requeue {
         self.consider(Duration::ZERO, false);
     }
 
-    /// A program that has saved its work on a warning ends with any code, and often with 0.
-    pub fn after_the_end(&self, exit_code: i32, user_signal_ago: Option<Duration>) {
-        let was_stopped =
-            USER_SIGNALS.into_iter().chain([Signal::SIGTERM]).any(|signal| exit_code == 128 + signal as i32);
+    /// A program that has saved its work on a warning ends with any code, and often with 0. A job that is warned while
+    /// it stops for a failure ends with that failure's code.
+    pub fn after_the_end(&self, exit_code: i32, stop_signal: Option<Signal>, user_signal_ago: Option<Duration>) {
+        let is_warning = |signal| exit_code == 128 + signal as i32 || exit_code != 0 && stop_signal == Some(signal);
+        let was_stopped = USER_SIGNALS.into_iter().chain([Signal::SIGTERM]).any(is_warning);
         if let Some(ago) = was_stopped.then_some(Duration::ZERO).or(user_signal_ago) {
             self.consider(ago, true);
         }
