@@ -94,6 +94,17 @@ def test_another_node_continues_the_record_and_the_alerts_of_a_lost_coordinator(
     assert rsrun("jobs", "--nodes").stdout.endswith("--exclude='node1'\n")
 
 
+def test_the_status_says_when_a_slurm_job_has_not_started_rsrun(cluster):
+    login = cluster.on("login")
+    job = run(*login, "sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=sleep 100").stdout.strip()
+    assert f"Slurm job {job} is still waiting in the queue" in run(*login, "rsrun", "status", job, code=1).stderr
+    rsrun("--no-python", "true")
+    run(*login, "scontrol", "release", job)
+    wait_until(lambda: "RUNNING" in run(*login, "squeue", "--format=%T").stdout, "the job runs")
+    status = run(*login, "rsrun", "status")
+    assert f"Slurm job {job} runs no rsrun at the moment" in status.stderr and "has succeeded" in status.stdout
+
+
 def test_a_requeued_job_continues_its_record(cluster, tmp_path):
     login = cluster.on("login")
     script = "exec rsrun --no-python sh -c 'echo run ${SLURM_RESTART_COUNT:-0}; [ $SLURM_RESTART_COUNT ] || sleep 100'"
@@ -101,6 +112,7 @@ def test_a_requeued_job_continues_its_record(cluster, tmp_path):
     await_output("[rank 1] run 0")
     run(*login, "scontrol", "requeue", job)
     wait_until(lambda: "PENDING" in run(*login, "squeue", "--format=%T").stdout, "the first run has ended")
+    assert run(*login, "rsrun", "status").stderr == f"rsrun: Slurm job {job} is waiting in the queue\n"
     run(*login, "scontrol", "update", f"job={job}", "StartTime=now+2")
     wait_until(lambda: jobs()[-1]["state"] == "success", "the second run has ended")
 

@@ -33,7 +33,7 @@ pub fn check(argv: &[OsString], options: &Options, vars: &Vars) -> Result<(), St
             let hint = match script.extension().is_some_and(|extension| extension == "py") || name.contains('/') {
                 false if is_named_python(script) => no_interpreter,
                 false if on_path(script, vars).is_some() => no_python,
-                false => format!("hint: to run a module, give -m before {name}"),
+                false => format!("hint: to run a module, give -m before {name}; rsrun --help lists the subcommands"),
                 true => {
                     format!("hint: the working directory is {}", std::env::current_dir().unwrap_or_default().display())
                 }

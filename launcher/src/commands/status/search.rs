@@ -11,7 +11,7 @@ use crate::commands::records;
 use crate::history::files::{JobFiles, state_of};
 use crate::os::vars::Vars;
 use crate::report::record::Record;
-use crate::schedulers::slurm::squeue::{self, RunningJob};
+use crate::schedulers::slurm::squeue::{self, QueuedJob};
 
 /// The job may hang for the very reason that the home directory does.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(3);
@@ -41,7 +41,9 @@ pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
         return Ok(with_records(live, records));
     }
 
-    let slurm_job = running_under_slurm(wanted);
+    let queue = in_slurms_queue(wanted);
+    let waiting = queue.iter().flatten().find(|job| !job.is_running).map(|job| job.shown_id.clone());
+    let slurm_job = queue.and_then(only_running);
     let id = slurm_job.as_ref().ok().and_then(Option::as_deref);
     let mut found = with_records(live, recorded(id.or(wanted), vars));
     match slurm_job {
@@ -52,6 +54,7 @@ pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
                     if wanted.is_none()
                         && let Some(last) = recorded(None, vars).into_iter().next() =>
                 {
+                    eprintln!("rsrun: Slurm job {id} runs no rsrun at the moment");
                     found.ended.push(last)
                 }
                 Err(error) => return Err(error),
@@ -59,6 +62,10 @@ pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
         }
         Err(error) if found.live.is_empty() && found.ended.is_empty() => return Err(error),
         _ => {}
+    }
+    if let Some(id) = waiting.filter(|_| found.live.is_empty()) {
+        ensure!(!found.ended.is_empty(), "Slurm job {id} is still waiting in the queue");
+        eprintln!("rsrun: Slurm job {id} is waiting in the queue");
     }
     let called = wanted.map(|name| format!(" called {name}")).unwrap_or_default();
     match found.live.is_empty() && found.ended.is_empty() {
@@ -69,11 +76,17 @@ pub fn find(wanted: Option<&str>, vars: &Vars) -> Result<Found> {
     }
 }
 
-/// The id of the Slurm job that has that name, or of the user's only one.
-fn running_under_slurm(wanted: Option<&str>) -> Result<Option<String>> {
-    let mut jobs = squeue::running_jobs()?;
+/// The Slurm jobs that have that name, or all of the user's.
+fn in_slurms_queue(wanted: Option<&str>) -> Result<Vec<QueuedJob>> {
+    let mut jobs = squeue::jobs()?;
     jobs.retain(|job| wanted.is_none_or(|wanted| [&job.id, &job.shown_id, &job.name].iter().any(|its| *its == wanted)));
-    let choice = |job: &RunningJob| format!("\n  rsrun status {}    # {}", job.shown_id, job.name);
+    Ok(jobs)
+}
+
+/// Returns its id.
+fn only_running(mut jobs: Vec<QueuedJob>) -> Result<Option<String>> {
+    jobs.retain(|job| job.is_running);
+    let choice = |job: &QueuedJob| format!("\n  rsrun status {}    # {}", job.shown_id, job.name);
     let list: String = jobs.iter().take(20).map(choice).collect();
     ensure!(jobs.len() < 2, "{} Slurm jobs of yours are running; choose one:{list}", jobs.len());
     Ok(jobs.pop().map(|job| job.id))
@@ -108,13 +121,13 @@ fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
 /// Connects to the recorded jobs that still run.
 fn with_records(mut live: Vec<JobConnection>, records: Vec<Record>) -> Found {
     let mut ended = Vec::new();
-    let running_jobs = LazyCell::new(|| squeue::running_jobs().unwrap_or_default());
+    let queue = LazyCell::new(|| squeue::jobs().unwrap_or_default());
     for record in records {
         let is_running = state_of(&record) == "running";
         if is_running && live.iter().any(|job| job.job_info.job == record.writer.job) {
             continue;
         }
-        let is_allocated = |id: &&String| running_jobs.iter().any(|job| job.id == **id);
+        let is_allocated = |id: &&String| queue.iter().any(|job| job.is_running && job.id == **id);
         let connect = |id: &String| match record.writer.node.as_str() {
             // The record is a moment behind a job that has just begun.
             "" if live.is_empty() => client::through_slurm(id, None, id).ok(),
