@@ -27,11 +27,11 @@ def pytest_terminal_summary(terminalreporter):
 
 
 @pytest.fixture(autouse=True)
-def private_files(tmp_path, tmp_path_factory, monkeypatch):
+def private_files(tmp_path_factory, monkeypatch):
     """Keeps default log directories out of /tmp, records out of the home directory, tests from each other's GPUs,
     and gloo on loopback."""
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    # Not below tmp_path, which leaves too little room for the name of a socket.
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setenv("RSRUN_CLAIMS_DIR", str(tmp_path_factory.mktemp("claims")))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

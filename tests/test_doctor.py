@@ -1,5 +1,6 @@
 """`rsrun doctor` on the test cluster, sound and damaged."""
 
+import os
 import re
 import sys
 
@@ -69,7 +70,7 @@ def test_a_fault_ends_with_one_line_and_code_1(tmp_path):
     assert re.search("FAULT +software .*cannot run /no/python", result.stdout)
     assert re.search("FAULT +GPUs .*lists GPUs, but no driver is loaded", result.stdout)
     assert result.stderr.splitlines()[1:] == ["error: the doctor has found a fault"]
-    assert list((tmp_path / "tmp").iterdir()) == []
+    assert os.listdir(os.environ["TMPDIR"]) == []
 
 
 def test_each_damaged_node_is_named(scratch_cluster, bare_python, tmp_path):

@@ -33,7 +33,8 @@ def test_the_environment_is_torchruns(extra, tmp_path):
         ranks = [dict(entry.split("=", 1) for entry in (tmp_path / rank).read_text().split("\0")[:-1]) for rank in "01"]
         for rank, variables in enumerate(ranks):
             error_file = variables.pop("TORCHELASTIC_ERROR_FILE")
-            assert re.fullmatch(rf"{tmp_path}/tmp/torchelastic_\w+/j_\w+/attempt_0/{rank}/error.json", error_file)
+            logs = rf"{os.environ['TMPDIR']}/torchelastic_\w+/j_\w+"
+            assert re.fullmatch(rf"{logs}/attempt_0/{rank}/error.json", error_file)
         seen.append([{name: its[name] for name in its if not name.startswith(ONLY_OURS)} for its in ranks])
     assert seen[0] == seen[1]
 

@@ -65,7 +65,7 @@ def test_an_error_of_64_ranks_appears_once_and_is_in_every_log(tmp_path):
 
 def test_logs_outlast_a_failure_and_not_a_success(tmp_path):
     rsrun(*shell("echo fine"))
-    assert list((tmp_path / "tmp").iterdir()) == []
+    assert os.listdir(os.environ["TMPDIR"]) == []
     verdict = rsrun(*shell("echo broken; exit 3"), code=3).stderr
     assert Path(verdict.split("Logs: ")[1].strip(), "stdout.log").read_text() == "broken\n"
 
