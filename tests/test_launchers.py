@@ -138,7 +138,7 @@ def test_one_verdict_and_the_ranks_exit_code(cluster, launcher, survivors):
 
 
 def test_jobs_that_share_nodes_stay_apart(cluster, tmp_path):
-    script = f"touch {tmp_path}/$0.$RANK; until [ $(ls {tmp_path} | wc -l) -gt 8 ]; do sleep 0.05; done; echo $0 $RANK"
+    script = f"touch {tmp_path}/$0.$RANK; until [ $(ls {tmp_path} | wc -l) -ge 8 ]; do sleep 0.05; done; echo $0 $RANK"
     flags = ["--rdzv-backend=c10d", "--rdzv-endpoint=node1"]
     with contextlib.ExitStack() as stack:
         launch = [*cluster.on("login"), "srun", "-wnode[1-2]", "-N2", RSRUN]
