@@ -110,6 +110,7 @@ def within_a_node(jobs: list[Job]) -> None:
     print(f"= all_reduce from a graph: geometric mean {geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
     for size in KIB, MIB:
         compare(jobs, "coalesced", size)
+    compare(jobs, "mixed", MIB)
     print("= With empty tensors neither library launches anything, which leaves PyTorch's own time:")
     for name in "all_reduce", "coalesced":
         compare(jobs, name)
@@ -144,6 +145,7 @@ def main() -> None:
                     if "+" in layout:
                         for name in COLLECTIVES[:3]:
                             sweep(jobs, name, SIZES[:-1])
+                        compare(jobs, "coalesced", KIB)
                     else:
                         within_a_node(jobs)
         finally:

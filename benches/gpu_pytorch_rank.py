@@ -53,8 +53,8 @@ def captured(work: Work, repeats: int) -> Work:
     return graph.replay
 
 
-def coalesced(size: int) -> Work:
-    tensors = [zeros(size // 2) for _ in range(64)]
+def coalesced(size: int, other_size: int) -> Work:
+    tensors = [zeros(each // 2) for each in [size, other_size] * 32]
     return lambda: dist.group.WORLD.allreduce_coalesced(tensors).wait()  # type: ignore[union-attr]
 
 
@@ -108,7 +108,9 @@ def prepare(name: str, size: int) -> Work:
         return lambda: dist.all_reduce(next(unused, kept[0]))
     if name == "graph":
         return captured(collective("all_reduce", size), CALLS_IN_A_GRAPH)
-    return coalesced(size) if name == "coalesced" else collective(name, size)
+    if name in ("coalesced", "mixed"):
+        return coalesced(size, 1024 if name == "mixed" else size)
+    return collective(name, size)
 
 
 def main() -> None:

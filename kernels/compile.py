@@ -12,7 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 NVIDIA = Path(sysconfig.get_paths()["purelib"]) / "nvidia"
-COLLECTIVES = ["small", "packet_plan", "large", "fused_large", "step", "exchange", "proxy"]
+COLLECTIVES = ["small", "packet_plan", "large", "group", "pack", "step", "exchange", "proxy"]
 # Each file's headers, and whether its kernels can record. The driver compiles a whole module when it is
 # loaded, so what few jobs need has one of its own.
 MODULES = {

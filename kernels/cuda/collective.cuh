@@ -93,13 +93,26 @@ __device__ inline bool await_header(const Collective& c, u32 peer, u32 call, Pac
   return arrived && (theirs == c.signature || fail(c.control, peer, MISMATCH, c.signature, theirs));
 }
 
-// For one warp. Senders give this rank `own` bytes, and this thread's rank `theirs`. If the ranks `share` the work,
-// each then hands out its part of the result.
-__device__ inline void note_bytes(const Collective& c, Stopwatch& stopwatch, u64 own, u64 theirs, bool share) {
-  const u32 peer = threadIdx.x % WARP;
-  const auto between = [&](u32 from, u32 to, u64 part_of_from, u64 part_of_to) {
-    return is_sender(c, from) * (share || is_receiver(c, to)) * part_of_to + (share && is_receiver(c, to)) * part_of_from;
-  };
-  stopwatch.sent[peer] = between(c.rank, peer, own, theirs);
-  stopwatch.received[peer] = between(peer, c.rank, theirs, own);
+struct Part {
+  u64 start, bytes;
+};
+
+// The part of a block that `owner` is in charge of.
+__device__ inline Part part_of(const Collective& c, u32 owner) {
+  if (c.pattern != SHARES) return {0, c.bytes};
+  if (owner == c.shareless) return {};
+  const u64 start = min(c.bytes, (owner - (owner > c.shareless)) * c.share_bytes);
+  return {start, min(c.share_bytes, c.bytes - start)};
+}
+
+// If the ranks `share` the work, each gets its part from the senders, and then hands out that part of the result.
+__device__ inline u64 bytes_between(const Collective& c, u32 from, u32 to, bool share) {
+  if (!share) return is_sender(c, from) * is_receiver(c, to) * c.bytes;
+  return is_sender(c, from) * part_of(c, to).bytes + is_receiver(c, to) * part_of(c, from).bytes;
+}
+
+// For one warp.
+__device__ inline void note_bytes(const Collective& c, Stopwatch& stopwatch, bool share) {
+  stopwatch.sent[lane()] = bytes_between(c, c.rank, lane(), share);
+  stopwatch.received[lane()] = bytes_between(c, lane(), c.rank, share);
 }

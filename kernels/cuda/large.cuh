@@ -8,22 +8,10 @@
 #include "collective.cuh"
 #include "work.cuh"
 
-struct Part {
-  u64 start, bytes;
-};
-
 // The blocks of threads that work on a call, and this one's number among them.
 struct Team {
   u32 member, size;
 };
-
-// The part of a block that `owner` is in charge of.
-__device__ inline Part part_of(const Collective& c, u32 owner) {
-  if (c.pattern != SHARES) return {0, c.bytes};
-  if (owner == c.shareless) return {};
-  const u64 start = min(c.bytes, (owner - (owner > c.shareless)) * c.share_bytes);
-  return {start, min(c.share_bytes, c.bytes - start)};
-}
 
 // Makes lists of the pointers of those threads that have one.
 __device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* target, int scaled_source) {
@@ -221,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_large(const 
 
   const u64 arrived = now();
   if (is_timed && threadIdx.x / WARP == 1) {
-    note_bytes(c, stopwatch, part_of(c, c.rank).bytes, part_of(c, lane()).bytes, c.pattern == SHARES);
+    note_bytes(c, stopwatch, c.pattern == SHARES);
     if (lane() == 0) stopwatch.open(c.control.trace, arrived);
   }
   if (!plans) prefetch_input(c, large.offers[0].input != UNREACHABLE, 0);

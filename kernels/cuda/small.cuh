@@ -1,6 +1,6 @@
 // Small collectives. In one shot, each thread sends eight bytes to every receiver as packets, and awaits the same eight
 // bytes from every sender. In two, it sends them to their owner, and awaits the result. Block 0 checks the headers
-// meanwhile. Several calls may run as one.
+// meanwhile. Several calls of one kind may run as one.
 #pragma once
 
 #include "collective.cuh"
@@ -125,35 +125,83 @@ __device__ inline void compare_headers(const Collective& c, u32 call) {
   if (peer == 0) tally(c.control.trace, now() - began);
 }
 
+// What a thread has to do in one pass. In two shots a warp's words have one owner: a thread that forwards a result must
+// not wait for one that awaits another. So a share's last warp may have idle threads.
+struct Item {
+  u32 index, owner;
+  bool exists;
+};
+
 __device__ inline u32 owners(const Collective& c) { return c.ranks - (c.shareless < c.ranks); }
 
-// The words of one warp have one owner.
-__device__ inline u32 owner_of(const Collective& c, u32 index) {
-  const u32 turn = index / WARP % owners(c);
-  return turn + (turn >= c.shareless);
+__device__ inline u32 item_count(const Collective& c) {
+  return c.is_two_shot ? owners(c) * ((u32(c.share_bytes) / 8 + WARP - 1) / WARP * WARP) : (u32(c.bytes) + 7) / 8;
+}
+
+__device__ inline Item item_of(const Collective& c, u32 number) {
+  if (!c.is_two_shot) return {number, c.rank, 8 * number < u32(c.bytes)};
+  const u32 row = number / WARP / owners(c), turn = number / WARP - row * owners(c);
+  const u32 share = u32(c.share_bytes) / 8, within = row * WARP + lane(), index = turn * share + within;
+  return {index, turn + (turn >= c.shareless), within < share && 8 * index < u32(c.bytes)};
+}
+
+// Sends the words that have been loaded, and stores the result. It returns false after an abort.
+template <typename Sent>
+__device__ inline bool exchange_word(const Collective& c, u32 call, u32 packet, u32 owner, const Word& word, u64* words,
+                                     Stopwatch* stopwatch, Sent when_sent) {
+  const auto send = [&](u32 receivers, auto word_for) {
+    for (u32 peers = receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
+      put(packet_slot(c, __ffs(peers) - 1, c.rank, call) + HEADER_PACKETS + packet, word_for(__ffs(peers) - 1), call);
+    }
+  };
+  const bool forwards = c.is_two_shot && owner == c.rank;
+  if (is_sender(c, c.rank)) {
+    const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
+    for (u32 who = first; c.scales && who < last; who++) words[who] = scale_word(c.arithmetic, words[who]);
+    send(c.is_two_shot ? 1u << owner : c.receivers, [&](u32 peer) { return words[c.input_stride ? peer : c.rank]; });
+  }
+  when_sent();
+  // The root of a broadcast is then no receiver.
+  if (c.is_two_shot && c.senders == 1u << c.rank) store_word(word.output, words[c.rank], word.bytes);
+  if (!is_receiver(c, c.rank) && !forwards) return true;
+  if (!receive_words(c, owner == c.rank ? c.senders : 1u << owner, call, packet, words, stopwatch)) return false;
+  const u64 began = stopwatch ? now() : 0;
+  if (reduces(c) || c.is_two_shot) {
+    const u64 result = owner != c.rank ? words[owner]
+                       : reduces(c)    ? fold_words(c.arithmetic, words, c.ranks)
+                                       : words[__ffs(c.senders) - 1];
+    if (forwards) send(c.receivers, [&](u32) { return result; });
+    if (is_receiver(c, c.rank)) store_word(word.output, result, word.bytes);
+  } else {
+    for (u32 senders = c.senders; senders; senders &= senders - 1) {
+      const u32 sender = __ffs(senders) - 1;
+      store_word(word.output + (c.output_stride ? sender * word.block_bytes : 0), words[sender], word.bytes);
+    }
+  }
+  if (stopwatch) stopwatch->receiving.add(began, now());
+  return true;
 }
 
 template <typename Buffers>
 __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
   u64 words[MAX_RANKS];
-  const u32 count = (c.bytes + 7) / 8;
-  u32 index = (blockIdx.x - 1) * blockDim.x + threadIdx.x;
-  Word word = find_word(buffers, index);
+  const u32 count = item_count(c), start = (blockIdx.x - 1) * blockDim.x + threadIdx.x;
+  Item item = item_of(c, start);
+  Word word = find_word(buffers, item.index);
   const bool sends = blockIdx.x > 0 && is_sender(c, c.rank);
   // The first word of each pass stands for all.
   __shared__ Stopwatch shared_stopwatch;
   const bool times = is_on(c.control.trace) && blockIdx.x == 1 && threadIdx.x < WARP;
   if (times) {
     shared_stopwatch.reset();
-    const auto part = [&](u32 rank) { return !c.is_two_shot ? c.bytes : rank == c.shareless ? 0 : c.bytes / owners(c); };
-    note_bytes(c, shared_stopwatch, part(c.rank), part(threadIdx.x), c.is_two_shot);
+    note_bytes(c, shared_stopwatch, c.is_two_shot);
   }
   warm(c);
   await_earlier_kernels();
   // Block 0 does so by ending, once all peers have begun. Until then the next kernel could wait for long, and keep
   // another communicator's off the GPU.
   if (blockIdx.x > 0) admit_next_kernel();
-  if (sends && index < count) load_words(c, word, words);
+  if (sends && item.exists) load_words(c, word, words);
   u32 call;
   if (!enter(c, call)) return;
   if (blockIdx.x == 0) {
@@ -161,42 +209,18 @@ __device__ inline void run_small(const Collective& c, const Buffers& buffers) {
     return;
   }
   Stopwatch* stopwatch = times && threadIdx.x == 0 ? &shared_stopwatch : nullptr;
-  for (const u32 start = index; index < count; index += (gridDim.x - 1) * blockDim.x) {
-    if (index != start) word = find_word(buffers, index);
-    const auto send = [&](u32 receivers, auto word_for) {
-      for (u32 peers = receivers & ~(1u << c.rank); peers; peers &= peers - 1) {
-        put(packet_slot(c, __ffs(peers) - 1, c.rank, call) + HEADER_PACKETS + index, word_for(__ffs(peers) - 1), call);
-      }
+  for (u32 number = start; number < count; number += (gridDim.x - 1) * blockDim.x) {
+    const u64 began = stopwatch ? now() : 0;
+    if (number != start) {
+      item = item_of(c, number);
+      word = find_word(buffers, item.index);
+      if (sends && item.exists) load_words(c, word, words);
+    }
+    const auto when_sent = [&] {
+      if (stopwatch) stopwatch->sending.add(began, now());
+      if (stopwatch && number == start) stopwatch->open(c.control.trace, began);
     };
-    const u32 owner = c.is_two_shot ? owner_of(c, index) : c.rank;
-    const bool forwards = c.is_two_shot && owner == c.rank;
-    u64 began = stopwatch ? now() : 0;
-    if (sends) {
-      if (index != start) load_words(c, word, words);
-      const u32 first = c.input_stride ? 0 : c.rank, last = c.input_stride ? c.ranks : c.rank + 1;
-      for (u32 who = first; c.scales && who < last; who++) words[who] = scale_word(c.arithmetic, words[who]);
-      send(c.is_two_shot ? 1u << owner : c.receivers, [&](u32 peer) { return words[c.input_stride ? peer : c.rank]; });
-    }
-    if (stopwatch) stopwatch->sending.add(began, now());
-    if (stopwatch && index == start) stopwatch->open(c.control.trace, began);
-    // The root of a broadcast is then no receiver.
-    if (c.is_two_shot && c.senders == 1u << c.rank) store_word(word.output, words[c.rank], word.bytes);
-    if (!is_receiver(c, c.rank) && !forwards) continue;
-    if (!receive_words(c, owner == c.rank ? c.senders : 1u << owner, call, index, words, stopwatch)) return;
-    if (stopwatch) began = now();
-    if (reduces(c) || c.is_two_shot) {
-      const u64 result = owner != c.rank ? words[owner]
-                         : reduces(c)    ? fold_words(c.arithmetic, words, c.ranks)
-                                         : words[__ffs(c.senders) - 1];
-      if (forwards) send(c.receivers, [&](u32) { return result; });
-      if (is_receiver(c, c.rank)) store_word(word.output, result, word.bytes);
-    } else {
-      for (u32 senders = c.senders; senders; senders &= senders - 1) {
-        const u32 sender = __ffs(senders) - 1;
-        store_word(word.output + (c.output_stride ? sender * word.block_bytes : 0), words[sender], word.bytes);
-      }
-    }
-    if (stopwatch) stopwatch->receiving.add(began, now());
+    if (item.exists && !exchange_word(c, call, item.index, item.owner, word, words, stopwatch, when_sent)) return;
   }
   if (times) shared_stopwatch.write(c.control.trace, reduces(c), true);
 }

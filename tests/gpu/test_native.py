@@ -91,9 +91,15 @@ def test_between_nodes(program, flags, nodes, mps):
     check_ours(program, len(nodes), f"-b 1K -e 32M -f 32 {flags}", mps, under=as_nodes)
 
 
+@pytest.mark.parametrize("program", ["all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce"])
+def test_groups_between_nodes(program, mps):
+    as_nodes = ["sh", "-c", 'NCCL_HOSTID=$((OMPI_COMM_WORLD_RANK / 2)) exec "$@"', "sh"]
+    check_ours(program, 3, "-b 100 -e 2M -f 11 -d half -G 2 -m 5 -u 1", mps, under=as_nodes)
+
+
 def test_memcheck_between_nodes():
     under = ["sh", "-c", 'NCCL_HOSTID=$((OMPI_COMM_WORLD_RANK / 2)) exec compute-sanitizer --tool=memcheck "$@"', "sh"]
-    result = check_ours("all_gather", 3, "-b 2002 -e 3M -f 1100 -d uint8 -u 1", {}, under=under)
+    result = check_ours("all_gather", 3, "-b 2002 -e 3M -f 1100 -d uint8 -u 1 -m 3", {}, under=under)
     assert result.stdout.count("ERROR SUMMARY: 0 errors") == 3, result.stdout
 
 

@@ -9,6 +9,7 @@ CASES = [
     "graphs life_cycle",
     "abort mismatches",
     "mixed_groups",
+    "groups_of_every_type groups_that_differ",
     "long_group streams_of_a_group abort_with_calls_queued",
 ]
 
@@ -17,10 +18,6 @@ CASES = [
 @pytest.mark.parametrize("cases", CASES, ids=lambda cases: cases.split()[0])
 def test_threads(cases, path):
     assert as_threads(cases, env=THREAD_PATHS[path]).stdout == "checked\n"
-
-
-def test_large_groups_that_differ_are_named_and_touch_nothing():
-    assert as_threads("large_groups_that_differ", env={}).stdout == "checked\n"
 
 
 @pytest.mark.parametrize("is_traced", [False, True])

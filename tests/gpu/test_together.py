@@ -1,5 +1,6 @@
 """Processes that run together under MPS, on the path that ranks with a GPU each take."""
 
+from ast import literal_eval
 from collections import Counter
 
 import pytest
@@ -45,16 +46,31 @@ def test_small_calls_of_a_group_share_a_kernel(case, mps):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_large_calls_of_a_group_share_a_kernel(ranks, mps):
     result = run(ranks, CASES, "kernels", "large_groups", env=mps | DETAILS)
-    assert MAPPED in result.stderr and all("rsrun_fused_large" in names for names in said(result, "kernels: "))
+    assert MAPPED in result.stderr and all("rsrun_group" in names for names in said(result, "kernels: "))
 
 
-@pytest.mark.parametrize("size", [4 << 10, 64 << 10, 32 << 20])
+@pytest.mark.parametrize("ranks", [2, 5])
+def test_a_group_of_any_sizes_and_roots_takes_one_kernel(ranks, mps):
+    result = run(ranks, CASES, "counted_groups", env=mps)
+    for name in "parameters", "uneven all-gather", "uneven reduce-scatter":
+        assert said(result, f"{name}: ") == ["{'rsrun_group': 1}"] * ranks
+    assert all(sum(literal_eval(counts).values()) == 1 for counts in said(result, "biases: "))
+
+
+@pytest.mark.parametrize("settings", [{"NODES": "0011"}, {"NODES": "0120"}, {"NCCL_P2P_DISABLE": 1}], ids=str)
+def test_short_calls_of_a_group_run_as_one_where_a_call_takes_several_kernels(settings, mps):
+    counts = [literal_eval(each) for each in said(run(4, CASES, "counted_groups", env=mps | settings), "biases: ")]
+    assert len(counts) == 4 and all(each["rsrun_pack"] == 2 and sum(each.values()) <= 12 for each in counts), counts
+    run(4, CASES, "mixed_sizes", env=mps | settings)
+
+
+@pytest.mark.parametrize("size", [256, 4 << 10, 32 << 20])
 @pytest.mark.parametrize("settings", [{}, {"NCCL_CTA_POLICY": 2}, {"NCCL_P2P_DISABLE": 1}], ids=str)
 def test_no_link_carries_more_than_in_a_ring(settings, size, mps, tmp_path):
     ranks = 4
     run(ranks, "--trace", tmp_path, CASES, "one_of_each", env=mps | settings | {"BYTES": size})
-    # Shares are aligned.
-    slack = 4096
+    # Each share is rounded up to its alignment.
+    slack = (ranks - 1) * (16 if size < 1 << 20 else 512)
     spread = size * (ranks - 1) / ranks
     in_ring = {"all_reduce": 2 * spread, "broadcast": size, "reduce": size}
     for rank in read_trace(tmp_path):
@@ -91,6 +107,8 @@ def test_case_between_nodes(case, mps):
     [
         ("blocked_mismatch", "01", "is in AllReduce of 65 f32 by Sum"),
         ("blocked_mismatch", "001", "is in AllReduce of 65 f32 by Sum"),
+        ("blocked_group_mismatch", "01", "is in a group of 3 calls"),
+        ("blocked_group_mismatch", "011", "is in a group of 3 calls"),
         ("blocked_peer_exits", "010", "rank 1 closed its connection"),
         ("blocked_peer_exits", "100", "rank 1 closed its connection"),
     ],

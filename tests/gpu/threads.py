@@ -11,6 +11,7 @@ import torch
 from nccl_binding import (
     F32,
     INVALID_USAGE,
+    MAX,
     REMOTE_ERROR,
     SUM,
     TYPES,
@@ -160,18 +161,47 @@ def mixed_groups():
             assert holds(outputs[receivers, :-1], expected) and holds(outputs[:, -1], -1), (name, expected.shape)
 
 
-def large_groups_that_differ():
+def groups_of_every_type():
+    """Many calls are too short to share, and together they do not fit into the packets."""
+    for ranks in 1, 3, 8:
+        rng, calls, checks = random.Random(ranks), [], []
+        with ranks_on_gpu(ranks) as group:
+            doubling = [c_int() for _ in group.comms]
+            for operator, comm in zip(doubling, group.comms, strict=True):
+                nccl.RedOpCreatePreMulSum(byref(operator), torch.tensor(2.0), F32, 1, comm)
+            for _ in range(300):
+                count, operator = rng.choice([1, 2, 3, 9, 33, 250, 1001, 40_001]), rng.choice([SUM, MAX, None])
+                code = F32 if operator is None else rng.choice([0, 2, 4, 6, F32, 8, 9])
+                data = torch.randint(9, (ranks, count + 1), device=GPU).to(TYPES[code])
+                sums = data.amax(0) if operator == MAX else data.sum(0) * (2 if operator is None else 1)
+                calls.append((data, c_size_t(count), code, doubling if operator is None else [operator] * ranks))
+                checks.append((data, sums[:-1], data[:, -1].clone()))
+            group.wait()
+            with nccl.group():
+                for data, *rest, operators in calls:
+                    group.start("AllReduce", lambda r, d=data, rest=rest, o=operators: (d[r], d[r], *rest, o[r]))
+            group.wait()
+        for data, sums, beyond in checks:
+            assert holds(data[:, :-1], sums) and holds(data[:, -1], beyond), (ranks, data.dtype, data.shape)
+
+
+def groups_that_differ():
+    """The ranks' counts have the same sum."""
     data = torch.ones(2, 3, LARGE, device=GPU)
-    with ranks_on_gpu(2) as group:
+    for count in 64, LARGE - 16:
+        group = ranks_on_gpu(2)
         group.wait()
         with nccl.group():
-            for index in range(3):
-                group.start("AllReduce", lambda r, i=index: (data[r, i], data[r, i], c_size_t(LARGE - r * i), F32, SUM))
-        assert "a group of 3 calls" in await_failure(group.comms[0])[1]
+            for index, extra in enumerate([-16, 0, 16]):
+                group.start("AllReduce", lambda r, i=index, n=count, e=extra: in_place(data[:, i, : n + r * e])(r))
+        text = await_failure(group.comms[0])[1]
+        is_fused = count == 64 or "RSRUN_GPU_WAIT" not in os.environ
+        assert ("a group of 3 calls" if is_fused else "AllReduce of") in text, text
         for comm in group.comms:
             nccl.CommAbort(comm)
-        group.comms = []
-    assert holds(data, 1)
+        group.wait()
+        assert count == 64 or holds(data, 1)
+        data.fill_(1)
 
 
 def streams_of_a_group():

@@ -11,6 +11,7 @@ import time
 from datetime import timedelta
 
 import demanding_cases
+import group_cases
 import mapping_cases
 import torch
 import torch.distributed as dist
@@ -337,7 +338,7 @@ def program():
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-CASES = vars(demanding_cases) | vars(mapping_cases) | globals()
+CASES = vars(demanding_cases) | vars(group_cases) | vars(mapping_cases) | globals()
 if "RANKS_PER_NODE" in os.environ:
     os.environ["NCCL_HOSTID"] = f"node{int(os.environ['RANK']) // int(os.environ['RANKS_PER_NODE'])}"
 if "NODES" in os.environ:

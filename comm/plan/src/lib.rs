@@ -14,7 +14,7 @@ pub mod ir;
 mod tests;
 pub mod verify;
 
-pub use algorithms::{Algorithm, Layout, ONE_SHOT_BYTES, Plan, Shape, choose, schedule};
+pub use algorithms::{Algorithm, Layout, ONE_SHARE_BYTES, Plan, Shape, choose, schedule};
 pub use verify::partial_chunks;
 
 /// As in NCCL, a call's count is that of one rank's block for the last five, and of the whole buffer otherwise.

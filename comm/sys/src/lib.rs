@@ -6,6 +6,7 @@ pub mod cpus;
 pub mod descriptors;
 pub mod fork;
 pub mod interfaces;
+pub mod proc_files;
 pub mod random;
 pub mod rdma;
 pub mod record;
@@ -13,7 +14,6 @@ pub mod ring;
 pub mod shared_memory;
 pub mod sockets;
 mod sysfs;
-
 pub mod tcp_table;
 
 pub use sysfs::Sysfs;

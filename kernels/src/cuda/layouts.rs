@@ -14,11 +14,10 @@ shared! {
     const WORK_THREADS: usize = 512;
     /// The most that a block of a small call has.
     const SMALL_THREADS: usize = 1024;
+    /// The calls in one kernel.
     const MAX_FUSED: usize = 128;
-    /// One word has a bit for each.
-    const MAX_FUSED_LARGE: usize = 32;
-    /// For all those calls and ranks together. A kernel's parameter may have 4 KiB.
-    const MAX_FUSED_OFFERS: usize = 128;
+    /// For all those calls and ranks together. A kernel's parameter must be shorter than 32 KiB.
+    const MAX_FUSED_OFFERS: usize = 1024;
     /// For each block that runs an algorithm file.
     const SCRATCH_BYTES: usize = 1 << 20;
     /// Of an algorithm file that runs in packets.
@@ -297,26 +296,51 @@ shared! {
         offers: [Offer; MAX_RANKS],
     }
 
-    /// One of several large calls. The fields replace the collective's.
-    struct LargeCall: Clone Copy Default {
+    /// One of several calls of any kinds and sizes. The fields replace the collective's.
+    struct GroupCall: Clone Copy Default {
+        arithmetic: Arithmetic,
         input: Pointer as "const u8*",
         output: Pointer as "u8*",
         bytes: u64,
         share_bytes: u64,
+        senders: u32,
+        receivers: u32,
         chunk_bytes: u32,
         chunks: u32,
-        /// The blocks that work on it. The first block follows the last.
-        first_block: u32,
-        blocks: u32,
+        /// Of a large call, the blocks that work on it. The first block follows the last.
+        first_block: u16,
+        blocks: u16,
+        /// Of a small call, how many warps and packets those before it take.
+        first_warp: u32,
+        first_packet: u32,
+        pattern: u8,
+        scales: u8,
+        shareless: u8,
+        is_two_shot: u8,
+        has_input_stride: bool,
+        has_output_stride: bool,
     }
 
-    /// The collective has the calls' bytes together, for a trace.
-    struct FusedLarge {
+    /// The large calls come first.
+    struct Group {
         collective: Collective,
-        count: u64,
-        calls: [LargeCall; MAX_FUSED_LARGE],
-        /// By call and rank.
+        count: u32,
+        large_count: u32,
+        /// That the small calls take together.
+        warps: u32,
+        calls: [GroupCall; MAX_FUSED],
+        /// By large call and rank.
         offers: [Offer; MAX_FUSED_OFFERS],
+    }
+
+    /// Copies the buffers of several calls into one, or back. Each block of that has the same block of every call.
+    struct Pack {
+        state: Pointer as "const State*",
+        packed: Pointer as "u8*",
+        block_bytes: u32,
+        blocks: u32,
+        unpacks: u32,
+        calls: [FusedCall; MAX_FUSED],
     }
 
     /// Its pieces take the channel's lanes in turn.

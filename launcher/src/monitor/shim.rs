@@ -11,7 +11,7 @@ use procfs::process::{MMapPath, MemoryMap, MemoryMaps, Process};
 use super::activity::Families;
 use crate::bundle::SHIM_DIRECTORY;
 use crate::config::builtin::RANK_ARGUMENT;
-use crate::os::proc_files;
+use rsrun_sys::proc_files;
 
 /// Part of NCCL's log format, which a program that only calls NCCL does not hold.
 const SIGN_OF_NCCL: &[u8] = b" NCCL INFO ";

@@ -9,7 +9,7 @@ use nix::sys::statvfs::statvfs;
 use nix::unistd::Pid;
 use procfs::process::MountInfos;
 
-use super::proc_files;
+use rsrun_sys::proc_files;
 
 /// A dead network file system never answers.
 const TIMEOUT: Duration = Duration::from_millis(300);

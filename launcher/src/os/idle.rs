@@ -10,8 +10,8 @@ use procfs::net::{UnixNetEntries, UnixNetEntry, UnixState};
 use procfs::process::{Status, Syscall};
 use rsrun_sys::tcp_table::{self, CLOSED_BY_PEER, LISTENING, TcpSocket};
 
-use super::proc_files;
 use super::tree::{self, Process};
+use rsrun_sys::proc_files;
 
 /// It is equal for two readings between which the process has not run.
 #[derive(Debug, PartialEq)]

@@ -10,7 +10,6 @@ pub mod idle;
 pub mod limits;
 pub mod memory;
 pub mod native_stack;
-pub mod proc_files;
 pub mod python;
 pub mod sentinel;
 pub mod signals;

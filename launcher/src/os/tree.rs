@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use procfs::process::{FDTarget, StatFlags, Status};
 use rsrun_proto::job::Exit;
 
-use super::proc_files;
+use rsrun_sys::proc_files;
 
 /// How long SIGKILL may take. A process in uninterruptible I/O dies only when that ends.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,6 +11,7 @@ use super::module::{Kernels, MarkKernels};
 use super::network::Network;
 use super::node::NodeExecutor;
 use super::order::StreamOrder;
+use super::packing::Packer;
 use super::parameters::MOST_RANKS;
 use super::peer_memory::PeerMemory;
 use super::{agree, agree_on_success, imported, self_test, trace};
@@ -46,6 +47,7 @@ pub fn connect(gpu: Gpu, options: GpuOptions, host: &mut HostExecutor, limits: &
                 place: (rank, ranks),
                 node,
                 network: None,
+                packer: None,
                 order,
                 files: Vec::new(),
                 marks: None,
@@ -73,6 +75,10 @@ fn finish(
     host: &mut HostExecutor,
 ) -> Result<()> {
     let gpu = executor.node.peer_memory.gpu;
+    if executor.network.is_some() || !executor.node.waits_in_kernels() {
+        let packer = Packer::new(&mut executor.node.peer_memory, executor.place, stream);
+        executor.packer = Some(agree_on_success(host, packer)?);
+    }
     if !files.is_empty() {
         let links = (0..host.ranks()).map(|rank| executor.open_link(rank)).collect();
         let links = agree_on_success(host, links)?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rsrun_kernels::cuda::Mark;
+use rsrun_kernels::cuda::{MAX_FUSED, Mark};
 
 use super::driver::cuda;
 use super::fusion;
@@ -13,7 +13,8 @@ use super::module::MarkKernels;
 use super::network::Network;
 use super::node::NodeExecutor;
 use super::order::StreamOrder;
-use super::parameters::{Origin, fused_signature, signature};
+use super::packing::Packer;
+use super::parameters::{Origin, fused_signature, kind, signature};
 use super::peer_addresses::PeerAddresses;
 use super::stop::Stopper;
 use crate::call::LocalCopy;
@@ -28,6 +29,8 @@ pub struct CudaExecutor {
     pub(crate) node: NodeExecutor,
     /// Unless all ranks are on one node.
     pub(super) network: Option<Network>,
+    /// Unless a group can run as one kernel.
+    pub(super) packer: Option<Packer>,
     pub(super) order: StreamOrder,
     pub(super) files: Vec<Loaded>,
     /// In a traced job, for the calls that take several kernels.
@@ -63,18 +66,31 @@ impl CudaExecutor {
         gpu.with(|| streams.iter().try_for_each(|&stream| unsafe { self.order.in_turn(stream, |_| Ok(())) }))
     }
 
-    fn fuses(&self) -> bool {
-        self.network.is_none() && self.node.waits_in_kernels()
+    fn runs_alone(&self, call: &Call) -> bool {
+        self.files.iter().any(|file| file.fits(call))
+            || self.node.uses_copy_engines_for(call)
+            || self.packer.as_ref().is_some_and(|packer| !packer.takes(call))
     }
 
-    /// Orders a group's calls so that they take few kernels.
+    /// Orders a group's calls so that they take few kernels. NCCL does not keep their order either.
     pub fn sort(&self, calls: &mut [Call]) {
-        if self.fuses() {
-            fusion::sort(&self.node.peer_memory.layout, calls);
+        calls.sort_by_key(|call| (call.count > 0, self.runs_alone(call), kind(call)));
+    }
+
+    /// How many of the first calls run together.
+    fn count_together(&self, calls: &[Call]) -> usize {
+        if calls.len() == 1 {
+            return 1;
+        }
+        let willing = calls.iter().take(MAX_FUSED).take_while(|call| call.count > 0 && !self.runs_alone(call)).count();
+        match &self.packer {
+            _ if willing <= 1 => 1,
+            Some(packer) => packer.count_packable(&calls[..willing]),
+            None => fusion::count_fusable(&calls[..willing], self.node.peer_memory.layout.ranks),
         }
     }
 
-    /// Runs the first call, together with as many of the next as one kernel can take. Returns how many that were.
+    /// Runs the first call, together with as many of the next as can share its kernels. Returns how many that were.
     ///
     /// # Safety
     /// The calls' buffers and streams must be valid on this GPU, and several streams must have been joined.
@@ -83,25 +99,33 @@ impl CudaExecutor {
         if call.count == 0 {
             return Ok(calls.iter().take_while(|call| call.count == 0).count());
         }
-        let may_fuse = calls.len() > 1 && self.fuses();
-        let CudaExecutor { node, network, order, files, marks, .. } = self;
-        let fusable = if may_fuse { fusion::count_fusable(&node.peer_memory.layout, calls) } else { 0 };
-        let is_plain = |call: &&Call| call.reduction.factor.is_none() && !files.iter().any(|file| file.fits(call));
-        let fused = &calls[..calls[..fusable].iter().take_while(is_plain).count().max(1)];
-        let control = node.peer_memory.control(operation_of(call.collective), fused.iter().map(Call::bytes).sum());
+        let calls = &calls[..self.count_together(calls)];
+        let CudaExecutor { node, network, packer, order, files, marks, .. } = self;
+        let control = node.peer_memory.control(operation_of(call.collective), calls.iter().map(Call::bytes).sum());
         let gpu = node.peer_memory.gpu;
         // SAFETY: as the caller promises.
         let enqueue = |is_captured| unsafe {
-            if fused.len() > 1 {
-                let origin = Origin { signature: fused_signature(fused), control, is_captured };
-                return fusion::run(&node.peer_memory, &node.kernels, fused, origin);
-            }
-            let origin = Origin { signature: signature(call), control, is_captured };
             let mark = |calls| {
                 marks.iter().try_for_each(|marks| {
                     marks.mark.launch((1, 1), &Mark { trace: control.trace, calls, weight: 0 }, call.stream)
                 })
             };
+            if calls.len() > 1 {
+                let origin = Origin { signature: fused_signature(calls), control, is_captured };
+                return match (packer, network) {
+                    (None, _) => fusion::run(&node.peer_memory, &node.kernels, calls, origin),
+                    (Some(packer), None) => packer.run(node, calls, |node, packed| node.run(packed, origin, None)),
+                    (Some(packer), Some(network)) => {
+                        // The workers learn only the packed call, which other groups may have too.
+                        mark(0)?;
+                        node.compare(origin.signature, call.stream)?;
+                        network.compare(node, origin, call.stream)?;
+                        packer.run(node, calls, |node, packed| network.run(node, packed, is_captured))?;
+                        mark(1)
+                    }
+                };
+            }
+            let origin = Origin { signature: signature(call), control, is_captured };
             let mut file = files.iter_mut().find(|file| file.fits(call));
             file.iter_mut().for_each(|file| file.note_use());
             match (file, network) {
@@ -120,13 +144,13 @@ impl CudaExecutor {
                     // A rank whose call differs may run a built-in algorithm, so they compare the call as that does.
                     mark(0)?;
                     node.compare(origin.signature, call.stream)?;
-                    network.iter().try_for_each(|network| network.compare(node, call, is_captured))?;
+                    network.iter().try_for_each(|network| network.compare(node, origin, call.stream))?;
                     file.run(call, origin)
                 }
             }
         };
         // SAFETY: as the caller promises.
-        gpu.with(|| unsafe { order.in_turn(call.stream, enqueue) }).map(|()| fused.len())
+        gpu.with(|| unsafe { order.in_turn(call.stream, enqueue) }).map(|()| calls.len())
     }
 
     /// # Safety

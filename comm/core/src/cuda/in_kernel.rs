@@ -1,10 +1,9 @@
 //! A collective as one kernel that spins for its peers.
 
 use rsrun_kernels::cuda::{self as abi, MAX_RANKS, Pattern, UNREACHABLE};
-use rsrun_plan::ONE_SHOT_BYTES;
 
 use super::driver::cuda;
-use super::inbox::{SHARE_ALIGNMENT, STEP_BYTES, packets_per_slot, small_limit, staging_offset};
+use super::inbox::{SHARE_ALIGNMENT, STEP_BYTES, aligned_share, packets_per_slot, small_limit, staging_offset};
 use super::layout::{GpuLayout, Reach, USUAL_SMALL_THREADS};
 use super::memory::is_open_to_peers;
 use super::module::{Kernel, Kernels};
@@ -14,6 +13,7 @@ use crate::{Call, Collective, Result, Stream};
 
 /// Less than this is not worth another block of threads.
 const BYTES_PER_BLOCK: usize = 16 << 10;
+pub const WARP_THREADS: usize = 32;
 const PAIR_ONE_SHOT_BYTES: usize = 4 << 20;
 pub const NO_OFFER: abi::Offer = abi::Offer { input: UNREACHABLE, output: UNREACHABLE };
 
@@ -44,7 +44,7 @@ pub unsafe fn run(
     if is_small(call, ranks) {
         choose_shots(&mut collective, call, shots);
         // SAFETY: the caller vouches for the buffers, and all other addresses are the communicator's.
-        return unsafe { launch_small(kernels.small, layout, bytes, &collective, call.stream) };
+        return unsafe { launch_small(kernels.small, layout, small_threads(&collective), &collective, call.stream) };
     }
     // Two ranks send as much in one shot as in two, and pass one barrier less. They must then use the inboxes.
     let suits_one_shot =
@@ -55,9 +55,8 @@ pub unsafe fn run(
         collective.pattern = Pattern::Pairs;
     }
     exempt_root(&mut collective, call);
-    let blocks = useful_blocks(&collective, bytes).min(layout.blocks);
-    let abi::LargeCall { share_bytes, chunk_bytes, chunks, .. } = cut(&collective, call, blocks);
-    let collective = abi::Collective { share_bytes, chunk_bytes, chunks, slot_bytes: chunk_bytes, ..collective };
+    let blocks = useful_blocks(&collective).min(layout.blocks);
+    cut(&mut collective, blocks);
     let offers = (!is_one_shot).then(|| offers(peer_memory, call, origin.is_captured)).flatten();
     let large = abi::Large { collective, offers: offers.unwrap_or([NO_OFFER; _]) };
     // SAFETY: as above.
@@ -71,14 +70,22 @@ pub fn is_small(call: &Call, ranks: usize) -> bool {
     call.bytes() <= small_limit(ranks)
 }
 
-/// For a small call. In one shot, a link may carry the buffer once for each peer.
+/// For a small call. One shot puts the buffer on a link once for each peer, which is more than a ring does unless there
+/// is one peer, or only one word to share.
 pub fn choose_shots(collective: &mut abi::Collective, call: &Call, shots: Option<Shots>) {
-    let peers = collective.ranks as usize - 1;
-    let suits_two =
-        collective.pattern == Pattern::Shares && peers > 1 && collective.bytes as usize * peers > ONE_SHOT_BYTES;
+    let suits_two = collective.pattern == Pattern::Shares && collective.ranks > 2 && collective.bytes > 8;
     if shots.map_or(suits_two, |shots| shots == Shots::Two) {
         collective.is_two_shot = 1;
         exempt_root(collective, call);
+        collective.share_bytes = share_bytes(collective).next_multiple_of(8) as u64;
+    }
+}
+
+/// How many a small call has work for. See `item_count` in kernels/cuda.
+pub fn small_threads(collective: &abi::Collective) -> usize {
+    match collective.is_two_shot {
+        0 => collective.bytes.div_ceil(8) as usize,
+        _ => owners(collective) * (collective.share_bytes as usize / 8).next_multiple_of(WARP_THREADS),
     }
 }
 
@@ -105,30 +112,28 @@ pub unsafe fn copy_at_root(collective: &abi::Collective, call: &Call) -> Result<
     unsafe { cuda!(cuMemcpyAsync(call.output as u64, call.input as u64, call.bytes(), call.stream.0 as _)) }
 }
 
-/// How much of a block of so many bytes one rank is in charge of.
-pub fn share_bytes(collective: &abi::Collective, bytes: usize) -> usize {
-    let owners = collective.ranks - u32::from(collective.shareless < collective.ranks);
-    if collective.pattern == Pattern::Shares { bytes.div_ceil(owners as usize) } else { bytes }
+fn owners(collective: &abi::Collective) -> usize {
+    (collective.ranks - u32::from(collective.shareless < collective.ranks)) as usize
 }
 
-pub fn useful_blocks(collective: &abi::Collective, bytes: usize) -> usize {
-    (share_bytes(collective, bytes) * collective.ranks as usize).div_ceil(BYTES_PER_BLOCK)
+/// How much of a block one rank is in charge of.
+pub fn share_bytes(collective: &abi::Collective) -> usize {
+    let bytes = collective.bytes as usize;
+    if collective.pattern == Pattern::Shares { bytes.div_ceil(owners(collective)) } else { bytes }
+}
+
+pub fn useful_blocks(collective: &abi::Collective) -> usize {
+    (share_bytes(collective) * collective.ranks as usize).div_ceil(BYTES_PER_BLOCK)
 }
 
 /// Divides a large call among the ranks, and among so many blocks of threads on each.
-pub fn cut(collective: &abi::Collective, call: &Call, blocks: usize) -> abi::LargeCall {
-    let share = share_bytes(collective, call.bytes());
+pub fn cut(collective: &mut abi::Collective, blocks: usize) {
+    let share = aligned_share(share_bytes(collective));
     let chunks = share.div_ceil(blocks * STEP_BYTES / collective.ranks.next_power_of_two() as usize);
-    abi::LargeCall {
-        input: call.input as u64,
-        output: call.output as u64,
-        bytes: call.bytes() as u64,
-        share_bytes: share.next_multiple_of(SHARE_ALIGNMENT) as u64,
-        chunk_bytes: share.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32,
-        chunks: chunks as u32,
-        first_block: 0,
-        blocks: blocks as u32,
-    }
+    collective.share_bytes = share as u64;
+    collective.chunks = chunks as u32;
+    collective.chunk_bytes = share.div_ceil(blocks * chunks).next_multiple_of(SHARE_ALIGNMENT) as u32;
+    collective.slot_bytes = collective.chunk_bytes;
 }
 
 /// Only exchanges the call's headers.
@@ -142,21 +147,20 @@ pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, signature: u6
     unsafe { launch_small(kernels.small, &peer_memory.layout, 0, &headers, stream) }
 }
 
-/// A thread for each word, if there can be so many.
+/// With the `wanted` threads, if there can be so many.
 ///
 /// # Safety
 /// As for [`Kernel::launch`].
 pub unsafe fn launch_small<P>(
     kernel: Kernel,
     layout: &GpuLayout,
-    bytes: usize,
+    wanted: usize,
     parameter: &P,
     stream: Stream,
 ) -> Result<()> {
-    let words = bytes.div_ceil(8);
-    let threads =
-        words.div_ceil(layout.small_blocks).next_multiple_of(32).clamp(USUAL_SMALL_THREADS, layout.small_threads);
-    let blocks = 1 + words.div_ceil(threads).min(layout.small_blocks);
+    let each = wanted.div_ceil(layout.small_blocks).next_multiple_of(WARP_THREADS);
+    let threads = each.clamp(USUAL_SMALL_THREADS, layout.small_threads);
+    let blocks = 1 + wanted.div_ceil(threads).min(layout.small_blocks);
     // SAFETY: as the caller promises.
     unsafe { kernel.with_threads(threads).launch((blocks, 1), parameter, stream) }
 }

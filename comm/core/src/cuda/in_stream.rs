@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys;
 use rsrun_kernels::cuda::{self as abi, MAX_RANKS, NO_SIGNATURE};
-use rsrun_plan::{Buffer, Fold, ONE_SHOT_BYTES, Round, Send, Source, Span};
+use rsrun_plan::{Buffer, Fold, ONE_SHARE_BYTES, Round, Send, Source, Span};
 
 use super::driver::cuda;
 use super::flags::{FlagKind, SLOTS};
@@ -89,7 +89,7 @@ unsafe fn launch_all(
 fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
     let layout = &peer_memory.layout;
     let rank = peer_memory.rank;
-    let needs_shares = layout.relays_in_streams() && call.bytes() * (layout.ranks - 1) > ONE_SHOT_BYTES;
+    let needs_shares = layout.relays_in_streams() && call.bytes() > ONE_SHARE_BYTES;
     match call.collective {
         // Where ranks take turns on a GPU, a second round costs more than sending a slot's worth to everyone.
         Collective::AllReduce if layout.takes_turns && call.bytes() <= peer_memory.peer_region.slot_bytes => {
@@ -103,7 +103,7 @@ fn schedule(peer_memory: &PeerMemory, call: &Call) -> (Vec<Round>, usize) {
         Collective::Broadcast { root } if needs_shares => rooted::broadcast(call.count, root, rank, layout.ranks),
         Collective::Reduce { root } if needs_shares => {
             let longest = peer_memory.peer_region.slot_bytes.min(PARTIAL_BYTES) / call.data_type.size();
-            rooted::reduce(call.count, longest, root, rank, layout.ranks)
+            rooted::reduce((call.count, call.data_type.size()), longest, root, rank, layout.ranks)
         }
         _ => (call.schedule(rank, layout.ranks), 0),
     }

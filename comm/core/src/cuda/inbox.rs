@@ -8,7 +8,7 @@ use rsrun_kernels::cuda::{HEADER_PACKETS, LANE_BYTES, PACKET_BYTES, PACKETS_OFFS
 use super::flags::{self, FIRST_PLAN_LANE, FLAGS_PER_KIND, SLOTS};
 use super::layout::{GpuLayout, Waiting};
 
-/// Shares and chunks start at multiples of this, so that they are as well aligned as the buffer.
+/// Chunks and long shares start at multiples of this, so that they are as well aligned as the buffer.
 pub const SHARE_ALIGNMENT: usize = 512;
 /// A call is small while the blocks that a rank gets from all ranks are no larger than this.
 const SMALL_BYTES: usize = 512 << 10;
@@ -46,6 +46,11 @@ impl PeerRegion {
     pub fn bytes(self) -> usize {
         self.offset(self.slots)
     }
+}
+
+/// Rounding a share up adds to its owner's link, so a short one is aligned only for a thread's loads.
+pub fn aligned_share(bytes: usize) -> usize {
+    bytes.next_multiple_of(if bytes < 128 * SHARE_ALIGNMENT { 16 } else { SHARE_ALIGNMENT })
 }
 
 /// The longest block of a small call.

@@ -22,6 +22,7 @@ mod node;
 pub mod nvml;
 pub mod order;
 mod packet_plan;
+mod packing;
 mod parameters;
 mod peer_addresses;
 mod peer_memory;

@@ -20,13 +20,17 @@ impl NodeExecutor {
         self.peer_memory.layout.waiting == Waiting::InKernel
     }
 
+    pub fn uses_copy_engines_for(&self, call: &Call) -> bool {
+        let layout = &self.peer_memory.layout;
+        layout.uses_copy_engines
+            && matches!(call.collective, Collective::AllGather | Collective::AllToAll | Collective::Broadcast { .. })
+            && call.bytes() > small_limit(layout.ranks)
+    }
+
     /// # Safety
     /// The call's buffers and stream must be valid in the current context.
     pub unsafe fn run(&mut self, call: &Call, origin: Origin, shots: Option<Shots>) -> Result<()> {
-        let layout = &self.peer_memory.layout;
-        let by_copy_engines = layout.uses_copy_engines
-            && matches!(call.collective, Collective::AllGather | Collective::AllToAll | Collective::Broadcast { .. })
-            && call.bytes() > small_limit(layout.ranks);
+        let by_copy_engines = self.uses_copy_engines_for(call);
         // SAFETY: as the caller promises.
         unsafe {
             if self.waits_in_kernels() {

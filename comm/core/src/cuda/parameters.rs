@@ -2,6 +2,7 @@
 
 use rsrun_kernels::cuda::{Arithmetic, Control, MESSAGE_SIGNATURE};
 
+use crate::host::Label;
 use crate::tracer::fingerprint;
 use crate::{Call, Collective, DataType, Factor, Operator, Reduction, Stream};
 
@@ -32,6 +33,11 @@ pub fn arithmetic(call: &Call) -> Arithmetic {
     Arithmetic { data_type: call.data_type as u32, op: call.reduction.operator as u32, factor_address, factor }
 }
 
+/// Calls of one kind differ only in their buffers and counts, and in their factors.
+pub fn kind(call: &Call) -> u64 {
+    signature(call) >> COUNT_BITS
+}
+
 /// All that the ranks must agree on, in one word that is never zero. From the top it has 4 bits for the collective,
 /// 4 for the type, 3 for the operator, the root, and the count.
 pub fn signature(call: &Call) -> u64 {
@@ -45,6 +51,11 @@ pub fn fused_signature(calls: &[Call]) -> u64 {
         .iter()
         .fold(0, |hash: u64, call| (hash.rotate_left(29) ^ signature(call)).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     FUSED_SIGNATURE | fingerprint(hash) >> 16 << 12 | calls.len() as u64
+}
+
+/// The number of its calls, and their hash.
+pub fn group_with(signature: u64) -> Option<(u64, u64)> {
+    (signature & MESSAGE_SIGNATURE == FUSED_SIGNATURE).then_some((signature % (1 << 12), (signature >> 12) % (1 << 48)))
 }
 
 /// It has no buffers.
@@ -63,12 +74,12 @@ pub fn call_with(signature: u64) -> Option<Call> {
 }
 
 pub fn describe(signature: u64) -> String {
-    match signature & MESSAGE_SIGNATURE {
-        MESSAGE_SIGNATURE => format!("a send or receive of {} bytes", signature & !MESSAGE_SIGNATURE),
-        FUSED_SIGNATURE => format!("a group of {} calls (hash {:x})", signature % (1 << 12), (signature >> 12) as u16),
-        _ => call_with(signature)
-            .map_or(format!("a call whose description is garbled ({signature:#x})"), |call| call.to_string()),
+    if signature & MESSAGE_SIGNATURE == MESSAGE_SIGNATURE {
+        return format!("a send or receive of {} bytes", signature & !MESSAGE_SIGNATURE);
     }
+    let group = group_with(signature).map(|(calls, hash)| Label::of_group(calls, hash).to_string());
+    let call = || call_with(signature).map(|call| call.to_string());
+    group.or_else(call).unwrap_or(format!("a call whose description is garbled ({signature:#x})"))
 }
 
 #[cfg(test)]

@@ -3,19 +3,20 @@
 
 use rsrun_plan::{Buffer, Fold, Round, Send, Source, Span};
 
-use super::inbox::SHARE_ALIGNMENT;
+use super::inbox::aligned_share;
 
 /// A stretch of a buffer, divided among the ranks other than the root.
 struct Shares {
     start: usize,
     count: usize,
+    element_bytes: usize,
     root: usize,
     ranks: usize,
 }
 
 impl Shares {
     fn longest(&self) -> usize {
-        self.count.div_ceil(self.ranks - 1).next_multiple_of(SHARE_ALIGNMENT)
+        aligned_share(self.count.div_ceil(self.ranks - 1) * self.element_bytes) / self.element_bytes
     }
 
     fn of(&self, owner: usize, buffer: Buffer) -> Span {
@@ -32,8 +33,9 @@ impl Shares {
     }
 }
 
+/// Its elements are bytes.
 pub fn broadcast(count: usize, root: usize, rank: usize, ranks: usize) -> (Vec<Round>, usize) {
-    let shares = Shares { start: 0, count, root, ranks };
+    let shares = Shares { start: 0, count, element_bytes: 1, root, ranks };
     let others = || shares.owners_besides(rank);
     let mut rounds = vec![Round::default(); 2];
     if rank == root {
@@ -50,10 +52,16 @@ pub fn broadcast(count: usize, root: usize, rank: usize, ranks: usize) -> (Vec<R
 }
 
 /// Only the root has an output, so the others keep their shares in `room` partial elements, a stretch at a time.
-pub fn reduce(count: usize, room: usize, root: usize, rank: usize, ranks: usize) -> (Vec<Round>, usize) {
+pub fn reduce(
+    (count, element_bytes): (usize, usize),
+    room: usize,
+    root: usize,
+    rank: usize,
+    ranks: usize,
+) -> (Vec<Round>, usize) {
     let stretch = room * (ranks - 1);
     let rounds = (0..count).step_by(stretch).flat_map(|start| {
-        let shares = Shares { start, count: stretch.min(count - start), root, ranks };
+        let shares = Shares { start, count: stretch.min(count - start), element_bytes, root, ranks };
         let others = || shares.owners_besides(rank);
         let sends = others().map(|peer| Send { from: shares.of(peer, Buffer::Input), peer }).collect();
         let mut reducing = Round { sends, folds: Vec::new(), reduces: true };
@@ -87,7 +95,7 @@ mod tests {
             count in 1..100_000usize,
             reduces: bool,
         ) {
-            let of = |rank| if reduces { reduce(count, 1024, root, rank, ranks) } else { broadcast(count, root, rank, ranks) };
+            let of = |rank| if reduces { reduce((count, 1), 1024, root, rank, ranks) } else { broadcast(count, root, rank, ranks) };
             let schedules: Vec<_> = (0..ranks).map(of).collect();
             for (rank, (rounds, longest)) in schedules.iter().enumerate() {
                 let (mut sent, mut received) = (0, 0);
@@ -100,7 +108,7 @@ mod tests {
                     received += round.receives().map(|(_, count)| count).sum::<usize>();
                 }
                 // In each stretch, the first shares are longer than the others by their alignment.
-                let slack = rounds.len() / 2 * ranks * SHARE_ALIGNMENT;
+                let slack = rounds.len() / 2 * ranks * 16;
                 prop_assert!(sent.max(received) <= count + slack);
                 prop_assert!(rank != root || sent == count && received == count * usize::from(reduces));
             }

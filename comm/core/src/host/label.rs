@@ -22,6 +22,7 @@ const KINDS: [&str; 10] = [
 const BARRIER: u8 = 8;
 const UNEVEN: u8 = 9;
 const MESSAGE: u8 = 10;
+const GROUP: u8 = 11;
 const PREMULTIPLIED_SUM: u8 = Operator::ALL.len() as u8;
 const ABSENT: u8 = u8::MAX;
 const NO_ROOT: u32 = u32::MAX;
@@ -32,7 +33,7 @@ const SLICE: u64 = 1 << 63;
 pub struct Label {
     /// The call's number, or a message's tag.
     pub sequence: u64,
-    /// Of a message, its bytes.
+    /// Of a message, its bytes. Of a group, its hash, and in the lowest 16 bits the number of its calls.
     pub count: u64,
     root: u32,
     kind: u8,
@@ -56,6 +57,11 @@ impl Label {
     /// For a slice of a GPU's call.
     pub fn of_slice(call: &Call) -> Label {
         Label { sequence: SLICE, ..Label::of_call(call) }
+    }
+
+    /// For GPU calls that run as one.
+    pub fn of_group(calls: u64, hash: u64) -> Label {
+        Label { sequence: SLICE, count: hash << 16 | calls, ..Label::plain(GROUP, None) }
     }
 
     pub fn of_barrier() -> Label {
@@ -108,6 +114,9 @@ impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let data_type = DataType::ALL.get(usize::from(self.data_type));
         let count = self.count;
+        if self.kind == GROUP {
+            return write!(f, "a group of {} calls (hash {:x})", count as u16, (count >> 16) as u16);
+        }
         let Some(kind) = KINDS.get(usize::from(self.kind)) else {
             let (size, unit) = data_type.map_or((1, "bytes"), |known| (known.size() as u64, known.name()));
             write!(f, "a message of {} {unit}", count / size)?;

@@ -3,10 +3,9 @@
 use crate::Buffer::{Input, Output};
 use crate::{Buffer, Collective, Fold, Round, Send, Source, Span};
 
-/// A link may carry this much of a call that takes one round, even if a ring would put less on it.
-pub const ONE_SHOT_BYTES: usize = 8 << 10;
-/// Shares of a buffer start at multiples of this, so that they are as well aligned as the buffer.
-const SHARE_ALIGNMENT: usize = 16;
+/// Shares of a buffer start at multiples of this, so that they are as well aligned as the buffer. A second round would
+/// spare no link anything of a buffer that is no longer.
+pub const ONE_SHARE_BYTES: usize = 16;
 
 /// The rounds of one rank. All ranks get equally many, though some of a rank's may be empty.
 pub fn schedule(collective: Collective, count: usize, element_bytes: usize, rank: usize, ranks: usize) -> Vec<Round> {
@@ -14,14 +13,14 @@ pub fn schedule(collective: Collective, count: usize, element_bytes: usize, rank
     let whole = |buffer| Span { buffer, start: 0, count };
     let block = |buffer, owner: usize| Span { buffer, start: owner * count, count };
     let share = |buffer: Buffer, owner: usize| {
-        let size = count.div_ceil(ranks).next_multiple_of(SHARE_ALIGNMENT / element_bytes);
+        let size = count.div_ceil(ranks).next_multiple_of(ONE_SHARE_BYTES / element_bytes);
         let start = count.min(owner * size);
         Span { buffer, start, count: size.min(count - start) }
     };
     let everyone = |_: usize| true;
     match collective {
         // Two ranks send the same amount either way.
-        Collective::AllReduce if ranks <= 2 || count * element_bytes <= ONE_SHOT_BYTES / (ranks - 1) => {
+        Collective::AllReduce if ranks <= 2 || count * element_bytes <= ONE_SHARE_BYTES => {
             vec![me.reduce(everyone, |_| whole(Input), whole(Output))]
         }
         Collective::AllReduce => vec![

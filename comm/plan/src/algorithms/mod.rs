@@ -6,7 +6,7 @@ mod cost;
 mod layout;
 mod trees;
 
-pub use all_pairs::{ONE_SHOT_BYTES, schedule};
+pub use all_pairs::{ONE_SHARE_BYTES, schedule};
 pub use built_in::candidates;
 pub use cost::choose;
 pub use layout::Layout;

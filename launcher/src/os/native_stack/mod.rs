@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol};
 use procfs::process::{MMapPath, MemoryMap, MemoryMaps};
 
-use super::proc_files;
+use rsrun_sys::proc_files;
 use thread_state::ThreadState;
 
 const MAX_FRAMES: usize = 48;

@@ -100,13 +100,13 @@ impl Network {
         unsafe { planner.each_step(&mut |step| launcher.take(step)).and_then(|()| launcher.flush()) }
     }
 
-    /// Does only what shows a mismatch between nodes in [`Network::run`].
+    /// Does only what shows a mismatch in [`Network::run`]. The signature is that of a call, or of a group.
     ///
     /// # Safety
     /// The stream must be valid in the current context.
-    pub unsafe fn compare(&self, node: &mut NodeExecutor, call: &Call, is_captured: bool) -> Result<()> {
-        self.proxy.workers.expect(1, is_captured);
-        let mut launcher = Launcher::new(self, node, signature(call) | ONLY_COMPARE, call.stream, is_captured);
+    pub unsafe fn compare(&self, node: &mut NodeExecutor, origin: Origin, stream: Stream) -> Result<()> {
+        self.proxy.workers.expect(1, origin.is_captured);
+        let mut launcher = Launcher::new(self, node, origin.signature | ONLY_COMPARE, stream, origin.is_captured);
         let steps = [Step::Post { slot: 0, workers: 1 }, Step::Await { slot: 0 }];
         // SAFETY: as the caller promises.
         unsafe { steps.into_iter().try_for_each(|step| launcher.take(step)).and_then(|()| launcher.flush()) }

@@ -9,14 +9,14 @@ use std::time::Duration;
 
 use super::slicing::Cluster;
 use super::slots::{Half, Offset, SLOTS, Slots};
-use crate::cuda::parameters::{SPARE_BIT, call_with};
+use crate::cuda::parameters::{SPARE_BIT, call_with, group_with};
 use crate::host::{Collectives, Label};
 use crate::tracer::Tracer;
 use crate::transport::Connections;
 use crate::wait::{Backoff, TICK_MILLISECONDS, WaitLimits};
 use crate::{Call, Collective, ErrorKind, Result, background};
 
-/// In a posted signature: the workers only compare it.
+/// In a posted signature: the workers only compare it, as they do that of a group.
 pub const ONLY_COMPARE: u64 = SPARE_BIT;
 /// Nothing wakes a thread when a kernel posts a slot. It sleeps for a tenth of its wait so far, up to this.
 const LONGEST_SLEEP: Duration = Duration::from_micros(200);
@@ -98,13 +98,13 @@ impl Worker {
 
     fn serve_call(&mut self) -> Result<()> {
         let signature = self.await_slot(0)?;
+        if let Some((calls, hash)) = group_with(signature) {
+            return self.compare(Label::of_group(calls, hash));
+        }
         let call = call_with(signature).ok_or_else(|| ErrorKind::Internal.because("a kernel has posted no call"))?;
         let label = Label::of_slice(&call);
         if signature & ONLY_COMPARE != 0 {
-            // SAFETY: it has no data.
-            unsafe { self.collectives.run_untraced(&Call::on_bytes(Collective::AllReduce, 0, 0, 0), label, None) }?;
-            self.slots.finish(0, 1);
-            return Ok(());
+            return self.compare(label);
         }
         let slicing = self.cluster.slicing(&call);
         self.collectives.set_divisor(self.cluster.split_reduction(&call).1);
@@ -124,6 +124,13 @@ impl Worker {
             unsafe { self.collectives.run(&part, label, bounds.as_ref()) }?;
             self.slots.finish(slot, slicing.workers);
         }
+        Ok(())
+    }
+
+    fn compare(&mut self, label: Label) -> Result<()> {
+        // SAFETY: it has no data.
+        unsafe { self.collectives.run_untraced(&Call::on_bytes(Collective::AllReduce, 0, 0, 0), label, None) }?;
+        self.slots.finish(0, 1);
         Ok(())
     }
 
