@@ -17,10 +17,10 @@ fn address(agent: AgentId) -> IpAddr {
     Ipv4Addr::from(0x0A00_0000 + agent as u32).into()
 }
 
-fn offer(agent: AgentId, nodes: NodeRange) -> Offer {
+fn offer(agent: AgentId, nodes: NodeRange) -> JoinRequest {
     let interface =
         Interface { name: "ib0".into(), ip: address(agent), quality: LinkQuality::default(), eligible: true };
-    Offer {
+    JoinRequest {
         gpus: None,
         host: format!("gpu{agent}"),
         nodes,
@@ -59,7 +59,8 @@ fn converse(coordinator: &mut Coordinator, mut reports: Vec<(AgentId, Report)>, 
                 }
                 Order::Start(_) => {
                     started += RANKS_PER_NODE;
-                    let caller = |port| Caller { from: (address(agent), port).into(), to: (address(HOST), 1).into() };
+                    let caller =
+                        |port| StoreCaller { from: (address(agent), port).into(), to: (address(HOST), 1).into() };
                     reports.extend((0..RANKS_PER_NODE as u16).map(|port| (HOST, Report::WhoIs(vec![caller(port)]))));
                 }
                 Order::Identify(asker, callers) => {
@@ -88,7 +89,7 @@ fn simulate(count: u32) -> [f64; 2] {
         last_call: hour,
         silence_limit: hour,
         started_together: true,
-        wait_limits: WaitLimits { first_notice: hour, hang_timeout: None },
+        wait_limits: HangLimits { first_notice: hour, hang_timeout: None },
         diagnose: |_| None,
         find_stragglers: |_| None,
         describe_absence: |_| String::new(),

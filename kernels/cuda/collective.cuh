@@ -58,7 +58,7 @@ constexpr u32 WIPE_PERIOD = 1 << 30;
 // Gives the call its number, and returns false after an abort. Each block keeps a count of its own, so that none
 // changes a word which another has yet to read.
 __device__ inline bool enter(const Collective& c, u32& call) {
-  State& state = *c.control.state;
+  KernelState& state = *c.control.state;
   const u32 earlier = state.calls[blockIdx.x];
   if (__syncthreads_or(state.dead)) return false;
   if (threadIdx.x == 0) state.calls[blockIdx.x] = earlier + 1;

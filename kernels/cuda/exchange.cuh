@@ -13,12 +13,12 @@ struct MessageTimer {
   u64 bytes, began;
   Period waiting;
 
-  __device__ __noinline__ void begin(const Trace& trace, u64 length) {
+  __device__ __noinline__ void begin(const TraceTarget& trace, u64 length) {
     *this = {atomicAdd(&trace.journal->messages, 1) + 1, length, now()};
     record(trace, BEGAN, call, trace.ranks, bytes, {began, began, 0});
   }
 
-  __device__ __noinline__ void end(const Trace& trace, const Channel& channel) const {
+  __device__ __noinline__ void end(const TraceTarget& trace, const MessageChannel& channel) const {
     const Period whole = since(began);
     if (waiting.end) record(trace, WAIT, call, channel.rank, 0, waiting);
     record(trace, channel.sends ? SEND : RECEIVE, call, channel.rank, bytes, {began, whole.end, whole.busy - waiting.busy});
@@ -37,7 +37,7 @@ __device__ inline void copy_bytes(const u8* from, u8* into, u64 bytes, u32 part,
 // A message that the receiver reads in the sender's buffer takes each lane once. A block has a thread for each of its lanes.
 struct Offered {
   const Control& control;
-  const Channel& channel;
+  const MessageChannel& channel;
   u64 signature;
   Period* waiting;
 
@@ -73,7 +73,7 @@ struct Offered {
 // is always the next one of some block on each side.
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 2) rsrun_exchange(const __grid_constant__ Exchange exchange) {
   const Control& control = exchange.control;
-  const Channel& channel = exchange.channels[blockIdx.y];
+  const MessageChannel& channel = exchange.channels[blockIdx.y];
   if (blockIdx.x >= channel.blocks || __syncthreads_or(control.state->dead)) return;
   __shared__ MessageTimer timer;
   __shared__ const u8* on_offer;

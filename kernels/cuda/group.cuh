@@ -17,7 +17,7 @@ __device__ inline Packet* offer_slot(const Collective& c, u32 receiver, u32 send
 }
 
 // For the first warp.
-__device__ inline bool exchange_offers(const Group& group, u32 call, Period* waiting) {
+__device__ inline bool exchange_offers(const FusedGroup& group, u32 call, Period* waiting) {
   const Collective& c = group.collective;
   const u32 who = lane();
   const bool is_peer = who < c.ranks && who != c.rank;
@@ -31,7 +31,7 @@ __device__ inline bool exchange_offers(const Group& group, u32 call, Period* wai
   return exchange_headers(c, call, any, waiting);
 }
 
-__device__ inline Offer offer_of(const Group& group, u32 call, u32 index, u32 rank) {
+__device__ inline Offer offer_of(const FusedGroup& group, u32 call, u32 index, u32 rank) {
   const Collective& c = group.collective;
   if (rank >= c.ranks) return {};
   if (rank == c.rank) return group.offers[index * c.ranks + rank];
@@ -65,7 +65,7 @@ __device__ inline void become_together(Collective& own, const GroupCall& call) {
 }
 
 // For one warp. It returns whether any call reduces.
-__device__ inline bool note_group_bytes(const Group& group, Collective& own, Stopwatch& stopwatch) {
+__device__ inline bool note_group_bytes(const FusedGroup& group, Collective& own, Stopwatch& stopwatch) {
   bool any_reduces = false;
   stopwatch.sent[lane()] = stopwatch.received[lane()] = 0;
   for (u32 index = 0; index < group.count; index++) {
@@ -79,7 +79,7 @@ __device__ inline bool note_group_bytes(const Group& group, Collective& own, Sto
 }
 
 // For one warp. Neighbouring warps of a call are in different blocks.
-__device__ inline bool run_small_calls(const Group& group, Collective& own, u32 call) {
+__device__ inline bool run_small_calls(const FusedGroup& group, Collective& own, u32 call) {
   u64 words[MAX_RANKS];
   u32 found = group.large_count;
   for (u32 warp = threadIdx.x / WARP * gridDim.x + blockIdx.x; warp < group.warps; warp += WORK_WARPS * gridDim.x) {
@@ -100,7 +100,7 @@ __device__ inline bool run_small_calls(const Group& group, Collective& own, u32 
   return true;
 }
 
-extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_group(const __grid_constant__ Group group) {
+extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_group(const __grid_constant__ FusedGroup group) {
   __shared__ Collective of_warp[WORK_WARPS];
   __shared__ bool is_staged[MAX_FUSED];
   __shared__ Work work;

@@ -27,7 +27,7 @@ __device__ inline void plan_fold(Fold& fold, u64 bytes, const u8* source, u8* ta
 }
 
 // Each thread has two copies, either of which may be empty. The first ones are scaled if the call scales.
-__device__ inline void plan_copies(const Collective& c, Work& work, Transfer first, Transfer second, u64 longest) {
+__device__ inline void plan_copies(const Collective& c, Work& work, ByteCopy first, ByteCopy second, u64 longest) {
   const u32 firsts = __ballot_sync(WHOLE_WARP, first.bytes > 0), seconds = __ballot_sync(WHOLE_WARP, second.bytes > 0);
   if (first.bytes) work.copies[index_among(firsts)] = first;
   if (second.bytes) work.copies[__popc(firsts) + index_among(seconds)] = second;
@@ -45,7 +45,7 @@ __device__ inline void plan_direct(const Collective& c, Work& work, Offer offer)
   const Part own = part_of(c, me);
   const u8* source = nullptr;
   u8* target = nullptr;
-  Transfer copy = {};
+  ByteCopy copy = {};
   if (c.pattern == SHARES) {
     if (is_sender(c, who)) source = input + own.start;
     if (is_receiver(c, who)) target = output + own.start;
@@ -81,7 +81,7 @@ __device__ inline void plan_staged(const Collective& c, Team team, Work& work, i
     return c.inboxes[owner] + c.staging_offset + ((blockIdx.x * 2 + (chunk & 1)) * c.ranks + writer) * c.slot_bytes;
   };
 
-  Transfer push = {}, collect = {};
+  ByteCopy push = {}, collect = {};
   if (is_peer && c.pattern != GATHERS && is_sender(c, me) && (c.pattern == SHARES || is_receiver(c, who))) {
     const Part chunk = chunk_of(who, step);
     push = {slot(who, me, step), c.input + who * c.input_stride + chunk.start, chunk.bytes};

@@ -4,7 +4,7 @@
 #include "trace.cuh"
 
 // `calls` have run together, and are recorded as the first of them.
-__device__ inline void close_call(const Trace& trace, u32 calls) {
+__device__ inline void close_call(const TraceTarget& trace, u32 calls) {
   const u32 call = call_number(trace);
   record(trace, ENDED, call, trace.ranks, trace.bytes, since(__ldcg(&trace.journal->call_began)));
   (trace.operation == MESSAGES ? trace.journal->messages : trace.journal->calls) = call - 1 + calls;

@@ -112,12 +112,12 @@ extern "C" __global__ void __launch_bounds__(SMALL_THREADS, 1) rsrun_packet_plan
     if (threadIdx.x < WARP) compare_headers(c, call);
     return;
   }
-  const Half* halves = reinterpret_cast<const Half*>(tables);
+  const HalfRound* halves = reinterpret_cast<const HalfRound*>(tables);
   const Move* moves = reinterpret_cast<const Move*>(halves + plan.half_count);
   const Operand* sources = reinterpret_cast<const Operand*>(moves + plan.move_count);
   const u32 count = (c.bytes + 7) / 8, first = (blockIdx.x - 1) * plan.words_per_block;
   const u32 words = min(plan.words_per_block, count - first);
-  for (const Half* half = halves; half < halves + plan.half_count; half++) {
+  for (const HalfRound* half = halves; half < halves + plan.half_count; half++) {
     bool fine = true;
     for (u32 item = threadIdx.x; fine && item < half->move_count * words; item += blockDim.x) {
       const Move& move = moves[half->first_move + item / words];

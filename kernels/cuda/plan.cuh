@@ -121,9 +121,9 @@ __device__ inline void stage_input(const Plan& plan, u64 slice_start) {
 }
 
 // `stopwatch` is null except in the warp that times the call.
-__device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_start, Stopwatch* stopwatch) {
+__device__ inline bool run_half(const Plan& plan, const HalfRound& half, u64 slice_start, Stopwatch* stopwatch) {
   const u32 peer = threadIdx.x % WARP, messages = threadIdx.x < WARP ? half.messages[peer] : 0;
-  const Channel& channel = (half.sends ? plan.to : plan.from)[peer];
+  const MessageChannel& channel = (half.sends ? plan.to : plan.from)[peer];
   Flag *awaited = channel.awaited + blockIdx.x, *signalled = channel.signalled + blockIdx.x;
   Period* waiting = stopwatch ? &stopwatch->waiting[peer] : nullptr;
   const u64 expected = half.sends ? NO_SIGNATURE : plan.signature;
@@ -144,7 +144,7 @@ __device__ inline bool run_half(const Plan& plan, const Half& half, u64 slice_st
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_plan(const __grid_constant__ Plan plan) {
   __shared__ Stopwatch shared_stopwatch;
   if (__syncthreads_or(plan.control.state->dead)) return;
-  const Trace& trace = plan.control.trace;
+  const TraceTarget& trace = plan.control.trace;
   Stopwatch* stopwatch = is_on(trace) && blockIdx.x == 0 && threadIdx.x < WARP ? &shared_stopwatch : nullptr;
   if (stopwatch) stopwatch->resume(trace);
   bool reduces = false;

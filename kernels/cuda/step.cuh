@@ -10,8 +10,8 @@
 enum Gate : u32 { UNDECIDED, OPEN, SHUT };
 
 // The stream's wait shows as the time between two steps of a call.
-__device__ inline void note_beginning(const Step& step) {
-  const Trace& trace = step.control.trace;
+__device__ inline void note_beginning(const StreamStep& step) {
+  const TraceTarget& trace = step.control.trace;
   if (!trace.ring) return;
   if (step.opens && is_on(trace)) open_call(trace);
   const u64 time = trace.journal->step_began = now();
@@ -19,9 +19,9 @@ __device__ inline void note_beginning(const Step& step) {
 }
 
 // For the first warp. A stream waits for all peers at once, so each gets the whole wait.
-__device__ inline void note_end(const Step& step) {
+__device__ inline void note_end(const StreamStep& step) {
   __shared__ Stopwatch stopwatch;
-  const Trace& trace = step.control.trace;
+  const TraceTarget& trace = step.control.trace;
   if (is_on(trace)) {
     const u64 began = __ldcg(&trace.journal->step_began);
     stopwatch.resume(trace);
@@ -36,8 +36,8 @@ __device__ inline void note_end(const Step& step) {
 
 // Only the first block to start reads the flags in host memory, and tells the others through device memory. Once the
 // gate is SHUT it stays so, for later kernels too.
-__device__ inline bool begin(const Step& step) {
-  State& state = *step.control.state;
+__device__ inline bool begin(const StreamStep& step) {
+  KernelState& state = *step.control.state;
   bool fine = true;
   if (__syncthreads_or(threadIdx.x == 0 && atomicAdd(&state.started, 1) == 0)) {
     fine = !state.dead;
@@ -56,8 +56,8 @@ __device__ inline bool begin(const Step& step) {
 }
 
 // The last block to finish tells the peers.
-__device__ inline void end(const Step& step) {
-  State& state = *step.control.state;
+__device__ inline void end(const StreamStep& step) {
+  KernelState& state = *step.control.state;
   bool last = false;
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -75,7 +75,7 @@ __device__ inline void end(const Step& step) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_step(const __grid_constant__ Step step) {
+extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_step(const __grid_constant__ StreamStep step) {
   __shared__ u32 taken;
   if (threadIdx.x == 0) taken = 0;
   if (!begin(step)) return;

@@ -4,7 +4,7 @@
 #include "types.cuh"
 
 // compile.py builds each module with and without recording.
-__device__ inline bool is_on(const Trace& trace) { return TRACED && trace.slots; }
+__device__ inline bool is_on(const TraceTarget& trace) { return TRACED && trace.slots; }
 
 __device__ inline u64 now() {
   u64 nanoseconds;
@@ -32,7 +32,7 @@ struct Entry {
   ulonglong2 quarters[4];
 };
 
-__device__ inline Entry entry(const Trace& trace, u32 number, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
+__device__ inline Entry entry(const TraceTarget& trace, u32 number, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
   const u64 what = kind | trace.operation << 8 | trace.venue << 16 | u64(peer) << 32;
   u64 words[8] = {trace.communicator, call | u64(trace.member) << 32, what, bytes, period.begin, period.end, period.busy};
   u64 hash = ~u64(number);
@@ -42,11 +42,11 @@ __device__ inline Entry entry(const Trace& trace, u32 number, Kind kind, u32 cal
   return {{{words[0], words[1]}, {words[2], words[3]}, {words[4], words[5]}, {words[6], words[7]}}};
 }
 
-__device__ inline void store_quarter(const Trace& trace, u32 number, u32 quarter, ulonglong2 words) {
+__device__ inline void store_quarter(const TraceTarget& trace, u32 number, u32 quarter, ulonglong2 words) {
   __stwt(reinterpret_cast<ulonglong2*>(trace.ring + 1 + (number & (trace.slots - 1))) + quarter, words);
 }
 
-__device__ inline void record(const Trace& trace, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
+__device__ inline void record(const TraceTarget& trace, Kind kind, u32 call, u32 peer, u64 bytes, Period period) {
   const u32 number = atomicAdd(&trace.counters->taken, 1);
   const Entry whole = entry(trace, number, kind, call, peer, bytes, period);
 #pragma unroll
@@ -56,26 +56,26 @@ __device__ inline void record(const Trace& trace, Kind kind, u32 call, u32 peer,
 // A healthy call waits for less, and so never crosses the bus for the tally.
 constexpr u64 SHORTEST_TALLIED_WAIT = 50000;
 
-__device__ inline void tally(const Trace& trace, u64 nanoseconds, u32 weight = 1) {
+__device__ inline void tally(const TraceTarget& trace, u64 nanoseconds, u32 weight = 1) {
   if (nanoseconds < SHORTEST_TALLIED_WAIT || !trace.ring) return;
   __stwt(&trace.ring->waited, atomicAdd(&trace.counters->waited, nanoseconds * weight) + nanoseconds * weight);
   __stwt(&trace.ring->waits, atomicAdd(&trace.counters->waits, 1) + 1);
 }
 
 // The number of the call that is open, or of the next.
-__device__ inline u32 call_number(const Trace& trace) {
+__device__ inline u32 call_number(const TraceTarget& trace) {
   return __ldcg(trace.operation == MESSAGES ? &trace.journal->messages : &trace.journal->calls) + 1;
 }
 
 // Returns the call's number.
-__device__ inline u32 record_beginning(const Trace& trace, u64 time) {
+__device__ inline u32 record_beginning(const TraceTarget& trace, u64 time) {
   const u32 call = call_number(trace);
   record(trace, BEGAN, call, trace.ranks, trace.bytes, {time, time, 0});
   return call;
 }
 
 // For one thread.
-__device__ inline void open_call(const Trace& trace) {
+__device__ inline void open_call(const TraceTarget& trace) {
   const u64 time = trace.journal->call_began = now();
   if (is_on(trace)) record_beginning(trace, time);
 }
@@ -94,7 +94,7 @@ struct Stopwatch {
   }
 
   // For a call that an earlier kernel, or another block, has opened.
-  __device__ void resume(const Trace& trace) {
+  __device__ void resume(const TraceTarget& trace) {
     call = call_number(trace);
     began = __ldcg(&trace.journal->call_began);
     sent[threadIdx.x] = received[threadIdx.x] = 0;
@@ -102,13 +102,13 @@ struct Stopwatch {
   }
 
   // For any one thread of the block, at a time when it would only wait.
-  __device__ void open(const Trace& trace, u64 time) {
+  __device__ void open(const TraceTarget& trace, u64 time) {
     began = time;
     call = record_beginning(trace, time);
   }
 
   // The stream waits for this, so the warp takes its slots at once and sends them over the bus in one piece.
-  __device__ void write(const Trace& trace, bool reduces, bool closes) {
+  __device__ void write(const TraceTarget& trace, bool reduces, bool closes) {
     __syncwarp();
     for (u32 base = 0; base < 4 * trace.ranks; base += WARP) {
       const u32 peer = (base + threadIdx.x) / 4;

@@ -15,7 +15,7 @@ __device__ inline void for_each_index(u64 count, Body body) {
 }
 
 // Whole numbers from `least` to `least + mask`.
-extern "C" __global__ void rsrun_fill(void* into, u64 count, Encoding encoding, u32 least, u32 mask, u64 seed, u32 rank) {
+extern "C" __global__ void rsrun_fill(void* into, u64 count, NumberEncoding encoding, u32 least, u32 mask, u64 seed, u32 rank) {
   for_each_index(count, [&](u64 index) {
     const u32 value = least + (random_word(seed, rank, index) & mask);
     switch (encoding) {

@@ -141,7 +141,7 @@ __device__ inline void perform(const Work& work, const Arithmetic& arithmetic, u
       scaled_source = fold.scaled_source;
     } else {
       const u32 row = (index - fold_tiles) / work.copy_count, which = (index - fold_tiles + row) % work.copy_count;
-      const Transfer& copy = work.copies[which];
+      const ByteCopy& copy = work.copies[which];
       const u64 offset = u64(row) * copy_tile_bytes;
       if (offset >= copy.bytes) continue;
       tile = {&copy.from, &copy.into, 1, 1, offset, u32(min(u64(copy_tile_bytes), copy.bytes - offset))};

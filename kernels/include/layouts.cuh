@@ -50,17 +50,17 @@ enum Pattern : u32 { PAIRS = 0, GATHERS = 1, SHARES = 2 };
 
 enum Storage : u8 { IN_INPUT = 0, IN_OUTPUT = 1, IN_SCRATCH = 2, TO_PEER = 3, FROM_PEER = 4 };
 
-enum Encoding : u32 { INTEGER8 = 0, INTEGER32 = 1, INTEGER64 = 2, FLOAT16 = 3, BRAIN_FLOAT16 = 4, FLOAT32 = 5, FLOAT64 = 6 };
+enum NumberEncoding : u32 { INTEGER8 = 0, INTEGER32 = 1, INTEGER64 = 2, FLOAT16 = 3, BRAIN_FLOAT16 = 4, FLOAT32 = 5, FLOAT64 = 6 };
 
-struct alignas(8) Counters {
+struct alignas(8) TraceCounters {
   u64 waited;
   u64 waits;
   u32 taken;
 };
-static_assert(sizeof(Counters) == 24);
-static_assert(OFFSET(Counters, waited) == 0);
-static_assert(OFFSET(Counters, waits) == 8);
-static_assert(OFFSET(Counters, taken) == 16);
+static_assert(sizeof(TraceCounters) == 24);
+static_assert(OFFSET(TraceCounters, waited) == 0);
+static_assert(OFFSET(TraceCounters, waits) == 8);
+static_assert(OFFSET(TraceCounters, taken) == 16);
 
 struct alignas(8) Journal {
   u32 calls;
@@ -76,9 +76,9 @@ static_assert(OFFSET(Journal, call_began) == 8);
 static_assert(OFFSET(Journal, step_began) == 16);
 static_assert(OFFSET(Journal, step_ended) == 24);
 
-struct alignas(8) Trace {
+struct alignas(8) TraceTarget {
   RingHeader* ring;
-  Counters* counters;
+  TraceCounters* counters;
   Journal* journal;
   u64 communicator;
   u64 bytes;
@@ -88,20 +88,20 @@ struct alignas(8) Trace {
   u16 operation;
   u16 venue;
 };
-static_assert(sizeof(Trace) == 56);
-static_assert(OFFSET(Trace, ring) == 0);
-static_assert(OFFSET(Trace, counters) == 8);
-static_assert(OFFSET(Trace, journal) == 16);
-static_assert(OFFSET(Trace, communicator) == 24);
-static_assert(OFFSET(Trace, bytes) == 32);
-static_assert(OFFSET(Trace, slots) == 40);
-static_assert(OFFSET(Trace, member) == 44);
-static_assert(OFFSET(Trace, ranks) == 48);
-static_assert(OFFSET(Trace, operation) == 52);
-static_assert(OFFSET(Trace, venue) == 54);
+static_assert(sizeof(TraceTarget) == 56);
+static_assert(OFFSET(TraceTarget, ring) == 0);
+static_assert(OFFSET(TraceTarget, counters) == 8);
+static_assert(OFFSET(TraceTarget, journal) == 16);
+static_assert(OFFSET(TraceTarget, communicator) == 24);
+static_assert(OFFSET(TraceTarget, bytes) == 32);
+static_assert(OFFSET(TraceTarget, slots) == 40);
+static_assert(OFFSET(TraceTarget, member) == 44);
+static_assert(OFFSET(TraceTarget, ranks) == 48);
+static_assert(OFFSET(TraceTarget, operation) == 52);
+static_assert(OFFSET(TraceTarget, venue) == 54);
 
 struct alignas(8) Mark {
-  Trace trace;
+  TraceTarget trace;
   u32 calls;
   u32 weight;
 };
@@ -122,17 +122,17 @@ static_assert(OFFSET(PeerError, peer) == 8);
 static_assert(OFFSET(PeerError, ours) == 16);
 static_assert(OFFSET(PeerError, theirs) == 24);
 
-struct alignas(8) Status {
+struct alignas(8) HostStatus {
   u32 aborted;
   u32 gone;
   PeerError errors[MAX_RANKS + 1];
 };
-static_assert(sizeof(Status) == 1064);
-static_assert(OFFSET(Status, aborted) == 0);
-static_assert(OFFSET(Status, gone) == 4);
-static_assert(OFFSET(Status, errors) == 8);
+static_assert(sizeof(HostStatus) == 1064);
+static_assert(OFFSET(HostStatus, aborted) == 0);
+static_assert(OFFSET(HostStatus, gone) == 4);
+static_assert(OFFSET(HostStatus, errors) == 8);
 
-struct alignas(8) State {
+struct alignas(8) KernelState {
   u32 dead;
   u32 started;
   u32 finished;
@@ -140,18 +140,18 @@ struct alignas(8) State {
   u32 calls[MAX_BLOCKS];
   u64 barriers[MAX_BLOCKS];
 };
-static_assert(sizeof(State) == 784);
-static_assert(OFFSET(State, dead) == 0);
-static_assert(OFFSET(State, started) == 4);
-static_assert(OFFSET(State, finished) == 8);
-static_assert(OFFSET(State, gate) == 12);
-static_assert(OFFSET(State, calls) == 16);
-static_assert(OFFSET(State, barriers) == 272);
+static_assert(sizeof(KernelState) == 784);
+static_assert(OFFSET(KernelState, dead) == 0);
+static_assert(OFFSET(KernelState, started) == 4);
+static_assert(OFFSET(KernelState, finished) == 8);
+static_assert(OFFSET(KernelState, gate) == 12);
+static_assert(OFFSET(KernelState, calls) == 16);
+static_assert(OFFSET(KernelState, barriers) == 272);
 
 struct alignas(8) Control {
-  Status* status;
-  State* state;
-  Trace trace;
+  HostStatus* status;
+  KernelState* state;
+  TraceTarget trace;
 };
 static_assert(sizeof(Control) == 72);
 static_assert(OFFSET(Control, status) == 0);
@@ -176,7 +176,7 @@ static_assert(OFFSET(Flag, signature) == 16);
 static_assert(OFFSET(Flag, bytes) == 24);
 static_assert(OFFSET(Flag, address) == 32);
 
-struct alignas(8) Channel {
+struct alignas(8) MessageChannel {
   u8* lanes;
   Flag* awaited;
   Flag* signalled;
@@ -185,14 +185,14 @@ struct alignas(8) Channel {
   bool sends;
   u8 blocks;
 };
-static_assert(sizeof(Channel) == 32);
-static_assert(OFFSET(Channel, lanes) == 0);
-static_assert(OFFSET(Channel, awaited) == 8);
-static_assert(OFFSET(Channel, signalled) == 16);
-static_assert(OFFSET(Channel, peer) == 24);
-static_assert(OFFSET(Channel, rank) == 28);
-static_assert(OFFSET(Channel, sends) == 30);
-static_assert(OFFSET(Channel, blocks) == 31);
+static_assert(sizeof(MessageChannel) == 32);
+static_assert(OFFSET(MessageChannel, lanes) == 0);
+static_assert(OFFSET(MessageChannel, awaited) == 8);
+static_assert(OFFSET(MessageChannel, signalled) == 16);
+static_assert(OFFSET(MessageChannel, peer) == 24);
+static_assert(OFFSET(MessageChannel, rank) == 28);
+static_assert(OFFSET(MessageChannel, sends) == 30);
+static_assert(OFFSET(MessageChannel, blocks) == 31);
 
 struct alignas(8) Arithmetic {
   u32 data_type;
@@ -206,15 +206,15 @@ static_assert(OFFSET(Arithmetic, op) == 4);
 static_assert(OFFSET(Arithmetic, factor_address) == 8);
 static_assert(OFFSET(Arithmetic, factor) == 16);
 
-struct alignas(8) Transfer {
+struct alignas(8) ByteCopy {
   u8* into;
   const u8* from;
   u64 bytes;
 };
-static_assert(sizeof(Transfer) == 24);
-static_assert(OFFSET(Transfer, into) == 0);
-static_assert(OFFSET(Transfer, from) == 8);
-static_assert(OFFSET(Transfer, bytes) == 16);
+static_assert(sizeof(ByteCopy) == 24);
+static_assert(OFFSET(ByteCopy, into) == 0);
+static_assert(OFFSET(ByteCopy, from) == 8);
+static_assert(OFFSET(ByteCopy, bytes) == 16);
 
 struct alignas(8) Fold {
   u64 bytes;
@@ -237,7 +237,7 @@ struct alignas(8) Work {
   u32 copy_count;
   u32 scaled_copies;
   u64 longest_copy;
-  Transfer copies[2 * MAX_RANKS];
+  ByteCopy copies[2 * MAX_RANKS];
 };
 static_assert(sizeof(Work) == 2080);
 static_assert(OFFSET(Work, fold) == 0);
@@ -258,7 +258,7 @@ static_assert(OFFSET(StepPeer, signalled) == 8);
 static_assert(OFFSET(StepPeer, sent) == 16);
 static_assert(OFFSET(StepPeer, received) == 24);
 
-struct alignas(8) Step {
+struct alignas(8) StreamStep {
   Control control;
   Arithmetic arithmetic;
   u64 expected;
@@ -268,15 +268,15 @@ struct alignas(8) Step {
   StepPeer peers[MAX_RANKS];
   Work work;
 };
-static_assert(sizeof(Step) == 3224);
-static_assert(OFFSET(Step, control) == 0);
-static_assert(OFFSET(Step, arithmetic) == 72);
-static_assert(OFFSET(Step, expected) == 96);
-static_assert(OFFSET(Step, announced) == 104);
-static_assert(OFFSET(Step, opens) == 112);
-static_assert(OFFSET(Step, closes) == 116);
-static_assert(OFFSET(Step, peers) == 120);
-static_assert(OFFSET(Step, work) == 1144);
+static_assert(sizeof(StreamStep) == 3224);
+static_assert(OFFSET(StreamStep, control) == 0);
+static_assert(OFFSET(StreamStep, arithmetic) == 72);
+static_assert(OFFSET(StreamStep, expected) == 96);
+static_assert(OFFSET(StreamStep, announced) == 104);
+static_assert(OFFSET(StreamStep, opens) == 112);
+static_assert(OFFSET(StreamStep, closes) == 116);
+static_assert(OFFSET(StreamStep, peers) == 120);
+static_assert(OFFSET(StreamStep, work) == 1144);
 
 struct alignas(8) Collective {
   Control control;
@@ -408,7 +408,7 @@ static_assert(OFFSET(GroupCall, is_two_shot) == 87);
 static_assert(OFFSET(GroupCall, has_input_stride) == 88);
 static_assert(OFFSET(GroupCall, has_output_stride) == 89);
 
-struct alignas(8) Group {
+struct alignas(8) FusedGroup {
   Collective collective;
   u32 count;
   u32 large_count;
@@ -416,16 +416,16 @@ struct alignas(8) Group {
   GroupCall calls[MAX_FUSED];
   Offer offers[MAX_FUSED_OFFERS];
 };
-static_assert(sizeof(Group) == 29152);
-static_assert(OFFSET(Group, collective) == 0);
-static_assert(OFFSET(Group, count) == 464);
-static_assert(OFFSET(Group, large_count) == 468);
-static_assert(OFFSET(Group, warps) == 472);
-static_assert(OFFSET(Group, calls) == 480);
-static_assert(OFFSET(Group, offers) == 12768);
+static_assert(sizeof(FusedGroup) == 29152);
+static_assert(OFFSET(FusedGroup, collective) == 0);
+static_assert(OFFSET(FusedGroup, count) == 464);
+static_assert(OFFSET(FusedGroup, large_count) == 468);
+static_assert(OFFSET(FusedGroup, warps) == 472);
+static_assert(OFFSET(FusedGroup, calls) == 480);
+static_assert(OFFSET(FusedGroup, offers) == 12768);
 
 struct alignas(8) Pack {
-  const State* state;
+  const KernelState* state;
   u8* packed;
   u32 block_bytes;
   u32 blocks;
@@ -453,7 +453,7 @@ struct alignas(8) Exchange {
   u64 message_count;
   u64 first_byte;
   u64 last_byte;
-  Channel channels[2 * MAX_RANKS];
+  MessageChannel channels[2 * MAX_RANKS];
   Message messages[MAX_MESSAGES];
 };
 static_assert(sizeof(Exchange) == 3936);
@@ -538,19 +538,19 @@ static_assert(OFFSET(Move, into) == 0);
 static_assert(OFFSET(Move, first_source) == 8);
 static_assert(OFFSET(Move, source_count) == 12);
 
-struct alignas(4) Half {
+struct alignas(4) HalfRound {
   u32 first_move;
   u32 move_count;
   u32 sends;
   u32 reduces;
   u32 messages[MAX_RANKS];
 };
-static_assert(sizeof(Half) == 144);
-static_assert(OFFSET(Half, first_move) == 0);
-static_assert(OFFSET(Half, move_count) == 4);
-static_assert(OFFSET(Half, sends) == 8);
-static_assert(OFFSET(Half, reduces) == 12);
-static_assert(OFFSET(Half, messages) == 16);
+static_assert(sizeof(HalfRound) == 144);
+static_assert(OFFSET(HalfRound, first_move) == 0);
+static_assert(OFFSET(HalfRound, move_count) == 4);
+static_assert(OFFSET(HalfRound, sends) == 8);
+static_assert(OFFSET(HalfRound, reduces) == 12);
+static_assert(OFFSET(HalfRound, messages) == 16);
 
 struct alignas(8) PacketPlan {
   Collective collective;
@@ -581,7 +581,7 @@ struct alignas(8) Plan {
   u8* input;
   u8* output;
   u8* scratch;
-  const Half* halves;
+  const HalfRound* halves;
   const Move* moves;
   const Operand* sources;
   u64 chunk;
@@ -593,8 +593,8 @@ struct alignas(8) Plan {
   u32 partial_chunks;
   u32 staged_chunks;
   u32 scales;
-  Channel from[MAX_RANKS];
-  Channel to[MAX_RANKS];
+  MessageChannel from[MAX_RANKS];
+  MessageChannel to[MAX_RANKS];
 };
 static_assert(sizeof(Plan) == 2240);
 static_assert(OFFSET(Plan, control) == 0);

@@ -13,7 +13,7 @@ pub type E4M3 = Fp8<3>;
 pub type E5M2 = Fp8<2>;
 
 impl<const M: u32> Fp8<M> {
-    const FORMAT: Format = Format { bits: 8, mantissa_bits: M, largest: if M == 3 { 0x7E } else { 0x7B } };
+    const FORMAT: FloatFormat = FloatFormat { bits: 8, mantissa_bits: M, largest: if M == 3 { 0x7E } else { 0x7B } };
 
     #[inline(always)]
     pub fn to_f32(self) -> f32 {
@@ -27,7 +27,7 @@ impl<const M: u32> Fp8<M> {
     }
 }
 
-const F16: Format = Format { bits: 16, mantissa_bits: 10, largest: 0x7BFF };
+const F16: FloatFormat = FloatFormat { bits: 16, mantissa_bits: 10, largest: 0x7BFF };
 
 #[inline(always)]
 pub fn f16_to_f32(bits: u16) -> f32 {
@@ -61,14 +61,14 @@ fn drop_bits(bits: u32, dropped: u32) -> u32 {
 
 /// A float with fewer exponent bits than `f32`.
 #[derive(Clone, Copy)]
-struct Format {
+struct FloatFormat {
     bits: u32,
     mantissa_bits: u32,
     /// The bits of the largest finite value.
     largest: u32,
 }
 
-impl Format {
+impl FloatFormat {
     /// Also the mask of the magnitude.
     #[inline(always)]
     fn nan(self) -> u32 {

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 use crate::algorithm_files::FileSet;
 use crate::tracer::fingerprint;
 use crate::transport::listener::{self, Incoming, Listener, padded};
-use crate::transport::socket::{self, Address};
-use crate::transport::{Contact, Mesh, RdmaWish, rdma};
+use crate::transport::socket::{self, SocketAddress};
+use crate::transport::{Mesh, RankAddresses, RdmaWish, rdma};
 use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, in_background};
 
@@ -47,7 +47,7 @@ impl TryFrom<Vec<u8>> for UniqueId {
 
 /// A rank's place in a communicator that is yet to be made.
 #[derive(Clone, Copy)]
-pub struct RankInfo {
+pub struct NewMembership {
     pub id: UniqueId,
     pub rank: usize,
     pub ranks: usize,
@@ -64,12 +64,12 @@ struct Introduction {
     build: String,
     rank: usize,
     ranks: usize,
-    contact: Contact,
+    contact: RankAddresses,
     files: FileSet,
 }
 
 /// The root's reply.
-type Directory = std::result::Result<Vec<Contact>, String>;
+type Directory = std::result::Result<Vec<RankAddresses>, String>;
 
 /// Where a rank is, and how it may reach the others there.
 #[derive(Clone, Copy)]
@@ -127,14 +127,14 @@ pub fn connect_from(
         ErrorKind::InvalidArgument.because("the unique id was not made by rsrun's library; do all ranks use it?")
     })?;
     let (on_network, address) = socket::listen_on_network(&own_host())?;
-    let contact = Contact { address, node: site.node, local_name: random::word()?, rdma: site.rdma };
+    let contact = RankAddresses { address, node: site.node, local_name: random::word()?, rdma: site.rdma };
     let listener = Listener::new(vec![on_network, socket::listen_on_node(contact.local_name)?], secret);
 
     let introduction = Introduction { build: BUILD.into(), rank, ranks, contact, files };
     let whom = "the rank that made the unique id";
     let lost = || ErrorKind::Remote.because(format!("{whom} has closed its connection, or the id has been used"));
-    let to_root =
-        listener::connect(Address::Network(root), secret, &introduction, None, &limits, whom)?.ok_or_else(lost)?;
+    let to_root = listener::connect(SocketAddress::Network(root), secret, &introduction, None, &limits, whom)?
+        .ok_or_else(lost)?;
     let reply = socket::receive_all(&to_root, &limits, || format!("all {ranks} ranks to join"))?;
     let directory = serde_json::from_slice::<Directory>(&reply).map_err(|_| lost())?;
     let directory = directory.map_err(|reason| ErrorKind::InvalidUsage.because(reason))?;

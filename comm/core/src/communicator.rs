@@ -9,7 +9,7 @@ use rsrun_plan::Source;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::bootstrap::{RankInfo, UniqueId};
+use crate::bootstrap::{NewMembership, UniqueId};
 use crate::call::LocalCopy;
 use crate::cuda::connect::connect;
 use crate::cuda::executor::CudaExecutor;
@@ -54,14 +54,14 @@ pub struct Communicator {
 impl Communicator {
     /// Returns once all ranks have called it with the same id.
     pub fn join(id: &UniqueId, rank: usize, ranks: usize, settings: Settings) -> Result<Communicator> {
-        let mut communicator = Communicator::meet(RankInfo { id: *id, rank, ranks }, settings, Arc::default())?;
+        let mut communicator = Communicator::meet(NewMembership { id: *id, rank, ranks }, settings, Arc::default())?;
         communicator.connect_gpus(GpuOptions::default()).map(|()| communicator)
     }
 
     /// The first half of [`Communicator::join`], after which ranks can [`Communicator::share`] what they know. Setting
     /// `aborted` ends this wait too.
     pub fn meet(
-        RankInfo { id, rank, ranks }: RankInfo,
+        NewMembership { id, rank, ranks }: NewMembership,
         settings: Settings,
         aborted: Arc<AtomicBool>,
     ) -> Result<Communicator> {
@@ -140,30 +140,30 @@ impl Communicator {
     }
 
     /// Ranks of one colour get ranks in one new communicator, ordered by key. All ranks must call it, even those with no colour.
-    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<RankInfo>> {
+    pub fn split(&self, colour: Option<i32>, key: i32) -> Result<Option<NewMembership>> {
         self.on_host(|host| host.split(colour.map(i64::from), key.into()))
     }
 
     /// New ranks for all ranks but the excluded ones, which do not call it and may be dead.
-    pub fn shrink(&self, excluded: &[usize], aborted: Arc<AtomicBool>) -> Result<RankInfo> {
+    pub fn shrink(&self, excluded: &[usize], aborted: Arc<AtomicBool>) -> Result<NewMembership> {
         excluded.iter().try_for_each(|&rank| check_rank("excluded rank", rank, self.ranks))?;
         let members: Vec<usize> = (0..self.ranks).filter(|rank| !excluded.contains(rank)).collect();
         let rank = members.iter().position(|&member| member == self.rank).ok_or_else(|| {
             ErrorKind::InvalidArgument.because(format!("rank {} is excluded, so it must not shrink", self.rank))
         })?;
         let id = self.pass_id(&members, "shrink", (aborted, self.settings.timeout), UniqueId::new)?;
-        Ok(RankInfo { id, rank, ranks: members.len() })
+        Ok(NewMembership { id, rank, ranks: members.len() })
     }
 
     /// The same ranks in a larger communicator. One rank brings the id that the new ranks have.
-    pub fn grow(&self, id: Option<UniqueId>, ranks: usize) -> Result<RankInfo> {
+    pub fn grow(&self, id: Option<UniqueId>, ranks: usize) -> Result<NewMembership> {
         if ranks <= self.ranks {
             return Err(ErrorKind::InvalidArgument.because(format!("{} ranks cannot grow to {ranks}", self.ranks)));
         }
         let id = self.share(&id)?.into_iter().flatten().next();
         let id =
             id.ok_or_else(|| ErrorKind::InvalidArgument.because("no rank has brought a unique id to grow with"))?;
-        Ok(RankInfo { id, rank: self.rank, ranks })
+        Ok(NewMembership { id, rank: self.rank, ranks })
     }
 
     pub fn rank(&self) -> usize {

@@ -8,7 +8,7 @@ use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
 use crate::cuda::module::{Kernel, MarkKernels};
 use crate::cuda::trace::{self, Recording};
-use crate::tracer::{Member, Tracer};
+use crate::tracer::{TracedRank, Tracer};
 use crate::{Gpu, Result, Stream};
 
 /// Without a trace, marks serve only the tally of waits. Then one call in this many gets them.
@@ -61,7 +61,7 @@ pub enum Opened {
 }
 
 impl Marker {
-    pub fn new(gpu: Option<Gpu>, member: Member) -> Result<Marker> {
+    pub fn new(gpu: Option<Gpu>, member: TracedRank) -> Result<Marker> {
         let Some(gpu) = gpu else { return Tracer::new(member).map(Marker::OnHost) };
         gpu.apart_from_captures(|| {
             Ok(Marker::OnGpu(

@@ -25,7 +25,7 @@ pub mod tuning;
 mod wait;
 
 pub use background::in_background;
-pub use bootstrap::{BUILD, RankInfo, UniqueId};
+pub use bootstrap::{BUILD, NewMembership, UniqueId};
 pub use call::{Call, Direction, Factor, Message, P2pOp, Reduction, Stream};
 pub use channels::{Channels, ChannelsInfo};
 pub use communicator::{Communicator, Settings};

@@ -16,7 +16,7 @@ use rsrun_sys::random;
 use crate::bootstrap::{BUILD, own_host};
 use crate::tracer::fingerprint;
 use crate::transport::listener::{self, Incoming, Listener};
-use crate::transport::socket::{self, Address};
+use crate::transport::socket::{self, SocketAddress};
 use crate::wait::WaitLimits;
 use crate::{Result, UniqueId};
 
@@ -61,7 +61,9 @@ impl Invitation {
     /// `None` if the server cannot be reached, or has given up.
     pub fn accept(self, ranks: usize) -> Option<Announcement> {
         let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..WaitLimits::default() };
-        listener::connect(Address::Network(self.server), self.secret, &ranks, None, &limits, "").ok()?.map(Announcement)
+        listener::connect(SocketAddress::Network(self.server), self.secret, &ranks, None, &limits, "")
+            .ok()?
+            .map(Announcement)
     }
 
     /// Makes the server give up.
@@ -97,7 +99,7 @@ pub struct MembershipServer {
 }
 
 #[derive(PartialEq)]
-pub enum Outcome {
+pub enum Attendance {
     AllCame,
     GaveUp,
     Interrupted,
@@ -112,7 +114,7 @@ impl MembershipServer {
     }
 
     /// Returns early if `interrupt` becomes readable. Dropping the server gives up.
-    pub fn serve(&mut self, interrupt: Option<BorrowedFd>) -> Result<Outcome> {
+    pub fn serve(&mut self, interrupt: Option<BorrowedFd>) -> Result<Attendance> {
         let mut ending = None;
         loop {
             while let Some(member) = self.listener.admit(MOST_RANKS)? {
@@ -122,7 +124,7 @@ impl MembershipServer {
                 let id = UniqueId::new()?;
                 // A new socket has room for it. A rank that has died is for the others to find missing.
                 self.members.drain(..).for_each(|member| _ = socket::send(&member.socket, [&id.0, &[]]));
-                return Ok(Outcome::AllCame);
+                return Ok(Attendance::AllCame);
             }
             if let Some(ending) = ending {
                 return Ok(ending);
@@ -133,7 +135,8 @@ impl MembershipServer {
             descriptors.extend(self.listener.descriptors());
             let _ = poll(&mut descriptors, PollTimeout::NONE);
             let ready = descriptors[..watched].iter().position(|descriptor| descriptor.any() == Some(true));
-            ending = ready.map(|index| if index < self.members.len() { Outcome::GaveUp } else { Outcome::Interrupted });
+            ending = ready
+                .map(|index| if index < self.members.len() { Attendance::GaveUp } else { Attendance::Interrupted });
         }
     }
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::bootstrap::own_host;
 use crate::host::HostExecutor;
 use crate::transport::listener::{self, Incoming, Listener};
-use crate::transport::socket::{self, Address};
+use crate::transport::socket::{self, SocketAddress};
 use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result, UniqueId};
 
@@ -54,7 +54,7 @@ impl SideChannel {
         let message = SideMessage { sender: self.rank, subject: subject.into(), id };
         let gone = || ErrorKind::Remote.because(format!("cannot reach {whom} at {address}: it has exited or aborted"));
         let limits = WaitLimits { timeout: Some(CONNECT_TIMEOUT), ..limits.clone() };
-        listener::connect(Address::Network(address), secret, &message, None, &limits, &whom)?.ok_or_else(gone)
+        listener::connect(SocketAddress::Network(address), secret, &message, None, &limits, &whom)?.ok_or_else(gone)
     }
 
     /// `subject` completes "waiting for the sender to".

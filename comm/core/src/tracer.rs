@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rsrun_plan::Collective;
 use rsrun_sys::clock;
-use rsrun_sys::fork::Origin;
+use rsrun_sys::fork::OwningProcess;
 pub use rsrun_sys::record::Operation;
 use rsrun_sys::record::{Kind, Record, Venue};
 use rsrun_sys::ring::Ring;
@@ -16,7 +16,7 @@ use crate::{Result, agent};
 
 /// A rank of a communicator, as its records name it.
 #[derive(Debug, Clone, Copy)]
-pub struct Member {
+pub struct TracedRank {
     pub communicator: u64,
     pub rank: u32,
     pub ranks: u32,
@@ -33,18 +33,18 @@ pub fn operation_of(collective: Collective) -> Operation {
 
 #[derive(Clone)]
 pub struct Tracer {
-    pub member: Member,
+    pub member: TracedRank,
     ring: Ring,
     is_on: bool,
 }
 
 impl Tracer {
-    pub fn new(member: Member) -> Result<Tracer> {
-        static RING: Mutex<Option<(Origin, Ring)>> = Mutex::new(None);
+    pub fn new(member: TracedRank) -> Result<Tracer> {
+        static RING: Mutex<Option<(OwningProcess, Ring)>> = Mutex::new(None);
         let mut shared = RING.lock().unwrap();
         let ring = match &*shared {
             Some((origin, ring)) if origin.is_here() => ring.clone(),
-            _ => shared.insert((Origin::here(), agent::share_ring()?)).1.clone(),
+            _ => shared.insert((OwningProcess::here(), agent::share_ring()?)).1.clone(),
         };
         Ok(Tracer { member, is_on: ring.capacity() > 0, ring })
     }
@@ -66,7 +66,7 @@ impl Tracer {
 
     /// The record of a call that begins now.
     pub fn call(&self, number: u32, operation: Operation, venue: Venue, bytes: usize) -> Record {
-        let (Member { communicator, rank: member, ranks: peer }, now) = (self.member, self.now());
+        let (TracedRank { communicator, rank: member, ranks: peer }, now) = (self.member, self.now());
         let kind = Kind::Began;
         let bytes = bytes as u64;
         Record {

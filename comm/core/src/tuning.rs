@@ -45,7 +45,7 @@ pub const NETWORK_VARIABLES: [&str; 14] = [
 const MARGIN: f64 = 1.03;
 
 #[derive(Serialize, Deserialize)]
-pub struct Table {
+pub struct TuningTable {
     version: u32,
     pub setups: Vec<Setup>,
 }
@@ -183,7 +183,7 @@ impl Setup {
     }
 }
 
-impl Table {
+impl TuningTable {
     pub fn path() -> Option<PathBuf> {
         let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
         let settings = || variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")));
@@ -191,18 +191,18 @@ impl Table {
     }
 
     /// It is empty if there is no such file.
-    pub fn read(path: &Path) -> io::Result<Table> {
+    pub fn read(path: &Path) -> io::Result<TuningTable> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
         }
         let text = match std::fs::read_to_string(path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Table::default()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(TuningTable::default()),
             text => text?,
         };
         let text = text.trim_start_matches('\u{feff}');
         match serde_json::from_str(text)? {
-            Versioned { version: 1..=VERSION } => Ok(Table { version: VERSION, ..serde_json::from_str(text)? }),
+            Versioned { version: 1..=VERSION } => Ok(TuningTable { version: VERSION, ..serde_json::from_str(text)? }),
             Versioned { version } => {
                 Err(io::Error::other(format!("its format is version {version}, and this rsrun reads 1 to {VERSION}")))
             }
@@ -236,8 +236,8 @@ impl Table {
 
 const OUTDATED: &str = "rsrun tune's timings are from an earlier rsrun, which proved nothing; run it again";
 
-impl Default for Table {
-    fn default() -> Table {
-        Table { version: VERSION, setups: Vec::new() }
+impl Default for TuningTable {
+    fn default() -> TuningTable {
+        TuningTable { version: VERSION, setups: Vec::new() }
     }
 }

@@ -3,9 +3,11 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::time::Duration;
 
-use rsrun_comm::{Channels, ChannelsInfo, Communicator, DataType, ErrorKind, Gpu, RankInfo, Result, Stream, UniqueId};
+use rsrun_comm::{
+    Channels, ChannelsInfo, Communicator, DataType, ErrorKind, Gpu, NewMembership, Result, Stream, UniqueId,
+};
 
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::nccl::collectives::ncclBroadcast;
 use crate::nccl::life_cycle::ncclCommGetAsyncError;
 use crate::nccl::queries::{ncclCommCount, ncclCommCuDevice, ncclCommUserRank};
@@ -21,7 +23,7 @@ fn gpu_numbered(device: c_int) -> Result<Option<Gpu>> {
 }
 
 /// Waits for a call on a communicator that does not block.
-unsafe fn outcome_of(comm: Handle, mut code: c_int) -> Result<()> {
+unsafe fn outcome_of(comm: CommHandle, mut code: c_int) -> Result<()> {
     // SAFETY: the caller vouches for the communicator, and the last error is a C string.
     unsafe {
         while code == ErrorKind::InProgress as c_int {
@@ -42,7 +44,7 @@ unsafe fn outcome_of(comm: Handle, mut code: c_int) -> Result<()> {
 pub unsafe extern "C" fn rsrunChannelsCreateForVersion(
     version: c_int,
     place: Option<&mut usize>,
-    comm: Handle,
+    comm: CommHandle,
     bytes: usize,
 ) -> c_int {
     // SAFETY: channels.h asks for a communicator, and the answers have places to go.
@@ -64,7 +66,7 @@ pub unsafe extern "C" fn rsrunChannelsCreateForVersion(
             outcome_of(comm, ncclBroadcast(buffer, buffer, size_of::<UniqueId>(), byte, 0, comm, stream))
         };
         let id = Channels::pass_id(gpu, rank, broadcast)?;
-        *place = channel_table::insert(Channels::join(RankInfo { id, rank, ranks }, gpu, bytes)?, comm);
+        *place = channel_table::insert(Channels::join(NewMembership { id, rank, ranks }, gpu, bytes)?, comm);
         Ok(())
     })
 }
@@ -82,11 +84,11 @@ pub extern "C" fn rsrunChannelsJoin(
     rank: usize,
     ranks: usize,
     device: c_int,
-    comm: Handle,
+    comm: CommHandle,
     bytes: usize,
 ) -> c_int {
     answer(|| {
-        let channels = Channels::join(RankInfo { id, rank, ranks }, gpu_numbered(device)?, bytes)?;
+        let channels = Channels::join(NewMembership { id, rank, ranks }, gpu_numbered(device)?, bytes)?;
         *place = channel_table::insert(channels, comm);
         Ok(())
     })

@@ -9,10 +9,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 
 use rsrun_comm::{Communicator, ErrorKind, Factor, Operator, Reduction, Result};
-use rsrun_sys::fork::Origin;
+use rsrun_sys::fork::OwningProcess;
 
 use crate::config::Config;
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::routes::Routes;
 use crate::vendor;
 
@@ -24,7 +24,7 @@ static ZEROS: [AtomicU64; HANDLES] = [const { AtomicU64::new(0) }; HANDLES];
 #[derive(Clone)]
 pub enum Implementation {
     Ours(Arc<Own>),
-    Vendor(Handle),
+    Vendor(CommHandle),
 }
 
 impl Implementation {
@@ -35,7 +35,7 @@ impl Implementation {
         }
     }
 
-    pub fn theirs(&self) -> Option<Handle> {
+    pub fn theirs(&self) -> Option<CommHandle> {
         if let Implementation::Vendor(theirs) = *self { Some(theirs) } else { None }
     }
 }
@@ -71,7 +71,7 @@ impl Own {
 
 /// A communicator from the moment at which it is asked for.
 pub struct HandleEntry {
-    origin: Origin,
+    origin: OwningProcess,
     pub aborted: Arc<AtomicBool>,
     pub made: OnceLock<Result<Implementation>>,
     /// Calls wait for a communicator that a thread of ours is making, but not for one that waits for a group's end.
@@ -79,7 +79,7 @@ pub struct HandleEntry {
 }
 
 struct HandleTable {
-    entries: BTreeMap<Handle, Arc<HandleEntry>>,
+    entries: BTreeMap<CommHandle, Arc<HandleEntry>>,
     handles_made: usize,
     /// The operators made by `ncclRedOpCreatePreMulSum`, which are numbered after the built-in ones.
     factors: Vec<Option<Factor>>,
@@ -89,17 +89,17 @@ static TABLE: Mutex<HandleTable> =
     Mutex::new(HandleTable { entries: BTreeMap::new(), handles_made: 0, factors: Vec::new() });
 
 /// With the process that made each.
-static ATTACHED: RwLock<BTreeMap<Handle, (Origin, Arc<Own>)>> = RwLock::new(BTreeMap::new());
+static ATTACHED: RwLock<BTreeMap<CommHandle, (OwningProcess, Arc<Own>)>> = RwLock::new(BTreeMap::new());
 
-impl Handle {
-    pub fn reserve(is_made_in_background: bool) -> (Handle, Arc<HandleEntry>) {
-        let origin = Origin::here();
+impl CommHandle {
+    pub fn reserve(is_made_in_background: bool) -> (CommHandle, Arc<HandleEntry>) {
+        let origin = OwningProcess::here();
         let made = OnceLock::new();
         let entry = Arc::new(HandleEntry { origin, aborted: Arc::default(), made, is_made_in_background });
         let mut table = TABLE.lock().unwrap();
         let handle = loop {
             table.handles_made += 1;
-            let handle = Handle(ZEROS[table.handles_made % HANDLES].as_ptr() as usize);
+            let handle = CommHandle(ZEROS[table.handles_made % HANDLES].as_ptr() as usize);
             if !table.entries.contains_key(&handle) {
                 break handle;
             }
@@ -109,11 +109,13 @@ impl Handle {
     }
 
     fn is_vendors(self) -> bool {
-        self != Handle::NULL && !ZEROS.as_ptr_range().contains(&(self.0 as *const _)) && vendor::if_loaded().is_some()
+        self != CommHandle::NULL
+            && !ZEROS.as_ptr_range().contains(&(self.0 as *const _))
+            && vendor::if_loaded().is_some()
     }
 
     pub fn attach(self, own: Arc<Own>) {
-        ATTACHED.write().unwrap().insert(self, (Origin::here(), own));
+        ATTACHED.write().unwrap().insert(self, (OwningProcess::here(), own));
     }
 
     pub fn attached(self) -> Option<Arc<Own>> {

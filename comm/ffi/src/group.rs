@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rsrun_comm::forwarded::ForwardedCall;
 use rsrun_comm::{Call, Communicator, Error, ErrorKind, Message, Result, Stream};
 
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::vendor::{self, Vendor, call, recording};
 
 /// It is told how NVIDIA's part of the group has ended.
@@ -31,10 +31,10 @@ enum Routing {
 pub struct CallGroup {
     depth: usize,
     pub work: Vec<GroupItem>,
-    undecided: Vec<(Handle, Routing)>,
+    undecided: Vec<(CommHandle, Routing)>,
     /// NVIDIA's library, once it has a group open too.
     pub vendor: Option<&'static Vendor>,
-    forwarded: Vec<(Handle, ForwardedCall)>,
+    forwarded: Vec<(CommHandle, ForwardedCall)>,
     has_work_in_background: bool,
     /// As in NCCL, one bad call fails the whole group.
     error: Option<Error>,
@@ -114,7 +114,7 @@ pub fn defer(work: impl FnOnce(Result<()>) -> Result<()> + Send + 'static) -> Re
 /// # Safety
 /// As for [`submit`].
 pub unsafe fn submit_if_alone(
-    comm: Handle,
+    comm: CommHandle,
     work: GroupItem,
     forward: impl FnOnce() -> Result<()> + 'static,
 ) -> Result<()> {
@@ -131,7 +131,7 @@ pub unsafe fn submit_if_alone(
 }
 
 /// From now on, all of the communicator's collectives in this group go to NVIDIA's library.
-pub fn forward_all(comm: Handle) -> Result<()> {
+pub fn forward_all(comm: CommHandle) -> Result<()> {
     let held = GROUP.with_borrow_mut(|group| {
         let index = group.undecided.iter().position(|(other, _)| *other == comm);
         let held = index.map(|index| group.undecided.remove(index).1);
@@ -147,7 +147,7 @@ pub fn forward_all(comm: Handle) -> Result<()> {
 ///
 /// # Safety
 /// As for [`recording::between_marks`].
-pub unsafe fn record(comm: Handle, call: ForwardedCall, forward: impl FnOnce() -> Result<()>) -> Result<()> {
+pub unsafe fn record(comm: CommHandle, call: ForwardedCall, forward: impl FnOnce() -> Result<()>) -> Result<()> {
     if is_open() {
         return forward().map(|()| GROUP.with_borrow_mut(|group| recording::merge(&mut group.forwarded, comm, call)));
     }

@@ -1,8 +1,8 @@
 /// `ncclComm_t`, of either library.
 #[repr(transparent)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Handle(pub usize);
+pub struct CommHandle(pub usize);
 
-impl Handle {
-    pub const NULL: Handle = Handle(0);
+impl CommHandle {
+    pub const NULL: CommHandle = CommHandle(0);
 }

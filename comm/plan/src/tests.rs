@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
-use crate::ir::{Area, BufferMode, Memory, Program};
+use crate::ir::{Area, BufferMode, MemoryLayout, Program};
 use crate::verify::Proof;
 
 /// An element is the list of (rank, input index) that went into it, in order.
@@ -123,7 +123,7 @@ pub(crate) fn assert_lowering_is_right(proof: &Proof) {
     let (program, plans) = (proof.program, proof.plans());
     assert_plans_are_right(program.collective, &plans, &Layout::new(plans.iter().map(|_| 0)));
     Program::from_plans(String::new(), program.collective, &plans).verify().unwrap();
-    let memory = Memory::new(program, BufferMode::InPlace);
+    let memory = MemoryLayout::new(program, BufferMode::InPlace);
     for (rank, plan) in plans.iter().enumerate().filter(|_| program.collective.reduces()) {
         let cell = |span: Span| match span.buffer {
             Buffer::Input => memory.number(rank, Area::Input.at(span.start)),

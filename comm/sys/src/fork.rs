@@ -15,14 +15,14 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// Tells the process that made it from that process's forked children.
 #[derive(Debug, Clone, Copy)]
-pub struct Origin(usize);
+pub struct OwningProcess(usize);
 
-impl Origin {
-    pub fn here() -> Origin {
+impl OwningProcess {
+    pub fn here() -> OwningProcess {
         static HANDLER: Once = Once::new();
         // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
         HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(enter_child)) });
-        Origin(FORKS.load(Relaxed))
+        OwningProcess(FORKS.load(Relaxed))
     }
 
     pub fn is_here(self) -> bool {
@@ -45,12 +45,12 @@ extern "C" fn enter_child() {
 #[derive(Debug)]
 pub struct PrivateFd {
     raw: RawFd,
-    origin: Origin,
+    origin: OwningProcess,
 }
 
 impl PrivateFd {
     pub fn new(descriptor: impl Into<OwnedFd>) -> PrivateFd {
-        let private = PrivateFd { origin: Origin::here(), raw: descriptor.into().into_raw_fd() };
+        let private = PrivateFd { origin: OwningProcess::here(), raw: descriptor.into().into_raw_fd() };
         WORDS_USED.fetch_max(private.raw as usize / 64 + 1, Relaxed);
         private.word().map(|word| word.fetch_or(1 << (private.raw % 64), Relaxed));
         private

@@ -6,13 +6,13 @@ use std::net::IpAddr;
 use nix::net::if_::InterfaceFlags;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Address {
+pub struct InterfaceAddress {
     pub interface: String,
     pub ip: IpAddr,
 }
 
 /// The addresses of the interfaces that are running, less IPv6 link-local ones, which mean nothing to another host.
-pub fn addresses() -> io::Result<Vec<Address>> {
+pub fn addresses() -> io::Result<Vec<InterfaceAddress>> {
     let up = nix::ifaddrs::getifaddrs()?
         .filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING));
     let addresses = up.filter_map(|entry| {
@@ -21,7 +21,7 @@ pub fn addresses() -> io::Result<Vec<Address>> {
             Some(v4) => IpAddr::V4(v4.ip()),
             None => IpAddr::V6(Some(address.as_sockaddr_in6()?.ip()).filter(|ip| !ip.is_unicast_link_local())?),
         };
-        Some(Address { interface: entry.interface_name, ip })
+        Some(InterfaceAddress { interface: entry.interface_name, ip })
     });
     Ok(addresses.collect())
 }

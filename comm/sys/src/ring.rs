@@ -16,11 +16,11 @@ pub const TRACE_VARIABLE: &str = "RSRUN_TRACE";
 /// Writers that have taken a slot and died leave no longer run of empty ones.
 const LONGEST_GAP: u64 = 1024;
 
-type Slot = [AtomicU64; RECORD_WORDS + 1];
+type RingSlot = [AtomicU64; RECORD_WORDS + 1];
 
 /// Kernels write its first two words.
 #[repr(C, align(64))]
-pub struct Header {
+pub struct RingHeader {
     /// For how many nanoseconds collectives have waited for peers, and how often. Brief waits are left out.
     pub waited: AtomicU64,
     pub waits: AtomicU64,
@@ -41,22 +41,22 @@ pub struct Ring {
 impl Ring {
     /// `slots` is 0 or a power of two.
     pub fn create(slots: usize) -> io::Result<Ring> {
-        Ring::of(SharedMemory::create(size_of::<Header>() + slots * size_of::<Slot>())?)
+        Ring::of(SharedMemory::create(size_of::<RingHeader>() + slots * size_of::<RingSlot>())?)
     }
 
     pub fn of(memory: SharedMemory) -> io::Result<Ring> {
         memory.populate();
-        let has_header = memory.size() >= size_of::<Header>();
+        let has_header = memory.size() >= size_of::<RingHeader>();
         has_header.then(|| Ring { memory: Arc::new(memory) }).ok_or(io::ErrorKind::InvalidData.into())
     }
 
-    pub fn header(&self) -> &Header {
+    pub fn header(&self) -> &RingHeader {
         // SAFETY: it is at the start of the mapping, and holds only atomics.
         unsafe { &*self.memory.as_ptr().cast() }
     }
 
     pub fn capacity(&self) -> u64 {
-        ((self.memory.size() - size_of::<Header>()) / size_of::<Slot>()) as u64
+        ((self.memory.size() - size_of::<RingHeader>()) / size_of::<RingSlot>()) as u64
     }
 
     /// The ring must have slots.
@@ -77,10 +77,10 @@ impl Ring {
         Some((found.wrapping_sub(number as u32) as i32, record))
     }
 
-    fn slot(&self, number: u64) -> &Slot {
+    fn slot(&self, number: u64) -> &RingSlot {
         let index = number & self.capacity().checked_sub(1).expect("the ring has slots");
         // SAFETY: the slots follow the header to the end of the mapping, and hold only atomics.
-        unsafe { &*self.memory.as_ptr().add(size_of::<Header>()).cast::<Slot>().add(index as usize) }
+        unsafe { &*self.memory.as_ptr().add(size_of::<RingHeader>()).cast::<RingSlot>().add(index as usize) }
     }
 }
 
@@ -89,16 +89,16 @@ fn seal(number: u32, words: &[u64; RECORD_WORDS]) -> u64 {
     u64::from(number) << 32 | words.iter().fold(!u64::from(number), mix) >> 32
 }
 
-pub struct Reader {
+pub struct RingReader {
     pub ring: Ring,
     next: u64,
     /// Records that were overwritten or torn.
     pub dropped: u64,
 }
 
-impl Reader {
-    pub fn new(ring: Ring) -> Reader {
-        Reader { ring, next: 0, dropped: 0 }
+impl RingReader {
+    pub fn new(ring: Ring) -> RingReader {
+        RingReader { ring, next: 0, dropped: 0 }
     }
 
     /// Hands over what is new. It stops at a slot that is still being written, unless all writers have ended.
@@ -136,7 +136,7 @@ mod tests {
         Record { call, bytes: call.into(), end: !u64::from(call), ..Record::default() }
     }
 
-    fn calls(reader: &mut Reader, writers_have_ended: bool) -> Vec<u32> {
+    fn calls(reader: &mut RingReader, writers_have_ended: bool) -> Vec<u32> {
         let mut calls = Vec::new();
         reader.read(writers_have_ended, |record| {
             assert_eq!(record, numbered(record.call));
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn what_is_overwritten_is_counted() {
-        let mut reader = Reader::new(Ring::create(8).unwrap());
+        let mut reader = RingReader::new(Ring::create(8).unwrap());
         assert_eq!(calls(&mut reader, true), []);
         reader.ring.write(&Vec::from_iter((0..1003).map(numbered)));
         assert_eq!((calls(&mut reader, false), reader.dropped), (Vec::from_iter(995..1003), 995));
@@ -155,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_torn_record_holds_up_the_rest_only_while_its_writer_may_live() {
-        let mut reader = Reader::new(Ring::create(8).unwrap());
+        let mut reader = RingReader::new(Ring::create(8).unwrap());
         reader.ring.write(&[0, 1, 2].map(numbered));
         reader.ring.slot(1)[3].store(7, Relaxed);
         assert_eq!((calls(&mut reader, false), calls(&mut reader, true), reader.dropped), (vec![0], vec![2], 1));
@@ -164,7 +164,7 @@ mod tests {
     #[test]
     fn beside_a_writer_every_record_is_read_whole_or_counted() {
         const RECORDS: u32 = 300_000;
-        let mut reader = Reader::new(Ring::create(64).unwrap());
+        let mut reader = RingReader::new(Ring::create(64).unwrap());
         let mut read = Vec::new();
         let ring = reader.ring.clone();
         let writer = std::thread::spawn(move || (0..RECORDS).for_each(|call| ring.write(&[numbered(call)])));

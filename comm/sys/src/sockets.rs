@@ -76,20 +76,20 @@ fn open_sock_diag() -> Option<OwnedFd> {
 }
 
 /// A socket as the kernel describes it.
-struct Entry {
+struct SocketEntry {
     state: u8,
     user: u32,
     inode: u64,
 }
 
-impl Entry {
+impl SocketEntry {
     /// Without a connection, the kernel answers with a listener.
     fn owner(&self) -> Option<Owner> {
         (self.state != LISTENING).then_some(if self.inode == 0 { Owner::Nobody } else { Owner::User(self.user) })
     }
 }
 
-fn ask(kernel: &OwnedFd, local: SocketAddr, remote: SocketAddr, interface: u32) -> io::Result<Option<Entry>> {
+fn ask(kernel: &OwnedFd, local: SocketAddr, remote: SocketAddr, interface: u32) -> io::Result<Option<SocketEntry>> {
     // The answer is queued before this returns, so none is ever left over for the next question.
     send(kernel.as_raw_fd(), &request(local, remote, interface), MsgFlags::empty())?;
     let mut reply = [0; 512];
@@ -99,7 +99,7 @@ fn ask(kernel: &OwnedFd, local: SocketAddr, remote: SocketAddr, interface: u32) 
 
 fn owner_by_proc(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<Owner>> {
     let found = tcp_table::read("self")?.into_iter().find(|socket| (socket.local, socket.remote) == (local, remote));
-    Ok(found.and_then(|TcpSocket { state, user, inode, .. }| Entry { state, user, inode }.owner()))
+    Ok(found.and_then(|TcpSocket { state, user, inode, .. }| SocketEntry { state, user, inode }.owner()))
 }
 
 /// A `nlmsghdr` and an `inet_diag_req_v2`.
@@ -127,12 +127,12 @@ fn request(local: SocketAddr, remote: SocketAddr, interface: u32) -> [u8; REQUES
 }
 
 /// A `nlmsghdr` and an `inet_diag_msg`, or an error.
-fn parse(reply: &[u8]) -> Option<Entry> {
+fn parse(reply: &[u8]) -> Option<SocketEntry> {
     let (header, socket) = reply.split_first_chunk::<16>()?;
     let word = |at: usize| socket.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes);
     let user = word(64)?;
     let inode = word(68)?.into();
-    (header[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then_some(Entry { state: socket[1], user, inode })
+    (header[4..6] == SOCK_DIAG_BY_FAMILY.to_ne_bytes()).then_some(SocketEntry { state: socket[1], user, inode })
 }
 
 #[cfg(test)]

@@ -62,7 +62,7 @@ shared! {
     }
 
     /// How `rsrun tune` writes a whole number.
-    enum Encoding: u32 {
+    enum NumberEncoding: u32 {
         Integer8,
         Integer32,
         Integer64,
@@ -73,7 +73,7 @@ shared! {
     }
     ---
     /// For the whole context. They are in device memory, because not every bus has atomics.
-    struct Counters {
+    struct TraceCounters {
         waited: u64,
         waits: u64,
         taken: u32,
@@ -88,10 +88,10 @@ shared! {
         step_ended: u64,
     }
 
-    struct Trace: Clone Copy Default {
+    struct TraceTarget: Clone Copy Default {
         /// In host memory, and followed by its slots. It is null if not even waits are tallied.
         ring: Pointer as "RingHeader*",
-        counters: Pointer as "Counters*",
+        counters: Pointer as "TraceCounters*",
         journal: Pointer as "Journal*",
         communicator: u64,
         /// Of the call.
@@ -105,7 +105,7 @@ shared! {
     }
 
     struct Mark: Clone Copy {
-        trace: Trace,
+        trace: TraceTarget,
         /// How many it closes, or 0 if it opens one.
         calls: u32,
         /// For so many calls it counts in the tally.
@@ -121,7 +121,7 @@ shared! {
     }
 
     /// In host memory, so that the host can read and write it without CUDA.
-    struct Status {
+    struct HostStatus {
         aborted: AtomicU32,
         /// A bit for each peer that will send no more.
         gone: AtomicU32,
@@ -131,7 +131,7 @@ shared! {
 
     /// In the rank's own device memory, and all zeros at first. Whatever changes from call to call is here and not in a
     /// kernel's parameter, so that a captured graph can be replayed.
-    struct State {
+    struct KernelState {
         /// After an abort, no later kernel may touch a buffer or tell a peer anything. The host sets it too.
         dead: u32,
         started: u32,
@@ -143,9 +143,9 @@ shared! {
 
     /// What every kernel that waits needs.
     struct Control: Clone Copy Default {
-        status: Pointer as "Status*",
-        state: Pointer as "State*",
-        trace: Trace,
+        status: Pointer as "HostStatus*",
+        state: Pointer as "KernelState*",
+        trace: TraceTarget,
     }
 
     /// A stream waits for all 64 bits of `set` or `delivered`. The host sets their upper halves to let it through for good.
@@ -164,7 +164,7 @@ shared! {
     }
 
     /// One direction to one peer. Each of its lanes has a slot in the receiver's inbox, and a flag on each side.
-    struct Channel: Clone Copy Default {
+    struct MessageChannel: Clone Copy Default {
         lanes: Pointer as "u8*",
         awaited: Pointer as "Flag*",
         signalled: Pointer as "Flag*",
@@ -184,7 +184,7 @@ shared! {
         factor: u64,
     }
 
-    struct Transfer: Clone Copy Default {
+    struct ByteCopy: Clone Copy Default {
         into: Pointer as "u8*",
         from: Pointer as "const u8*",
         bytes: u64,
@@ -207,7 +207,7 @@ shared! {
         /// So many of the first copies multiply by the factor.
         scaled_copies: u32,
         longest_copy: u64,
-        copies: [Transfer; 2 * MAX_RANKS],
+        copies: [ByteCopy; 2 * MAX_RANKS],
     }
 
     struct StepPeer: Clone Copy Default {
@@ -219,7 +219,7 @@ shared! {
         received: u64,
     }
 
-    struct Step {
+    struct StreamStep {
         control: Control,
         arithmetic: Arithmetic,
         /// The signature on each awaited flag.
@@ -322,7 +322,7 @@ shared! {
     }
 
     /// The large calls come first.
-    struct Group {
+    struct FusedGroup {
         collective: Collective,
         count: u32,
         large_count: u32,
@@ -335,7 +335,7 @@ shared! {
 
     /// Copies the buffers of several calls into one, or back. Each block of that has the same block of every call.
     struct Pack {
-        state: Pointer as "const State*",
+        state: Pointer as "const KernelState*",
         packed: Pointer as "u8*",
         block_bytes: u32,
         blocks: u32,
@@ -356,7 +356,7 @@ shared! {
         /// The part of each message that this launch is for.
         first_byte: u64,
         last_byte: u64,
-        channels: [Channel; 2 * MAX_RANKS],
+        channels: [MessageChannel; 2 * MAX_RANKS],
         messages: [Message; MAX_MESSAGES],
     }
 
@@ -412,7 +412,7 @@ shared! {
     }
 
     /// A round's sends, or its folds.
-    struct Half {
+    struct HalfRound {
         first_move: u32,
         move_count: u32,
         sends: u32,
@@ -444,7 +444,7 @@ shared! {
         input: Pointer as "u8*",
         output: Pointer as "u8*",
         scratch: Pointer as "u8*",
-        halves: Pointer as "const Half*",
+        halves: Pointer as "const HalfRound*",
         moves: Pointer as "const Move*",
         sources: Pointer as "const Operand*",
         /// In elements, as is the slice.
@@ -459,7 +459,7 @@ shared! {
         /// If not 0, the input is read from a copy in scratch memory, after the partial results.
         staged_chunks: u32,
         scales: u32,
-        from: [Channel; MAX_RANKS],
-        to: [Channel; MAX_RANKS],
+        from: [MessageChannel; MAX_RANKS],
+        to: [MessageChannel; MAX_RANKS],
     }
 }

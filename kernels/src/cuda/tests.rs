@@ -4,7 +4,7 @@ use std::alloc::Layout;
 use std::mem::offset_of;
 
 use rsrun_sys::record::{Kind, Operation};
-use rsrun_sys::ring::Header;
+use rsrun_sys::ring::RingHeader;
 
 use super::layouts::cuda_header;
 use crate::Operator;
@@ -74,12 +74,12 @@ pub fn structure(name: &str, layout: Layout, fields: &[Field]) -> String {
 /// What other crates and modules define.
 fn borrowed() -> String {
     let field = |name, offset| Field { name, rust_type: "u64", cuda_type: None, offset };
-    let tallies = [field("waited", offset_of!(Header, waited)), field("waits", offset_of!(Header, waits))];
+    let tallies = [field("waited", offset_of!(RingHeader, waited)), field("waits", offset_of!(RingHeader, waits))];
     [
         constant("MESSAGES", "u32", Operation::Messages as u64),
         enumeration("Kind", "u32", Kind::ALL.map(|kind| kind as u32), Kind::ALL.map(|kind| format!("{kind:?}"))),
         enumeration("Operator", "u32", Operator::ALL.map(|op| op as u32), Operator::ALL.map(|op| format!("{op:?}"))),
-        structure("RingHeader", Layout::new::<Header>(), &tallies),
+        structure("RingHeader", Layout::new::<RingHeader>(), &tallies),
         "\n".into(),
     ]
     .concat()

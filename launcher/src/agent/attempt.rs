@@ -40,14 +40,14 @@ const QUICK_STOP: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum AttemptEvent {
-    /// A hook has spoken, a child has ended or a deadline has passed. [`Attempt::advance`] finds out which.
+    /// A hook has spoken, a child has ended or a deadline has passed. [`NodeAttempt::advance`] finds out which.
     Changed,
     SampleDue,
     /// How long Slurm lets the ranks take after its signal.
     SlurmsGrace(Duration),
 }
 
-pub struct Attempt {
+pub struct NodeAttempt {
     pub assignment: Assignment,
     started: Instant,
     ranks: Ranks,
@@ -73,13 +73,13 @@ pub struct Attempt {
     is_polling: bool,
 }
 
-impl Attempt {
+impl NodeAttempt {
     pub fn start(
         assignment: Assignment,
         monitor: Monitor,
         starter: &mut RankStarter,
         member: &Member,
-    ) -> Result<Attempt> {
+    ) -> Result<NodeAttempt> {
         let started = now();
         let options = &member.agent.options;
         let (all_ended, end_of_ranks) = io::pipe()?;
@@ -89,7 +89,7 @@ impl Attempt {
         let wait_limits = options.wait_limits();
         let shortest_wait = wait_limits.first_notice.min(wait_limits.hang_timeout.unwrap_or(Duration::MAX)) / 2;
         let recent = outputs.iter().map(|output| (output.rank, output.recent.clone())).collect();
-        Ok(Attempt {
+        Ok(NodeAttempt {
             reports: ProgressReports::new(&assignment, recent, member),
             calls: CallReports::new(),
             advice: (assignment.first_rank == 0 && assignment.attempt == 0).then(Advice::default),

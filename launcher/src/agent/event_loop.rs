@@ -8,7 +8,7 @@ use rsrun_server::probe;
 use rsrun_server::running_time::{now, since, sleep_until};
 use rsrun_sys::clock;
 
-use super::attempt::{Attempt, AttemptEvent};
+use super::attempt::{AttemptEvent, NodeAttempt};
 use super::join;
 use super::member::Member;
 use super::start::{self, RankStarter};
@@ -23,7 +23,7 @@ use crate::schedulers::slurm;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 const HEALTH_CHECK_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-enum Phase {
+enum AgentPhase {
     /// No rank runs. A node that has done its part well stops waiting for the others at the time given.
     Idle {
         leave_at: Option<Instant>,
@@ -31,14 +31,14 @@ enum Phase {
     },
     /// The attempt has begun, and `--preload` has not done its imports yet.
     Preloading(Box<Assignment>, Monitor),
-    Running(Box<Attempt>),
+    Running(Box<NodeAttempt>),
     /// The ranks have ended before the coordinator has told the time, without which their trace cannot be written.
-    AwaitingClock(Box<Attempt>),
+    AwaitingClock(Box<NodeAttempt>),
 }
 
-const IDLE: Phase = Phase::Idle { leave_at: None, is_needed: false };
+const IDLE: AgentPhase = AgentPhase::Idle { leave_at: None, is_needed: false };
 
-enum Event {
+enum LoopEvent {
     Order(Order),
     Disconnected,
     Interruption(Interruption),
@@ -53,7 +53,7 @@ pub struct EventLoop {
     interruptions: Interruptions,
     status_server: StatusServer,
     starter: RankStarter,
-    phase: Phase,
+    phase: AgentPhase,
     /// Of the latest attempt. The coordinator may ask about its ranks after they have ended.
     monitor: Option<Monitor>,
     recorder: Option<Recorder>,
@@ -97,79 +97,81 @@ impl EventLoop {
         Ok(Ending { user_signal_ago: self.member.user_signal.map(since), finishers: self.finishers, ..ending? })
     }
 
-    async fn next_event(&mut self) -> Event {
+    async fn next_event(&mut self) -> LoopEvent {
         // The search for a lost coordinator begins only when the ranks have ended.
-        let takes_orders = !matches!(self.phase, Phase::Running(_)) || self.member.last_contact.is_none();
+        let takes_orders = !matches!(self.phase, AgentPhase::Running(_)) || self.member.last_contact.is_none();
         let event_of_phase = async {
             match &mut self.phase {
-                Phase::Idle { leave_at, .. } => {
+                AgentPhase::Idle { leave_at, .. } => {
                     sleep_until(*leave_at).await;
-                    Event::ExitBarrierTimeout
+                    LoopEvent::ExitBarrierTimeout
                 }
-                Phase::Preloading(..) => Event::Preloaded(self.starter.imports().await),
-                Phase::Running(attempt) => Event::Attempt(attempt.next_event().await),
-                Phase::AwaitingClock(_) => std::future::pending().await,
+                AgentPhase::Preloading(..) => LoopEvent::Preloaded(self.starter.imports().await),
+                AgentPhase::Running(attempt) => LoopEvent::Attempt(attempt.next_event().await),
+                AgentPhase::AwaitingClock(_) => std::future::pending().await,
             }
         };
         tokio::select! {
             order = self.member.membership.link.orders.recv(), if takes_orders => {
-                order.map_or(Event::Disconnected, Event::Order)
+                order.map_or(LoopEvent::Disconnected, LoopEvent::Order)
             }
-            interruption = self.interruptions.next() => Event::Interruption(interruption),
+            interruption = self.interruptions.next() => LoopEvent::Interruption(interruption),
             event = event_of_phase => event,
         }
     }
 
     /// Returns how the agent ends, if it does.
-    async fn handle(&mut self, event: Event) -> Result<Option<Ending>> {
+    async fn handle(&mut self, event: LoopEvent) -> Result<Option<Ending>> {
         let member = &mut self.member;
         match (event, &mut self.phase) {
-            (Event::Order(order), _) => return self.obey(order).await,
+            (LoopEvent::Order(order), _) => return self.obey(order).await,
 
-            (Event::Disconnected, Phase::Idle { .. }) => {
+            (LoopEvent::Disconnected, AgentPhase::Idle { .. }) => {
                 self.phase = IDLE;
                 return member.rejoin(None, &mut self.interruptions).await;
             }
-            (Event::Disconnected, Phase::Preloading(..)) => self.cancel_start(),
-            (Event::Disconnected, Phase::Running(attempt)) => attempt.coordinator_lost(member),
-            (Event::Disconnected, Phase::AwaitingClock(_)) => self.finish_attempt().await,
+            (LoopEvent::Disconnected, AgentPhase::Preloading(..)) => self.cancel_start(),
+            (LoopEvent::Disconnected, AgentPhase::Running(attempt)) => attempt.coordinator_lost(member),
+            (LoopEvent::Disconnected, AgentPhase::AwaitingClock(_)) => self.finish_attempt().await,
 
-            (Event::Interruption(interruption), Phase::Running(attempt)) => attempt.interruption(interruption, member),
-            (Event::Interruption(Interruption::Stop(signal)), _) => {
+            (LoopEvent::Interruption(interruption), AgentPhase::Running(attempt)) => {
+                attempt.interruption(interruption, member)
+            }
+            (LoopEvent::Interruption(Interruption::Stop(signal)), _) => {
                 member.report_interruption(signal as i32);
                 self.cancel_start();
             }
-            (Event::Interruption(Interruption::Kill), _) => return Ok(Some(member.ending_by_signal(libc::SIGINT))),
+            (LoopEvent::Interruption(Interruption::Kill), _) => return Ok(Some(member.ending_by_signal(libc::SIGINT))),
             // There is no rank to pass it to.
-            (Event::Interruption(Interruption::Pass { .. }), _) => {}
+            (LoopEvent::Interruption(Interruption::Pass { .. }), _) => {}
 
-            (Event::ExitBarrierTimeout, Phase::Idle { is_needed: true, .. }) => {
+            (LoopEvent::ExitBarrierTimeout, AgentPhase::Idle { is_needed: true, .. }) => {
                 let host = &member.host;
                 member
                     .agent
                     .say(&format!("{host} has finished, but stays past --exit-barrier-timeout: the others need it"));
                 self.phase = IDLE;
             }
-            (Event::ExitBarrierTimeout, _) => {
+            (LoopEvent::ExitBarrierTimeout, _) => {
                 member.agent.say("this node has finished, and leaves the others running (--exit-barrier-timeout)");
                 return Ok(Some(Ending { is_local: true, ..Ending::default() }));
             }
 
-            (Event::Preloaded(outcome), _) => self.start_ranks(outcome)?,
-            (Event::Attempt(event), Phase::Running(attempt)) => {
+            (LoopEvent::Preloaded(outcome), _) => self.start_ranks(outcome)?,
+            (LoopEvent::Attempt(event), AgentPhase::Running(attempt)) => {
                 attempt.handle(event, member);
                 if event == AttemptEvent::SampleDue {
                     self.ask_the_time();
                 }
             }
-            (Event::Attempt(_), _) => unreachable!("only a running attempt has events"),
+            (LoopEvent::Attempt(_), _) => unreachable!("only a running attempt has events"),
         }
         Ok(None)
     }
 
     async fn obey(&mut self, order: Order) -> Result<Option<Ending>> {
         ensure!(
-            matches!(self.phase, Phase::Idle { .. }) || !order.is_between_attempts(),
+            matches!(self.phase, AgentPhase::Idle { .. }) || !order.is_between_attempts(),
             "the ranks of {} still run, but the coordinator orders {order:?}\nhint: this is a bug in rsrun",
             self.member.host
         );
@@ -253,9 +255,9 @@ impl EventLoop {
     }
 
     /// An order to stop may cross our report that the ranks have ended, and then means nothing.
-    fn stop(&mut self, stop_ranks: impl FnOnce(&mut Attempt, &Member)) {
+    fn stop(&mut self, stop_ranks: impl FnOnce(&mut NodeAttempt, &Member)) {
         match &mut self.phase {
-            Phase::Running(attempt) => stop_ranks(attempt, &self.member),
+            AgentPhase::Running(attempt) => stop_ranks(attempt, &self.member),
             _ => self.cancel_start(),
         }
     }
@@ -278,15 +280,15 @@ impl EventLoop {
             self.member.restore_bundle();
         }
         let awaits_imports = self.starter.preload(&self.member, &assignment);
-        self.phase = Phase::Preloading(Box::new(assignment), monitor);
+        self.phase = AgentPhase::Preloading(Box::new(assignment), monitor);
         if awaits_imports { Ok(()) } else { self.start_ranks(Ok(String::new())) }
     }
 
     fn start_ranks(&mut self, imports: Result<String>) -> Result<()> {
-        if let Phase::Preloading(assignment, monitor) = std::mem::replace(&mut self.phase, IDLE) {
+        if let AgentPhase::Preloading(assignment, monitor) = std::mem::replace(&mut self.phase, IDLE) {
             self.starter.take_imports(imports, &self.member);
-            let attempt = Attempt::start(*assignment, monitor, &mut self.starter, &self.member)?;
-            self.phase = Phase::Running(Box::new(attempt));
+            let attempt = NodeAttempt::start(*assignment, monitor, &mut self.starter, &self.member)?;
+            self.phase = AgentPhase::Running(Box::new(attempt));
             self.ask_the_time();
         }
         Ok(())
@@ -294,28 +296,28 @@ impl EventLoop {
 
     /// Ends an attempt whose ranks have not been started.
     fn cancel_start(&mut self) {
-        if let Phase::Preloading(assignment, _) = &self.phase {
+        if let AgentPhase::Preloading(assignment, _) = &self.phase {
             self.report_end(&assignment.clone(), Vec::new(), false);
         }
     }
 
     /// Takes the steps that an event has made possible.
     async fn advance(&mut self) {
-        if let Phase::Running(attempt) = &mut self.phase
+        if let AgentPhase::Running(attempt) = &mut self.phase
             && attempt.advance(&mut self.member)
-            && let Phase::Running(attempt) = std::mem::replace(&mut self.phase, IDLE)
+            && let AgentPhase::Running(attempt) = std::mem::replace(&mut self.phase, IDLE)
         {
-            self.phase = Phase::AwaitingClock(attempt);
+            self.phase = AgentPhase::AwaitingClock(attempt);
         }
         if !self.recorder.as_ref().is_some_and(Recorder::awaits_the_time)
-            && matches!(self.phase, Phase::AwaitingClock(_))
+            && matches!(self.phase, AgentPhase::AwaitingClock(_))
         {
             self.finish_attempt().await;
         }
     }
 
     async fn finish_attempt(&mut self) {
-        let Phase::AwaitingClock(mut attempt) = std::mem::replace(&mut self.phase, IDLE) else { return };
+        let AgentPhase::AwaitingClock(mut attempt) = std::mem::replace(&mut self.phase, IDLE) else { return };
         if let Some(recorder) = self.recorder.take()
             && !recorder.finish().await
         {
@@ -340,7 +342,7 @@ impl EventLoop {
         // A node that was started with the others cannot come back for a restart, so it stays unless asked.
         let has_limit = agent.options.exit_barrier_timeout.is_some() || !agent.placement.started_together && !is_needed;
         let leave_at = (went_well && has_limit).then(|| now() + agent.options.exit_barrier_timeout());
-        self.phase = Phase::Idle { leave_at, is_needed };
+        self.phase = AgentPhase::Idle { leave_at, is_needed };
     }
 
     fn ask_the_time(&self) {

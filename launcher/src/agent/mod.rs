@@ -29,7 +29,7 @@ use crate::os::signals::Interruptions;
 use crate::os::vars::Vars;
 use crate::output::OutputSink;
 use crate::output::logs::Logs;
-use crate::placement::claims::Claim;
+use crate::placement::claims::GpuClaim;
 use crate::placement::node::Node;
 use crate::placement::{Discovery, Placement, gpu_choice};
 use crate::report::verdict::Ending;
@@ -55,7 +55,7 @@ struct NodeSetup {
     node: Node,
     bundle: PathBuf,
     logs: Logs,
-    _gpus: Option<Claim>,
+    _gpus: Option<GpuClaim>,
 }
 
 impl Agent {

@@ -30,11 +30,11 @@ pub enum AlgoCommand {
         output: Output,
     },
     /// Write a built-in algorithm as XML or JSON
-    Export(Export),
+    Export(ExportOptions),
 }
 
 #[derive(Debug, Args)]
-pub struct Export {
+pub struct ExportOptions {
     /// allreduce, allgather, reduce_scatter, alltoall, reduce, broadcast, gather or scatter
     collective: String,
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=MAX_EXPORTED_RANKS))]
@@ -141,7 +141,7 @@ fn check(file: &Path) -> Result<String> {
 }
 
 fn built_in(
-    &Export { ref collective, ranks, nodes, root, ref algorithm, format, ref output }: &Export,
+    &ExportOptions { ref collective, ranks, nodes, root, ref algorithm, format, ref output }: &ExportOptions,
 ) -> Result<String> {
     let ranks = usize::from(ranks);
     let nodes = usize::from(nodes);

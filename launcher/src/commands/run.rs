@@ -22,7 +22,7 @@ use crate::os::signals::{Interruptions, SignalSender};
 use crate::os::vars::Vars;
 use crate::os::{block_on, helper, tree};
 use crate::output::screen::Screen;
-use crate::output::{OutputSink, Stream};
+use crate::output::{OutputSink, StandardStream};
 use crate::placement::node_choice::{self, NodeChoice};
 use crate::placement::{self, Role};
 use crate::report::verdict::Ending;
@@ -100,7 +100,7 @@ fn supervise(guard_pipe: GuardPipe, options: Options, vars: Vars) -> Result<i32>
             });
             helper::disown_all();
             tree::clear(&[], Duration::ZERO);
-            screen.queue(Stream::Stderr).await_backlog(0, STALL / 4);
+            screen.queue(StandardStream::Stderr).await_backlog(0, STALL / 4);
             code
         });
         Ok(concluding.await?)
@@ -138,15 +138,17 @@ fn conclude(
     }
     screen.drain(&mut gives_up);
 
-    let unread =
-        Stream::BOTH.into_iter().map(|stream| (stream, screen.queue(stream).backlog())).find(|(_, bytes)| *bytes > 0);
+    let unread = StandardStream::BOTH
+        .into_iter()
+        .map(|stream| (stream, screen.queue(stream).backlog()))
+        .find(|(_, bytes)| *bytes > 0);
     let late_loss = match unread {
         Some((stream, bytes)) => Some(format!("the reader of {} has not taken its last {bytes} bytes", stream.name())),
         None => screen.failure().filter(|_| failure.is_none()),
     };
     if let Some(loss) = &late_loss {
         screen.say(&format!("error: output was lost, because {loss}"));
-        screen.queue(Stream::Stderr).await_backlog(0, STALL / 4);
+        screen.queue(StandardStream::Stderr).await_backlog(0, STALL / 4);
     }
     match signals.first_stop().filter(|_| unread.is_some()) {
         Some(signal) if ending.code == 0 => 128 + signal as i32,

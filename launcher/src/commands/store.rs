@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use rsrun_proto::job::Caller;
+use rsrun_proto::job::StoreCaller;
 use rsrun_server::{Admission, Gate, Listener, Server};
 
 use crate::os::limits;
@@ -23,7 +23,7 @@ pub struct StoreOptions {
 struct OpenGate;
 
 impl Gate for OpenGate {
-    fn admits(&self, _: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send>> {
+    fn admits(&self, _: StoreCaller) -> Pin<Box<dyn Future<Output = Admission> + Send>> {
         Box::pin(async { Ok(()) })
     }
 

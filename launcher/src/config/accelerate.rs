@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::values;
-use super::yaml::{Document, YamlNode, plain_key};
+use super::yaml::{YamlDocument, YamlNode, plain_key};
 use crate::os::text_file;
 use crate::os::vars::Vars;
 
@@ -48,7 +48,7 @@ pub struct Launch {
     processes: Option<u32>,
 }
 
-pub fn is_its_file(document: &Document) -> bool {
+pub fn is_its_file(document: &YamlDocument) -> bool {
     document.entries.iter().any(|(key, _)| ["compute-environment", "distributed-type"].contains(&&*plain_key(key)))
 }
 
@@ -65,7 +65,7 @@ pub fn changes(path: &Path, vars: &Vars, world_size: u32) -> Option<String> {
     if vars.has("ACCELERATE_MIXED_PRECISION") {
         return None;
     }
-    let launch = read(&Document::parse("", &text_file::read(path).ok()?).ok()?, vars).ok()?;
+    let launch = read(&YamlDocument::parse("", &text_file::read(path).ok()?).ok()?, vars).ok()?;
     let processes =
         launch.processes.filter(|&count| count != world_size).map(|count| format!("num_processes: {count}"));
     let is_change =
@@ -76,7 +76,7 @@ pub fn changes(path: &Path, vars: &Vars, world_size: u32) -> Option<String> {
     (!changes.is_empty()).then(|| changes[..changes.len().min(3)].join(", ") + rest)
 }
 
-pub fn read(document: &Document, vars: &Vars) -> Result<Launch> {
+pub fn read(document: &YamlDocument, vars: &Vars) -> Result<Launch> {
     let file = AccelerateFile(document);
     let kind = file.text("distributed_type")?.unwrap_or("NO".into()).to_uppercase();
     let is_local = file.text("compute_environment")?.is_none_or(|its| its.eq_ignore_ascii_case("LOCAL_MACHINE"));
@@ -126,7 +126,7 @@ pub fn read(document: &Document, vars: &Vars) -> Result<Launch> {
     Ok(launch)
 }
 
-struct AccelerateFile<'a>(&'a Document);
+struct AccelerateFile<'a>(&'a YamlDocument);
 
 impl AccelerateFile<'_> {
     fn entry(&self, key: &str) -> Option<&(String, YamlNode)> {

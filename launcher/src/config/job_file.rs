@@ -10,7 +10,7 @@ use clap::{Arg, Command, CommandFactory, Id};
 use super::options::Options;
 use super::roles::RoleSpec;
 use super::spelling::{complaint_about, name, spell, takes_value};
-use super::yaml::{Document, YamlNode, plain_key};
+use super::yaml::{YamlDocument, YamlNode, plain_key};
 use super::{accelerate, values};
 use crate::os::text_file;
 use crate::os::vars::{Vars, is_name};
@@ -39,7 +39,7 @@ pub struct JobFile {
 
 impl JobFile {
     pub fn load(path: &Path, vars: &Vars) -> Result<JobFile> {
-        let document = Document::parse(&path.display().to_string(), &text_file::read(path)?)?;
+        let document = YamlDocument::parse(&path.display().to_string(), &text_file::read(path)?)?;
         let mut job = JobFile::default();
         if accelerate::is_its_file(&document) {
             job.apply(accelerate::read(&document, vars)?, &document)?;
@@ -62,7 +62,7 @@ impl JobFile {
     /// An entry that a role may have too.
     fn take(
         &mut self,
-        document: &Document,
+        document: &YamlDocument,
         (key, value): (&str, &YamlNode),
         other_keys: &[&str],
         vars: &Vars,
@@ -88,7 +88,7 @@ impl JobFile {
         Ok(())
     }
 
-    fn apply(&mut self, launch: accelerate::Launch, document: &Document) -> Result<()> {
+    fn apply(&mut self, launch: accelerate::Launch, document: &YamlDocument) -> Result<()> {
         self.env = launch.env;
         for (option, value) in launch.flags {
             let argument = OsString::from(format!("--{option}={value}"));
@@ -107,7 +107,7 @@ fn flags<'a>() -> impl Iterator<Item = &'a Arg> {
     COMMAND.get_arguments().filter(is_of_a_job)
 }
 
-fn roles(section: &Document, vars: &Vars) -> Result<Vec<RoleSpec>> {
+fn roles(section: &YamlDocument, vars: &Vars) -> Result<Vec<RoleSpec>> {
     ensure!(section.entries.len() <= MAX_ROLES, section.error(&[], format!("there are more than {MAX_ROLES} roles")));
     let mut roles = Vec::new();
     for (name, value) in &section.entries {
@@ -134,7 +134,7 @@ fn roles(section: &Document, vars: &Vars) -> Result<Vec<RoleSpec>> {
     Ok(roles)
 }
 
-fn role(name: &str, document: &Document, all: &Document, vars: &Vars) -> Result<RoleSpec> {
+fn role(name: &str, document: &YamlDocument, all: &YamlDocument, vars: &Vars) -> Result<RoleSpec> {
     let mut job = JobFile::default();
     let mut is_service = false;
     let mut awaited = Vec::new();
@@ -164,7 +164,7 @@ fn role(name: &str, document: &Document, all: &Document, vars: &Vars) -> Result<
     Ok(RoleSpec { name: name.into(), flags, command: job.command, is_service, awaited })
 }
 
-fn argument(document: &Document, key: &str, value: &YamlNode, flag: &Arg, vars: &Vars) -> Result<Option<OsString>> {
+fn argument(document: &YamlDocument, key: &str, value: &YamlNode, flag: &Arg, vars: &Vars) -> Result<Option<OsString>> {
     let text = match value {
         YamlNode::Empty => return Ok(None),
         YamlNode::Map(_) => document
@@ -189,7 +189,7 @@ fn argument(document: &Document, key: &str, value: &YamlNode, flag: &Arg, vars: 
 }
 
 /// A list of words, or one line that is split as a shell would, with nothing expanded.
-fn command(document: &Document, key: &str, value: &YamlNode) -> Result<Vec<String>> {
+fn command(document: &YamlDocument, key: &str, value: &YamlNode) -> Result<Vec<String>> {
     match (value, document.items_of(key, value)?) {
         (YamlNode::Text(line), _) if line.contains('\u{a0}') => {
             Err(document.error(&[key], "it has a no-break space\nhint: retype it; a list of words may hold one"))
@@ -230,7 +230,7 @@ fn without_continuations(line: &str) -> String {
     kept
 }
 
-fn slurm_options(document: &Document, key: &str, value: &YamlNode) -> Result<Vec<(String, Option<String>)>> {
+fn slurm_options(document: &YamlDocument, key: &str, value: &YamlNode) -> Result<Vec<(String, Option<String>)>> {
     let mut options = Vec::new();
     for (typed, value) in document.pairs_of(key, value)? {
         let option = plain_key(&typed);

@@ -8,15 +8,15 @@ use anyhow::{Result, bail, ensure};
 use clap::{ArgAction, Parser, ValueEnum};
 use ipnet::IpNet;
 use nix::sys::signal::Signal;
-use rsrun_proto::job::{NodeRange, WaitLimits};
+use rsrun_proto::job::{HangLimits, NodeRange};
 
 use super::Setting;
 use super::builtin::Builtin;
 use super::host_filter::HostFilter;
 use super::roles::{self, Parent, RoleSpec};
 use super::values::{
-    self, Endpoint, Filters, InterfaceChoice, MetricsTarget, NumaBinding, RankCount, RankFilter, RendezvousSettings,
-    Signals, StreamChoice,
+    self, Filters, InterfaceChoice, MetricsTarget, NumaBinding, RankCount, RankFilter, RendezvousEndpoint,
+    RendezvousSettings, Signals, StreamChoice,
 };
 use crate::os::vars::Vars;
 
@@ -63,7 +63,7 @@ pub struct Options {
         hide_default_value = true,
         help_heading = "Rendezvous"
     )]
-    pub rdzv_endpoint: Endpoint,
+    pub rdzv_endpoint: RendezvousEndpoint,
     /// The job's name, equal on all nodes
     #[arg(long, value_name = "ID", help_heading = "Rendezvous")]
     pub rdzv_id: Option<String>,
@@ -364,8 +364,8 @@ impl Options {
         vars
     }
 
-    pub fn wait_limits(&self) -> WaitLimits {
-        WaitLimits { first_notice: self.wait_notice, hang_timeout: self.hang_timeout }
+    pub fn wait_limits(&self) -> HangLimits {
+        HangLimits { first_notice: self.wait_notice, hang_timeout: self.hang_timeout }
     }
 
     /// Whether the user has asked for any stream to go to a file.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use rsrun_sys::Sysfs;
 
 use super::values::InterfaceChoice;
-use super::yaml::{Document, plain_key};
+use super::yaml::{YamlDocument, plain_key};
 use crate::os::text_file;
 use crate::os::vars::Vars;
 
@@ -84,14 +84,14 @@ fn stem(path: &Path) -> String {
 }
 
 fn load(path: &Path) -> Result<Profile> {
-    parse(stem(path), &Document::parse(&path.display().to_string(), &text_file::read(path)?)?)
+    parse(stem(path), &YamlDocument::parse(&path.display().to_string(), &text_file::read(path)?)?)
 }
 
 fn parse_built_in(&(name, text): &(&str, &str)) -> Result<Profile> {
-    parse(name.into(), &Document::parse(name, text)?)
+    parse(name.into(), &YamlDocument::parse(name, text)?)
 }
 
-fn parse(name: String, document: &Document) -> Result<Profile> {
+fn parse(name: String, document: &YamlDocument) -> Result<Profile> {
     let mut profile = Profile { name, ..Profile::default() };
     for (key, value) in &document.entries {
         match plain_key(key).as_str() {

@@ -11,11 +11,11 @@ use ipnet::IpNet;
 use nix::sys::signal::Signal;
 use rsrun_proto::job::NodeRange;
 use rsrun_sys::cpus::Binding;
-use rsrun_sys::interfaces::Address;
+use rsrun_sys::interfaces::InterfaceAddress;
 
 use super::RendezvousBackend;
 use crate::os::hostlist::MAX_NODES;
-use crate::output::Stream;
+use crate::output::StandardStream;
 
 pub const MAX_RANKS_PER_NODE: u32 = 4096;
 /// Ten years: longer than any job, and safe to add to a clock reading.
@@ -152,25 +152,25 @@ impl FromStr for RankCount {
 
 /// Both parts are missing if the flag is empty or absent.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct RendezvousEndpoint {
     pub host: Option<String>,
     pub port: Option<u16>,
 }
 
-impl FromStr for Endpoint {
+impl FromStr for RendezvousEndpoint {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.is_empty() {
-            return Ok(Endpoint::default());
+            return Ok(RendezvousEndpoint::default());
         }
         match text.rsplit_once(':') {
-            Some((name, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => Ok(Endpoint {
+            Some((name, port)) if !text.ends_with(']') && text.parse::<Ipv6Addr>().is_err() => Ok(RendezvousEndpoint {
                 host: Some(host(name)?),
                 port: Some(port.parse().map_err(|_| anyhow!("{port:?} is not a port"))?),
             }),
-            _ => Ok(Endpoint { host: Some(host(text)?), port: None }),
+            _ => Ok(RendezvousEndpoint { host: Some(host(text)?), port: None }),
         }
     }
 }
@@ -249,7 +249,7 @@ pub enum StreamChoice {
 }
 
 impl StreamChoice {
-    pub fn includes(&self, local_rank: u32, stream: Stream) -> bool {
+    pub fn includes(&self, local_rank: u32, stream: StandardStream) -> bool {
         let mask = match self {
             StreamChoice::Everywhere(mask) => *mask,
             StreamChoice::ByLocalRank(masks) => masks.get(&local_rank).copied().unwrap_or(0),
@@ -317,7 +317,7 @@ pub enum InterfaceChoice {
 }
 
 impl InterfaceChoice {
-    pub fn admits(&self, address: &Address) -> bool {
+    pub fn admits(&self, address: &InterfaceAddress) -> bool {
         match self {
             InterfaceChoice::Name(name) => address.interface == *name,
             InterfaceChoice::Subnet(subnet) => subnet.contains(&address.ip),

@@ -18,7 +18,7 @@ use rsrun_sys::random;
 use socket2::SockRef;
 
 use super::bootstrap;
-use super::connection::Connection;
+use super::connection::AgentConnection;
 use crate::os::vars::Vars;
 
 pub const ARGUMENT: &str = "--call-head";
@@ -56,14 +56,14 @@ pub fn start(
     host: &str,
     silence_limit: Duration,
     vars: &Vars,
-) -> Result<Connection> {
+) -> Result<AgentConnection> {
     let proofs = Proofs { cookie: cookie(cookie_variable, vars)?, token: random::id()? };
     let listener = TcpListener::bind(own_address_towards(host)?)?;
     listener.set_nonblocking(true)?;
     let mut command = Command::new(program);
     command.arg(host).arg(std::env::current_exe()?);
     command.args([ARGUMENT, &listener.local_addr()?.to_string(), &proofs.token, cookie_variable]);
-    let Connection { mut output, finish, .. } = Connection::to_command(command, Some)?;
+    let AgentConnection { mut output, finish, .. } = AgentConnection::to_command(command, Some)?;
     let program_ends = std::thread::spawn(move || {
         let _ = io::copy(&mut output, &mut io::sink());
         finish()
@@ -86,7 +86,7 @@ pub fn start(
     // The program may wait for a dead node for as long as the scheduler does.
     let how = format!("the task of {program} has hung up, or is silent");
     let output = Box::new(BufReader::new(stream.try_clone()?));
-    Ok(Connection { input: Box::new(stream), output, finish: Box::new(|| how) })
+    Ok(AgentConnection { input: Box::new(stream), output, finish: Box::new(|| how) })
 }
 
 fn answer(stream: TcpStream, proofs: &Proofs, admit: &Sender<TcpStream>) -> Result<()> {

@@ -8,19 +8,19 @@ use anyhow::{Context, Result};
 
 const KEPT_COMPLAINTS: usize = 4;
 
-pub struct Connection {
+pub struct AgentConnection {
     pub input: Box<dyn Write + Send>,
     pub output: Box<dyn BufRead + Send>,
     /// To be called once `output` has ended. It says how the connection did.
     pub finish: Box<dyn FnOnce() -> String + Send>,
 }
 
-impl Connection {
+impl AgentConnection {
     /// `complaint` gets each line of the command's stderr, and returns those to keep for `finish`.
     pub fn to_command(
         mut command: Command,
         complaint: impl Fn(String) -> Option<String> + Send + 'static,
-    ) -> Result<Connection> {
+    ) -> Result<AgentConnection> {
         let program = command.get_program().display().to_string();
         let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = piped.spawn().with_context(|| format!("cannot run {program}"))?;
@@ -35,7 +35,11 @@ impl Connection {
                 .filter(|said| !said.is_empty())
                 .unwrap_or(format!("{program}: {status}"))
         };
-        Ok(Connection { input: Box::new(input), output: Box::new(BufReader::new(output)), finish: Box::new(finish) })
+        Ok(AgentConnection {
+            input: Box::new(input),
+            output: Box::new(BufReader::new(output)),
+            finish: Box::new(finish),
+        })
     }
 }
 

@@ -47,8 +47,8 @@ use crate::report::verdict::{self, Ending};
 use crate::schedulers::slurm::srun;
 use crate::schedulers::{NodeSet, Spawner};
 use agents::{AgentState, AgentTable};
-use connection::Connection;
-use reader::{AgentReader, Event};
+use connection::AgentConnection;
+use reader::{AgentReader, ReaderEvent};
 
 /// Once the outcome is known, how many beats each agent gets at least, and one that owes no output at most.
 const CLOSING_BEATS: u32 = 3;
@@ -197,7 +197,7 @@ impl Head<'_> {
     async fn serve(
         &mut self,
         options: &Options,
-        incoming: &mut UnboundedReceiver<Event>,
+        incoming: &mut UnboundedReceiver<ReaderEvent>,
         interruptions: &mut Interruptions,
     ) {
         let mut latecomers_due = Some(now() + self.first_notice);
@@ -287,7 +287,7 @@ impl Head<'_> {
         Ok(Ending { user_signal_ago: self.user_signal_ago, ..ending })
     }
 
-    fn start_step(&mut self, step: srun::Step, job_spec: JobSpec, signals: &str) -> Result<()> {
+    fn start_step(&mut self, step: srun::SlurmStep, job_spec: JobSpec, signals: &str) -> Result<()> {
         let mut command = step.command();
         command.args(bootstrap::task_command(signals)?);
         let nodes = step.nodes.clone();
@@ -300,7 +300,7 @@ impl Head<'_> {
                     let events = reader.events.clone();
                     std::thread::spawn(move || {
                         if let Err(error) = bootstrap::send_to_all(srun) {
-                            let _ = events.send(Event::NotSent(error));
+                            let _ = events.send(ReaderEvent::NotSent(error));
                         }
                     });
                 });
@@ -309,12 +309,16 @@ impl Head<'_> {
             }
             None
         };
-        self.connect(nodes, move || Ok((Connection::to_command(command, take_complaint)?, job_spec)));
+        self.connect(nodes, move || Ok((AgentConnection::to_command(command, take_complaint)?, job_spec)));
         Ok(())
     }
 
     /// Opens and serves a connection on threads of its own. What is sent meanwhile waits behind the job's description.
-    fn connect(&mut self, nodes: Range<u32>, open: impl FnOnce() -> Result<(Connection, JobSpec)> + Send + 'static) {
+    fn connect(
+        &mut self,
+        nodes: Range<u32>,
+        open: impl FnOnce() -> Result<(AgentConnection, JobSpec)> + Send + 'static,
+    ) {
         let (input, lines) = blocking::channel::<Arc<String>>();
         self.inputs.push(input);
         self.open += 1;
@@ -324,7 +328,7 @@ impl Head<'_> {
         std::thread::spawn(move || {
             let how = open().map_or_else(
                 |error| format!("{error:#}"),
-                |(Connection { mut input, output, finish }, job_spec)| {
+                |(AgentConnection { mut input, output, finish }, job_spec)| {
                     let first = [line_of(&hello), line_of(&job_spec)];
                     std::thread::spawn(move || {
                         first.into_iter().chain(lines).try_for_each(|line| input.write_all(line.as_bytes()))
@@ -333,43 +337,43 @@ impl Head<'_> {
                     finish()
                 },
             );
-            let _ = reader.events.send(Event::Closed(nodes, how));
+            let _ = reader.events.send(ReaderEvent::Closed(nodes, how));
         });
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: ReaderEvent) {
         match event {
-            Event::Stdin(part) if part.is_empty() => self.send(&FromHead::StdinEnd),
-            Event::Stdin(part) => {
+            ReaderEvent::Stdin(part) if part.is_empty() => self.send(&FromHead::StdinEnd),
+            ReaderEvent::Stdin(part) => {
                 self.send(&FromHead::Stdin(BASE64_STANDARD.encode(part)));
                 self.owe_stdin = Some(self.agents.such_that(AgentState::is_live));
             }
-            Event::ReaderLeft(stream) => self.send(&FromHead::ReaderLeft(stream)),
-            Event::Full(stream, is_full) => self.send(&FromHead::Full(stream, is_full)),
-            Event::NotSent(error) => {
+            ReaderEvent::ReaderLeft(stream) => self.send(&FromHead::ReaderLeft(stream)),
+            ReaderEvent::Full(stream, is_full) => self.send(&FromHead::Full(stream, is_full)),
+            ReaderEvent::NotSent(error) => {
                 self.note_ending(error.context("cannot send rsrun to the nodes that do not have it").into(), true)
             }
-            Event::Closed(nodes, how) => self.closed(nodes, &how),
+            ReaderEvent::Closed(nodes, how) => self.closed(nodes, &how),
             // The head speaks for the job, whichever agent coordinates.
-            Event::From(_, ToHead::Event(event)) if *event == JobEvent::Resigned => {}
-            Event::From(_, ToHead::Event(event)) => self.history.note(*event),
-            Event::From(node, ToHead::Present) => self.node(node).is_present = true,
-            Event::From(node, ToHead::Joined(identity)) => self.node(node).identity = Some(identity),
-            Event::From(node, ToHead::OutputEnded(attempt)) => self.node(node).delivered = Some(attempt),
-            Event::From(_, ToHead::Listening(announced_address)) => {
+            ReaderEvent::From(_, ToHead::Event(event)) if *event == JobEvent::Resigned => {}
+            ReaderEvent::From(_, ToHead::Event(event)) => self.history.note(*event),
+            ReaderEvent::From(node, ToHead::Present) => self.node(node).is_present = true,
+            ReaderEvent::From(node, ToHead::Joined(identity)) => self.node(node).identity = Some(identity),
+            ReaderEvent::From(node, ToHead::OutputEnded(attempt)) => self.node(node).delivered = Some(attempt),
+            ReaderEvent::From(_, ToHead::Listening(announced_address)) => {
                 self.send(&FromHead::Coordinator(announced_address))
             }
-            Event::From(node, ToHead::StdinTaken) => {
+            ReaderEvent::From(node, ToHead::StdinTaken) => {
                 self.stdin_overdue = Some(now() + self.first_notice);
                 self.settle_stdin(node);
             }
-            Event::From(node, ToHead::Ended { ending, gave_up }) => {
+            ReaderEvent::From(node, ToHead::Ended { ending, gave_up }) => {
                 self.node(node).has_ended = true;
                 self.owe_receipt(node);
                 self.settle_stdin(node);
                 self.note_ending(ending, gave_up);
             }
-            Event::From(..) => {}
+            ReaderEvent::From(..) => {}
         }
     }
 
@@ -471,7 +475,7 @@ impl Head<'_> {
 
     fn read_stdin(&self) {
         let events = self.reader.events.clone();
-        std::thread::spawn(move || drop(events.send(Event::Stdin(stdin::next_part()))));
+        std::thread::spawn(move || drop(events.send(ReaderEvent::Stdin(stdin::next_part()))));
     }
 
     fn send(&self, message: &FromHead) {

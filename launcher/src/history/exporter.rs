@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 use crate::config::values::MetricsTarget;
 use crate::os::vars::Vars;
 use crate::output::OutputSink;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 use crate::schedulers;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,7 +31,12 @@ pub struct Exporter {
 }
 
 impl Exporter {
-    pub fn start(target: &MetricsTarget, record: &Record, vars: &Vars, sink: Arc<dyn OutputSink>) -> Option<Exporter> {
+    pub fn start(
+        target: &MetricsTarget,
+        record: &JobRecord,
+        vars: &Vars,
+        sink: Arc<dyn OutputSink>,
+    ) -> Option<Exporter> {
         let latest = Latest::default();
         let shared = latest.clone();
         match target.clone() {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use crate::os::clock;
 use crate::os::vars::Vars;
 use crate::report::record::tails::Tails;
-use crate::report::record::{self, Record};
+use crate::report::record::{self, JobRecord};
 use rsrun_sys::random;
 
 /// A running job writes its record this often, and counts as lost after some times as long.
@@ -31,7 +31,7 @@ pub fn directory(vars: &Vars) -> Result<PathBuf> {
 pub struct JobFiles(PathBuf);
 
 impl JobFiles {
-    pub fn new(directory: &Path, record: &Record, array_job: Option<&str>) -> JobFiles {
+    pub fn new(directory: &Path, record: &JobRecord, array_job: Option<&str>) -> JobFiles {
         let pid = record.writer.pid.to_string();
         let mut names = vec![Some(&*pid), record.slurm_job.as_deref(), array_job, Some(&record.run_id)];
         names.dedup();
@@ -81,7 +81,7 @@ impl JobFiles {
         self.0.with_extension("output")
     }
 
-    pub fn read(&self) -> Result<Record> {
+    pub fn read(&self) -> Result<JobRecord> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,
@@ -89,7 +89,7 @@ impl JobFiles {
         let path = self.record_path();
         let read = || {
             let contents = fs::read(&path)?;
-            let record = serde_json::from_slice::<Record>(&contents);
+            let record = serde_json::from_slice::<JobRecord>(&contents);
             let version = match &record {
                 Ok(record) => record.version,
                 Err(_) => serde_json::from_slice::<Versioned>(&contents)?.version,
@@ -109,7 +109,7 @@ impl JobFiles {
         .with_context(|| format!("cannot read {}", path.display()))
     }
 
-    pub fn write(&self, record: &Record) -> Result<()> {
+    pub fn write(&self, record: &JobRecord) -> Result<()> {
         self.replace(&self.record_path(), &serde_json::to_vec(record)?)
     }
 
@@ -136,7 +136,7 @@ impl JobFiles {
 }
 
 /// `running`, `lost`, or how it has ended.
-pub fn state_of(record: &Record) -> &str {
+pub fn state_of(record: &JobRecord) -> &str {
     let has_died_here = || {
         hostname::get().is_ok_and(|host| host == *record.writer.host)
             && kill(Pid::from_raw(record.writer.pid as i32), None) == Err(nix::Error::ESRCH)

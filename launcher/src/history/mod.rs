@@ -20,7 +20,7 @@ use crate::os::vars::Vars;
 use crate::output::OutputSink;
 use crate::output::secrets::Secrets;
 use crate::report::alerts::{self, Alerts};
-use crate::report::record::{self, Record, Writer};
+use crate::report::record::{self, JobRecord, RecordAuthor};
 use crate::report::verdict::Ending;
 use crate::report::{metrics, one_line};
 use crate::schedulers::slurm;
@@ -31,19 +31,19 @@ use record_writer::RecordWriter;
 const MAX_COMMAND_BYTES: usize = 16 << 10;
 
 #[derive(Clone)]
-pub struct History(Arc<Mutex<State>>);
+pub struct History(Arc<Mutex<HistoryState>>);
 
-struct State {
-    settings: Settings,
+struct HistoryState {
+    settings: HistorySettings,
     /// Only of what this rsrun has heard, so that alerts and metrics never wait for a file.
-    record: Record,
+    record: JobRecord,
     progress: Progress,
     alerts: Alerts,
     outlets: Option<Outlets>,
     speaks: bool,
 }
 
-struct Settings {
+struct HistorySettings {
     keeps_record: bool,
     on_event: Option<String>,
     metrics: Option<MetricsTarget>,
@@ -67,23 +67,23 @@ impl History {
             .map(|word| if word.contains(char::is_whitespace) { format!("'{word}'") } else { word.clone() });
         let command = words.collect::<Vec<_>>().join(" ").replace('\n', " ");
         let host = hostname::get().unwrap_or_default().to_string_lossy().into();
-        let record = Record {
+        let record = JobRecord {
             version: record::VERSION,
             command: one_line(&command, MAX_COMMAND_BYTES),
             directory: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
             role: options.own_role().map(String::from),
             slurm_job: slurm::job_id(vars).map(String::from),
             slurm_cluster: slurm::cluster_name(vars).map(String::from),
-            writer: Writer {
+            writer: RecordAuthor {
                 host,
                 pid: options.parent.as_ref().map_or(vars.owner(), |parent| parent.pid),
-                ..Writer::default()
+                ..RecordAuthor::default()
             },
             started: clock::now(),
             requeues: slurm::requeues(vars),
-            ..Record::default()
+            ..JobRecord::default()
         };
-        let settings = Settings {
+        let settings = HistorySettings {
             keeps_record: options.builtin.is_none(),
             on_event: options.on_event.clone(),
             metrics: options.metrics.clone(),
@@ -92,11 +92,11 @@ impl History {
             sink,
         };
         let (progress, alerts) = Default::default();
-        History(Arc::new(Mutex::new(State { settings, record, progress, alerts, outlets: None, speaks: false })))
+        History(Arc::new(Mutex::new(HistoryState { settings, record, progress, alerts, outlets: None, speaks: false })))
     }
 
     pub fn note(&self, event: Event) {
-        let State { settings, record, progress, alerts, outlets, speaks } = &mut *self.0.lock().unwrap();
+        let HistoryState { settings, record, progress, alerts, outlets, speaks } = &mut *self.0.lock().unwrap();
         let time = clock::now();
         // Under a head, two agents may tell of the same loss.
         let is_repeat = matches!(event, Event::AttemptEnded { .. })
@@ -132,7 +132,7 @@ impl History {
 
     /// Waits for the outlets, each within its limit.
     pub fn finish(&self, ending: Ending) {
-        let State { settings, record, progress, outlets, speaks, .. } = &mut *self.0.lock().unwrap();
+        let HistoryState { settings, record, progress, outlets, speaks, .. } = &mut *self.0.lock().unwrap();
         let Some(Outlets { writer, command, exporter }) = outlets.take().filter(|_| *speaks) else { return };
         let time = clock::now();
         record.finish(&ending, time, &settings.secrets);
@@ -150,8 +150,8 @@ impl History {
 }
 
 impl Outlets {
-    fn open(settings: &Settings, record: &Record, takes_over: bool) -> Outlets {
-        let Settings { vars, sink, secrets, .. } = settings;
+    fn open(settings: &HistorySettings, record: &JobRecord, takes_over: bool) -> Outlets {
+        let HistorySettings { vars, sink, secrets, .. } = settings;
         let directory = files::directory(vars).ok().filter(|_| settings.keeps_record);
         let array_job = slurm::scontrol::job_name(vars);
         Outlets {

@@ -13,7 +13,7 @@ use super::files::{HEARTBEAT_SECONDS, JobFiles};
 use super::pruning;
 use crate::os::clock;
 use crate::output::secrets::Secrets;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 use crate::report::record::tails::Tails;
 use crate::report::verdict::Ending;
 
@@ -26,13 +26,13 @@ const MAX_BACKLOG: usize = 8192;
 /// The file of output is written anew when it has grown to twice what it holds, but not while it is this small.
 const SMALL_OUTPUT_BYTES: usize = 64 << 10;
 
-enum Message {
+enum WriterTask {
     Event(Box<Event>, f64),
     Finish(Box<Ending>, f64, Sender<Result<()>>),
 }
 
 pub struct RecordWriter {
-    messages: Sender<Message>,
+    messages: Sender<WriterTask>,
     progress: Arc<WriterProgress>,
 }
 
@@ -46,7 +46,7 @@ impl RecordWriter {
     /// `own` is the record that this rsrun begins, unless it finds one to continue.
     pub fn start(
         directory: PathBuf,
-        own: Record,
+        own: JobRecord,
         array_job: Option<String>,
         takes_over: bool,
         secrets: Secrets,
@@ -66,14 +66,14 @@ impl RecordWriter {
     pub fn send(&self, event: Event, time: f64) {
         if self.progress.backlog.load(Relaxed) < MAX_BACKLOG || !is_frequent(&event) {
             self.progress.backlog.fetch_add(1, Relaxed);
-            let _ = self.messages.send(Message::Event(Box::new(event), time));
+            let _ = self.messages.send(WriterTask::Event(Box::new(event), time));
         }
     }
 
     pub fn finish(self, ending: Ending, time: f64) -> Result<()> {
         const STUCK: &str = "its directory does not answer";
         let (answer, outcome) = mpsc::channel();
-        let _ = self.messages.send(Message::Finish(Box::new(ending), time, answer));
+        let _ = self.messages.send(WriterTask::Finish(Box::new(ending), time, answer));
         let spent = self.progress.busy_since.lock().unwrap().map(|since| since.elapsed()).unwrap_or_default();
         ensure!(spent < TIMEOUT, STUCK);
         outcome.recv_timeout(TIMEOUT - spent).ok().context(STUCK)?
@@ -95,7 +95,7 @@ fn is_frequent(event: &Event) -> bool {
 
 struct OpenRecord {
     files: JobFiles,
-    record: Record,
+    record: JobRecord,
     secrets: Secrets,
     tails: Tails,
     /// The entries that the file of output lacks, and that file's size if it is fit to be appended to.
@@ -105,7 +105,7 @@ struct OpenRecord {
 }
 
 impl OpenRecord {
-    fn new(files: JobFiles, record: Record, secrets: Secrets) -> OpenRecord {
+    fn new(files: JobFiles, record: JobRecord, secrets: Secrets) -> OpenRecord {
         let (tails, new_entries) = Default::default();
         OpenRecord { files, record, secrets, tails, new_entries, output_bytes: None, has_saved: false }
     }
@@ -115,7 +115,7 @@ impl OpenRecord {
         if !takes_over && own.requeues == 0 {
             return;
         }
-        let is_the_same = |earlier: &Record| match takes_over {
+        let is_the_same = |earlier: &JobRecord| match takes_over {
             true => earlier.writer.job == own.writer.job && earlier.requeues == own.requeues,
             false => earlier.requeues < own.requeues && earlier.command == own.command,
         } && (&earlier.slurm_job, &earlier.slurm_cluster) == (&own.slurm_job, &own.slurm_cluster);
@@ -129,7 +129,7 @@ impl OpenRecord {
         }
     }
 
-    fn take_over(&mut self, mut earlier: Record) {
+    fn take_over(&mut self, mut earlier: JobRecord) {
         earlier.continue_as(&self.record);
         self.record = earlier;
         self.tails = self.files.read_output().unwrap_or_default();
@@ -137,12 +137,12 @@ impl OpenRecord {
     }
 
     /// The record as it is stored, if a later coordinator has taken it over, as on the other side of a partition.
-    fn superseding(&self) -> Option<Record> {
+    fn superseding(&self) -> Option<JobRecord> {
         let stored = self.has_saved.then(|| self.files.read().ok()).flatten();
         stored.filter(|stored| stored.writer.generation > self.record.writer.generation)
     }
 
-    fn serve(mut self, incoming: &Receiver<Message>, progress: &WriterProgress, directory: PathBuf) {
+    fn serve(mut self, incoming: &Receiver<WriterTask>, progress: &WriterProgress, directory: PathBuf) {
         let heartbeat = Duration::from_secs_f64(HEARTBEAT_SECONDS);
         let mut record_due = Instant::now() + DELAY;
         let mut output_due = None;
@@ -150,7 +150,7 @@ impl OpenRecord {
         loop {
             let due = output_due.map_or(record_due, |output_due: Instant| output_due.min(record_due));
             match incoming.recv_timeout(due.saturating_duration_since(Instant::now())) {
-                Ok(Message::Event(event, time)) => {
+                Ok(WriterTask::Event(event, time)) => {
                     progress.backlog.fetch_sub(1, Relaxed);
                     match &*event {
                         Event::Output { .. } => output_due = output_due.or(Some(Instant::now() + DELAY)),
@@ -159,7 +159,7 @@ impl OpenRecord {
                     }
                     progress.while_busy(|| self.apply(&event, time));
                 }
-                Ok(Message::Finish(ending, time, answer)) => return drop(answer.send(self.finish(&ending, time))),
+                Ok(WriterTask::Finish(ending, time, answer)) => return drop(answer.send(self.finish(&ending, time))),
                 Err(RecvTimeoutError::Disconnected) => return,
                 Err(RecvTimeoutError::Timeout) => {
                     output_due = None;
@@ -241,7 +241,7 @@ mod tests {
     #[test]
     fn a_job_of_16384_ranks_with_1300_restarts_stays_within_8_mib() {
         let directory = tempfile::tempdir().unwrap();
-        let record = Record { run_id: "large".into(), ..Record::default() };
+        let record = JobRecord { run_id: "large".into(), ..JobRecord::default() };
         let mut job = OpenRecord::new(JobFiles::new(directory.path(), &record, None), record, Secrets::default());
         let host = |node: u32| format!("gpu-{:08x}-of-a-cloud.internal", node.wrapping_mul(0x9E37_79B9));
         let nodes: Vec<(String, u32)> = (0..2048).map(|node| (host(node), 8)).collect();

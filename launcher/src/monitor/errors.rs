@@ -27,7 +27,7 @@ const MISMATCH: [&str; 2] = ["op.preamble.length <= op.nbytes", "Detected mismat
 const FOREIGN_LIBRARIES: [&str; 5] = ["gloo", "jax", "nccl", "c10d", "torch/distributed"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
-enum Origin {
+enum ErrorOrigin {
     Program,
     /// Native code, or torch.distributed.
     Foreign,
@@ -39,7 +39,7 @@ enum Origin {
 #[derive(Debug, Clone, Deserialize)]
 pub struct Exception {
     pub text: String,
-    origin: Origin,
+    origin: ErrorOrigin,
     pub stack: Vec<Frame>,
     /// The interpreter's path.
     pub python: Option<String>,
@@ -68,7 +68,7 @@ impl Exception {
     }
 
     fn is_lost_peer(&self) -> bool {
-        self.origin == Origin::LostPeer || self.origin == Origin::Foreign && has_lost_peer_phrase(&self.text)
+        self.origin == ErrorOrigin::LostPeer || self.origin == ErrorOrigin::Foreign && has_lost_peer_phrase(&self.text)
     }
 }
 

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixAddr, sendmsg};
 use rsrun_proto::job::calls::CallBatch;
-use rsrun_proto::job::{Call, Frame, NumericsReading, Stage};
+use rsrun_proto::job::{Frame, NumericsReading, SeenCall, Stage};
 use rsrun_server::running_time::{now, since};
 use rsrun_sys::descriptors::{self, Received};
 use rsrun_sys::random;
@@ -46,7 +46,7 @@ pub struct RankState {
     pub moved: bool,
     /// It is in a collective or has one to finish, however briefly.
     pub is_waiting: bool,
-    pub call: Option<Call>,
+    pub call: Option<SeenCall>,
     pub collectives: Option<u64>,
     pub groups: Option<u32>,
     /// The main thread is in a `finally`, `__exit__` or `except` because of this.
@@ -73,7 +73,7 @@ pub enum Framework {
 pub struct Thread {
     pub name: String,
     pub stack: Vec<Frame>,
-    pub call: Option<Call>,
+    pub call: Option<SeenCall>,
 }
 
 #[derive(Deserialize)]
@@ -94,7 +94,7 @@ enum HookMessage {
     Detour(String),
     /// Likewise.
     KernelWaits(kernel_waits::News),
-    GlooCalls(gloo::Calls),
+    GlooCalls(gloo::GlooCalls),
     Numerics(NumericsReading),
     Calls(CallBatch),
     Uses(Framework),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rsrun_proto::job::Call;
+use rsrun_proto::job::SeenCall;
 use rsrun_server::running_time::{now, since};
 use serde::Deserialize;
 
@@ -29,12 +29,17 @@ impl KernelWaits {
         }
     }
 
-    pub fn wait(&self) -> Option<(Call, Duration)> {
+    pub fn wait(&self) -> Option<(SeenCall, Duration)> {
         let current = || self.0.iter().filter(|(_, [_, last])| since(*last) < SILENCE);
         let longest = current().map(|(_, [first, _])| since(*first)).max()?;
         let members = Some(current().map(|(&peer, _)| peer).collect());
         Some((
-            Call { name: Call::KERNEL.into(), members, is_pairwise: current().count() == 1, ..Call::default() },
+            SeenCall {
+                name: SeenCall::KERNEL.into(),
+                members,
+                is_pairwise: current().count() == 1,
+                ..SeenCall::default()
+            },
             longest,
         ))
     }

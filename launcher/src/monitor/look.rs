@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use nix::unistd::Pid;
-use rsrun_proto::job::{Call, Condition, Frame, GroupMember, NodeSnapshot, RankSnapshot, Stage, Worker, WorkerKind};
+use rsrun_proto::job::{
+    Condition, Frame, GroupMember, NodeSnapshot, RankSnapshot, SeenCall, Stage, Worker, WorkerKind,
+};
 use rsrun_server::running_time::{now, since};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -136,7 +138,7 @@ impl MonitorState {
         let raised = hook.and_then(|hook| hook.raised.as_ref());
         let handling = current.and_then(|hook| hook.handling.as_ref()).filter(|its| !its.kind().blames_peer());
         let wait = |hook: &Hook| Some((hook.state.call.clone()?, since(hook.still_since)));
-        let in_mpi_init = |waited| (Call { name: "MPI_Init".into(), ..Call::default() }, waited);
+        let in_mpi_init = |waited| (SeenCall { name: "MPI_Init".into(), ..SeenCall::default() }, waited);
         let members = self.hooks.members(index).map(|(hook, world)| member(hook, world, index, activity, stacks));
         RankSnapshot {
             members: members.collect(),

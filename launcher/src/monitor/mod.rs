@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::unistd::Pid;
 use rsrun_proto::job::calls::CallBatch;
-use rsrun_proto::job::{Call, Exit, Frame, HardwareFault, NumericsReading, Stage};
+use rsrun_proto::job::{Exit, Frame, HardwareFault, NumericsReading, SeenCall, Stage};
 use rsrun_server::SharedStore;
 use rsrun_server::running_time::{now, since};
 use tokio::io::Interest;
@@ -377,7 +377,7 @@ impl MonitorState {
     }
 
     /// It counts before any call of the program's, which may only be queued behind the kernel.
-    fn wait_in_kernel(&self, index: usize) -> Option<(Call, Duration)> {
+    fn wait_in_kernel(&self, index: usize) -> Option<(SeenCall, Duration)> {
         self.hooks.kernel_waits[index].wait().filter(|_| self.ranks[index].exit.is_none())
     }
 

@@ -12,7 +12,7 @@ const WINDOWS: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(60)]
 
 /// Counted from the rank's start.
 #[derive(Clone, Copy)]
-struct Sample {
+struct PaceSample {
     taken: Instant,
     waited: Duration,
     waits: u64,
@@ -21,7 +21,7 @@ struct Sample {
 #[derive(Clone, Default)]
 pub struct Pacer {
     rings: Vec<Ring>,
-    samples: VecDeque<Sample>,
+    samples: VecDeque<PaceSample>,
 }
 
 impl Pacer {
@@ -36,7 +36,7 @@ impl Pacer {
     /// last sample. `glimpse` is whether the rank waits, and whether it has moved.
     pub fn sample(&mut self, glimpse: Option<(bool, bool)>) {
         let taken = Instant::now();
-        let last = self.samples.back().copied().unwrap_or(Sample { taken, waited: Duration::ZERO, waits: 0 });
+        let last = self.samples.back().copied().unwrap_or(PaceSample { taken, waited: Duration::ZERO, waits: 0 });
         let (waited, waits) = match glimpse {
             _ if !self.rings.is_empty() => self.tally(),
             Some((true, has_moved)) => (last.waited + (taken - last.taken), last.waits + u64::from(has_moved)),
@@ -44,7 +44,7 @@ impl Pacer {
             None => return,
         };
         // A kernel may store a total after a higher one.
-        self.samples.push_back(Sample { taken, waited: waited.max(last.waited), waits: waits.max(last.waits) });
+        self.samples.push_back(PaceSample { taken, waited: waited.max(last.waited), waits: waits.max(last.waits) });
         self.samples.retain(|sample| taken - sample.taken <= WINDOWS[1]);
     }
 
@@ -58,9 +58,9 @@ impl Pacer {
     }
 
     fn pace(&self, window: Duration) -> Option<Pace> {
-        let recent: Vec<&Sample> = self.samples.iter().filter(|sample| sample.taken.elapsed() <= window).collect();
+        let recent: Vec<&PaceSample> = self.samples.iter().filter(|sample| sample.taken.elapsed() <= window).collect();
         let [first, _, .., last] = recent[..] else { return None };
-        let stretch = |from: &Sample, to: &Sample| WaitSummary {
+        let stretch = |from: &PaceSample, to: &PaceSample| WaitSummary {
             milliseconds: (to.taken - from.taken).as_millis() as u32,
             waited: (to.waited - from.waited).as_millis() as u32,
             waits: (to.waits - from.waits) as u32,

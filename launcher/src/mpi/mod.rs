@@ -53,11 +53,11 @@ pub struct MpiState {
 
 /// Serves one attempt, until it is dropped.
 pub struct MpiService {
-    server: Arc<Server>,
+    server: Arc<MpiServer>,
     tasks: JoinSet<()>,
 }
 
-struct Server {
+struct MpiServer {
     share: Share,
     vars: Vars,
     state: Arc<Mutex<MpiState>>,
@@ -77,7 +77,7 @@ impl MpiService {
     pub fn new(share: Share, vars: Vars, state: Arc<Mutex<MpiState>>) -> MpiService {
         let all_here = Barrier::new(share.ranks.len());
         let pmi = pmi::KeyValueSpace::new(share.ranks.len());
-        let server = Server { share, vars, state, all_here, world: OnceCell::new(), pmi, pmix: OnceCell::new() };
+        let server = MpiServer { share, vars, state, all_here, world: OnceCell::new(), pmi, pmix: OnceCell::new() };
         MpiService { server: Arc::new(server), tasks: JoinSet::new() }
     }
 
@@ -97,7 +97,7 @@ impl MpiService {
     }
 }
 
-impl Server {
+impl MpiServer {
     /// A rank runs one MPI program at a time. Another of its processes, such as a worker that imports mpi4py again, is
     /// hung up on.
     async fn accept(self: Arc<Self>, listener: TcpListener, index: usize) {

@@ -21,7 +21,7 @@ pub struct Idle {
     switches: Vec<Option<u64>>,
 }
 
-enum Wait {
+enum BlockingCall {
     Read,
     Endless,
     /// Counted from the call, whose time is not known.
@@ -41,11 +41,11 @@ pub fn examine(process: &Process, horizon: Duration) -> Option<Idle> {
         }
         idle.switches.extend([status.voluntary_ctxt_switches, status.nonvoluntary_ctxt_switches]);
         match wait_in(process.pid, thread.syscall().ok()?)? {
-            Wait::Read => idle.is_reader = true,
-            Wait::Endless => {}
-            Wait::For(limit) if limit.saturating_sub(age) > horizon => {}
-            Wait::Left(left) if left > horizon => {}
-            Wait::For(_) | Wait::Left(_) => return None,
+            BlockingCall::Read => idle.is_reader = true,
+            BlockingCall::Endless => {}
+            BlockingCall::For(limit) if limit.saturating_sub(age) > horizon => {}
+            BlockingCall::Left(left) if left > horizon => {}
+            BlockingCall::For(_) | BlockingCall::Left(_) => return None,
         }
     }
     (!has_tcp_connection(process.pid) && !has_unix_connection(process.pid)).then_some(idle)
@@ -54,12 +54,12 @@ pub fn examine(process: &Process, horizon: Duration) -> Option<Idle> {
 /// How long the call that the process is blocked in may still take.
 pub fn timeout_of(pid: Pid, call: Syscall) -> Option<Duration> {
     match wait_in(pid, call)? {
-        Wait::For(time) | Wait::Left(time) => Some(time),
-        Wait::Read | Wait::Endless => None,
+        BlockingCall::For(time) | BlockingCall::Left(time) => Some(time),
+        BlockingCall::Read | BlockingCall::Endless => None,
     }
 }
 
-fn wait_in(pid: Pid, call: Syscall) -> Option<Wait> {
+fn wait_in(pid: Pid, call: Syscall) -> Option<BlockingCall> {
     let Syscall::Blocked { syscall_number: number, argument_registers: arguments, .. } = call else { return None };
     let argument = |index: usize| arguments.get(index).copied();
     let timespec = |index| {
@@ -67,29 +67,31 @@ fn wait_in(pid: Pid, call: Syscall) -> Option<Wait> {
         File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut bytes, argument(index)?).ok()?;
         Some(Duration::from_secs(u64::from_ne_bytes(bytes)))
     };
-    let optional = |index| if argument(index)? == 0 { Some(Wait::Endless) } else { timespec(index).map(Wait::For) };
+    let optional = |index| {
+        if argument(index)? == 0 { Some(BlockingCall::Endless) } else { timespec(index).map(BlockingCall::For) }
+    };
     let milliseconds = |index| {
         Some(
             u64::try_from(argument(index)? as i32)
-                .map_or(Wait::Endless, |limit| Wait::For(Duration::from_millis(limit))),
+                .map_or(BlockingCall::Endless, |limit| BlockingCall::For(Duration::from_millis(limit))),
         )
     };
     match number {
-        libc::SYS_read | libc::SYS_readv | libc::SYS_splice => Some(Wait::Read),
+        libc::SYS_read | libc::SYS_readv | libc::SYS_splice => Some(BlockingCall::Read),
         libc::SYS_wait4 | libc::SYS_waitid | libc::SYS_accept | libc::SYS_accept4 | libc::SYS_rt_sigsuspend => {
-            Some(Wait::Endless)
+            Some(BlockingCall::Endless)
         }
         libc::SYS_nanosleep => optional(0),
         libc::SYS_clock_nanosleep if argument(1)? as i32 & libc::TIMER_ABSTIME != 0 => {
             let time = clock_gettime(ClockId::from_raw(argument(0)? as libc::clockid_t)).ok()?;
-            Some(Wait::Left(timespec(2)?.saturating_sub(time.into())))
+            Some(BlockingCall::Left(timespec(2)?.saturating_sub(time.into())))
         }
         libc::SYS_clock_nanosleep | libc::SYS_ppoll | libc::SYS_rt_sigtimedwait => optional(2),
         libc::SYS_pselect6 => optional(4),
         libc::SYS_epoll_pwait => milliseconds(3),
-        libc::SYS_futex if argument(3)? == 0 => Some(Wait::Endless),
+        libc::SYS_futex if argument(3)? == 0 => Some(BlockingCall::Endless),
         #[cfg(target_arch = "x86_64")]
-        libc::SYS_pause => Some(Wait::Endless),
+        libc::SYS_pause => Some(BlockingCall::Endless),
         #[cfg(target_arch = "x86_64")]
         libc::SYS_poll => milliseconds(2),
         #[cfg(target_arch = "x86_64")]

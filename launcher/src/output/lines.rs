@@ -17,7 +17,7 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_REPEATED_BYTES: usize = 256;
 
 #[derive(Default)]
-struct Unfinished {
+struct UnfinishedLine {
     /// From the start of the line, or from the last carriage return that has been shown.
     text: Vec<u8>,
     /// When to show the part that has not been shown, and the latest that this may be put off to.
@@ -31,7 +31,7 @@ struct Unfinished {
 
 pub struct Lines<S> {
     limit: Duration,
-    unfinished: BTreeMap<S, Unfinished>,
+    unfinished: BTreeMap<S, UnfinishedLine>,
     /// Whose line is open, and how much of its text has been written.
     open: Option<(S, usize)>,
     /// The output ends in the middle of a line, which may be that of a source that has closed.
@@ -75,7 +75,7 @@ impl<S: Copy + Ord> Lines<S> {
         if line.text.len() > MAX_BYTES {
             self.close(source);
             self.open = Some((source, 0));
-            self.unfinished.insert(source, Unfinished::default());
+            self.unfinished.insert(source, UnfinishedLine::default());
         } else if self.shown(source).is_some() {
             self.show(source);
         }
@@ -132,7 +132,7 @@ impl<S: Copy + Ord> Lines<S> {
     }
 
     fn finish(&mut self, source: S, ending: &[u8], now: Instant) {
-        let Unfinished { text: start, lacks_start, .. } = self.unfinished.remove(&source).unwrap_or_default();
+        let UnfinishedLine { text: start, lacks_start, .. } = self.unfinished.remove(&source).unwrap_or_default();
         if lacks_start && self.shown(source).is_some() {
             self.break_off();
         }

@@ -18,13 +18,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Stream {
+pub enum StandardStream {
     Stdout,
     Stderr,
 }
 
-impl Stream {
-    pub const BOTH: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
+impl StandardStream {
+    pub const BOTH: [StandardStream; 2] = [StandardStream::Stdout, StandardStream::Stderr];
 
     pub fn name(self) -> &'static str {
         ["stdout", "stderr"][self as usize]
@@ -33,9 +33,9 @@ impl Stream {
 
 /// One stream of one rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Source {
+pub struct RankStream {
     pub rank: u32,
-    pub stream: Stream,
+    pub stream: StandardStream,
 }
 
 /// What the user's stdout and stderr are connected to.
@@ -51,10 +51,10 @@ pub struct Destinations {
 pub trait OutputSink: Send + Sync {
     fn destinations(&self) -> Destinations;
     /// An error means that nobody reads this stream any more.
-    fn output(&self, source: Source, bytes: &[u8]) -> std::io::Result<()>;
+    fn output(&self, source: RankStream, bytes: &[u8]) -> std::io::Result<()>;
     /// Returns whether the reader keeps up. Whoever has much to write should wait for that.
-    fn await_room(&self, stream: Stream, limit: Duration) -> bool;
-    fn close(&self, source: Source);
+    fn await_room(&self, stream: StandardStream, limit: Duration) -> bool;
+    fn close(&self, source: RankStream);
     /// A message of rsrun's own, without the final line end.
     fn say(&self, message: &str);
 }

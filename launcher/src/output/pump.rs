@@ -17,8 +17,8 @@ use tokio::sync::oneshot;
 
 use super::log_file::LogFile;
 use super::recent::RecentOutput;
-use super::traceback::{Part, Traceback};
-use super::{OutputSink, Source, Stream};
+use super::traceback::{LineKind, Traceback};
+use super::{OutputSink, RankStream, StandardStream};
 
 const READ_BYTES: usize = 64 << 10;
 const MARK_ROOM: usize = 32;
@@ -39,8 +39,8 @@ pub struct AttemptProgress {
 }
 
 /// Where a stream goes.
-pub struct Route {
-    pub source: Source,
+pub struct Destination {
+    pub source: RankStream,
     pub shown: bool,
     /// The rank gets a terminal, because the user has one.
     pub on_terminal: bool,
@@ -64,7 +64,7 @@ pub struct StreamTail {
 /// Returns the descriptor for the rank, and a receiver for the end of what it wrote. The pump stops at the end of
 /// the stream, or once all processes have ended and nothing is left: a process outside the job may hold the stream.
 pub fn start(
-    route: Route,
+    route: Destination,
     recent: RecentOutput,
     sink: Arc<dyn OutputSink>,
     progress: Arc<AttemptProgress>,
@@ -102,7 +102,7 @@ fn pseudo_terminal() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 struct Pump {
-    route: Route,
+    route: Destination,
     recent: RecentOutput,
     sink: Arc<dyn OutputSink>,
     input: File,
@@ -149,8 +149,8 @@ impl Pump {
             let Ok(length @ 1..) = self.read(&mut buffer) else { break };
             self.overdraft = if has_room { 0 } else { self.overdraft + length };
             let parts = match self.route.source.stream {
-                Stream::Stdout => vec![Part::Ordinary(&buffer[..length])],
-                Stream::Stderr => self.traceback.sift(&buffer[..length]),
+                StandardStream::Stdout => vec![LineKind::Ordinary(&buffer[..length])],
+                StandardStream::Stderr => self.traceback.sift(&buffer[..length]),
             };
             if parts.into_iter().try_for_each(|part| self.carry(part)).is_err() {
                 // Closing our end gives the rank the error that it would have got by itself, as in `| head`.
@@ -182,8 +182,8 @@ impl Pump {
         }
     }
 
-    fn carry(&mut self, part: Part) -> io::Result<()> {
-        let (Part::Ordinary(bytes) | Part::Withheld(bytes)) = part;
+    fn carry(&mut self, part: LineKind) -> io::Result<()> {
+        let (LineKind::Ordinary(bytes) | LineKind::Withheld(bytes)) = part;
         self.recent.push(bytes);
         self.tail.extend(bytes);
         self.tail.drain(..self.tail.len().saturating_sub(TAIL_BYTES));
@@ -205,7 +205,7 @@ impl Pump {
             return Ok(());
         }
         // Without a log, the console is the only place that can keep it.
-        if matches!(part, Part::Withheld(_)) && (self.route.log.is_some() || self.is_withheld) {
+        if matches!(part, LineKind::Withheld(_)) && (self.route.log.is_some() || self.is_withheld) {
             self.is_withheld = true;
             return Ok(());
         }

@@ -16,12 +16,12 @@ const WRITE_BYTES: usize = 16 << 10;
 
 pub struct WriteQueue {
     pub file: File,
-    state: Mutex<State>,
+    state: Mutex<QueueState>,
     filled: Condvar,
     drained: Condvar,
 }
 
-struct State {
+struct QueueState {
     pending: Vec<u8>,
     /// With what the thread has taken and not yet written.
     backlog: usize,
@@ -33,7 +33,8 @@ struct State {
 
 impl WriteQueue {
     pub fn start(file: File) -> Arc<WriteQueue> {
-        let state = State { pending: Vec::new(), backlog: 0, last_progress: now(), reader_has_left: false, loss: None };
+        let state =
+            QueueState { pending: Vec::new(), backlog: 0, last_progress: now(), reader_has_left: false, loss: None };
         let queue = Arc::new(WriteQueue { file, state: state.into(), filled: Condvar::new(), drained: Condvar::new() });
         let writer = queue.clone();
         std::thread::spawn(move || writer.write_for_ever());
@@ -76,7 +77,7 @@ impl WriteQueue {
         self.state().loss.clone()
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, QueueState> {
         self.state.lock().unwrap()
     }
 

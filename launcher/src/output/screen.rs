@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::lines::Lines;
 use super::queue::{COMFORTABLE_BYTES, WriteQueue};
-use super::{Destinations, OutputSink, Source, Stream};
+use super::{Destinations, OutputSink, RankStream, StandardStream};
 
 /// How long whole lines wait for another rank's unfinished one: briefly if a person is watching.
 const TERMINAL_TIMEOUT: Duration = Duration::from_millis(250);
@@ -43,23 +43,24 @@ impl Screen {
 
     /// Waits until all is written. `gives_up` is told for how long a stream's reader has taken nothing.
     pub fn drain(&self, mut gives_up: impl FnMut(Duration) -> bool) {
-        for queue in Stream::BOTH.map(|stream| self.queue(stream)) {
+        for queue in StandardStream::BOTH.map(|stream| self.queue(stream)) {
             while !queue.await_backlog(0, DRAIN_POLL) && !gives_up(queue.stalled_for()) {}
         }
     }
 
     /// Why output has been lost, if a write has failed.
     pub fn failure(&self) -> Option<String> {
-        let failure =
-            |stream: Stream| Some(format!("{} could not be written: {}", stream.name(), self.queue(stream).loss()?));
-        Stream::BOTH.into_iter().find_map(failure)
+        let failure = |stream: StandardStream| {
+            Some(format!("{} could not be written: {}", stream.name(), self.queue(stream).loss()?))
+        };
+        StandardStream::BOTH.into_iter().find_map(failure)
     }
 
-    pub fn queue(&self, stream: Stream) -> &WriteQueue {
+    pub fn queue(&self, stream: StandardStream) -> &WriteQueue {
         &self.console(stream).queue
     }
 
-    fn console(&self, stream: Stream) -> &Console {
+    fn console(&self, stream: StandardStream) -> &Console {
         &self.consoles[stream as usize]
     }
 }
@@ -67,33 +68,33 @@ impl Screen {
 impl OutputSink for Screen {
     fn destinations(&self) -> Destinations {
         Destinations {
-            terminals: Stream::BOTH.map(|stream| terminal_size(&self.queue(stream).file)),
+            terminals: StandardStream::BOTH.map(|stream| terminal_size(&self.queue(stream).file)),
             merged: Arc::ptr_eq(&self.consoles[0], &self.consoles[1]),
         }
     }
 
-    fn output(&self, source: Source, bytes: &[u8]) -> io::Result<()> {
+    fn output(&self, source: RankStream, bytes: &[u8]) -> io::Result<()> {
         self.console(source.stream).update(|lines| lines.push(source, bytes, Instant::now()))
     }
 
-    fn await_room(&self, stream: Stream, limit: Duration) -> bool {
+    fn await_room(&self, stream: StandardStream, limit: Duration) -> bool {
         self.queue(stream).await_backlog(COMFORTABLE_BYTES, limit)
     }
 
-    fn close(&self, source: Source) {
+    fn close(&self, source: RankStream) {
         let _ = self.console(source.stream).update(|lines| lines.close(source));
     }
 
     fn say(&self, message: &str) {
         let named = self.role.as_ref().map(|role| message.replacen("rsrun: ", &format!("rsrun: role {role}: "), 1));
         let message = named.as_deref().unwrap_or(message);
-        let _ = self.console(Stream::Stderr).update(|lines| lines.interject(format!("{message}\n").as_bytes()));
+        let _ = self.console(StandardStream::Stderr).update(|lines| lines.interject(format!("{message}\n").as_bytes()));
     }
 }
 
 struct Console {
     queue: Arc<WriteQueue>,
-    lines: Mutex<Lines<Source>>,
+    lines: Mutex<Lines<RankStream>>,
     deadline_moved: Condvar,
 }
 
@@ -107,7 +108,7 @@ impl Console {
         console
     }
 
-    fn update(&self, change: impl FnOnce(&mut Lines<Source>)) -> io::Result<()> {
+    fn update(&self, change: impl FnOnce(&mut Lines<RankStream>)) -> io::Result<()> {
         let mut lines = self.lines.lock().unwrap();
         change(&mut lines);
         if lines.deadline().is_some() {

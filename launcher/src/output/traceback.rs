@@ -24,7 +24,7 @@ pub struct Traceback {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Part<'a> {
+pub enum LineKind<'a> {
     Ordinary(&'a [u8]),
     Withheld(&'a [u8]),
 }
@@ -35,7 +35,7 @@ impl Traceback {
         MARKS.iter().any(|mark| (1..mark.len()).any(|length| bytes.ends_with(&mark[..length])))
     }
 
-    pub fn sift<'a>(&mut self, mut bytes: &'a [u8]) -> Vec<Part<'a>> {
+    pub fn sift<'a>(&mut self, mut bytes: &'a [u8]) -> Vec<LineKind<'a>> {
         let mut parts = Vec::new();
         while let Some((at, mark)) = MARKS.iter().filter_map(|&mark| Some((find(bytes, mark)?, mark))).min() {
             parts.extend(self.take(&bytes[..at]));
@@ -49,12 +49,12 @@ impl Traceback {
         parts
     }
 
-    fn take<'a>(&mut self, bytes: &'a [u8]) -> Option<Part<'a>> {
+    fn take<'a>(&mut self, bytes: &'a [u8]) -> Option<LineKind<'a>> {
         if self.is_open && !bytes.is_empty() {
             self.began.get_or_insert_with(now);
             self.text.extend_from_slice(bytes);
         }
-        (!bytes.is_empty()).then_some(if self.is_open { Part::Withheld(bytes) } else { Part::Ordinary(bytes) })
+        (!bytes.is_empty()).then_some(if self.is_open { LineKind::Withheld(bytes) } else { LineKind::Ordinary(bytes) })
     }
 
     /// When to show it after all.
@@ -69,7 +69,7 @@ impl Traceback {
 
 #[cfg(test)]
 mod tests {
-    use super::Part::*;
+    use super::LineKind::*;
     use super::*;
 
     #[test]

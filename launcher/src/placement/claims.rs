@@ -21,7 +21,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 pub type Holdings = Vec<(String, u32)>;
 
 #[derive(Serialize, Deserialize)]
-pub struct Entry {
+pub struct ClaimEntry {
     /// Only claims of one scope name the same things.
     scope: String,
     /// Of the rsrun that the user has started.
@@ -34,35 +34,35 @@ pub struct Entry {
 }
 
 /// It holds until it is dropped.
-pub struct Claim {
+pub struct GpuClaim {
     file: NamedTempFile,
-    entry: Entry,
+    entry: ClaimEntry,
 }
 
 /// The other claims of a scope.
 pub struct Others {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ClaimEntry>,
     /// How many of them have been waiting for longer.
     pub ahead: usize,
 }
 
 impl Others {
-    pub fn holders_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Entry> {
+    pub fn holders_of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a ClaimEntry> {
         self.entries.iter().filter(move |entry| entry.held.iter().flatten().any(|(its, _)| its == name))
     }
 }
 
-impl Claim {
+impl GpuClaim {
     /// Asks `choose` until it returns what to take. No other rsrun chooses meanwhile.
     pub async fn take(
         (scope, job, pid): (String, String, u32),
         vars: &Vars,
         mut choose: impl FnMut(&Others) -> Result<Option<Holdings>>,
-    ) -> Result<Claim> {
+    ) -> Result<GpuClaim> {
         let directory = directory(vars)?;
-        let entry = Entry { scope, pid, job, since: clock::now(), held: None };
+        let entry = ClaimEntry { scope, pid, job, since: clock::now(), held: None };
         let mut turn = lock(&directory).await?;
-        let mut claim = Claim { file: NamedTempFile::new_in(&directory)?, entry };
+        let mut claim = GpuClaim { file: NamedTempFile::new_in(&directory)?, entry };
         claim.file.as_file().lock()?;
         loop {
             claim.entry.held = choose(&claim.others(&directory)?)?;
@@ -81,7 +81,7 @@ impl Claim {
     }
 
     fn others(&self, directory: &Path) -> Result<Others> {
-        let mut entries: Vec<Entry> = Vec::new();
+        let mut entries: Vec<ClaimEntry> = Vec::new();
         for path in directory.read_dir()?.flatten().map(|file| file.path()).filter(|path| path != self.file.path()) {
             if File::open(&path).is_ok_and(|file| file.try_lock_shared().is_ok()) {
                 let _ = fs::remove_file(&path);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::claims::{Claim, Others};
+use super::claims::{GpuClaim, Others};
 use super::node_choice::behind;
 use super::{Placement, slots};
 use crate::config::Options;
@@ -93,7 +93,7 @@ pub async fn take_free(
     options: &Options,
     vars: &mut Vars,
     sink: &dyn OutputSink,
-) -> Result<Option<Claim>> {
+) -> Result<Option<GpuClaim>> {
     let Some((ids, wanted)) = demand(placement, options, vars)? else { return Ok(None) };
     let host = hostname::get()?.to_string_lossy().into_owned();
     let owner = claimant(placement, options, vars);
@@ -120,7 +120,7 @@ pub async fn take_free(
         }
         Ok(is_due.then_some(free))
     };
-    let claim = Claim::take(owner, vars, choose).await?;
+    let claim = GpuClaim::take(owner, vars, choose).await?;
     show_only(&claim.names(), vars);
     Ok(Some(claim))
 }
@@ -132,7 +132,7 @@ pub async fn note_use(
     options: &Options,
     vars: &Vars,
     sink: &dyn OutputSink,
-) -> Option<Claim> {
+) -> Option<GpuClaim> {
     let is_spare = placement.position >= Some(placement.agents.max);
     if options.takes_own_gpus() || options.builtin.is_some() || placement.has_own_gpus || is_spare {
         return None;
@@ -156,7 +156,7 @@ pub async fn note_use(
         }
         Ok(Some(used.iter().map(|id| (id.clone(), 1)).collect()))
     };
-    Claim::take(owner, vars, choose).await.ok()
+    GpuClaim::take(owner, vars, choose).await.ok()
 }
 
 /// Each Slurm job has GPUs of its own, which it may number from 0.

@@ -21,7 +21,7 @@ use crate::config::{Options, RendezvousBackend};
 use crate::os::hostlist;
 use crate::os::vars::Vars;
 use crate::schedulers::Task;
-use crate::schedulers::host_slots::Slots;
+use crate::schedulers::host_slots::HostSlots;
 use crate::schedulers::slurm::Allocation;
 use crate::schedulers::{self, NodeSet, allocated_hosts, stable_hash};
 
@@ -181,7 +181,7 @@ fn is_overridden(task: &Task, options: &Options) -> bool {
 }
 
 fn hosts_from_options(options: &Options) -> Result<Option<NodeSet>> {
-    let mut slots = Slots::default();
+    let mut slots = HostSlots::default();
     let origin = match (&options.hosts, &options.hostfile) {
         (Some(list), _) => {
             hostlist::terms(list).try_for_each(|term| slots.add(term, None)).context("--hosts")?;

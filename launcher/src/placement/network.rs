@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, ensure};
 use rsrun_proto::job::network::{Interface, LinkQuality, NetworkInfo};
 use rsrun_sys::Sysfs;
-use rsrun_sys::interfaces::{self, Address};
+use rsrun_sys::interfaces::{self, InterfaceAddress};
 
 use crate::config::values::InterfaceChoice;
 use crate::os::vars::Vars;
@@ -16,13 +16,13 @@ const MAX_INTERFACES: usize = 32;
 /// `choice` comes with the setting that made it. Without one, the job follows the user's interface for NCCL, or
 /// else for gloo. Whoever answers probes fills in the port and the token.
 pub fn network_info(
-    addresses: &[Address],
+    addresses: &[InterfaceAddress],
     choice: Option<(&str, &InterfaceChoice)>,
     vars: &Vars,
     sysfs: &Sysfs,
 ) -> Result<NetworkInfo> {
     // Like gloo and NCCL, take an interface's first address, unless the user has asked for another.
-    let mut candidates: Vec<&Address> = Vec::new();
+    let mut candidates: Vec<&InterfaceAddress> = Vec::new();
     for address in
         addresses.iter().filter(|address| choice.is_some_and(|(_, choice)| choice.admits(address))).chain(addresses)
     {
@@ -102,7 +102,7 @@ fn nccl_matches(pattern: &str, name: &str) -> bool {
 }
 
 /// The value of `NCCL_SOCKET_IFNAME` that means these interfaces alone.
-pub fn nccl_pattern(names: &[&str], addresses: &[Address]) -> String {
+pub fn nccl_pattern(names: &[&str], addresses: &[InterfaceAddress]) -> String {
     let list = names.join(",");
     let mut others = addresses.iter().map(|address| address.interface.as_str()).filter(|name| !names.contains(name));
     if others.any(|other| nccl_matches(&list, other)) { format!("={list}") } else { list }
@@ -112,7 +112,7 @@ pub fn nccl_pattern(names: &[&str], addresses: &[Address]) -> String {
 mod tests {
     use super::*;
 
-    fn addresses() -> Vec<Address> {
+    fn addresses() -> Vec<InterfaceAddress> {
         let all = [
             ("lo", "127.0.0.1"),
             ("docker0", "172.17.0.1"),
@@ -120,7 +120,7 @@ mod tests {
             ("eth10", "198.51.100.1"),
             ("eth1", "2001:db8::1"),
         ];
-        all.map(|(interface, ip)| Address { interface: interface.into(), ip: ip.parse().unwrap() }).into()
+        all.map(|(interface, ip)| InterfaceAddress { interface: interface.into(), ip: ip.parse().unwrap() }).into()
     }
 
     /// The eligible addresses, and the interfaces that must work.

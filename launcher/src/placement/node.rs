@@ -7,7 +7,7 @@ use rsrun_comm::nccl_settings;
 use rsrun_proto::job::GpuView;
 use rsrun_proto::job::network::{Interface, NetworkInfo};
 use rsrun_sys::Sysfs;
-use rsrun_sys::interfaces::{self, Address};
+use rsrun_sys::interfaces::{self, InterfaceAddress};
 
 use super::gpu_view;
 use super::slots::{self, Slot};
@@ -23,7 +23,7 @@ const INTERFACE_VARIABLES: [&str; 2] = ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAM
 pub struct Node {
     pub slots: Vec<Slot>,
     pub gpus: Option<GpuView>,
-    pub addresses: Vec<Address>,
+    pub addresses: Vec<InterfaceAddress>,
     pub network_info: NetworkInfo,
     pub profile: Profile,
     /// What the profile adds to the ranks' environment.

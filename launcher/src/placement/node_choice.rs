@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::Result;
 
-use super::claims::{Claim, Holdings, Others};
+use super::claims::{GpuClaim, Holdings, Others};
 use crate::config::Options;
 use crate::config::values::RankCount;
 use crate::os::vars::Vars;
@@ -20,7 +20,7 @@ pub struct NodeChoice {
     pub nodes: Vec<String>,
     /// Other rsruns may have steps there, which are not to be waited for.
     pub overlaps: bool,
-    _claim: Option<Claim>,
+    _claim: Option<GpuClaim>,
 }
 
 impl NodeChoice {
@@ -76,7 +76,7 @@ pub async fn choose(
         Ok(Some(chosen.iter().map(|(host, ranks)| (host.clone(), need(*ranks))).collect::<Holdings>()))
     };
     let scope = if is_slurms { format!("nodes of {}", offered.origin) } else { "hosts".into() };
-    match Claim::take((scope, String::new(), vars.owner()), vars, choose).await {
+    match GpuClaim::take((scope, String::new(), vars.owner()), vars, choose).await {
         Ok(claim) => Ok(NodeChoice { _claim: Some(claim), ..choice }),
         Err(error) if options.takes_own_gpus() => Err(error),
         Err(_) => Ok(NodeChoice::default()),

@@ -10,7 +10,7 @@ use rsrun_sys::cpus::{Binding, CpuSet};
 use super::Placement;
 use crate::config::Options;
 use crate::config::values::{NumaBinding, RankCount};
-use crate::os::gpus::{self, Gpu};
+use crate::os::gpus::{self, VisibleGpu};
 use crate::os::vars::Vars;
 use crate::schedulers::slurm;
 
@@ -137,7 +137,7 @@ fn divide(sets: &[CpuSet], sysfs: &Sysfs) -> Vec<CpuSet> {
     sets.iter().enumerate().map(part).collect()
 }
 
-fn shown_gpu(device: usize, gpus: &[Gpu], options: &Options, vars: &Vars) -> Result<Option<String>> {
+fn shown_gpu(device: usize, gpus: &[VisibleGpu], options: &Options, vars: &Vars) -> Result<Option<String>> {
     if let Some(each @ 2..) = options.gpus_per_rank {
         let own = gpus::listed(vars).unwrap_or_default().into_iter().skip(device).take(each as usize);
         return Ok(Some(own.collect::<Vec<_>>().join(",")));

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use crate::config::Options;
 use crate::output::log_file::{LogFile, append_to};
-use crate::output::pump::Route;
-use crate::output::{Destinations, Source, Stream};
+use crate::output::pump::Destination;
+use crate::output::{Destinations, RankStream, StandardStream};
 
 pub struct RankLabel<'a> {
     pub rank: u32,
@@ -20,13 +20,13 @@ pub struct RankLabel<'a> {
 }
 
 /// Routes for stdout and stderr, or a single one that serves both.
-pub fn plan(options: &Options, label: &RankLabel, destinations: Destinations) -> Result<Vec<Route>> {
+pub fn plan(options: &Options, label: &RankLabel, destinations: Destinations) -> Result<Vec<Destination>> {
     let RankLabel { rank, local_rank, directory, .. } = *label;
     let teed = |stream| options.tee.includes(local_rank, stream);
     let logged = |stream| teed(stream) || options.redirects.includes(local_rank, stream);
     // One channel keeps the order of what a rank writes to the two.
-    let together = destinations.merged && !Stream::BOTH.into_iter().any(logged);
-    let streams = if together { &Stream::BOTH[1..] } else { &Stream::BOTH[..] };
+    let together = destinations.merged && !StandardStream::BOTH.into_iter().any(logged);
+    let streams = if together { &StandardStream::BOTH[1..] } else { &StandardStream::BOTH[..] };
 
     let routes = streams.iter().map(|&stream| {
         let name = if together { "output" } else { stream.name() };
@@ -42,8 +42,8 @@ pub fn plan(options: &Options, label: &RankLabel, destinations: Destinations) ->
                 let file = append_to(&directory.with_file_name(format!("filtered_{}.log", stream.name())));
                 file.map(|file| (filters.0.clone(), file))
             });
-        Ok(Route {
-            source: Source { rank, stream },
+        Ok(Destination {
+            source: RankStream { rank, stream },
             shown: admitted && (teed(stream) || directory.is_none()),
             on_terminal: admitted && !logged(stream) && destinations.terminals[stream as usize].is_some(),
             prefix: match (options.label, teed(stream)) {

@@ -3,7 +3,7 @@
 use rsrun_proto::job::{Cause, Event, Notice, RankSet};
 use serde_json::json;
 
-use super::record::Record;
+use super::record::JobRecord;
 use super::{counted, verdict};
 use crate::output::secrets::Secrets;
 
@@ -26,11 +26,11 @@ struct Alert<'a> {
 
 impl Alerts {
     /// `record` has the event already.
-    pub fn after(&mut self, event: &Event, record: &Record, secrets: &Secrets) -> Option<String> {
+    pub fn after(&mut self, event: &Event, record: &JobRecord, secrets: &Secrets) -> Option<String> {
         Some(line(self.alert(event, record)?, record, secrets))
     }
 
-    fn alert<'a>(&mut self, event: &'a Event, record: &Record) -> Option<Alert<'a>> {
+    fn alert<'a>(&mut self, event: &'a Event, record: &JobRecord) -> Option<Alert<'a>> {
         let words = |notice| verdict::notice(notice).lines().take(1).collect::<String>().replacen("rsrun: ", "", 1);
         match event {
             Event::Started { attempt, .. } => {
@@ -74,13 +74,13 @@ impl Alerts {
 }
 
 /// For a record that has its end.
-pub fn finished(record: &Record, secrets: &Secrets) -> String {
+pub fn finished(record: &JobRecord, secrets: &Secrets) -> String {
     let cause = record.end.as_ref().and_then(|end| end.cause.as_ref());
     let text = cause.map_or("finished well".into(), |cause| format!("failed: {cause}"));
     line(Alert { kind: "finished", text, ..Alert::default() }, record, secrets)
 }
 
-fn line(Alert { kind, text, host, ranks }: Alert, record: &Record, secrets: &Secrets) -> String {
+fn line(Alert { kind, text, host, ranks }: Alert, record: &JobRecord, secrets: &Secrets) -> String {
     let alert = json!({
         "version": VERSION,
         "event": kind,

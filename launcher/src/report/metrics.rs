@@ -2,7 +2,7 @@
 
 use rsrun_proto::job::{Progress, RankProgress};
 
-use super::record::{Record, account};
+use super::record::{JobRecord, account};
 
 type RankMetric = (&'static str, &'static str, &'static str, fn(&RankProgress) -> Option<f64>);
 
@@ -25,7 +25,7 @@ const OF_RANKS: [RankMetric; 5] = [
     ("rank_gpu_memory_bytes", "gauge", "The rank's memory on its GPU", |rank| Some(rank.gpu?.bytes? as f64)),
 ];
 
-pub fn text(record: &Record, progress: &Progress) -> String {
+pub fn text(record: &JobRecord, progress: &Progress) -> String {
     let mut page = Page { job: label("job_id", record.name()), text: String::new() };
     let failures = record.attempts.iter().filter(|attempt| {
         attempt.outcome.as_deref().is_some_and(|outcome| !["success", "interrupted", "node_joined"].contains(&outcome))

@@ -13,13 +13,13 @@ use crate::os::text_file;
 
 /// Hosts in the order of their first mention. Each further mention adds to a host's slots.
 #[derive(Default)]
-pub struct Slots {
+pub struct HostSlots {
     hosts: Vec<(String, u32)>,
     positions: HashMap<String, usize>,
     mentions: usize,
 }
 
-impl Slots {
+impl HostSlots {
     /// `term` is a node list, perhaps with `user@` before it and `:slots` behind it.
     pub fn add(&mut self, term: &str, slots: Option<u32>) -> Result<()> {
         let (user, term) = term.split_at(term.rfind('@').map_or(0, |at| at + 1));

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::host_slots::Slots;
+use super::host_slots::HostSlots;
 use super::{NodeSet, SchedulerShell, Task};
 use crate::os::vars::Vars;
 
@@ -15,7 +15,7 @@ pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
         (None, None) => return Ok(None),
     };
     let words: Vec<&str> = list.split_whitespace().collect();
-    let mut slots = Slots::default();
+    let mut slots = HostSlots::default();
     for entry in words.chunks(words_per_host) {
         slots.add_line(&entry.join(" ")).context("LSF's list of hosts")?;
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::host_slots::Slots;
+use super::host_slots::HostSlots;
 use super::{NodeSet, SchedulerShell, Task};
 use crate::os::vars::Vars;
 
@@ -13,7 +13,7 @@ const TMRSH: SchedulerShell = SchedulerShell { program: "pbs_tmrsh", cookie_vari
 
 pub fn allocation(vars: &Vars) -> Result<Option<NodeSet>> {
     let Some(path) = vars.text("PBS_NODEFILE") else { return Ok(None) };
-    let mut slots = Slots::default();
+    let mut slots = HostSlots::default();
     slots.add_file(Path::new(path)).context("PBS_NODEFILE")?;
     let origin = vars.text("PBS_JOBID").map_or("PBS job".into(), |id| format!("PBS job {id}"));
     slots.into_allocation(origin, TMRSH.if_usable(vars)).map(Some)

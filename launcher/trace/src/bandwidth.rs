@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rsrun_sys::record::Operation;
 
-use crate::calls::Calls;
+use crate::calls::TracedCalls;
 use crate::numbers::median;
 
 pub struct Curve {
@@ -22,7 +22,7 @@ pub struct Point {
 }
 
 /// The one that moved most comes first.
-pub fn curves(calls: &Calls) -> Vec<Curve> {
+pub fn curves(calls: &TracedCalls) -> Vec<Curve> {
     let mut groups = BTreeMap::<(Operation, u32), BTreeMap<i32, (Vec<f64>, Vec<f64>)>>::new();
     for collective in &calls.collectives {
         let parts = collective.iter().map(|&index| &calls.all[index]);

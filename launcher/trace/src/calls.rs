@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 
-use crate::reading::{Rank, Trace};
+use crate::reading::{RankFile, Trace};
 
 const UNKNOWN_COMMUNICATOR: u64 = 0;
 /// Later ones mostly follow from the first.
 const MOST_UNFINISHED: usize = 3;
 
-pub struct Call<'a> {
+pub struct TracedCall<'a> {
     pub rank: usize,
     /// Tells apart the members that one rank has in a communicator.
     pub thread: usize,
@@ -20,35 +20,35 @@ pub struct Call<'a> {
     pub is_unfinished: bool,
 }
 
-impl Call<'_> {
+impl TracedCall<'_> {
     pub fn has_end(&self) -> bool {
         self.record.kind == Kind::Ended
     }
 
-    pub fn shares_thread_with(&self, other: &Call) -> bool {
+    pub fn shares_thread_with(&self, other: &TracedCall) -> bool {
         (self.rank, self.thread) == (other.rank, other.thread)
     }
 }
 
 /// A call that some ranks were in when the trace ended.
-pub struct Unfinished<'a> {
+pub struct UnfinishedCall<'a> {
     pub record: &'a Record,
     pub inside: Vec<usize>,
     pub absent: Vec<usize>,
 }
 
-pub struct Calls<'a> {
+pub struct TracedCalls<'a> {
     /// By rank, thread and beginning.
-    pub all: Vec<Call<'a>>,
+    pub all: Vec<TracedCall<'a>>,
     /// Those of which every member has a record, as indices into `all` in the order of arrival.
     pub collectives: Vec<Vec<usize>>,
     /// The rank of each communicator's members.
     members: HashMap<u64, BTreeMap<u32, usize>>,
 }
 
-impl<'a> Calls<'a> {
-    pub fn of(trace: &'a Trace) -> Calls<'a> {
-        let mut calls = Calls { all: Vec::new(), collectives: Vec::new(), members: HashMap::new() };
+impl<'a> TracedCalls<'a> {
+    pub fn of(trace: &'a Trace) -> TracedCalls<'a> {
+        let mut calls = TracedCalls { all: Vec::new(), collectives: Vec::new(), members: HashMap::new() };
         for (index, rank) in trace.ranks.iter().enumerate() {
             calls.add_rank(index, rank);
         }
@@ -62,10 +62,10 @@ impl<'a> Calls<'a> {
     }
 
     /// The oldest first, and for each rank only the first call of a communicator: the others queue behind it.
-    pub fn unfinished(&self) -> Vec<Unfinished<'a>> {
+    pub fn unfinished(&self) -> Vec<UnfinishedCall<'a>> {
         let mut inside = BTreeMap::<_, (&Record, Vec<usize>)>::new();
         let mut seen = BTreeSet::new();
-        for &Call { rank, record, .. } in self.all.iter().filter(|call| call.is_unfinished) {
+        for &TracedCall { rank, record, .. } in self.all.iter().filter(|call| call.is_unfinished) {
             if seen.insert((rank, stream(record))) {
                 let key = (is_matchable(record).then_some((record.communicator, record.call)), record.operation);
                 inside.entry(key).or_insert((record, Vec::new())).1.push(rank);
@@ -84,12 +84,12 @@ impl<'a> Calls<'a> {
             let absent: BTreeSet<_> =
                 members.into_iter().flat_map(BTreeMap::values).copied().filter(is_behind).collect();
             inside.dedup();
-            Unfinished { record, inside, absent: absent.into_iter().collect() }
+            UnfinishedCall { record, inside, absent: absent.into_iter().collect() }
         };
         found.into_iter().take(MOST_UNFINISHED).map(describe).collect()
     }
 
-    fn add_rank(&mut self, rank: usize, Rank { heading, records, .. }: &'a Rank) {
+    fn add_rank(&mut self, rank: usize, RankFile { heading, records, .. }: &'a RankFile) {
         let mut threads_by_member = BTreeMap::new();
         for record in records.iter().filter(|record| record.communicator != UNKNOWN_COMMUNICATOR) {
             threads_by_member.insert((record.communicator, record.member), 0);
@@ -114,7 +114,7 @@ impl<'a> Calls<'a> {
                     // Collectives end in order, and messages need not.
                     let may_be_overtaken = record.operation == Operation::Messages && heading.dropped_in_memory == 0;
                     let is_unfinished = lacks_end && (may_be_overtaken || Some(record.call) >= last_ended);
-                    self.all.push(Call { rank, thread, record, is_unfinished });
+                    self.all.push(TracedCall { rank, thread, record, is_unfinished });
                 }
             }
         }
@@ -124,7 +124,7 @@ impl<'a> Calls<'a> {
     fn match_up(&self) -> Vec<Vec<usize>> {
         let matchable = self.all.iter().enumerate().filter(|(_, call)| is_matchable(call.record));
         let mut places: Vec<_> = matchable
-            .map(|(index, Call { record, .. })| ((record.communicator, record.call), record.member, index))
+            .map(|(index, TracedCall { record, .. })| ((record.communicator, record.call), record.member, index))
             .collect();
         places.sort_unstable();
         let is_whole = |group: &&[((u64, u32), u32, usize)]| {

@@ -32,7 +32,7 @@ pub fn write(Analysis { trace, calls, lateness, .. }: &Analysis, out: &mut dyn W
     let about =
         json!({"version": VERSION, "job": trace.ranks[0].heading.job, "start_ns": trace.time.start.to_string()});
     write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
-    let mut file = Events { out, start: trace.time.start, process: 0, tracks: 0 };
+    let mut file = ChromeEvents { out, start: trace.time.start, process: 0, tracks: 0 };
     let first_time = first_time(trace);
     let mut all_calls = calls.all.iter().zip(&lateness.delays).peekable();
     for (index, rank) in trace.ranks.iter().enumerate() {
@@ -66,7 +66,7 @@ pub fn write(Analysis { trace, calls, lateness, .. }: &Analysis, out: &mut dyn W
     writeln!(file.out, "\n]}}")
 }
 
-struct Events<'a> {
+struct ChromeEvents<'a> {
     out: &'a mut dyn Write,
     start: u64,
     /// The rank plus one, because viewers take process 0 for the kernel.
@@ -97,7 +97,7 @@ impl Tracks {
     }
 }
 
-impl Events<'_> {
+impl ChromeEvents<'_> {
     fn begin_process(&mut self, rank: u32, host: &str) -> io::Result<()> {
         let comma = if self.process == 0 { "" } else { "," };
         let name = format!("rank {rank} ({host})");

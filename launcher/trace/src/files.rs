@@ -46,7 +46,7 @@ pub(crate) fn rank_named(name: &str) -> Option<u32> {
 
 /// Writes one rank's files. Its records are little-endian words in no order, with times since 1970 on the
 /// coordinator's clock.
-pub struct Writer {
+pub struct RankFileWriter {
     pub heading: Heading,
     saved: Heading,
     path: PathBuf,
@@ -55,11 +55,11 @@ pub struct Writer {
     written: u64,
 }
 
-impl Writer {
-    pub fn create(directory: &Path, heading: Heading, most_bytes: u64) -> io::Result<Writer> {
+impl RankFileWriter {
+    pub fn create(directory: &Path, heading: Heading, most_bytes: u64) -> io::Result<RankFileWriter> {
         DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
         let path = directory.join(format!("rank-{}.json", heading.rank));
-        let mut writer = Writer {
+        let mut writer = RankFileWriter {
             heading: Heading { version: VERSION, ..heading },
             saved: Heading::default(),
             records: create_private(&path.with_extension("records"))?,

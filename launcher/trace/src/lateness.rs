@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 
 use crate::Trace;
-use crate::calls::{Call, Calls};
+use crate::calls::{TracedCall, TracedCalls};
 use crate::numbers::median;
 
 /// Each rank's first collectives wait for imports, connections and warming up.
@@ -23,14 +23,14 @@ const ENOUGH_SHARE_OF_RUN: f64 = 1.0 / 3.0;
 const LEAST_TIMES_THE_TYPICAL_RANK: f64 = 4.0;
 
 #[derive(Clone, Default)]
-pub struct Tally {
+pub struct Delays {
     /// The collectives in which the rank was judged.
     pub calls: usize,
     /// By how much it was late in some of them, the longest first.
     pub delays: Vec<u64>,
 }
 
-impl Tally {
+impl Delays {
     pub fn total(&self) -> f64 {
         self.delays.iter().map(|&delay| delay as f64).sum()
     }
@@ -41,9 +41,9 @@ impl Tally {
 }
 
 pub struct Lateness {
-    /// For each of [`Calls::all`], how long others waited for it by its own doing.
+    /// For each of [`TracedCalls::all`], how long others waited for it by its own doing.
     pub delays: Vec<u64>,
-    pub ranks: Vec<Tally>,
+    pub ranks: Vec<Delays>,
     /// The worst first.
     pub stragglers: Vec<usize>,
     /// The time lost to all stragglers. Where several are late for one call, only the latest counts.
@@ -55,7 +55,7 @@ pub struct Lateness {
 
 /// How one call compares with the others of its collective.
 #[derive(Clone, Copy)]
-struct Arrival {
+struct CallArrival {
     after_the_median: u64,
     /// The longest that anyone who came earlier stayed. Not all wait in a collective that has a root.
     longest_stay: u64,
@@ -65,7 +65,7 @@ struct Arrival {
 }
 
 impl Lateness {
-    pub fn of(trace: &Trace, calls: &Calls) -> Lateness {
+    pub fn of(trace: &Trace, calls: &TracedCalls) -> Lateness {
         let all = &calls.all;
         let ends = ends(calls);
         let outside = times_outside(calls, &ends);
@@ -87,7 +87,7 @@ impl Lateness {
                 let call = &all[index];
                 let begin = all[index].record.begin;
                 let [own_error, middle_error] = [call, middle].map(|call| trace.ranks[call.rank].heading.clock_error);
-                arrivals[index] = Some(Arrival {
+                arrivals[index] = Some(CallArrival {
                     after_the_median: begin.saturating_sub(middle.record.begin),
                     longest_stay,
                     extra: outside as i64 - usually_outside as i64,
@@ -116,11 +116,11 @@ impl Lateness {
 }
 
 /// When each call ended. Gloo does not say, so there a rank waits for the last to arrive unless it is seen to go on.
-fn ends(Calls { all, collectives, .. }: &Calls) -> Vec<u64> {
+fn ends(TracedCalls { all, collectives, .. }: &TracedCalls) -> Vec<u64> {
     let next_begin = |index: usize| {
         all.get(index + 1).filter(|next| next.shares_thread_with(&all[index])).map(|next| next.record.begin)
     };
-    let at_the_latest = |(index, call): (usize, &Call)| {
+    let at_the_latest = |(index, call): (usize, &TracedCall)| {
         if call.has_end() { call.record.end } else { next_begin(index).unwrap_or(call.record.begin) }
     };
     let mut ends: Vec<u64> = all.iter().enumerate().map(at_the_latest).collect();
@@ -135,11 +135,11 @@ fn ends(Calls { all, collectives, .. }: &Calls) -> Vec<u64> {
 }
 
 /// For each part of a collective after start-up, the time that its thread was in no call since its last collective.
-fn times_outside(Calls { all, collectives, .. }: &Calls, ends: &[u64]) -> Vec<Option<u64>> {
+fn times_outside(TracedCalls { all, collectives, .. }: &TracedCalls, ends: &[u64]) -> Vec<Option<u64>> {
     let mut is_collective = vec![false; all.len()];
     collectives.iter().flatten().for_each(|&index| is_collective[index] = true);
     let mut times = Vec::with_capacity(all.len());
-    for thread in all.chunk_by(Call::shares_thread_with) {
+    for thread in all.chunk_by(TracedCall::shares_thread_with) {
         let mut inside_until = 0;
         let mut outside = 0;
         let mut collectives = 0;
@@ -157,9 +157,9 @@ fn times_outside(Calls { all, collectives, .. }: &Calls, ends: &[u64]) -> Vec<Op
     times
 }
 
-fn delays(all: &[Call], arrivals: &[Option<Arrival>]) -> Vec<u64> {
+fn delays(all: &[TracedCall], arrivals: &[Option<CallArrival>]) -> Vec<u64> {
     let mut delays = Vec::with_capacity(all.len());
-    for thread in all.chunk_by(Call::shares_thread_with) {
+    for thread in all.chunk_by(TracedCall::shares_thread_with) {
         // What nobody waited for, as in a broadcast, makes the rank late for its next call.
         let mut carried = 0u64;
         for arrival in &arrivals[delays.len()..][..thread.len()] {
@@ -174,8 +174,8 @@ fn delays(all: &[Call], arrivals: &[Option<Arrival>]) -> Vec<u64> {
     delays
 }
 
-fn tallies(ranks: usize, all: &[Call], judged: &[&Vec<usize>], delays: &[u64]) -> Vec<Tally> {
-    let mut tallies = vec![Tally::default(); ranks];
+fn tallies(ranks: usize, all: &[TracedCall], judged: &[&Vec<usize>], delays: &[u64]) -> Vec<Delays> {
+    let mut tallies = vec![Delays::default(); ranks];
     for collective in judged {
         let mut parts: Vec<_> = collective.iter().map(|&index| (all[index].rank, Reverse(delays[index]))).collect();
         parts.sort_unstable();
@@ -191,14 +191,14 @@ fn tallies(ranks: usize, all: &[Call], judged: &[&Vec<usize>], delays: &[u64]) -
     tallies
 }
 
-fn stragglers(ranks: &[Tally], span: f64) -> Vec<usize> {
-    let mut totals: Vec<f64> = ranks.iter().filter(|tally| tally.calls > 0).map(Tally::total).collect();
+fn stragglers(ranks: &[Delays], span: f64) -> Vec<usize> {
+    let mut totals: Vec<f64> = ranks.iter().filter(|tally| tally.calls > 0).map(Delays::total).collect();
     if totals.is_empty() {
         return Vec::new();
     }
     let material = LEAST_COST.clamp(LEAST_SHARE_OF_RUN * span, ENOUGH_SHARE_OF_RUN * span);
     let least = material.max(LEAST_TIMES_THE_TYPICAL_RANK * median(&mut totals));
-    let stands_out = |tally: &Tally| tally.delays.len() >= FEWEST_LATE_CALLS && tally.lasting_total() >= least;
+    let stands_out = |tally: &Delays| tally.delays.len() >= FEWEST_LATE_CALLS && tally.lasting_total() >= least;
     let mut named: Vec<usize> = (0..ranks.len()).filter(|&rank| stands_out(&ranks[rank])).collect();
     named.sort_by_cached_key(|&rank| Reverse(ranks[rank].total() as u64));
     named

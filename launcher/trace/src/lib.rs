@@ -19,7 +19,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tempfile::NamedTempFile;
 
-use crate::calls::Calls;
+use crate::calls::TracedCalls;
 use crate::lateness::Lateness;
 use crate::links::Links;
 pub use crate::reading::Trace;
@@ -27,14 +27,14 @@ pub use crate::words::{Naming, Summary};
 
 pub struct Analysis<'a> {
     trace: &'a Trace,
-    calls: Calls<'a>,
+    calls: TracedCalls<'a>,
     lateness: Lateness,
     links: Links,
 }
 
 impl<'a> Analysis<'a> {
     pub fn of(trace: &'a Trace) -> Analysis<'a> {
-        let calls = Calls::of(trace);
+        let calls = TracedCalls::of(trace);
         Analysis { lateness: Lateness::of(trace, &calls), links: Links::of(trace, &calls), calls, trace }
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use rsrun_sys::record::{Kind, Record, Venue};
 
 use crate::Trace;
-use crate::calls::{Calls, is_matchable};
+use crate::calls::{TracedCalls, is_matchable};
 use crate::numbers::{median, quantile};
 
 /// A smaller transfer arrives in one piece, however slow the link is.
@@ -19,7 +19,7 @@ const HEAD_START: u64 = 100_000;
 const MORE_THAN_BUFFERS_HOLD: u64 = 32 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Link {
+pub struct RankPair {
     pub from: usize,
     pub to: usize,
 }
@@ -41,7 +41,7 @@ impl Traffic {
 }
 
 pub struct SlowLink {
-    pub link: Link,
+    pub link: RankPair,
     pub speed: f64,
     /// That of the fast links like it.
     pub usual_speed: f64,
@@ -50,9 +50,9 @@ pub struct SlowLink {
 }
 
 pub struct Links {
-    pub traffic: HashMap<Link, Traffic>,
+    pub traffic: HashMap<RankPair, Traffic>,
     /// Those that had enough transfers, and a similar link to be compared with.
-    pub compared: Vec<Link>,
+    pub compared: Vec<RankPair>,
     /// The costliest first.
     pub slow: Vec<SlowLink>,
 }
@@ -66,8 +66,8 @@ struct Class {
 }
 
 /// One link's transfers of one class.
-struct Sample {
-    link: Link,
+struct LinkTransfers {
+    link: RankPair,
     quartiles: [f64; 3],
     bytes: f64,
     /// The sender mostly had a head start, so the link may be slower than it looks.
@@ -75,15 +75,15 @@ struct Sample {
 }
 
 impl Links {
-    pub fn of(trace: &Trace, calls: &Calls) -> Links {
-        let mut traffic = HashMap::<Link, Traffic>::new();
-        let mut transfers = BTreeMap::<(Link, Class), Vec<&Record>>::new();
+    pub fn of(trace: &Trace, calls: &TracedCalls) -> Links {
+        let mut traffic = HashMap::<RankPair, Traffic>::new();
+        let mut transfers = BTreeMap::<(RankPair, Class), Vec<&Record>>::new();
         for (rank, records) in trace.ranks.iter().map(|rank| &rank.records).enumerate() {
             for record in records.iter().filter(|record| matches!(record.kind, Kind::Send | Kind::Receive | Kind::Wait))
             {
                 let Some(peer) = calls.peer_of(record).filter(|&peer| peer != rank) else { continue };
                 let (from, to) = if record.kind == Kind::Send { (rank, peer) } else { (peer, rank) };
-                let sums = traffic.entry(Link { from, to }).or_default();
+                let sums = traffic.entry(RankPair { from, to }).or_default();
                 match (record.kind, record.venue) {
                     (Kind::Wait, _) => sums.waited += record.busy as f64,
                     (Kind::Send, Venue::Relay) => {}
@@ -93,13 +93,13 @@ impl Links {
                 if measures_link(record) {
                     let is_within_node = trace.host(from) == trace.host(to);
                     let class = Class { is_within_node, venue: record.venue, power_of_four: record.bytes.ilog(4) };
-                    transfers.entry((Link { from, to }, class)).or_default().push(record);
+                    transfers.entry((RankPair { from, to }, class)).or_default().push(record);
                 }
             }
         }
 
-        let mut classes = BTreeMap::<Class, Vec<Sample>>::new();
-        let mut all_speeds = HashMap::<Link, Vec<f64>>::new();
+        let mut classes = BTreeMap::<Class, Vec<LinkTransfers>>::new();
+        let mut all_speeds = HashMap::<RankPair, Vec<f64>>::new();
         let begins = calls.all.iter().map(|call| (place(call.record, call.record.member), call.record.begin)).collect();
         let speed = |record: &&Record| record.bytes as f64 / record.busy as f64 * 1e9;
         for ((link, class), records) in transfers {
@@ -112,7 +112,7 @@ impl Links {
             if speeds.len() >= FEWEST_TRANSFERS {
                 let quartiles = [0.25, 0.5, 0.75].map(|share| quantile(&mut speeds, share));
                 let bytes = records.iter().map(|record| record.bytes as f64).sum();
-                classes.entry(class).or_default().push(Sample { link, quartiles, bytes, may_flatter });
+                classes.entry(class).or_default().push(LinkTransfers { link, quartiles, bytes, may_flatter });
             }
             all_speeds.entry(link).or_default().extend(speeds);
         }
@@ -121,7 +121,7 @@ impl Links {
         }
 
         classes.retain(|_, samples| samples.len() > 1 && samples.iter().any(|sample| !sample.may_flatter));
-        let mut compared: Vec<Link> = classes.values().flatten().map(|sample| sample.link).collect();
+        let mut compared: Vec<RankPair> = classes.values().flatten().map(|sample| sample.link).collect();
         compared.sort_unstable();
         compared.dedup();
         let slow = material(classes.into_values().flat_map(laggards).collect(), trace.length());
@@ -153,12 +153,12 @@ fn had_head_start(receive: &Record, begins: &HashMap<CallPart, u64>) -> bool {
 }
 
 /// The measure is the link a fifth of the way from the fastest: of three nodes' links, two thirds touch a slow one.
-fn laggards(mut samples: Vec<Sample>) -> Vec<SlowLink> {
+fn laggards(mut samples: Vec<LinkTransfers>) -> Vec<SlowLink> {
     samples.sort_by(|a, b| b.quartiles[1].total_cmp(&a.quartiles[1]));
-    let honest: Vec<&Sample> = samples.iter().filter(|sample| !sample.may_flatter).collect();
+    let honest: Vec<&LinkTransfers> = samples.iter().filter(|sample| !sample.may_flatter).collect();
     let [usual_low, usual_speed, _] = honest[(honest.len() - 1) / 5].quartiles;
     let slow = samples.iter().filter(|sample| sample.quartiles[2] * LEAST_FACTOR <= usual_low);
-    slow.map(|&Sample { link, quartiles: [_, speed, _], bytes, .. }| SlowLink {
+    slow.map(|&LinkTransfers { link, quartiles: [_, speed, _], bytes, .. }| SlowLink {
         link,
         speed,
         usual_speed,

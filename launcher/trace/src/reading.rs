@@ -26,12 +26,12 @@ pub struct Trace {
     pub(crate) directory: PathBuf,
     pub(crate) other_attempts: usize,
     /// Those that have files, in order. The analysis knows a rank by its index here.
-    pub(crate) ranks: Vec<Rank>,
+    pub(crate) ranks: Vec<RankFile>,
     /// From the first record to the last.
     pub(crate) time: Range<u64>,
 }
 
-pub(crate) struct Rank {
+pub(crate) struct RankFile {
     pub heading: Heading,
     /// In the order of their beginnings. None ends before it begins.
     pub records: Vec<Record>,
@@ -97,16 +97,16 @@ fn entries<K: Ord>(directory: &Path, parse: fn(&str) -> Option<K>) -> Result<Vec
     Ok(known)
 }
 
-fn read_ranks(directory: &Path, most_records: usize) -> Result<Vec<Rank>> {
+fn read_ranks(directory: &Path, most_records: usize) -> Result<Vec<RankFile>> {
     let files = entries(directory, rank_named)?;
-    let mut ranks: Vec<Rank> = Vec::new();
+    let mut ranks: Vec<RankFile> = Vec::new();
     for (number, path) in &files {
         let before = ranks.last().map(|rank| &rank.heading);
         let heading = read_heading(path, *number, before).with_context(|| format!("cannot read {}", path.display()))?;
         let path = path.with_extension("records");
         let (records, unread) = read_records(&path, (most_records / files.len()).max(1))
             .with_context(|| format!("cannot read {}", path.display()))?;
-        ranks.push(Rank { heading, records, unread });
+        ranks.push(RankFile { heading, records, unread });
     }
     Ok(ranks)
 }

@@ -5,9 +5,9 @@ use std::fmt;
 
 use rsrun_sys::record::{Kind, Venue};
 
-use crate::calls::{Call, Unfinished, is_matchable};
+use crate::calls::{TracedCall, UnfinishedCall, is_matchable};
 use crate::lateness::FEWEST_LATE_CALLS;
-use crate::links::{FEWEST_TRANSFERS, LEAST_BYTES, Link, SlowLink};
+use crate::links::{FEWEST_TRANSFERS, LEAST_BYTES, RankPair, SlowLink};
 use crate::numbers::{counted, duration, grouped, median, rounded, size, speed};
 use crate::{Analysis, chrome};
 
@@ -28,25 +28,25 @@ pub struct Summary {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(crate) enum Outcome {
+pub(crate) enum Conclusion {
     Found,
     Healthy,
     Unknown,
 }
 
 pub(crate) struct Answer {
-    pub outcome: Outcome,
+    pub outcome: Conclusion,
     pub headline: String,
     pub details: Vec<String>,
 }
 
 impl Answer {
     fn healthy(detail: String) -> Answer {
-        Answer { outcome: Outcome::Healthy, headline: "nothing stands out".into(), details: vec![detail] }
+        Answer { outcome: Conclusion::Healthy, headline: "nothing stands out".into(), details: vec![detail] }
     }
 
     fn unknown(reason: impl Into<String>) -> Answer {
-        Answer { outcome: Outcome::Unknown, headline: "cannot be told".into(), details: vec![reason.into()] }
+        Answer { outcome: Conclusion::Unknown, headline: "cannot be told".into(), details: vec![reason.into()] }
     }
 }
 
@@ -109,11 +109,11 @@ impl SummaryWriter<'_> {
         let cost = duration(lateness.cost);
         let share = rounded(100.0 * lateness.cost / lateness.span);
         details.push(format!("The others waited {cost}, which is {share}% of the run."));
-        if !self.analysis.calls.all.iter().any(Call::has_end) {
+        if !self.analysis.calls.all.iter().any(TracedCall::has_end) {
             details.push("This trace does not show when calls end, so a slow link can look like this too.".into());
         }
         let headline = format!("{} late", self.ranks_that(stragglers, "arrives", "arrive"));
-        Answer { outcome: Outcome::Found, headline, details }
+        Answer { outcome: Conclusion::Found, headline, details }
     }
 
     fn links(&self) -> Answer {
@@ -152,7 +152,7 @@ impl SummaryWriter<'_> {
             duration(run)
         ));
         let headline = culprit.unwrap_or_else(|| format!("{} of {compared} are slow", grouped(links.slow.len())));
-        Answer { outcome: Outcome::Found, headline, details }
+        Answer { outcome: Conclusion::Found, headline, details }
     }
 
     /// The smallest thing that all slow links have in common.
@@ -160,9 +160,9 @@ impl SummaryWriter<'_> {
         let Analysis { trace, links, .. } = self.analysis;
         let slow = || links.slow.iter().map(|slow| slow.link);
         let first = slow().next()?;
-        let touches_rank = |link: Link, rank| link.from == rank || link.to == rank;
-        let touches_host = |link: Link, host: &str| trace.host(link.from) == host || trace.host(link.to) == host;
-        let crosses = |link: Link| trace.host(link.from) != trace.host(link.to);
+        let touches_rank = |link: RankPair, rank| link.from == rank || link.to == rank;
+        let touches_host = |link: RankPair, host: &str| trace.host(link.from) == host || trace.host(link.to) == host;
+        let crosses = |link: RankPair| trace.host(link.from) != trace.host(link.to);
         let ranks: Vec<usize> =
             [first.from, first.to].into_iter().filter(|&rank| slow().all(|link| touches_rank(link, rank))).collect();
         let mut hosts = vec![trace.host(first.from), trace.host(first.to)];
@@ -179,7 +179,7 @@ impl SummaryWriter<'_> {
         // A rank is blamed for the network only if another on its node does better.
         let has_sound_neighbour = |rank| {
             let is_sound =
-                |&link: &Link| crosses(link) && touches_host(link, trace.host(rank)) && !touches_rank(link, rank);
+                |&link: &RankPair| crosses(link) && touches_host(link, trace.host(rank)) && !touches_rank(link, rank);
             !slow().any(crosses) || links.compared.iter().any(is_sound)
         };
         Some(match (&ranks[..], &hosts[..]) {
@@ -270,7 +270,7 @@ impl SummaryWriter<'_> {
         notes
     }
 
-    fn unfinished(&self, Unfinished { record, inside, absent }: &Unfinished) -> String {
+    fn unfinished(&self, UnfinishedCall { record, inside, absent }: &UnfinishedCall) -> String {
         let number = if is_matchable(record) { format!(" (call {})", record.call) } else { String::new() };
         let inside = self.ranks_that(inside, "has", "have");
         let name = record.operation.name();

@@ -33,7 +33,7 @@ pub fn silence_limit(outage: Duration) -> Duration {
 }
 
 /// An agent's side of the connection. `orders` closes when the coordinator is lost, and `loss` then says how.
-pub struct Link {
+pub struct CoordinatorLink {
     pub reports: mpsc::UnboundedSender<Report>,
     pub orders: UnboundedReceiver<Order>,
     pub loss: Arc<OnceLock<Loss>>,
@@ -41,20 +41,20 @@ pub struct Link {
     pub flushed: JoinHandle<()>,
 }
 
-pub struct Connection {
+pub struct ControlConnection {
     pub local_address: SocketAddr,
     pub peer_address: SocketAddr,
-    reader: Reader,
+    reader: MessageReader,
     writer: OwnedWriteHalf,
 }
 
-struct Reader {
+struct MessageReader {
     stream: BufReader<OwnedReadHalf>,
     silence_limit: Duration,
 }
 
-impl Connection {
-    pub(crate) fn new(stream: TcpStream, silence_limit: Duration) -> io::Result<Connection> {
+impl ControlConnection {
+    pub(crate) fn new(stream: TcpStream, silence_limit: Duration) -> io::Result<ControlConnection> {
         // The kernel sends and answers these heartbeats, so a process that is starved of CPU is not taken for dead.
         let socket = SockRef::from(&stream);
         let silence_limit = silence_limit.max(SHORTEST_SILENCE_LIMIT);
@@ -65,8 +65,8 @@ impl Connection {
         let local_address = canonical(stream.local_addr()?);
         let peer_address = canonical(stream.peer_addr()?);
         let (reader, writer) = stream.into_split();
-        let reader = Reader { stream: BufReader::new(reader), silence_limit };
-        Ok(Connection { local_address, peer_address, reader, writer })
+        let reader = MessageReader { stream: BufReader::new(reader), silence_limit };
+        Ok(ControlConnection { local_address, peer_address, reader, writer })
     }
 
     pub(crate) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
@@ -77,7 +77,7 @@ impl Connection {
         self.reader.receive(limit).await
     }
 
-    pub fn into_link(self) -> Link {
+    pub fn into_link(self) -> CoordinatorLink {
         let (reports, outgoing) = mpsc::unbounded_channel();
         let (incoming, orders) = mpsc::unbounded_channel();
         let loss = Arc::new(OnceLock::new());
@@ -88,7 +88,7 @@ impl Connection {
                 let _ = noted.set(loss);
             }
         });
-        Link { reports, orders, loss, flushed }
+        CoordinatorLink { reports, orders, loss, flushed }
     }
 
     /// Returns nothing when `outgoing` has ended and all of it is sent.
@@ -135,7 +135,7 @@ impl Connection {
     }
 }
 
-impl Reader {
+impl MessageReader {
     async fn receive<T: DeserializeOwned>(&mut self, limit: u64) -> io::Result<T> {
         let mut line = Vec::new();
         let mut time_left = self.silence_limit;

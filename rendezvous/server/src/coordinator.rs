@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::time::{Instant, UNIX_EPOCH};
 
-use rsrun_proto::job::{AgentId, ClockReading, Coordinator, HOST, Hello, Loss, Offer, Order, Report, Rules};
+use rsrun_proto::job::{AgentId, ClockReading, Coordinator, HOST, Hello, JoinRequest, Loss, Order, Report, Rules};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::JoinSet;
 
 use crate::running_time::{now, sleep_until};
-use crate::{Connection, Link, Secret, handshake};
+use crate::{ControlConnection, CoordinatorLink, Secret, handshake};
 
-enum Event {
+enum ConnectionEvent {
     Reported(AgentId, Report),
     Disconnected(AgentId, Loss),
     Stranger(String),
@@ -21,10 +21,10 @@ enum Event {
 pub fn coordinate(
     rules: Rules,
     hello: Hello,
-    own_offer: Offer,
+    own_offer: JoinRequest,
     secret: Secret,
     mut arrivals: UnboundedReceiver<TcpStream>,
-) -> Link {
+) -> CoordinatorLink {
     let (reports, mut own_reports) = mpsc::unbounded_channel();
     let (own_orders, orders) = mpsc::unbounded_channel();
     let flushed = tokio::spawn(async move {
@@ -63,9 +63,9 @@ pub fn coordinate(
                     None => break,
                 },
                 Some(event) = incoming.recv() => match event {
-                    Event::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
-                    Event::Stranger(conflict) => coordinator.stranger(conflict, now()),
-                    Event::Disconnected(agent, loss) => {
+                    ConnectionEvent::Reported(agent, report) => hear(&mut coordinator, &agents, agent, report),
+                    ConnectionEvent::Stranger(conflict) => coordinator.stranger(conflict, now()),
+                    ConnectionEvent::Disconnected(agent, loss) => {
                         agents.remove(&agent);
                         coordinator.disconnected(agent, loss, now());
                     }
@@ -84,7 +84,7 @@ pub fn coordinate(
                             Ok(Some(caller)) => attend(agent, caller, &hello, &events, outgoing).await,
                             _ => None,
                         };
-                        events.send(Event::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
+                        events.send(ConnectionEvent::Disconnected(agent, loss.unwrap_or(Loss::Closed)))
                     });
                 }
                 Some(_) = connections.join_next() => {}
@@ -94,21 +94,21 @@ pub fn coordinate(
         drop((agents, arrivals));
         connections.join_all().await;
     });
-    Link { reports, orders, loss: Default::default(), flushed }
+    CoordinatorLink { reports, orders, loss: Default::default(), flushed }
 }
 
 /// Carries one agent's messages until either side is done.
 async fn attend(
     agent: AgentId,
-    (peer, connection): (Hello, Connection),
+    (peer, connection): (Hello, ControlConnection),
     own: &Hello,
-    events: &UnboundedSender<Event>,
+    events: &UnboundedSender<ConnectionEvent>,
     orders: UnboundedReceiver<Order>,
 ) -> Option<Loss> {
     // The agent makes the same comparison, and reports a mismatch to its user.
     if let Some(conflict) = peer.conflict_with(own) {
         if peer.insists || peer.job == own.job {
-            let _ = events.send(Event::Stranger(conflict));
+            let _ = events.send(ConnectionEvent::Stranger(conflict));
         }
         return None;
     }
@@ -118,7 +118,7 @@ async fn attend(
         if let Report::Join(offer) = &mut report {
             offer.addresses.push(seen_from);
         }
-        let _ = events.send(Event::Reported(agent, report));
+        let _ = events.send(ConnectionEvent::Reported(agent, report));
     };
     connection.carry(orders, deliver).await
 }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rsrun_proto::job::Caller;
+use rsrun_proto::job::StoreCaller;
 
 /// Callers must not be able to flood the job's output.
 const MAX_COMPLAINTS: u32 = 3;
@@ -13,7 +13,7 @@ const MAX_COMPLAINTS: u32 = 3;
 pub type Admission = Result<(), Option<String>>;
 
 pub trait Gate: Send + Sync {
-    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>>;
+    fn admits(&self, caller: StoreCaller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>>;
     /// It must not block.
     fn say(&self, complaint: String);
 }
@@ -29,7 +29,7 @@ impl Gatekeeper {
         Gatekeeper { gate, complaints: 0.into(), waiting: 0.into() }
     }
 
-    pub async fn admits(&self, caller: Caller) -> bool {
+    pub async fn admits(&self, caller: StoreCaller) -> bool {
         self.waiting.fetch_add(1, Ordering::Relaxed);
         let admission = self.gate.admits(caller).await;
         self.waiting.fetch_sub(1, Ordering::Relaxed);

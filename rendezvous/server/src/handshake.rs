@@ -16,7 +16,7 @@ use sha2::Sha256;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::control::Connection;
+use crate::control::ControlConnection;
 
 const MAX_BYTES: u64 = 64 << 10;
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -29,13 +29,13 @@ pub trait SharedTrust: Send + Sync {
     fn vouch(&self, statement: &[u8]) -> Option<String>;
     fn confirms(&self, voucher: &str, statement: &[u8]) -> bool;
     /// Whether a peer that has shown nothing is trusted for where it is.
-    fn trusts(&self, peer: &Peer) -> bool;
+    fn trusts(&self, peer: &HandshakePeer) -> bool;
     /// Hears of a caller that has named this job, and was refused.
-    fn note_refusal(&self, peer: &Peer);
+    fn note_refusal(&self, peer: &HandshakePeer);
 }
 
 /// The other end of a handshake.
-pub struct Peer {
+pub struct HandshakePeer {
     /// What it calls itself.
     pub host: String,
     pub address: SocketAddr,
@@ -68,17 +68,17 @@ impl Secret {
     }
 
     /// Whether the secret may pass to or from a peer that has shown this, and no proof.
-    async fn may_pass(&self, peer: Peer, voucher: Option<String>, role: &str, encounter: &Transcript) -> bool {
+    async fn may_pass(&self, peer: HandshakePeer, voucher: Option<String>, role: &str, encounter: &Transcript) -> bool {
         let Some(trust) = self.trust.clone() else { return false };
         let statement = encounter.for_witness(role);
         let decide = move || voucher.is_some_and(|its| trust.confirms(&its, &statement)) || trust.trusts(&peer);
         tokio::task::spawn_blocking(decide).await.unwrap_or(false)
     }
 
-    fn peer(&self, hello: &Hello, connection: &Connection, is_named: bool) -> Peer {
+    fn peer(&self, hello: &Hello, connection: &ControlConnection, is_named: bool) -> HandshakePeer {
         let address = connection.peer_address;
         let own_address = connection.local_address;
-        Peer { host: hello.host.clone(), address, own_address, is_named, job_has_formed: self.job_has_formed }
+        HandshakePeer { host: hello.host.clone(), address, own_address, is_named, job_has_formed: self.job_has_formed }
     }
 
     fn proof(&self, role: &str, encounter: &Transcript) -> Vec<u8> {
@@ -157,7 +157,7 @@ struct Opening {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Claim {
+struct IdentityClaim {
     proof: Vec<u8>,
     /// The caller will not join a coordinator that lacks the secret.
     demands_proof: bool,
@@ -177,7 +177,7 @@ pub struct Greeted {
     /// The job's, if the two are of one job and trust each other.
     pub secret: Option<Secret>,
     pub translation: Option<Translation>,
-    pub connection: Connection,
+    pub connection: ControlConnection,
 }
 
 /// The two ends of a connection have seen different addresses.
@@ -189,8 +189,8 @@ pub struct Translation {
     pub called: SocketAddr,
 }
 
-async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::Result<(Connection, u128)> {
-    let mut connection = Connection::new(stream, silence_limit)?;
+async fn open(stream: TcpStream, hello: &Hello, silence_limit: Duration) -> io::Result<(ControlConnection, u128)> {
+    let mut connection = ControlConnection::new(stream, silence_limit)?;
     let nonce = nonce()?;
     let seen_as = connection.peer_address.ip();
     let address = Some(connection.local_address);
@@ -205,7 +205,7 @@ pub async fn greet(stream: TcpStream, hello: &Hello, secret: &Secret, silence_li
     let encounter = Transcript::new(hello, [own_nonce, nonce], connection.peer_address);
     let proof = secret.proof("agent", &encounter);
     let voucher = secret.voucher("agent", &encounter);
-    connection.send(&Claim { proof, demands_proof: secret.trust.is_none(), voucher }).await?;
+    connection.send(&IdentityClaim { proof, demands_proof: secret.trust.is_none(), voucher }).await?;
     let key = match timeout(TIMEOUT, connection.receive(MAX_BYTES)).await?? {
         Reply::Proof(proof) => secret.confirms(&proof, "coordinator", &encounter).then(|| secret.key.clone()),
         Reply::Secret(key, voucher) => {
@@ -226,10 +226,10 @@ pub(crate) async fn answer(
     hello: &Hello,
     secret: &Secret,
     silence_limit: Duration,
-) -> io::Result<Option<(Hello, Connection)>> {
+) -> io::Result<Option<(Hello, ControlConnection)>> {
     let (mut connection, own_nonce) = open(stream, hello, silence_limit).await?;
     let Opening { hello: peer, nonce, .. } = timeout(TIMEOUT_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
-    let Claim { proof, demands_proof, voucher } =
+    let IdentityClaim { proof, demands_proof, voucher } =
         timeout(TIMEOUT_WITH_CALLERS, connection.receive(MAX_BYTES)).await??;
     let encounter = Transcript::new(&peer, [nonce, own_nonce], connection.local_address);
     let is_proven = secret.confirms(&proof, "agent", &encounter);
@@ -265,11 +265,11 @@ mod tests {
             voucher.as_bytes() == statement
         }
 
-        fn trusts(&self, _: &Peer) -> bool {
+        fn trusts(&self, _: &HandshakePeer) -> bool {
             false
         }
 
-        fn note_refusal(&self, _: &Peer) {}
+        fn note_refusal(&self, _: &HandshakePeer) {}
     }
 
     /// `relay` makes of the coordinator's address that of a go-between, which the agent then calls.

@@ -14,10 +14,10 @@ pub mod running_time;
 mod server;
 mod store;
 
-pub use control::{Connection, Link, silence_limit};
+pub use control::{ControlConnection, CoordinatorLink, silence_limit};
 pub use coordinator::coordinate;
 pub use gate::{Admission, Gate};
-pub use handshake::{Greeted, Peer, Secret, SharedTrust, Translation, greet, is_signature, signature};
+pub use handshake::{Greeted, HandshakePeer, Secret, SharedTrust, Translation, greet, is_signature, signature};
 pub use listener::Listener;
 pub use server::Server;
 pub use store::SharedStore;

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
-use rsrun_proto::job::Caller;
+use rsrun_proto::job::StoreCaller;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -18,7 +18,7 @@ use crate::{Listener, SharedStore, listener};
 const CONTROL_FIRST_BYTE: u8 = b'{';
 
 pub struct Server {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ServerState>>,
     gatekeeper: Arc<Gatekeeper>,
     port: u16,
     only_on: BTreeSet<IpAddr>,
@@ -28,7 +28,7 @@ pub struct Server {
 }
 
 #[derive(Default)]
-struct State {
+struct ServerState {
     store: SharedStore,
     agents: Option<mpsc::UnboundedSender<TcpStream>>,
     agents_came_to: BTreeSet<IpAddr>,
@@ -110,7 +110,7 @@ impl Server {
 
 async fn route(
     (stream, from): (TcpStream, SocketAddr),
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ServerState>>,
     gatekeeper: Arc<Gatekeeper>,
 ) -> io::Result<()> {
     let store = state.lock().unwrap().store.clone();
@@ -128,7 +128,8 @@ async fn route(
         return Ok(());
     }
     // One that has been reset meanwhile may have been admitted just because its socket was gone.
-    if gatekeeper.admits(Caller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok() {
+    if gatekeeper.admits(StoreCaller { from, to: canonical(stream.local_addr()?) }).await && stream.peer_addr().is_ok()
+    {
         store.serve(stream, from, &gatekeeper).await;
     }
     Ok(())

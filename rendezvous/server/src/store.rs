@@ -17,10 +17,10 @@ use crate::gate::Gatekeeper;
 use crate::running_time;
 
 #[derive(Clone, Default)]
-pub struct SharedStore(Arc<Mutex<State>>);
+pub struct SharedStore(Arc<Mutex<StoreState>>);
 
 #[derive(Default)]
-struct State {
+struct StoreState {
     store: Store,
     /// By descriptor.
     clients: Vec<Option<Client>>,
@@ -41,12 +41,12 @@ struct ClientSession {
 }
 
 /// Why a session ends.
-enum End {
+enum SessionEnd {
     Closed,
     Violated(Violation),
 }
 
-impl State {
+impl StoreState {
     fn client(&mut self, id: ClientId) -> &mut Client {
         self.clients[id].as_mut().expect("the store knows only connected clients")
     }
@@ -59,15 +59,15 @@ impl State {
     }
 
     /// Serves the requests that have arrived, until their replies need sending.
-    fn serve(&mut self, ClientSession { client, decoder, replies, .. }: &mut ClientSession) -> Result<(), End> {
+    fn serve(&mut self, ClientSession { client, decoder, replies, .. }: &mut ClientSession) -> Result<(), SessionEnd> {
         if self.closed {
-            return Err(End::Closed);
+            return Err(SessionEnd::Closed);
         }
         self.store.collect_release(*client, replies);
         while !replies.is_full()
-            && let Some(request) = decoder.next_request().map_err(End::Violated)?
+            && let Some(request) = decoder.next_request().map_err(SessionEnd::Violated)?
         {
-            self.store.serve(*client, request, replies).map_err(End::Violated)?;
+            self.store.serve(*client, request, replies).map_err(SessionEnd::Violated)?;
             for released in self.store.newly_released() {
                 if let Some(released) = &self.clients[released] {
                     released.waker.wake_by_ref();
@@ -116,7 +116,7 @@ impl SharedStore {
                 break end;
             }
         };
-        if let End::Violated(violation) = end {
+        if let SessionEnd::Violated(violation) = end {
             // The protocol has no error reply, so the client sees only that its connection has closed.
             gatekeeper.complain(format!("rsrun: the store has closed the connection from {address}: {violation}"));
             let _ = session.stream.write_all(violation.farewell()).await;
@@ -127,7 +127,7 @@ impl SharedStore {
     }
 
     /// Reads and serves until the client is owed something.
-    fn poll_replies(&self, session: &mut ClientSession, task: &mut Context) -> Poll<Result<(), End>> {
+    fn poll_replies(&self, session: &mut ClientSession, task: &mut Context) -> Poll<Result<(), SessionEnd>> {
         let mut state = self.0.lock().unwrap();
         loop {
             state.serve(session)?;
@@ -136,7 +136,7 @@ impl SharedStore {
             }
             let read = pin!(session.stream.read_buf(session.decoder.input())).poll(task);
             if !matches!(ready!(read), Ok(1..)) {
-                return Poll::Ready(Err(End::Closed));
+                return Poll::Ready(Err(SessionEnd::Closed));
             }
         }
     }

@@ -12,7 +12,7 @@ use crate::cuda::driver::{PrivateStream, cuda};
 use crate::cuda::importers::Importer;
 use crate::cuda::layout::node_identity;
 use crate::cuda::memory::Mapping;
-use crate::tracer::{Member, fingerprint};
+use crate::tracer::{TracedRank, fingerprint};
 use crate::{ErrorKind, Gpu, Result, log};
 
 /// CUDA exports whole pages, which would otherwise hold other allocations too.
@@ -36,7 +36,7 @@ impl Region {
 
 /// What a rank tells the others about its region.
 #[derive(Serialize, Deserialize)]
-pub struct Offer {
+pub struct RegionHandle {
     pub bytes: u64,
     pub is_on_gpu: bool,
     node: u64,
@@ -46,7 +46,7 @@ pub struct Offer {
     export: Option<(Vec<u8>, PathBuf)>,
 }
 
-pub struct Memory {
+pub struct ChannelMemory {
     pub gpu: Option<Gpu>,
     pub head: StateHead,
     /// A [`HostState`], and then the staging memory of the port channels.
@@ -56,8 +56,8 @@ pub struct Memory {
     neighbours: Vec<Region>,
 }
 
-impl Memory {
-    pub fn allocate(gpu: Option<Gpu>, member: Member, bytes: usize, staging_bytes: usize) -> Result<Memory> {
+impl ChannelMemory {
+    pub fn allocate(gpu: Option<Gpu>, member: TracedRank, bytes: usize, staging_bytes: usize) -> Result<ChannelMemory> {
         let too_large = || ErrorKind::InvalidArgument.because(format!("{bytes} bytes are more than memory can hold"));
         let total = bytes.checked_add(BUFFER_OFFSET).and_then(|total| total.checked_next_multiple_of(GPU_PAGE_BYTES));
         let total = total.ok_or_else(too_large)?;
@@ -78,15 +78,15 @@ impl Memory {
             bytes: bytes as u64,
             peers: [0; MAX_RANKS],
         };
-        Ok(Memory { gpu, head, host, _pinned: pinned, own, neighbours: Vec::new() })
+        Ok(ChannelMemory { gpu, head, host, _pinned: pinned, own, neighbours: Vec::new() })
     }
 
-    pub fn offer(&self) -> Result<Offer> {
+    pub fn offer(&self) -> Result<RegionHandle> {
         let export = match &self.own {
             Region::OnGpu(mapping) => self.in_context(|| mapping.export()).ok(),
             Region::OnHost(memory) => Some((Vec::new(), memory.path())),
         };
-        Ok(Offer {
+        Ok(RegionHandle {
             bytes: self.head.bytes,
             is_on_gpu: self.gpu.is_some(),
             node: fingerprint(node_identity()?),
@@ -97,7 +97,7 @@ impl Memory {
     }
 
     /// Maps the regions that are within reach, and tells the kernels. Port channels reach the other ranks.
-    pub fn connect(&mut self, offers: &[Offer]) -> Result<()> {
+    pub fn connect(&mut self, offers: &[RegionHandle]) -> Result<()> {
         let rank = self.head.rank as usize;
         let on_node = || offers.iter().enumerate().filter(|(_, offer)| offer.node == offers[rank].node);
         let local_rank = on_node().take_while(|(peer, _)| *peer < rank).count();
@@ -115,7 +115,7 @@ impl Memory {
         unsafe { Copier::new(self.gpu)?.write(self.state(), (&raw const self.head).cast(), size_of::<StateHead>()) }
     }
 
-    fn map(&self, offer: &Offer, local_rank: usize) -> Result<Region> {
+    fn map(&self, offer: &RegionHandle, local_rank: usize) -> Result<Region> {
         match (self.gpu, &offer.export) {
             (Some(gpu), _) if offer.process == std::process::id() => {
                 Mapping::borrow(gpu, offer.address).map(Region::OnGpu)

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use self::memory::{Copier, Memory, Offer};
+use self::memory::{ChannelMemory, Copier, RegionHandle};
 use self::ports::Ports;
 use self::state::{MAX_RANKS, VERSION, version_mismatch};
 use self::trace::WaitReader;
@@ -22,7 +22,7 @@ use crate::cuda::driver::cuda;
 use crate::cuda::memory::Mapping;
 use crate::host::HostExecutor;
 use crate::wait::poll_until;
-use crate::{Error, ErrorKind, Gpu, RankInfo, Result, Stream, UniqueId, abridged, background};
+use crate::{Error, ErrorKind, Gpu, NewMembership, Result, Stream, UniqueId, abridged, background};
 
 /// The ranks have just shared the id, so none is far behind.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
@@ -73,7 +73,7 @@ impl Channels {
     }
 
     /// Returns once all ranks have called it with the same id. All succeed, or all fail.
-    pub fn join(RankInfo { id, rank, ranks }: RankInfo, gpu: Option<Gpu>, bytes: usize) -> Result<Channels> {
+    pub fn join(NewMembership { id, rank, ranks }: NewMembership, gpu: Option<Gpu>, bytes: usize) -> Result<Channels> {
         if ranks > MAX_RANKS {
             return Err(
                 ErrorKind::InvalidUsage.because(format!("channels serve at most {MAX_RANKS} ranks, not {ranks}"))
@@ -81,7 +81,7 @@ impl Channels {
         }
         let mut host = HostExecutor::join(&id, rank, ranks, Some(JOIN_TIMEOUT))?;
         let member = host.connections().tracer.member;
-        let allocated = Memory::allocate(gpu, member, bytes, ports::staging_bytes(ranks));
+        let allocated = ChannelMemory::allocate(gpu, member, bytes, ports::staging_bytes(ranks));
         let mut memory = on_all_ranks(&mut host, allocated)?;
         let offer = on_all_ranks(&mut host, memory.offer())?;
         let offers = host.share(&offer)?;
@@ -184,7 +184,7 @@ fn on_all_ranks<T>(host: &mut HostExecutor, outcome: Result<T>) -> Result<T> {
     }
 }
 
-fn compare(offers: &[Offer]) -> Result<()> {
+fn compare(offers: &[RegionHandle]) -> Result<()> {
     let first = &offers[0];
     let difference = offers.iter().enumerate().find_map(|(rank, offer)| {
         if offer.bytes != first.bytes {

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use super::memory::{Copier, Memory};
-use super::state::{MAX_CHANNELS, PUT, QUEUE_SLOTS, Request, SIGNAL};
+use super::memory::{ChannelMemory, Copier};
+use super::state::{MAX_CHANNELS, PUT, PortRequest, QUEUE_SLOTS, SIGNAL};
 use crate::host::{HostExecutor, UNTRACED_TAG};
 use crate::{Direction, Error, ErrorKind, P2pOp, Result};
 
@@ -24,7 +24,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Header {
+struct PortHeader {
     /// An offset in the buffer, or a signal's channel.
     to: u64,
     /// 0 for a signal.
@@ -38,7 +38,7 @@ pub fn staging_bytes(ranks: usize) -> usize {
 pub struct Ports {
     // It comes first, so that it is dropped before the memory that its operations use.
     pub host: HostExecutor,
-    pub memory: Memory,
+    pub memory: ChannelMemory,
     /// For each slot, how many of its messages are still being sent.
     unsent: [AtomicU8; SEND_SLOTS],
     /// After this nothing moves. It is an error only for a kernel that waits on a port channel.
@@ -46,7 +46,7 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(host: HostExecutor, memory: Memory) -> Ports {
+    pub fn new(host: HostExecutor, memory: ChannelMemory) -> Ports {
         Ports { host, memory, unsent: Default::default(), failure: OnceLock::new() }
     }
 
@@ -74,10 +74,10 @@ impl Ports {
                         let bytes = (bytes - done).min(PIECE_BYTES as u64);
                         // SAFETY: the source is in the buffer, and the slot is free.
                         unsafe { copier.read(self.data(slot), self.memory.buffer() + from + done, bytes as usize) }?;
-                        self.send(slot, peer, Header { to: to.wrapping_add(done), bytes })?;
+                        self.send(slot, peer, PortHeader { to: to.wrapping_add(done), bytes })?;
                     }
                 }
-                SIGNAL => self.send(free_slot()?, peer, Header { to, bytes: 0 })?,
+                SIGNAL => self.send(free_slot()?, peer, PortHeader { to, bytes: 0 })?,
                 _flush => self.wait_for(|| self.is_all_sent().then_some(()))?,
             }
             self.memory.host_state().requests_done.fetch_add(1, Release);
@@ -99,7 +99,7 @@ impl Ports {
             // A peer may leave in good order.
             let Ok(peer) = completion.peer else { continue };
             // SAFETY: the slot's receive is complete.
-            let Header { to, bytes } = unsafe { self.header(slot).read() };
+            let PortHeader { to, bytes } = unsafe { self.header(slot).read() };
             if std::mem::take(&mut expects_data[peer]) {
                 // SAFETY: the range was checked when the header came.
                 unsafe { copier.write(self.memory.buffer() + to, self.data(slot), bytes as usize) }?;
@@ -118,7 +118,7 @@ impl Ports {
         Ok(())
     }
 
-    fn next_request(&self) -> Option<&Request> {
+    fn next_request(&self) -> Option<&PortRequest> {
         let state = self.memory.host_state();
         let done = state.requests_done.load(Acquire);
         Some(&state.requests[done as usize % QUEUE_SLOTS]).filter(|request| request.number.load(Acquire) == done + 1)
@@ -128,7 +128,7 @@ impl Ports {
         self.unsent.iter().all(|unsent| unsent.load(Acquire) == 0)
     }
 
-    fn send(&self, slot: usize, peer: usize, header: Header) -> Result<()> {
+    fn send(&self, slot: usize, peer: usize, header: PortHeader) -> Result<()> {
         // SAFETY: the slot is free.
         unsafe { self.header(slot).write(header) };
         let has_data = header.bytes > 0;
@@ -141,14 +141,14 @@ impl Ports {
     fn post(&self, direction: Direction, slot: usize, peer: usize, data_bytes: Option<u64>) -> Result<()> {
         let (tag, buffer, bytes) = match data_bytes {
             Some(bytes) => (0, self.data(slot) as usize, bytes as usize),
-            None => (UNTRACED_TAG, self.header(slot) as usize, size_of::<Header>()),
+            None => (UNTRACED_TAG, self.header(slot) as usize, size_of::<PortHeader>()),
         };
         let op = P2pOp { op_id: slot as u64, direction, peer: Some(peer), tag, buffer, bytes, data_type: None };
         // SAFETY: the slot outlives the executor, and is not used again before its delivery.
         unsafe { self.host.post(op) }
     }
 
-    fn header(&self, slot: usize) -> *mut Header {
+    fn header(&self, slot: usize) -> *mut PortHeader {
         self.memory.staging().wrapping_add(slot * SLOT_BYTES).cast()
     }
 

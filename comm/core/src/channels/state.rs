@@ -17,7 +17,7 @@ pub const PUT: u32 = 0;
 pub const SIGNAL: u32 = 1;
 
 #[repr(C)]
-pub struct Request {
+pub struct PortRequest {
     pub number: AtomicU64,
     pub action: AtomicU32,
     pub peer: AtomicU32,
@@ -43,7 +43,7 @@ pub struct HostState {
     /// On a memory channel, and on a port channel.
     pub is_awaited: [[AtomicU32; MAX_RANKS]; 2],
     pub requests_done: AtomicU64,
-    pub requests: [Request; QUEUE_SLOTS],
+    pub requests: [PortRequest; QUEUE_SLOTS],
     pub waits: [TracedWait; TRACE_SLOTS],
     pub port_signals: [[AtomicU32; MAX_CHANNELS]; MAX_RANKS],
 }

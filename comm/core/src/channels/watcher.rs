@@ -22,7 +22,7 @@ const SIGNS_OF_LOSS: u32 = 3;
 const TIME_TO_HANDLE: Duration = Duration::from_millis(1300);
 
 #[derive(Default)]
-struct Peer {
+struct WatchedPeer {
     job_rank: Option<u32>,
     last_sign: Option<Instant>,
     /// Of the wait that goes on, since the peer was lost.
@@ -32,7 +32,7 @@ struct Peer {
 pub struct Watcher<'a> {
     ports: &'a Ports,
     failure: &'a OnceLock<Error>,
-    peers: Vec<Peer>,
+    peers: Vec<WatchedPeer>,
     /// The ranks of the job that the agent takes for awaited.
     told: Vec<u32>,
     told_at: Instant,
@@ -42,7 +42,7 @@ pub struct Watcher<'a> {
 
 impl<'a> Watcher<'a> {
     pub fn new(ports: &'a Ports, failure: &'a OnceLock<Error>, job_ranks: Vec<Option<u32>>) -> Watcher<'a> {
-        let peers = job_ranks.into_iter().map(|job_rank| Peer { job_rank, ..Peer::default() }).collect();
+        let peers = job_ranks.into_iter().map(|job_rank| WatchedPeer { job_rank, ..WatchedPeer::default() }).collect();
         let told_at = Instant::now();
         Watcher { ports, failure, peers, told: Vec::new(), told_at, failed_at: None, has_told_of_failure: false }
     }

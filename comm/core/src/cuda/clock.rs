@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use rsrun_sys::clock::{self, Alignment};
-use rsrun_sys::ring::{Header, Ring};
+use rsrun_sys::ring::{Ring, RingHeader};
 
 use super::driver::Gpu;
 use super::module::{Kernel, MarkKernels};
@@ -21,10 +21,10 @@ const SPIN_NANOSECONDS: u64 = 200_000;
 const LAST_CALL: Duration = Duration::from_millis(50);
 
 /// Once this is dropped the clock makes no more calls to CUDA, so that the program may reset the device.
-pub struct RunningClock(Arc<Control>);
+pub struct RunningClock(Arc<ClockFlags>);
 
 #[derive(Default)]
-struct Control {
+struct ClockFlags {
     is_stopped: AtomicBool,
     is_in_cuda: AtomicBool,
 }
@@ -45,14 +45,14 @@ struct GpuClock {
     ring_on_gpu: u64,
     kernel: Kernel,
     stream: Stream,
-    control: Arc<Control>,
+    control: Arc<ClockFlags>,
     best: Option<Alignment>,
 }
 
 /// The GPU's context must be current. The ring's mapping and the stream must last as long as it does.
 pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<Arc<RunningClock>> {
     let kernel = MarkKernels::load(gpu)?.clock;
-    let control = Arc::<Control>::default();
+    let control = Arc::<ClockFlags>::default();
     let mut clock = GpuClock { gpu, ring, ring_on_gpu, kernel, stream, control: control.clone(), best: None };
     clock.align()?;
     in_background("rsrun-gpu-clock", move || {
@@ -67,7 +67,7 @@ pub fn follow(gpu: Gpu, ring: Ring, ring_on_gpu: u64, stream: Stream) -> Result<
 impl GpuClock {
     fn align(&mut self) -> Result<()> {
         let header = self.ring.header();
-        let place = self.ring_on_gpu + std::mem::offset_of!(Header, clock_reading) as u64;
+        let place = self.ring_on_gpu + std::mem::offset_of!(RingHeader, clock_reading) as u64;
         for _ in 0..QUESTIONS {
             let asked = clock::now();
             self.on_gpu(|| {

@@ -143,7 +143,7 @@ impl Gpu {
 
     /// Its number in `nvidia-smi`.
     pub fn nvml_index(self) -> Option<u32> {
-        nvml::Device::with_uuid("GPU", self.uuid().ok()?)?.index()
+        nvml::NvmlDevice::with_uuid("GPU", self.uuid().ok()?)?.index()
     }
 
     /// The major compute capability.

@@ -14,7 +14,7 @@ use super::network::Network;
 use super::node::NodeExecutor;
 use super::order::StreamOrder;
 use super::packing::Packer;
-use super::parameters::{Origin, fused_signature, kind, signature};
+use super::parameters::{CallContext, fused_signature, kind, signature};
 use super::peer_addresses::PeerAddresses;
 use super::stop::Stopper;
 use crate::call::LocalCopy;
@@ -111,7 +111,7 @@ impl CudaExecutor {
                 })
             };
             if calls.len() > 1 {
-                let origin = Origin { signature: fused_signature(calls), control, is_captured };
+                let origin = CallContext { signature: fused_signature(calls), control, is_captured };
                 return match (packer, network) {
                     (None, _) => fusion::run(&node.peer_memory, &node.kernels, calls, origin),
                     (Some(packer), None) => packer.run(node, calls, |node, packed| node.run(packed, origin, None)),
@@ -125,7 +125,7 @@ impl CudaExecutor {
                     }
                 };
             }
-            let origin = Origin { signature: signature(call), control, is_captured };
+            let origin = CallContext { signature: signature(call), control, is_captured };
             let mut file = files.iter_mut().find(|file| file.fits(call));
             file.iter_mut().for_each(|file| file.note_use());
             match (file, network) {
@@ -134,7 +134,7 @@ impl CudaExecutor {
                 (Some(Loaded { in_packets: Some(plan), .. }), None)
                     if plan.fits(call, node.peer_memory.layout.ranks) =>
                 {
-                    let origin = Origin { control: node.peer_memory.untraced_control(), ..origin };
+                    let origin = CallContext { control: node.peer_memory.untraced_control(), ..origin };
                     mark(0).and_then(|()| plan.run(node, call, origin)).and_then(|()| mark(1))
                 }
                 (None, Some(network)) => {

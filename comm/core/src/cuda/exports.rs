@@ -16,7 +16,7 @@ const MOST_EXPORTS: usize = 256;
 static EXPORTED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum ExportStage {
     Wanted,
     /// So many peers have yet to answer.
     Announced(usize),
@@ -26,7 +26,7 @@ enum Stage {
 struct Export {
     number: u64,
     segments: Vec<Segment>,
-    stage: Stage,
+    stage: ExportStage,
     /// Where each rank has the first segment. It is 0 unless that rank has mapped it.
     addresses: [u64; MAX_RANKS],
     /// The buffers in it that the program has registered.
@@ -54,7 +54,7 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        if self.stage != Stage::Wanted {
+        if self.stage != ExportStage::Wanted {
             EXPORTED_BYTES.fetch_sub(self.bytes(), Ordering::Relaxed);
         }
     }
@@ -114,14 +114,15 @@ impl Exports {
     pub fn review(&mut self, free_bytes: usize) -> Option<(u64, Vec<Segment>)> {
         let exported = EXPORTED_BYTES.load(Ordering::Relaxed);
         for export in &mut self.list {
-            let is_too_much = exported > free_bytes && export.stage != Stage::Wanted && export.registrations.is_empty();
+            let is_too_much =
+                exported > free_bytes && export.stage != ExportStage::Wanted && export.registrations.is_empty();
             export.is_withdrawn |= is_too_much || !export.is_live();
         }
-        self.list.retain(|export| !export.is_withdrawn || export.stage != Stage::Wanted);
+        self.list.retain(|export| !export.is_withdrawn || export.stage != ExportStage::Wanted);
         // The margin keeps an export from coming and going with each small allocation.
         let fits = |export: &Export| !export.registrations.is_empty() || exported + export.bytes() <= free_bytes / 2;
-        let next = self.list.iter_mut().find(|export| export.stage == Stage::Wanted && fits(export))?;
-        next.stage = Stage::Announced(self.ranks - 1);
+        let next = self.list.iter_mut().find(|export| export.stage == ExportStage::Wanted && fits(export))?;
+        next.stage = ExportStage::Announced(self.ranks - 1);
         EXPORTED_BYTES.fetch_add(next.bytes(), Ordering::Relaxed);
         Some((next.number, next.segments.clone()))
     }
@@ -130,7 +131,7 @@ impl Exports {
     pub fn note_answer(&mut self, number: u64, peer: usize, address: u64) -> Option<u64> {
         let export = self.list.iter_mut().find(|export| export.number == number)?;
         *export.addresses.get_mut(peer)? = address;
-        if let Stage::Announced(unanswered) = &mut export.stage {
+        if let ExportStage::Announced(unanswered) = &mut export.stage {
             *unanswered = unanswered.saturating_sub(1);
         }
         (!export.addresses[..self.ranks].contains(&0)).then(|| export.start())
@@ -138,7 +139,7 @@ impl Exports {
 
     pub fn note_closing(&mut self, number: u64) {
         self.list.retain_mut(|export| match &mut export.stage {
-            Stage::Closing(unanswered) if export.number == number => {
+            ExportStage::Closing(unanswered) if export.number == number => {
                 *unanswered -= 1;
                 *unanswered > 0
             }
@@ -147,15 +148,15 @@ impl Exports {
     }
 
     pub fn has_withdrawn(&self) -> bool {
-        self.list.iter().any(|export| export.is_withdrawn && matches!(export.stage, Stage::Announced(_)))
+        self.list.iter().any(|export| export.is_withdrawn && matches!(export.stage, ExportStage::Announced(_)))
     }
 
     /// Returns the numbers of those that the peers are now to close. No call may be running.
     pub fn close_withdrawn(&mut self) -> Vec<u64> {
         let withdrawn =
-            self.list.iter_mut().filter(|export| export.is_withdrawn && export.stage == Stage::Announced(0));
+            self.list.iter_mut().filter(|export| export.is_withdrawn && export.stage == ExportStage::Announced(0));
         let close = |export: &mut Export| {
-            export.stage = Stage::Closing(self.ranks - 1);
+            export.stage = ExportStage::Closing(self.ranks - 1);
             export.number
         };
         withdrawn.map(close).collect()
@@ -176,7 +177,7 @@ impl Exports {
         addresses[self.rank] = segments[0].start;
         self.made += 1;
         let number = self.made;
-        let stage = Stage::Wanted;
+        let stage = ExportStage::Wanted;
         self.list.push(Export { number, segments, stage, addresses, registrations: Vec::new(), is_withdrawn: false });
         self.list.last_mut()
     }

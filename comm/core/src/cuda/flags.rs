@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rsrun_kernels::cuda::{DISTANT, Flag, LANES, LOST, MISMATCH, Status};
+use rsrun_kernels::cuda::{DISTANT, Flag, HostStatus, LANES, LOST, MISMATCH};
 use rsrun_sys::shared_memory::{self, SharedMemory};
 
 use super::parameters::describe;
@@ -41,7 +41,7 @@ impl FlagKind {
 
 /// Where a peer's flags are on a flag table. The status is at 0.
 pub fn offset_of_peer(peer: usize) -> usize {
-    size_of::<Status>().next_multiple_of(align_of::<Flag>()) + peer * size_of::<PeerFlags>()
+    size_of::<HostStatus>().next_multiple_of(align_of::<Flag>()) + peer * size_of::<PeerFlags>()
 }
 
 pub fn offset_of_flag(kind: FlagKind, slot: usize) -> usize {
@@ -65,7 +65,7 @@ pub fn mark_slots_free(flags: &PeerFlags) {
 }
 
 /// What a rank waits for and can fail by, beyond its node.
-pub trait Remote: Send + Sync {
+pub trait RemoteWaits: Send + Sync {
     fn abort(&self);
     fn note_loss_on_node(&self);
     fn failure(&self) -> Option<Error>;
@@ -82,7 +82,7 @@ pub struct FlagTable {
     rank: usize,
     members: Vec<usize>,
     failure: OnceLock<Error>,
-    pub remote: OnceLock<Arc<dyn Remote>>,
+    pub remote: OnceLock<Arc<dyn RemoteWaits>>,
 }
 
 impl FlagTable {
@@ -160,7 +160,7 @@ impl FlagTable {
         })
     }
 
-    fn status(&self) -> &Status {
+    fn status(&self) -> &HostStatus {
         // SAFETY: it is at the start of the mapping, and holds only atomics.
         unsafe { &*self.memory.as_ptr().cast() }
     }

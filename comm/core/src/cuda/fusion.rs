@@ -5,7 +5,7 @@ use rsrun_kernels::cuda::{self as abi, MAX_FUSED, MAX_FUSED_OFFERS, WORK_THREADS
 use super::in_kernel::{self, NO_OFFER, WARP_THREADS};
 use super::inbox::small_limit;
 use super::module::Kernels;
-use super::parameters::{Origin, kind};
+use super::parameters::{CallContext, kind};
 use super::peer_memory::PeerMemory;
 use crate::{Call, Result};
 
@@ -34,13 +34,18 @@ fn words(call: &Call) -> usize {
 ///
 /// # Safety
 /// As for [`in_kernel::run`], and [`count_fusable`] must count all of them.
-pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: Origin) -> Result<()> {
+pub unsafe fn run(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: CallContext) -> Result<()> {
     let run = if are_small_and_alike(calls, peer_memory.layout.ranks) { run_as_small_call } else { run_as_group };
     // SAFETY: as the caller promises.
     unsafe { run(peer_memory, kernels, calls, origin) }
 }
 
-unsafe fn run_as_small_call(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: Origin) -> Result<()> {
+unsafe fn run_as_small_call(
+    peer_memory: &PeerMemory,
+    kernels: &Kernels,
+    calls: &[Call],
+    origin: CallContext,
+) -> Result<()> {
     let collective = in_kernel::describe(peer_memory, &calls[0], origin);
     let mut fused = abi::Fused { collective, count: calls.len() as u64, calls: [abi::FusedCall::default(); _] };
     let mut first_word = 0;
@@ -56,13 +61,13 @@ unsafe fn run_as_small_call(peer_memory: &PeerMemory, kernels: &Kernels, calls: 
     unsafe { in_kernel::launch_small(kernels.fused, &peer_memory.layout, threads, &fused, calls[0].stream) }
 }
 
-unsafe fn run_as_group(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: Origin) -> Result<()> {
+unsafe fn run_as_group(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Call], origin: CallContext) -> Result<()> {
     let layout = &peer_memory.layout;
     let stream = calls[0].stream;
     let mut by_size = calls.to_vec();
     by_size.sort_by_key(Call::bytes);
     let (small, large) = by_size.split_at(count_in_packets(&by_size, layout.ranks));
-    let mut group = abi::Group {
+    let mut group = abi::FusedGroup {
         collective: in_kernel::describe(peer_memory, &calls[0], origin),
         count: calls.len() as u32,
         large_count: large.len() as u32,

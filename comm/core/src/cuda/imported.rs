@@ -11,7 +11,7 @@ use super::in_kernel::Shots;
 use super::in_stream::await_delivery;
 use super::module::{self, Kernel};
 use super::packet_plan::PacketPlan;
-use super::parameters::{Origin, arithmetic};
+use super::parameters::{CallContext, arithmetic};
 use super::peer_addresses::PeerAddresses;
 use super::peer_memory::PeerMemory;
 use super::plan_tables::PlanTables;
@@ -133,7 +133,7 @@ impl Loaded {
     ///
     /// # Safety
     /// The call's buffers and stream must be valid on the communicator's GPU.
-    pub unsafe fn run(&self, call: &Call, origin: Origin) -> Result<()> {
+    pub unsafe fn run(&self, call: &Call, origin: CallContext) -> Result<()> {
         let plan = self.describe(call, origin);
         let blocks = (plan.chunk.div_ceil(plan.slice.into()) as usize).min(self.most_blocks);
         let distant = self.links.iter().filter(|link| link.place.is_none());
@@ -146,7 +146,7 @@ impl Loaded {
         }
     }
 
-    fn describe(&self, call: &Call, origin: Origin) -> abi::Plan {
+    fn describe(&self, call: &Call, origin: CallContext) -> abi::Plan {
         let file = &self.file;
         let size = call.data_type.size();
         let reduces = call.collective.reduces();

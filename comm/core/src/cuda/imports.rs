@@ -27,7 +27,7 @@ enum Import {
 }
 
 #[derive(Default)]
-struct Progress {
+struct PartialImport {
     import: Option<Import>,
     bytes: usize,
     has_failed: bool,
@@ -37,7 +37,7 @@ struct Progress {
 #[derive(Default)]
 pub struct Imports {
     /// By the owner, and its number for the export.
-    open: HashMap<(usize, u64), Progress>,
+    open: HashMap<(usize, u64), PartialImport>,
     unused: Vec<((usize, u64), Option<Import>)>,
 }
 

@@ -7,7 +7,7 @@ use super::inbox::{SHARE_ALIGNMENT, STEP_BYTES, aligned_share, packets_per_slot,
 use super::layout::{GpuLayout, Reach, USUAL_SMALL_THREADS};
 use super::memory::is_open_to_peers;
 use super::module::{Kernel, Kernels};
-use super::parameters::{Origin, arithmetic};
+use super::parameters::{CallContext, arithmetic};
 use super::peer_memory::PeerMemory;
 use crate::{Call, Collective, Result, Stream};
 
@@ -34,7 +34,7 @@ pub unsafe fn run(
     peer_memory: &PeerMemory,
     kernels: &Kernels,
     call: &Call,
-    origin: Origin,
+    origin: CallContext,
     shots: Option<Shots>,
 ) -> Result<()> {
     let layout = &peer_memory.layout;
@@ -141,7 +141,7 @@ pub fn cut(collective: &mut abi::Collective, blocks: usize) {
 /// # Safety
 /// The stream must be valid on the communicator's GPU.
 pub unsafe fn compare(peer_memory: &PeerMemory, kernels: &Kernels, signature: u64, stream: Stream) -> Result<()> {
-    let origin = Origin { signature, control: peer_memory.untraced_control(), is_captured: false };
+    let origin = CallContext { signature, control: peer_memory.untraced_control(), is_captured: false };
     let headers = describe(peer_memory, &Call::on_bytes(Collective::AllReduce, 0, 0, 0), origin);
     // SAFETY: as the caller promises. The first block touches no buffer.
     unsafe { launch_small(kernels.small, &peer_memory.layout, 0, &headers, stream) }
@@ -189,7 +189,7 @@ pub fn offers(peer_memory: &PeerMemory, call: &Call, is_captured: bool) -> Optio
     Some(std::array::from_fn(|rank| abi::Offer { input: inputs[rank], output: outputs[rank] }))
 }
 
-pub fn describe(peer_memory: &PeerMemory, call: &Call, origin: Origin) -> abi::Collective {
+pub fn describe(peer_memory: &PeerMemory, call: &Call, origin: CallContext) -> abi::Collective {
     let ranks = peer_memory.layout.ranks;
     let bytes = call.bytes() as u64;
     let all = u32::MAX >> (MAX_RANKS - ranks);

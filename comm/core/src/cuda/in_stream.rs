@@ -8,7 +8,7 @@ use super::driver::cuda;
 use super::flags::{FlagKind, SLOTS};
 use super::inbox::PARTIAL_BYTES;
 use super::module::Kernels;
-use super::parameters::{Origin, arithmetic};
+use super::parameters::{CallContext, arithmetic};
 use super::peer_memory::PeerMemory;
 use super::rooted;
 use crate::{Call, Collective, Result, Stream};
@@ -27,7 +27,7 @@ pub unsafe fn run(
     peer_memory: &PeerMemory,
     kernels: &Kernels,
     call: &Call,
-    origin: Origin,
+    origin: CallContext,
     (slices_run, by_copy_engines): (&mut usize, bool),
 ) -> Result<()> {
     let slice_elements = peer_memory.peer_region.slot_bytes / call.data_type.size();
@@ -73,13 +73,13 @@ pub unsafe fn compare(
 unsafe fn launch_all(
     peer_memory: &PeerMemory,
     kernels: &Kernels,
-    steps: Vec<abi::Step>,
+    steps: Vec<abi::StreamStep>,
     (control, by_copy_engines): (abi::Control, bool),
     stream: Stream,
 ) -> Result<()> {
     let last = steps.len().saturating_sub(1);
     steps.into_iter().enumerate().try_for_each(|(index, step)| {
-        let step = abi::Step { control, opens: (index == 0).into(), closes: (index == last).into(), ..step };
+        let step = abi::StreamStep { control, opens: (index == 0).into(), closes: (index == last).into(), ..step };
         // SAFETY: as the caller promises.
         unsafe { launch(peer_memory, kernels, step, by_copy_engines, stream) }
     })
@@ -116,9 +116,11 @@ fn address(peer_memory: &PeerMemory, call: &Call, span: Span) -> u64 {
     }
 }
 
-fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
-    let mut step =
-        abi::Step { announced: signature, ..empty_step(peer_memory, call, FlagKind::Free, FlagKind::Filled, slot) };
+fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::StreamStep {
+    let mut step = abi::StreamStep {
+        announced: signature,
+        ..empty_step(peer_memory, call, FlagKind::Free, FlagKind::Filled, slot)
+    };
     for send in &round.sends {
         let into = peer_memory.links[send.peer].outgoing + peer_memory.peer_region.offset(slot) as u64;
         step.peers[send.peer].sent = bytes_of(call, send.from);
@@ -130,9 +132,11 @@ fn sends(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, s
     step
 }
 
-fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::Step {
-    let mut step =
-        abi::Step { expected: signature, ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot) };
+fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, slot: usize) -> abi::StreamStep {
+    let mut step = abi::StreamStep {
+        expected: signature,
+        ..empty_step(peer_memory, call, FlagKind::Filled, FlagKind::Free, slot)
+    };
     let locate = |source: &Source| match *source {
         Source::Local(span) => address(peer_memory, call, span),
         Source::Peer(peer) => peer_memory.links[peer].incoming + peer_memory.peer_region.offset(slot) as u64,
@@ -159,7 +163,13 @@ fn folds(peer_memory: &PeerMemory, call: &Call, signature: u64, round: &Round, s
     step
 }
 
-fn empty_step(peer_memory: &PeerMemory, call: &Call, awaited: FlagKind, signalled: FlagKind, slot: usize) -> abi::Step {
+fn empty_step(
+    peer_memory: &PeerMemory,
+    call: &Call,
+    awaited: FlagKind,
+    signalled: FlagKind,
+    slot: usize,
+) -> abi::StreamStep {
     let mut peers = [abi::StepPeer::default(); MAX_RANKS];
     for (peer, link) in peer_memory.peers() {
         peers[peer] = abi::StepPeer {
@@ -169,13 +179,13 @@ fn empty_step(peer_memory: &PeerMemory, call: &Call, awaited: FlagKind, signalle
             received: 0,
         };
     }
-    let copies = [abi::Transfer::default(); 2 * MAX_RANKS];
+    let copies = [abi::ByteCopy::default(); 2 * MAX_RANKS];
     let work = abi::Work { fold: abi::Fold::default(), copy_count: 0, scaled_copies: 0, longest_copy: 0, copies };
     let expected = NO_SIGNATURE;
     let announced = NO_SIGNATURE;
     let control = abi::Control::default();
     let arithmetic = arithmetic(call);
-    abi::Step { control, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
+    abi::StreamStep { control, arithmetic, expected, announced, opens: 0, closes: 0, peers, work }
 }
 
 fn bytes_of(call: &Call, span: Span) -> u64 {
@@ -184,7 +194,7 @@ fn bytes_of(call: &Call, span: Span) -> u64 {
 
 fn add_copy(work: &mut abi::Work, into: u64, from: u64, bytes: u64) {
     if into != from {
-        work.copies[work.copy_count as usize] = abi::Transfer { into, from, bytes };
+        work.copies[work.copy_count as usize] = abi::ByteCopy { into, from, bytes };
         work.copy_count += 1;
         work.longest_copy = work.longest_copy.max(bytes);
     }
@@ -193,7 +203,7 @@ fn add_copy(work: &mut abi::Work, into: u64, from: u64, bytes: u64) {
 unsafe fn launch(
     peer_memory: &PeerMemory,
     kernels: &Kernels,
-    mut step: abi::Step,
+    mut step: abi::StreamStep,
     by_copy_engines: bool,
     stream: Stream,
 ) -> Result<()> {

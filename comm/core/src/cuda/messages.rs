@@ -88,7 +88,7 @@ impl Exchanger<'_> {
             message_count: messages.len() as u64,
             first_byte: 0,
             last_byte: u64::MAX,
-            channels: [abi::Channel::default(); MAX_CHANNELS],
+            channels: [abi::MessageChannel::default(); MAX_CHANNELS],
             messages: [abi::Message::default(); MAX_MESSAGES],
         };
         // The longest message that each channel copies.

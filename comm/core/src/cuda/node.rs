@@ -5,7 +5,7 @@ use super::in_stream;
 use super::inbox::small_limit;
 use super::layout::Waiting;
 use super::module::Kernels;
-use super::parameters::Origin;
+use super::parameters::CallContext;
 use super::peer_memory::PeerMemory;
 use crate::{Call, Collective, Result, Stream};
 
@@ -29,7 +29,7 @@ impl NodeExecutor {
 
     /// # Safety
     /// The call's buffers and stream must be valid in the current context.
-    pub unsafe fn run(&mut self, call: &Call, origin: Origin, shots: Option<Shots>) -> Result<()> {
+    pub unsafe fn run(&mut self, call: &Call, origin: CallContext, shots: Option<Shots>) -> Result<()> {
         let by_copy_engines = self.uses_copy_engines_for(call);
         // SAFETY: as the caller promises.
         unsafe {

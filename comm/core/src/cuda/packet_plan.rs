@@ -8,7 +8,7 @@ use super::in_kernel;
 use super::inbox::small_limit;
 use super::layout::USUAL_SMALL_THREADS;
 use super::node::NodeExecutor;
-use super::parameters::Origin;
+use super::parameters::CallContext;
 use super::peer_memory::PeerMemory;
 use super::plan_tables::PlanTables;
 use crate::algorithm_files::Imported;
@@ -64,7 +64,7 @@ impl PacketPlan {
 
     /// # Safety
     /// The call must fit, and its buffers and stream be valid on the communicator's GPU.
-    pub unsafe fn run(&self, node: &NodeExecutor, call: &Call, origin: Origin) -> Result<()> {
+    pub unsafe fn run(&self, node: &NodeExecutor, call: &Call, origin: CallContext) -> Result<()> {
         let layout = &node.peer_memory.layout;
         let (chunk_bytes, [widening, message_widening]) = (call.bytes() / self.cuts, self.widenings(call));
         let words = chunk_bytes.div_ceil(8);

@@ -18,7 +18,7 @@ const FUSED_SIGNATURE: u64 = 14 << 60;
 
 /// The program's call, which a kernel does all or a part of.
 #[derive(Clone, Copy)]
-pub struct Origin {
+pub struct CallContext {
     pub signature: u64,
     pub control: Control,
     pub is_captured: bool,

@@ -1,6 +1,6 @@
 //! A peer, as this GPU addresses it.
 
-use rsrun_kernels::cuda::{Channel, DISTANT};
+use rsrun_kernels::cuda::{DISTANT, MessageChannel};
 
 use super::flags::{self, FlagKind};
 use super::inbox::PeerRegion;
@@ -30,10 +30,10 @@ impl PeerAddresses {
         self.its_flags + flags::offset_of_flag(kind, slot) as u64
     }
 
-    pub fn channel(&self, direction: Direction, first_lane: usize) -> Channel {
+    pub fn channel(&self, direction: Direction, first_lane: usize) -> MessageChannel {
         let sends = direction == Direction::Send;
         let (awaited, signalled) = FlagKind::of(direction);
-        Channel {
+        MessageChannel {
             lanes: if sends { self.outgoing } else { self.incoming } + self.region.offset(first_lane) as u64,
             awaited: self.awaited(awaited, first_lane),
             signalled: self.signalled(signalled, first_lane),

@@ -6,7 +6,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rsrun_kernels::cuda::{Control, State, Trace};
+use rsrun_kernels::cuda::{Control, KernelState, TraceTarget};
 use rsrun_sys::record::Operation;
 use rsrun_sys::shared_memory::SharedMemory;
 
@@ -55,7 +55,10 @@ impl PeerMemory {
         let places: Vec<&RankDevice> = members.iter().map(|&member| &everyone[member]).collect();
         let layout = GpuLayout::of(&places, everyone)?;
         let own = FlagTable::new(host.rank(), members.clone()).and_then(|flag_table| {
-            Ok((Arc::new(flag_table), Mapping::allocate(gpu, size_of::<State>(), size_of::<State>(), stream)?))
+            Ok((
+                Arc::new(flag_table),
+                Mapping::allocate(gpu, size_of::<KernelState>(), size_of::<KernelState>(), stream)?,
+            ))
         });
         let (flag_table, state) = agree_on_success(host, own)?;
         let link = |(place, &rank)| PeerAddresses { rank, place: Some(place), ..PeerAddresses::default() };
@@ -71,7 +74,7 @@ impl PeerMemory {
             partial: 0,
             links: members.iter().enumerate().map(link).collect(),
             registry: None,
-            device_bytes: size_of::<State>(),
+            device_bytes: size_of::<KernelState>(),
             mappings: vec![state],
         };
         let flag_tables = peer_memory.map_flag_tables(host)?;
@@ -116,7 +119,7 @@ impl PeerMemory {
 
     /// For a kernel that is only a part of a call, and so tallies its wait but records nothing.
     pub fn untraced_control(&self) -> Control {
-        Control { trace: Trace { slots: 0, ..self.recording.trace }, ..self.control }
+        Control { trace: TraceTarget { slots: 0, ..self.recording.trace }, ..self.control }
     }
 
     /// Returns the paths of all flag tables.

@@ -1,13 +1,13 @@
 //! An algorithm file's plan as the tables that `plan.cuh` and `packet_plan.cuh` in `kernels/cuda` read.
 
-use rsrun_kernels::cuda::{Half, MAX_RANKS, Move, Operand, Storage};
+use rsrun_kernels::cuda::{HalfRound, MAX_RANKS, Move, Operand, Storage};
 use rsrun_plan::{Buffer, Source, Span};
 
 use crate::algorithm_files::Imported;
 
 #[derive(Default)]
 pub struct PlanTables {
-    pub halves: Vec<Half>,
+    pub halves: Vec<HalfRound>,
     pub moves: Vec<Move>,
     pub sources: Vec<Operand>,
 }
@@ -26,14 +26,14 @@ impl PlanTables {
         let mut arrivals: Vec<_> = file.arrivals.iter().map(|buffers| buffers.iter()).collect();
         let mut tables = PlanTables::default();
         for round in &file.plan.rounds {
-            let mut sends = Half { sends: 1, ..tables.next_half() };
+            let mut sends = HalfRound { sends: 1, ..tables.next_half() };
             for send in &round.sends {
                 let into = message(&mut sends, Storage::ToPeer, send.peer, local(send.from).is_wide);
                 tables.add_move(into, [local(send.from)]);
             }
             tables.end_half(sends);
 
-            let mut folds = Half { reduces: round.reduces.into(), ..tables.next_half() };
+            let mut folds = HalfRound { reduces: round.reduces.into(), ..tables.next_half() };
             for fold in &round.folds {
                 let sources = fold.sources.iter().map(|&source| match source {
                     Source::Local(span) => local(span),
@@ -77,8 +77,8 @@ impl PlanTables {
         [bytes(&self.halves), bytes(&self.moves), bytes(&self.sources)].concat()
     }
 
-    fn next_half(&self) -> Half {
-        Half { first_move: self.moves.len() as u32, move_count: 0, sends: 0, reduces: 0, messages: [0; MAX_RANKS] }
+    fn next_half(&self) -> HalfRound {
+        HalfRound { first_move: self.moves.len() as u32, move_count: 0, sends: 0, reduces: 0, messages: [0; MAX_RANKS] }
     }
 
     fn add_move(&mut self, into: Operand, sources: impl IntoIterator<Item = Operand>) {
@@ -87,16 +87,16 @@ impl PlanTables {
         self.moves.push(Move { into, first_source, source_count: self.sources.len() as u32 - first_source });
     }
 
-    fn end_half(&mut self, half: Half) {
+    fn end_half(&mut self, half: HalfRound) {
         let move_count = self.moves.len() as u32 - half.first_move;
         if move_count > 0 {
-            self.halves.push(Half { move_count, ..half });
+            self.halves.push(HalfRound { move_count, ..half });
         }
     }
 }
 
 /// The half's next message with the peer.
-fn message(half: &mut Half, storage: Storage, peer: usize, is_wide: bool) -> Operand {
+fn message(half: &mut HalfRound, storage: Storage, peer: usize, is_wide: bool) -> Operand {
     half.messages[peer] += 1;
     Operand { index: half.messages[peer] - 1, storage, peer: peer as u8, is_wide, padding: 0 }
 }

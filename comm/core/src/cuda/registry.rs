@@ -17,12 +17,12 @@ use serde::{Deserialize, Serialize};
 use super::driver::Gpu;
 use super::exports::Exports;
 use super::imports::{Imports, SegmentOffer};
-use super::segments::{Handle, Segment};
+use super::segments::{MemoryHandle, Segment};
 use super::{agree, agree_on_success, order};
 use crate::host::HostExecutor;
 use crate::transport::Waker;
 use crate::transport::listener::{self, Incoming, Listener};
-use crate::transport::socket::{self, Address};
+use crate::transport::socket::{self, SocketAddress};
 use crate::wait::{WaitLimits, poll_until};
 use crate::{Result, in_background, log};
 
@@ -35,14 +35,14 @@ const REVIEW_MILLISECONDS: u8 = 20;
 const RETRY_MILLISECONDS: u8 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Notice {
+struct MappingNotice {
     sender: usize,
     export: u64,
-    subject: Subject,
+    subject: MappingAction,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Subject {
+enum MappingAction {
     Map(SegmentOffer),
     Mapped { address: u64 },
     Close,
@@ -160,13 +160,13 @@ impl Mapper {
         }
         if exports.lock().unwrap().has_withdrawn() {
             for export in order::if_idle(|| exports.lock().unwrap().close_withdrawn()).unwrap_or_default() {
-                for _gone in self.peers().filter(|&peer| !self.tell(peer, export, Subject::Close, None)) {
+                for _gone in self.peers().filter(|&peer| !self.tell(peer, export, MappingAction::Close, None)) {
                     exports.lock().unwrap().note_closing(export);
                 }
             }
         }
         for (owner, export) in self.imports.close_retired() {
-            self.tell(owner, export, Subject::Closed, None);
+            self.tell(owner, export, MappingAction::Closed, None);
         }
         let exports = exports.lock().unwrap();
         Ok(match next {
@@ -179,40 +179,40 @@ impl Mapper {
 
     fn follow(
         &mut self,
-        Notice { sender, export, subject }: Notice,
+        MappingNotice { sender, export, subject }: MappingNotice,
         attachment: Option<OwnedFd>,
         exports: &Mutex<Exports>,
     ) {
         match subject {
-            Subject::Map(offer) => {
+            MappingAction::Map(offer) => {
                 if let Some(address) = self.imports.map(self.gpu, (sender, export), &offer, attachment) {
-                    self.tell(sender, export, Subject::Mapped { address }, None);
+                    self.tell(sender, export, MappingAction::Mapped { address }, None);
                 }
             }
-            Subject::Mapped { address } => {
+            MappingAction::Mapped { address } => {
                 if let Some(start) = exports.lock().unwrap().note_answer(export, sender, address) {
                     log::info(|| format!("rank {}: all peers have mapped the memory at {start:#x}", self.name));
                 }
             }
-            Subject::Close => self.imports.retire((sender, export)),
-            Subject::Closed => exports.lock().unwrap().note_closing(export),
+            MappingAction::Close => self.imports.retire((sender, export)),
+            MappingAction::Closed => exports.lock().unwrap().note_closing(export),
         }
     }
 
     fn announce(&self, export: u64, segments: &[Segment], exports: &Mutex<Exports>) {
-        let handles: Result<Vec<Handle>> = segments.iter().map(Segment::export).collect();
+        let handles: Result<Vec<MemoryHandle>> = segments.iter().map(Segment::export).collect();
         let export_bytes = segments.iter().map(|segment| segment.bytes).sum();
         for peer in self.peers() {
-            let offer = |(segment, handle): (&Segment, &Handle)| {
+            let offer = |(segment, handle): (&Segment, &MemoryHandle)| {
                 let (handle, attachment) = match handle {
-                    Handle::Ipc(handle) => (Some(handle.clone()), None),
-                    Handle::Descriptor(descriptor) => (None, descriptor.try_clone().ok()),
+                    MemoryHandle::Ipc(handle) => (Some(handle.clone()), None),
+                    MemoryHandle::Descriptor(descriptor) => (None, descriptor.try_clone().ok()),
                 };
                 let offset = (segment.start - segments[0].start) as usize;
                 self.tell(
                     peer,
                     export,
-                    Subject::Map(SegmentOffer { export_bytes, offset, bytes: segment.bytes, handle }),
+                    MappingAction::Map(SegmentOffer { export_bytes, offset, bytes: segment.bytes, handle }),
                     attachment,
                 )
             };
@@ -223,10 +223,10 @@ impl Mapper {
     }
 
     /// Returns whether the peer is there.
-    fn tell(&self, peer: usize, export: u64, subject: Subject, attachment: Option<OwnedFd>) -> bool {
-        let ((name, secret), notice) = (self.contacts[peer], Notice { sender: self.rank, export, subject });
+    fn tell(&self, peer: usize, export: u64, subject: MappingAction, attachment: Option<OwnedFd>) -> bool {
+        let ((name, secret), notice) = (self.contacts[peer], MappingNotice { sender: self.rank, export, subject });
         let sent =
-            listener::connect(Address::Node(name), secret, &notice, attachment, &WaitLimits::default(), "a peer");
+            listener::connect(SocketAddress::Node(name), secret, &notice, attachment, &WaitLimits::default(), "a peer");
         matches!(sent, Ok(Some(_)))
     }
 

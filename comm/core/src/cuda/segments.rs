@@ -26,7 +26,7 @@ pub struct Segment {
     id: u64,
 }
 
-pub enum Handle {
+pub enum MemoryHandle {
     Ipc(Vec<u8>),
     Descriptor(OwnedFd),
 }
@@ -64,9 +64,9 @@ impl Segment {
         id_at(self.start) == self.id
     }
 
-    pub fn export(&self) -> Result<Handle> {
+    pub fn export(&self) -> Result<MemoryHandle> {
         if is_open_to_peers(self.start as usize) {
-            return Ok(Handle::Ipc(memory::export(self.start)?.into()));
+            return Ok(MemoryHandle::Ipc(memory::export(self.start)?.into()));
         }
         let mut handle = 0;
         let mut descriptor = -1;
@@ -79,7 +79,7 @@ impl Segment {
             let descriptor = OwnedFd::from_raw_fd(descriptor);
             // A child that inherited it would keep the memory.
             let _ = fcntl(&descriptor, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC));
-            Ok(Handle::Descriptor(descriptor))
+            Ok(MemoryHandle::Descriptor(descriptor))
         }
     }
 }

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rsrun_kernels::cuda::State;
+use rsrun_kernels::cuda::KernelState;
 
 use super::driver::{Gpu, PrivateStream, cuda};
 use super::order::LastCall;
@@ -17,7 +17,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(5);
 pub struct Stopper {
     pub gpu: Gpu,
     pub last_call: Arc<LastCall>,
-    /// The address of the kernels' [`State`].
+    /// The address of the kernels' [`KernelState`].
     pub state: u64,
 }
 
@@ -33,7 +33,7 @@ impl Stopper {
             }
             let stream = PrivateStream::new()?;
             // SAFETY: the state lives as long as the communicator.
-            unsafe { cuda!(cuMemsetD32Async(self.state + offset_of!(State, dead) as u64, 1, 1, stream.raw())) }?;
+            unsafe { cuda!(cuMemsetD32Async(self.state + offset_of!(KernelState, dead) as u64, 1, 1, stream.raw())) }?;
             // SAFETY: the stream is of this context.
             let has_stopped = || Result::Ok(self.last_call.is_done()? && unsafe { stream.0.is_idle() }?);
             poll_until(TIME_LIMIT, || has_stopped().unwrap_or(true));

@@ -12,7 +12,7 @@ use super::nvml::{self, Capability};
 use crate::{Communicator, Result, nccl_settings};
 
 #[derive(Serialize, Deserialize)]
-struct Location {
+struct RankLocation {
     machine: String,
     /// Containers with process numbers of their own count apart.
     node: String,
@@ -39,7 +39,7 @@ enum Interconnect {
 }
 
 /// Every rank has the same.
-pub struct GpuLocations(Vec<Location>);
+pub struct GpuLocations(Vec<RankLocation>);
 
 /// How many pairs of ranks have each kind of link, and the first of them. Every rank has the same.
 #[derive(Default, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ pub struct Topology(Vec<(Interconnect, usize, [usize; 2])>);
 impl GpuLocations {
     /// All ranks call this together.
     pub fn gather(communicator: &Communicator, gpu: Gpu) -> Result<GpuLocations> {
-        let here = Location {
+        let here = RankLocation {
             machine: machine_identity()?,
             node: node_identity()?,
             process: std::process::id(),
@@ -63,16 +63,16 @@ impl GpuLocations {
     }
 
     pub fn has_shared_gpu(&self) -> bool {
-        self.find_pair(Location::gpu, |_, _| true).is_some()
+        self.find_pair(RankLocation::gpu, |_, _| true).is_some()
     }
 
     pub fn has_shared_process(&self) -> bool {
-        self.find_pair(Location::process, |_, _| true).is_some()
+        self.find_pair(RankLocation::process, |_, _| true).is_some()
     }
 
     /// Two ranks that are separate processes on one GPU.
     pub fn processes_on_one_gpu(&self) -> Option<[usize; 2]> {
-        self.find_pair(Location::gpu, |one, other| one.process() != other.process())
+        self.find_pair(RankLocation::gpu, |one, other| one.process() != other.process())
     }
 
     /// All ranks call this together. Each reads its links to the ranks before it.
@@ -88,8 +88,8 @@ impl GpuLocations {
     /// A rank that fits the first one with the same key.
     fn find_pair<'a, K: Hash + Eq>(
         &'a self,
-        key: fn(&'a Location) -> K,
-        fits: fn(&Location, &Location) -> bool,
+        key: fn(&'a RankLocation) -> K,
+        fits: fn(&RankLocation, &RankLocation) -> bool,
     ) -> Option<[usize; 2]> {
         let mut firsts = HashMap::new();
         let mut pairs =
@@ -98,7 +98,7 @@ impl GpuLocations {
     }
 }
 
-impl Location {
+impl RankLocation {
     fn gpu(&self) -> (&str, [u8; 16]) {
         (&self.machine, self.uuid)
     }
@@ -107,7 +107,7 @@ impl Location {
         (&self.node, self.process)
     }
 
-    fn link_to(&self, other: &Location) -> Interconnect {
+    fn link_to(&self, other: &RankLocation) -> Interconnect {
         if self.machine != other.machine {
             if self.has_rdma && other.has_rdma { Interconnect::Rdma } else { Interconnect::Tcp }
         } else if self.node != other.node {
@@ -121,10 +121,10 @@ impl Location {
 }
 
 fn link_between(uuids: [[u8; 16]; 2]) -> Interconnect {
-    if uuids.iter().any(|&uuid| nvml::Device::with_uuid("MIG", uuid).is_some()) {
+    if uuids.iter().any(|&uuid| nvml::NvmlDevice::with_uuid("MIG", uuid).is_some()) {
         return Interconnect::Mig;
     }
-    let [Some(one), Some(other)] = uuids.map(|uuid| nvml::Device::with_uuid("GPU", uuid)) else {
+    let [Some(one), Some(other)] = uuids.map(|uuid| nvml::NvmlDevice::with_uuid("GPU", uuid)) else {
         return Interconnect::Unknown;
     };
     let both_can = |capability| one.can(capability, other) && other.can(capability, one);
@@ -193,7 +193,7 @@ mod tests {
 
     #[test]
     fn containers_on_one_machine_have_no_peer_access() {
-        let rank = |machine: &str, node: &str| Location {
+        let rank = |machine: &str, node: &str| RankLocation {
             machine: machine.into(),
             node: node.into(),
             process: 1,

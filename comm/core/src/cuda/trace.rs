@@ -3,19 +3,19 @@
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use rsrun_kernels::cuda::{self as abi, Counters, Journal};
+use rsrun_kernels::cuda::{self as abi, Journal, TraceCounters};
 use rsrun_sys::record::{Operation, Venue};
 use rsrun_sys::ring::Ring;
 
 use super::clock::{self, RunningClock};
 use super::driver::{Gpu, PrivateStream};
 use super::memory::Mapping;
-use crate::tracer::Member;
+use crate::tracer::TracedRank;
 use crate::{Result, agent};
 
 const PAGE_BYTES: usize = 64 << 10;
 const JOURNAL_BYTES: usize = size_of::<Journal>();
-const _: () = assert!(size_of::<Counters>() <= JOURNAL_BYTES && PAGE_BYTES.is_multiple_of(JOURNAL_BYTES));
+const _: () = assert!(size_of::<TraceCounters>() <= JOURNAL_BYTES && PAGE_BYTES.is_multiple_of(JOURNAL_BYTES));
 
 /// Nothing of it is ever freed, because a graph may refer to it for longer than its communicator lives.
 struct TraceContext {
@@ -62,7 +62,7 @@ impl TraceContext {
 /// One communicator's part.
 #[derive(Clone, Default)]
 pub struct Recording {
-    pub trace: abi::Trace,
+    pub trace: abi::TraceTarget,
     _clock: Option<Arc<RunningClock>>,
 }
 
@@ -71,20 +71,20 @@ impl Recording {
         self.trace.slots > 0
     }
 
-    pub fn for_call(&self, operation: Operation, bytes: usize) -> abi::Trace {
-        abi::Trace { operation: operation as u16, bytes: bytes as u64, ..self.trace }
+    pub fn for_call(&self, operation: Operation, bytes: usize) -> abi::TraceTarget {
+        abi::TraceTarget { operation: operation as u16, bytes: bytes as u64, ..self.trace }
     }
 }
 
 /// The GPU's context must be current.
-pub fn open(gpu: Gpu, member: Member, venue: Venue) -> Result<Recording> {
+pub fn open(gpu: Gpu, member: TracedRank, venue: Venue) -> Result<Recording> {
     static CONTEXTS: LazyLock<Mutex<HashMap<Gpu, TraceContext>>> = LazyLock::new(Mutex::default);
     let mut contexts = CONTEXTS.lock().unwrap();
     let context = match contexts.entry(gpu) {
         Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(place) => place.insert(TraceContext::open(gpu)?),
     };
-    let trace = abi::Trace {
+    let trace = abi::TraceTarget {
         journal: context.take_zeros(gpu)?,
         ring: context.ring_on_gpu.address,
         counters: context.pages[0].address,
@@ -93,7 +93,7 @@ pub fn open(gpu: Gpu, member: Member, venue: Venue) -> Result<Recording> {
         member: member.rank,
         ranks: member.ranks,
         venue: venue as u16,
-        ..abi::Trace::default()
+        ..abi::TraceTarget::default()
     };
     Ok(Recording { trace, _clock: (trace.slots > 0).then(|| context.run_clock(gpu)).transpose()? })
 }

@@ -28,7 +28,7 @@ const SHARED_VALUE_BYTES: usize = 1024;
 /// A worker's links are never in shared memory, whose rings limit the window.
 const WORKER_WINDOW: usize = 1 << 20;
 
-type Step<T> = Result<T, Fault>;
+type Faultable<T> = Result<T, Fault>;
 
 /// For blocks of different lengths: where each block of the input and of the output starts, and where the last ends.
 pub type Bounds = [Vec<usize>; 2];
@@ -222,7 +222,7 @@ fn room(buffer: &mut Vec<u8>, bytes: usize) -> usize {
 
 // The methods below rely on the promise made to `Collectives::run`, and on a plan staying within its buffers.
 impl Engine {
-    fn perform(&mut self, task: &mut CallSlice) -> Step<()> {
+    fn perform(&mut self, task: &mut CallSlice) -> Faultable<()> {
         let cached = task.cached;
         // A peer may be waiting for us to dial, whatever it thinks the call is.
         cached.peers.iter().try_for_each(|&peer| self.link_set.open(peer, Direction::Send))?;
@@ -251,7 +251,7 @@ impl Engine {
     }
 
     /// Makes passes until one returns true and all is flushed.
-    fn repeat(&mut self, task: &CallSlice, mut pass: impl FnMut(&mut Engine) -> Step<bool>) -> Step<()> {
+    fn repeat(&mut self, task: &CallSlice, mut pass: impl FnMut(&mut Engine) -> Faultable<bool>) -> Faultable<()> {
         self.link_set.note_progress();
         loop {
             self.link_set.begin_pass();
@@ -271,7 +271,7 @@ impl Engine {
         }
     }
 
-    fn run_round(&mut self, task: &CallSlice, round: &Round) -> Step<()> {
+    fn run_round(&mut self, task: &CallSlice, round: &Round) -> Faultable<()> {
         self.open_sends.extend(0..round.sends.len());
         self.open_folds.extend(0..round.folds.len());
         self.repeat(task, |engine| {
@@ -297,8 +297,8 @@ impl Engine {
     fn work_off(
         &mut self,
         list: impl Fn(&mut Engine) -> &mut Vec<usize>,
-        attempt: impl Fn(&mut Engine, usize) -> Step<bool>,
-    ) -> Step<()> {
+        attempt: impl Fn(&mut Engine, usize) -> Faultable<bool>,
+    ) -> Faultable<()> {
         let mut kept = 0;
         for position in 0..list(self).len() {
             let item = list(self)[position];
@@ -311,7 +311,7 @@ impl Engine {
         Ok(())
     }
 
-    fn send(&mut self, task: &CallSlice, round: &Round, Send { from, peer }: Send) -> Step<bool> {
+    fn send(&mut self, task: &CallSlice, round: &Round, Send { from, peer }: Send) -> Faultable<bool> {
         let Some((Operand { address, is_partial }, count)) = task.piece(from) else { return Ok(true) };
         let size = if is_partial { host::partial_size(task.call.data_type) } else { task.call.data_type.size() };
         // SAFETY: the piece is within its buffer, and no fold writes to it before it is sent.
@@ -326,7 +326,7 @@ impl Engine {
         Ok(is_sent)
     }
 
-    fn copy(&mut self, task: &CallSlice, fold: &Fold) -> Step<bool> {
+    fn copy(&mut self, task: &CallSlice, fold: &Fold) -> Faultable<bool> {
         let Some((Operand { address: into, .. }, count)) = task.piece(fold.into) else { return Ok(true) };
         let bytes = count * task.call.data_type.size();
         let peer = match fold.sources[0] {
@@ -350,7 +350,7 @@ impl Engine {
     }
 
     /// Reads the peers' pieces where their links have them.
-    fn reduce(&mut self, task: &CallSlice, fold: &Fold) -> Step<bool> {
+    fn reduce(&mut self, task: &CallSlice, fold: &Fold) -> Faultable<bool> {
         let Some((into, count)) = task.piece(fold.into) else { return Ok(true) };
         let data_type = task.call.data_type;
         let sizes = [count * data_type.size(), count * host::partial_size(data_type)];
@@ -385,28 +385,28 @@ impl Engine {
     }
 
     /// The length of the peer's next payload, which must be one of `expected`.
-    fn payload_bytes(&mut self, task: &CallSlice, peer: usize, expected: [usize; 2]) -> Step<Option<usize>> {
+    fn payload_bytes(&mut self, task: &CallSlice, peer: usize, expected: [usize; 2]) -> Faultable<Option<usize>> {
         loop {
             match self.check_next_frame(task, peer)? {
-                Frame::Absent => return Ok(None),
-                Frame::Greeting => {}
-                Frame::Payload(bytes) if expected.contains(&bytes) => {
+                FrameKind::Absent => return Ok(None),
+                FrameKind::Greeting => {}
+                FrameKind::Payload(bytes) if expected.contains(&bytes) => {
                     self.stopwatch.payload_has_begun(peer);
                     return Ok(Some(bytes));
                 }
-                Frame::Payload(_) => return Err(Fault::Link(peer, nix::errno::Errno::EPROTO)),
+                FrameKind::Payload(_) => return Err(Fault::Link(peer, nix::errno::Errno::EPROTO)),
             }
         }
     }
 
     /// Whether the peer is known to be in the same call.
-    fn hear(&mut self, task: &CallSlice, peer: usize) -> Step<bool> {
-        Ok(self.heard[peer] == self.calls || self.check_next_frame(task, peer)? != Frame::Absent)
+    fn hear(&mut self, task: &CallSlice, peer: usize) -> Faultable<bool> {
+        Ok(self.heard[peer] == self.calls || self.check_next_frame(task, peer)? != FrameKind::Absent)
     }
 
-    fn check_next_frame(&mut self, task: &CallSlice, peer: usize) -> Step<Frame> {
+    fn check_next_frame(&mut self, task: &CallSlice, peer: usize) -> Faultable<FrameKind> {
         let Some(header) = self.link_set.attempt(peer, Direction::Receive, |link| link.header())? else {
-            return Ok(Frame::Absent);
+            return Ok(FrameKind::Absent);
         };
         let ours = task.label_with(peer, Buffer::Output);
         let (theirs, is_greeting) = Label::decode(header.label);
@@ -417,12 +417,12 @@ impl Engine {
         if is_greeting {
             self.link_set.release(peer);
         }
-        Ok(if is_greeting { Frame::Greeting } else { Frame::Payload(header.bytes) })
+        Ok(if is_greeting { FrameKind::Greeting } else { FrameKind::Payload(header.bytes) })
     }
 }
 
 #[derive(PartialEq)]
-enum Frame {
+enum FrameKind {
     Absent,
     Greeting,
     Payload(usize),

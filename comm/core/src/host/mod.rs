@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 
 use rsrun_kernels::{DataType, Operator};
 use rsrun_plan::Collective;
-use rsrun_sys::fork::Origin;
+use rsrun_sys::fork::OwningProcess;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -37,7 +37,7 @@ use crate::call::LocalCopy;
 use crate::error::check_rank;
 use crate::transport::{CloseNotice, Connections, Mesh, Purpose};
 use crate::wait::WaitLimits;
-use crate::{Call, Direction, ErrorKind, Message, P2pOp, RankInfo, Reduction, Result, UniqueId};
+use crate::{Call, Direction, ErrorKind, Message, NewMembership, P2pOp, Reduction, Result, UniqueId};
 
 /// How long a rank that ends waits to hear that its messages were received. A peer that ends later checks it itself.
 const RECEIPT_WAIT: Duration = Duration::from_millis(50);
@@ -46,7 +46,7 @@ const RECEIPT_WAIT: Duration = Duration::from_millis(50);
 ///
 /// One thread may run collectives while another delivers operations and a third posts them.
 pub struct HostExecutor {
-    origin: Origin,
+    origin: OwningProcess,
     /// A forked child must leave it alone: it shares memory with the parent's peers, and lacks its threads.
     parts: ManuallyDrop<Parts>,
 }
@@ -90,7 +90,7 @@ impl HostExecutor {
         let collectives = Mutex::new(Collectives::new(mesh.connections.clone(), Purpose::Collectives, files));
         let p2p = Mutex::new(P2pEngine::new(mesh.connections.clone()));
         let parts = Parts { collectives, p2p, posted: Mutex::new(Some(Vec::new())), mesh };
-        HostExecutor { origin: Origin::here(), parts: ManuallyDrop::new(parts) }
+        HostExecutor { origin: OwningProcess::here(), parts: ManuallyDrop::new(parts) }
     }
 
     pub fn rank(&self) -> usize {
@@ -128,7 +128,7 @@ impl HostExecutor {
 
     /// The same ranks, with links and failures of their own. Ranks share a node there only if their `node` is the same.
     pub(crate) fn duplicate(&mut self, node: &str, limits: WaitLimits) -> Result<HostExecutor> {
-        let RankInfo { id, rank, ranks } = self.split(Some(0), 0)?.expect("it has a colour");
+        let NewMembership { id, rank, ranks } = self.split(Some(0), 0)?.expect("it has a colour");
         let site = bootstrap::Site::current()?.within(node);
         Ok(HostExecutor::new(bootstrap::connect_from(site, &id, rank, ranks, FileSet::Nothing, limits)?, Vec::new()))
     }
@@ -138,14 +138,14 @@ impl HostExecutor {
     }
 
     /// Ranks of one colour get ranks in one new communicator, ordered by key.
-    pub(crate) fn split(&mut self, colour: Option<i64>, key: i64) -> Result<Option<RankInfo>> {
+    pub(crate) fn split(&mut self, colour: Option<i64>, key: i64) -> Result<Option<NewMembership>> {
         let choices = self.share(&(colour, key))?;
         let mut members: Vec<usize> =
             (0..self.ranks()).filter(|&rank| colour.is_some() && choices[rank].0 == colour).collect();
         members.sort_by_key(|&rank| choices[rank].1);
         let rank = members.iter().position(|&member| member == self.rank());
         let ids = self.share(&(rank == Some(0)).then(UniqueId::new).transpose()?)?;
-        Ok(rank.and_then(|rank| Some(RankInfo { id: ids[members[0]]?, rank, ranks: members.len() })))
+        Ok(rank.and_then(|rank| Some(NewMembership { id: ids[members[0]]?, rank, ranks: members.len() })))
     }
 
     /// [`HostExecutor::perform`] for a caller that needs no lock.

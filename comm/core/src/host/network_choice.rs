@@ -17,7 +17,7 @@ const TRIAL_WORDS: usize = 256 << 10;
 const TRIAL_ROUNDS: u32 = 4;
 
 /// What a rank has found, or why RDMA will not do.
-type Finding<T> = std::result::Result<T, String>;
+type RdmaProbe<T> = std::result::Result<T, String>;
 
 pub fn choose(
     collectives: &mut Collectives,
@@ -55,7 +55,7 @@ fn hold_trial(
     connections: &Arc<Connections>,
     gpu_path: Option<PathBuf>,
     is_insisted_on: bool,
-) -> Result<Finding<Option<Collectives>>> {
+) -> Result<RdmaProbe<Option<Collectives>>> {
     let rank = connections.rank;
     let layout = &connections.layout;
     let is_neighbour = |other: &usize| layout.node_of(*other) == layout.node_of(rank);
@@ -91,12 +91,12 @@ fn hold_trial(
 }
 
 /// Every rank's value, or else the first rank's reason.
-fn pool<T>(collectives: &mut Collectives, own: Finding<T>) -> Result<Finding<Vec<T>>>
+fn pool<T>(collectives: &mut Collectives, own: RdmaProbe<T>) -> Result<RdmaProbe<Vec<T>>>
 where
     T: serde::Serialize + serde::de::DeserializeOwned,
 {
     let findings = collectives.share(&own.map_err(|reason| abridged(&reason)))?;
-    let named = |(rank, finding): (usize, Finding<T>)| finding.map_err(|reason| format!("on rank {rank}, {reason}"));
+    let named = |(rank, finding): (usize, RdmaProbe<T>)| finding.map_err(|reason| format!("on rank {rank}, {reason}"));
     Ok(findings.into_iter().enumerate().map(named).collect())
 }
 

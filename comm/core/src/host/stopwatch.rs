@@ -14,7 +14,7 @@ enum Payload {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Peer {
+struct PeerTimes {
     /// For each kind, where its record is, or 0.
     places: [u32; Kind::ALL.len()],
     payload: Payload,
@@ -27,14 +27,14 @@ pub struct Stopwatch {
     calls: u32,
     /// The call's own record, and then those of its phases.
     records: Vec<Record>,
-    peers: Vec<Peer>,
+    peers: Vec<PeerTimes>,
     /// Each lap begins where the last ended, which halves the looks at the clock.
     lap_began: u64,
 }
 
 impl Stopwatch {
     pub fn new(tracer: Tracer) -> Stopwatch {
-        let peers = vec![Peer::default(); if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
+        let peers = vec![PeerTimes::default(); if tracer.is_on() { tracer.member.ranks as usize } else { 0 }];
         Stopwatch { tracer, venue: Venue::Host, calls: 0, records: Vec::new(), peers, lap_began: 0 }
     }
 
@@ -61,7 +61,7 @@ impl Stopwatch {
     pub fn end(&mut self, is_done: bool) {
         let Some((call, phases)) = self.records.split_first_mut() else { return };
         *call = self.tracer.until_now(*call, Kind::Ended);
-        phases.iter().for_each(|phase| self.peers[phase.peer as usize] = Peer::default());
+        phases.iter().for_each(|phase| self.peers[phase.peer as usize] = PeerTimes::default());
         self.records.retain(|record| match record.kind {
             kind if self.venue == Venue::Relay => kind == Kind::Receive,
             kind => is_done || kind != Kind::Ended,

@@ -18,12 +18,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Link;
 use super::listener;
-use super::rdma::{Network, handshake};
+use super::rdma::{RdmaProvider, handshake};
 use super::shm::ShmLink;
-use super::socket::{self, Address};
+use super::socket::{self, SocketAddress};
 use super::stream::StreamLink;
 use super::waker::Waker;
-use crate::tracer::{Member, Tracer, fingerprint};
+use crate::tracer::{TracedRank, Tracer, fingerprint};
 use crate::wait::WaitLimits;
 use crate::{Error, ErrorKind, Result, agent};
 
@@ -31,7 +31,7 @@ use crate::{Error, ErrorKind, Result, agent};
 const LAG: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Contact {
+pub struct RankAddresses {
     pub address: SocketAddr,
     pub node: u64,
     pub local_name: u64,
@@ -58,7 +58,7 @@ pub enum Purpose {
 
 /// What a connection opens with.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Caller {
+pub(super) struct LinkOpening {
     pub rank: usize,
     /// `None` for a control connection.
     pub purpose: Option<Purpose>,
@@ -66,7 +66,7 @@ pub(super) struct Caller {
 }
 
 /// A link that a peer has dialled.
-pub(super) enum Arrival {
+pub(super) enum DialledLink {
     /// With the memory of a peer on this node.
     Socket(PrivateFd, Option<OwnedFd>),
     Link(Box<dyn Link>),
@@ -93,8 +93,8 @@ struct Departure {
 }
 
 #[derive(Default)]
-pub(super) struct State {
-    arrivals: BTreeMap<(usize, Purpose), Arrival>,
+pub(super) struct ConnectionsState {
+    arrivals: BTreeMap<(usize, Purpose), DialledLink>,
     pub controls: Vec<(usize, Arc<PrivateFd>)>,
     /// The peers that have, or had, a control connection.
     pub is_watched: Vec<bool>,
@@ -108,7 +108,7 @@ pub(super) struct State {
 
 /// What a rank has once all have found RDMA.
 pub struct Rdma {
-    pub network: Box<dyn Network>,
+    pub network: Box<dyn RdmaProvider>,
     pub is_insisted_on: bool,
     /// It has passed its trial, so links of every purpose use it.
     pub is_chosen: AtomicBool,
@@ -138,8 +138,8 @@ pub struct Connections {
     pub rdma: OnceLock<Rdma>,
     secret: u128,
     single_copy: bool,
-    directory: Vec<Contact>,
-    state: Mutex<State>,
+    directory: Vec<RankAddresses>,
+    state: Mutex<ConnectionsState>,
     /// Spares a healthy call the lock.
     has_failed: AtomicBool,
     /// Of a departure or a failure.
@@ -151,12 +151,12 @@ pub struct Connections {
 impl Connections {
     pub(super) fn new(
         rank: usize,
-        directory: Vec<Contact>,
+        directory: Vec<RankAddresses>,
         secret: u128,
         single_copy: bool,
         limits: WaitLimits,
     ) -> Result<Connections> {
-        let member = Member { communicator: fingerprint(secret), rank: rank as u32, ranks: directory.len() as u32 };
+        let member = TracedRank { communicator: fingerprint(secret), rank: rank as u32, ranks: directory.len() as u32 };
         Ok(Connections {
             rank,
             tracer: Tracer::new(member)?,
@@ -165,7 +165,10 @@ impl Connections {
             rdma: OnceLock::new(),
             secret,
             single_copy,
-            state: Mutex::new(State { is_watched: vec![false; directory.len()], ..State::default() }),
+            state: Mutex::new(ConnectionsState {
+                is_watched: vec![false; directory.len()],
+                ..ConnectionsState::default()
+            }),
             directory,
             has_failed: AtomicBool::new(false),
             news: Condvar::new(),
@@ -189,14 +192,14 @@ impl Connections {
         self.directory.iter().map(|contact| contact.rdma)
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+    pub(super) fn state(&self) -> MutexGuard<'_, ConnectionsState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes sure that we will learn of the peer's end.
     pub fn watch(&self, peer: usize) -> Result<()> {
         if !self.state().is_watched[peer] {
-            match self.connect(peer, Caller { rank: self.rank, purpose: None, offers_rdma: false }, None)? {
+            match self.connect(peer, LinkOpening { rank: self.rank, purpose: None, offers_rdma: false }, None)? {
                 Some(socket) => self.add_control(peer, socket),
                 None => self.note_departure(peer, None),
             }
@@ -206,7 +209,7 @@ impl Connections {
 
     /// `None` if the peer has gone. It waits only for the peer's listening thread.
     pub fn dial(&self, peer: usize, purpose: Purpose) -> Result<Option<Box<dyn Link>>> {
-        let caller = |offers_rdma| Caller { rank: self.rank, purpose: Some(purpose), offers_rdma };
+        let caller = |offers_rdma| LinkOpening { rank: self.rank, purpose: Some(purpose), offers_rdma };
         if self.shares_memory(peer) {
             let (memory, attachment) = ShmLink::allocate(self.window()).map_err(|error| cannot_share(peer, error))?;
             let socket = self.connect(peer, caller(false), Some(attachment))?;
@@ -232,18 +235,18 @@ impl Connections {
         let arrival = self.state().arrivals.remove(&(peer, purpose));
         Ok(match arrival {
             None => None,
-            Some(Arrival::Link(link)) => Some(link),
-            Some(Arrival::Socket(socket, attachment)) if self.shares_memory(peer) => {
+            Some(DialledLink::Link(link)) => Some(link),
+            Some(DialledLink::Socket(socket, attachment)) if self.shares_memory(peer) => {
                 // The kernel drops an attachment for which there is no room.
                 let memory = attachment.ok_or(nix::errno::Errno::EMFILE.into()).and_then(SharedMemory::adopt);
                 let (memory, _) = memory.map_err(|error| cannot_share(peer, error))?.into_parts();
                 Some(Box::new(ShmLink::new(socket, memory, false, self.single_copy)))
             }
-            Some(Arrival::Socket(socket, _)) => Some(StreamLink::over(socket)),
+            Some(DialledLink::Socket(socket, _)) => Some(StreamLink::over(socket)),
         })
     }
 
-    pub(super) fn add_arrival(&self, peer: usize, purpose: Purpose, arrival: Arrival) {
+    pub(super) fn add_arrival(&self, peer: usize, purpose: Purpose, arrival: DialledLink) {
         self.state().arrivals.insert((peer, purpose), arrival);
         self.waker(purpose).wake();
     }
@@ -252,9 +255,10 @@ impl Connections {
         self.layout.node_of(peer) == self.layout.node_of(self.rank)
     }
 
-    fn connect(&self, peer: usize, caller: Caller, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
-        let Contact { address, local_name, .. } = self.directory[peer];
-        let address = if self.shares_memory(peer) { Address::Node(local_name) } else { Address::Network(address) };
+    fn connect(&self, peer: usize, caller: LinkOpening, attachment: Option<OwnedFd>) -> Result<Option<PrivateFd>> {
+        let RankAddresses { address, local_name, .. } = self.directory[peer];
+        let address =
+            if self.shares_memory(peer) { SocketAddress::Node(local_name) } else { SocketAddress::Network(address) };
         listener::connect(address, self.secret, &caller, attachment, &self.limits, &format!("rank {peer}"))
     }
 
@@ -290,8 +294,8 @@ impl Connections {
 
     /// Waits for at most `limit`, and not beyond a failure.
     pub fn close_notice(&self, peer: usize, limit: Duration) -> Option<CloseNotice> {
-        let heard = |state: &State| state.departures.get(&peer).and_then(|departure| departure.close_notice);
-        let is_silent = |state: &mut State| state.failure.is_none() && heard(state).is_none();
+        let heard = |state: &ConnectionsState| state.departures.get(&peer).and_then(|departure| departure.close_notice);
+        let is_silent = |state: &mut ConnectionsState| state.failure.is_none() && heard(state).is_none();
         heard(&self.news.wait_timeout_while(self.state(), limit, is_silent).unwrap_or_else(PoisonError::into_inner).0)
     }
 

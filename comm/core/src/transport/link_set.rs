@@ -29,7 +29,7 @@ impl From<Error> for Fault {
 }
 
 #[derive(Default)]
-struct Peer {
+struct PeerLinks {
     /// Collectives use the first in both directions. Messages have one each way, so that a sender need not wait for
     /// the receiver to call.
     links: [Option<Box<dyn Link>>; 2],
@@ -42,7 +42,7 @@ struct Peer {
 pub struct LinkSet {
     pub connections: Arc<Connections>,
     purpose: Purpose,
-    peers: Vec<Peer>,
+    peers: Vec<PeerLinks>,
     pass: u64,
     /// The peers whose links may need flushing.
     touched: Vec<usize>,
@@ -55,7 +55,7 @@ pub struct LinkSet {
 impl LinkSet {
     pub fn new(connections: Arc<Connections>, purpose: Purpose) -> LinkSet {
         LinkSet {
-            peers: (0..connections.layout.ranks()).map(|_| Peer::default()).collect(),
+            peers: (0..connections.layout.ranks()).map(|_| PeerLinks::default()).collect(),
             connections,
             purpose,
             pass: 0,
@@ -207,7 +207,7 @@ impl LinkSet {
             Fault::Other(error) => *error,
         };
         self.connections.fail(&error);
-        self.peers.fill_with(Peer::default);
+        self.peers.fill_with(PeerLinks::default);
         error
     }
 

@@ -12,7 +12,7 @@ use rsrun_sys::fork::PrivateFd;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::socket::{self, Address};
+use super::socket::{self, SocketAddress};
 use crate::wait::WaitLimits;
 use crate::{ErrorKind, Result};
 
@@ -43,7 +43,7 @@ pub fn padded<const N: usize>(value: &impl Serialize) -> [u8; N] {
 
 /// Connects to a listener. `None` if it is no longer there.
 pub fn connect(
-    address: Address,
+    address: SocketAddress,
     secret: u128,
     payload: &impl Serialize,
     attachment: Option<OwnedFd>,

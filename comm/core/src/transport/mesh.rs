@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rsrun_sys::fork::PrivateFd;
 
-use super::connections::{Arrival, Caller, Connections, Contact, ControlMessage, Purpose};
+use super::connections::{Connections, ControlMessage, DialledLink, LinkOpening, Purpose, RankAddresses};
 use super::listener::{Incoming, Listener};
 use super::rdma::handshake::{self, Answering};
 use super::socket;
@@ -30,7 +30,7 @@ pub struct Mesh {
 impl Mesh {
     pub fn new(
         rank: usize,
-        directory: Vec<Contact>,
+        directory: Vec<RankAddresses>,
         listener: Listener,
         single_copy: bool,
         limits: WaitLimits,
@@ -89,13 +89,13 @@ fn listen(connections: &Connections, mut listener: Listener) {
 
 fn admit_all(connections: &Connections, listener: &mut Listener, rdma_calls: &mut Vec<RdmaCall>) -> Result<()> {
     let expected = CONNECTIONS_FROM_A_PEER * connections.layout.ranks();
-    while let Some(Incoming { payload: Caller { rank, purpose, offers_rdma }, socket, attachment }) =
+    while let Some(Incoming { payload: LinkOpening { rank, purpose, offers_rdma }, socket, attachment }) =
         listener.admit(expected)?
     {
         match purpose {
             None => connections.add_control(rank, socket),
             Some(purpose) if offers_rdma => rdma_calls.push((rank, purpose, Answering::new(socket))),
-            Some(purpose) => connections.add_arrival(rank, purpose, Arrival::Socket(socket, attachment)),
+            Some(purpose) => connections.add_arrival(rank, purpose, DialledLink::Socket(socket, attachment)),
         }
     }
     Ok(())
@@ -106,9 +106,11 @@ fn answer_all(connections: &Connections, rdma_calls: &mut Vec<RdmaCall>) -> Resu
     for (peer, purpose, mut call) in std::mem::take(rdma_calls) {
         match call.advance(&*rdma.network) {
             Ok(false) => rdma_calls.push((peer, purpose, call)),
-            Ok(true) => {
-                connections.add_arrival(peer, purpose, Arrival::Link(handshake::into_link(call.socket, call.endpoint)?))
-            }
+            Ok(true) => connections.add_arrival(
+                peer,
+                purpose,
+                DialledLink::Link(handshake::into_link(call.socket, call.endpoint)?),
+            ),
             // The control connection tells of the caller's end.
             Err(_) => {}
         }

@@ -10,7 +10,7 @@ pub mod socket;
 mod stream;
 mod waker;
 
-pub use connections::{CloseNotice, Connections, Contact, Purpose, Rdma, RdmaWish};
+pub use connections::{CloseNotice, Connections, Purpose, RankAddresses, Rdma, RdmaWish};
 pub use link_set::{Fault, LinkSet};
 pub use mesh::Mesh;
 use nix::poll::PollFd;
@@ -21,7 +21,7 @@ use crate::{Direction, Error};
 /// Precedes every payload.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Header {
+pub struct FrameHeader {
     /// What the frame belongs to. It means nothing to a link.
     pub label: [u64; 3],
     pub bytes: usize,
@@ -33,7 +33,7 @@ pub trait Link: Send {
     /// With `may_lend`, the peer may read the payload where it is. It must then take it with [`Link::receive`].
     fn send(&mut self, label: [u64; 3], payload: &[u8], may_lend: bool) -> nix::Result<bool>;
     /// That of the next frame.
-    fn header(&mut self) -> nix::Result<Option<Header>>;
+    fn header(&mut self) -> nix::Result<Option<FrameHeader>>;
     /// The address of that frame's payload, which within a node must be no longer than [`Connections::window`].
     fn view(&mut self) -> nix::Result<Option<usize>>;
     /// Ends a frame that was viewed, or is empty.

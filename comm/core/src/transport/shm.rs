@@ -23,7 +23,7 @@ use rsrun_sys::fork::PrivateFd;
 use rsrun_sys::random;
 use rsrun_sys::shared_memory::{Advice, MmapRaw, SharedMemory};
 
-use super::{Header, Link, socket};
+use super::{FrameHeader, Link, socket};
 use crate::Direction;
 
 const SLOTS: u32 = 32;
@@ -38,7 +38,7 @@ const BORROW_STEP_BYTES: usize = 8 << 20;
 const LOAN: u32 = u32::MAX;
 
 #[repr(C, align(64))]
-struct Slot {
+struct MessageSlot {
     /// How many slots had been written, this one included.
     stamp: AtomicU32,
     contents: UnsafeCell<Contents>,
@@ -48,7 +48,7 @@ struct Slot {
 #[derive(Clone, Copy)]
 struct Contents {
     bytes: u32,
-    header: Header,
+    header: FrameHeader,
     inline: [u8; INLINE_BYTES],
 }
 
@@ -58,15 +58,15 @@ struct CachePadded<T>(T);
 
 /// What one of the two ranks writes.
 #[repr(C)]
-struct Side {
-    slots: [Slot; SLOTS as usize],
+struct RingEnd {
+    slots: [MessageSlot; SLOTS as usize],
     /// Of the peer's slots.
     taken: CachePadded<AtomicU32>,
-    state: CachePadded<State>,
+    state: CachePadded<EndState>,
 }
 
 #[repr(C)]
-struct State {
+struct EndState {
     /// The peer clears it when it rings.
     sleeping: AtomicBool,
     closed: AtomicBool,
@@ -76,7 +76,7 @@ struct State {
     proof_address: AtomicUsize,
 }
 
-const RINGS_START: usize = (2 * size_of::<Side>()).next_multiple_of(4096);
+const RINGS_START: usize = (2 * size_of::<RingEnd>()).next_multiple_of(4096);
 
 pub struct ShmLink {
     socket: PrivateFd,
@@ -136,16 +136,16 @@ impl ShmLink {
         link
     }
 
-    fn sides(&self) -> &[Side; 2] {
+    fn sides(&self) -> &[RingEnd; 2] {
         // SAFETY: the mapping starts with them, zeros are valid, and all that changes is atomic or in a cell.
         unsafe { &*self.memory.as_ptr().cast() }
     }
 
-    fn ours(&self) -> &Side {
+    fn ours(&self) -> &RingEnd {
         &self.sides()[self.side & 1]
     }
 
-    fn theirs(&self) -> &Side {
+    fn theirs(&self) -> &RingEnd {
         &self.sides()[!self.side & 1]
     }
 
@@ -175,7 +175,7 @@ impl ShmLink {
     }
 
     /// Fills a slot with `piece`, and says that it has `bytes`.
-    fn put(&mut self, header: Header, bytes: u32, piece: &[u8]) -> nix::Result<bool> {
+    fn put(&mut self, header: FrameHeader, bytes: u32, piece: &[u8]) -> nix::Result<bool> {
         let in_ring = if piece.len() > INLINE_BYTES { piece.len() } else { 0 };
         if in_ring > 0 && self.write_position == 0 {
             // One call is cheaper than a fault for each page, which is what a kernel that refuses it leaves us with.
@@ -272,7 +272,7 @@ fn read_from(process: Pid, base: usize, into: &mut [u8]) -> bool {
 
 impl Link for ShmLink {
     fn send(&mut self, label: [u64; 3], payload: &[u8], may_lend: bool) -> nix::Result<bool> {
-        let header = Header { label, bytes: payload.len() };
+        let header = FrameHeader { label, bytes: payload.len() };
         let peer_borrows = |link: &Self| link.theirs().state.0.borrows.load(Relaxed);
         if may_lend && payload.len() >= LOAN_BYTES && !self.is_lending && self.sent == 0 && peer_borrows(self) {
             self.is_lending = self.put(header, LOAN, &(payload.as_ptr() as usize).to_ne_bytes())?;
@@ -297,7 +297,7 @@ impl Link for ShmLink {
         }
     }
 
-    fn header(&mut self) -> nix::Result<Option<Header>> {
+    fn header(&mut self) -> nix::Result<Option<FrameHeader>> {
         Ok(self.next()?.map(|contents| contents.header))
     }
 

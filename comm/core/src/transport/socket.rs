@@ -17,7 +17,7 @@ use crate::{ErrorKind, Result};
 pub const FLAGS: SockFlag = SockFlag::SOCK_NONBLOCK.union(SockFlag::SOCK_CLOEXEC);
 
 #[derive(Clone, Copy)]
-pub enum Address {
+pub enum SocketAddress {
     Network(SocketAddr),
     /// In the abstract namespace, which leaves no file behind.
     Node(u64),
@@ -45,8 +45,8 @@ pub fn listen_on_node(name: u64) -> io::Result<PrivateFd> {
 }
 
 /// `None` if nobody listens there.
-pub fn connect(address: Address, limits: &WaitLimits, whom: &str) -> Result<Option<PrivateFd>> {
-    let place = if let Address::Network(address) = address { format!(" at {address}") } else { String::new() };
+pub fn connect(address: SocketAddress, limits: &WaitLimits, whom: &str) -> Result<Option<PrivateFd>> {
+    let place = if let SocketAddress::Network(address) = address { format!(" at {address}") } else { String::new() };
     let failure = |error: Errno| ErrorKind::Remote.because(format!("cannot reach {whom}{place}: {}", error.desc()));
     let (stream, mut outcome) = begin_connection(address).map_err(failure)?;
     if outcome == Err(Errno::EINPROGRESS) {
@@ -61,15 +61,15 @@ pub fn connect(address: Address, limits: &WaitLimits, whom: &str) -> Result<Opti
     }
 }
 
-fn begin_connection(address: Address) -> nix::Result<(PrivateFd, nix::Result<()>)> {
+fn begin_connection(address: SocketAddress) -> nix::Result<(PrivateFd, nix::Result<()>)> {
     match address {
-        Address::Network(address) => {
+        SocketAddress::Network(address) => {
             let stream = open(if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 })?;
             tune(&stream)?;
             let outcome = socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(address));
             Ok((stream, outcome))
         }
-        Address::Node(name) => {
+        SocketAddress::Node(name) => {
             let stream = open(AddressFamily::Unix)?;
             let outcome = socket::connect(stream.as_raw_fd(), &on_node(name)?);
             Ok((stream, outcome))

@@ -7,10 +7,10 @@ use std::os::fd::AsFd;
 use nix::poll::{PollFd, PollFlags};
 use rsrun_sys::fork::PrivateFd;
 
-use super::{Header, Link, socket};
+use super::{FrameHeader, Link, socket};
 use crate::{Direction, Error};
 
-const HEADER_BYTES: usize = size_of::<Header>();
+const HEADER_BYTES: usize = size_of::<FrameHeader>();
 /// Copying this much costs about as much as a system call.
 const BATCH_BYTES: usize = 32 << 10;
 
@@ -56,7 +56,7 @@ pub struct StreamLink<S> {
     /// The part of the inbox that is filled and not yet used.
     start: usize,
     end: usize,
-    header: Option<Header>,
+    header: Option<FrameHeader>,
     /// How much of the payload is already in the caller's memory.
     received: usize,
     progress: bool,
@@ -109,8 +109,9 @@ impl<S: ByteStream + 'static> Link for StreamLink<S> {
     fn send(&mut self, label: [u64; 3], payload: &[u8], _: bool) -> nix::Result<bool> {
         if self.sent.is_none() {
             // SAFETY: a header is four words without padding.
-            self.outbox
-                .extend(unsafe { transmute::<Header, [u8; HEADER_BYTES]>(Header { label, bytes: payload.len() }) });
+            self.outbox.extend(unsafe {
+                transmute::<FrameHeader, [u8; HEADER_BYTES]>(FrameHeader { label, bytes: payload.len() })
+            });
             if self.outbox.len() + payload.len() <= BATCH_BYTES {
                 self.outbox.extend(payload);
                 return Ok(true);
@@ -122,10 +123,10 @@ impl<S: ByteStream + 'static> Link for StreamLink<S> {
         Ok(self.sent.is_none())
     }
 
-    fn header(&mut self) -> nix::Result<Option<Header>> {
+    fn header(&mut self) -> nix::Result<Option<FrameHeader>> {
         if self.header.is_none() && self.fill(HEADER_BYTES)? {
             // SAFETY: the inbox holds that many bytes, and any bytes are a header.
-            self.header = Some(unsafe { self.inbox[self.start..].as_ptr().cast::<Header>().read_unaligned() });
+            self.header = Some(unsafe { self.inbox[self.start..].as_ptr().cast::<FrameHeader>().read_unaligned() });
             self.start += HEADER_BYTES;
         }
         Ok(self.header)

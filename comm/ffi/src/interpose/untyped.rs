@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use rsrun_comm::{ErrorKind, Result};
 
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::outcome::answer;
 use crate::vendor::c_name;
 use crate::{group, vendor};
@@ -23,10 +23,10 @@ unsafe fn pass_on(name: &CStr, mut words: [usize; 24], floats: [f64; 7], communi
         let vendor = vendor::required_by(&what)?;
         let function = vendor.function(name)?;
         for &index in communicators {
-            if Handle(words[index]).is_live() {
+            if CommHandle(words[index]).is_live() {
                 let refusal =
                     || format!("{what} is not supported where rsrun's library serves alone, as on a shared GPU");
-                let theirs = Handle(words[index]).implementation()?.theirs();
+                let theirs = CommHandle(words[index]).implementation()?.theirs();
                 words[index] = theirs.ok_or_else(|| ErrorKind::InvalidUsage.because(refusal()))?.0;
             }
         }

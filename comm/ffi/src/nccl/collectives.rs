@@ -11,13 +11,13 @@ use rsrun_comm::{
 use crate::communicators::{self, Implementation, Own};
 use crate::config;
 use crate::group::{self, GroupItem, forward};
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, natural, required};
 use crate::routes::Routes;
 
 /// A buffer, or a `cudaStream_t`.
-type Pointer = usize;
+type RawAddress = usize;
 
 const SUM: c_int = 0;
 const SCALAR_ON_HOST: c_int = 1;
@@ -40,8 +40,8 @@ macro_rules! collectives {
     ($($name:ident $configured:ident($($parameter:ident),*) => $collective:expr, $operator:expr;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(
-            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)*
-            comm: Handle, stream: Pointer,
+            input: RawAddress, output: RawAddress, count: usize, datatype: c_int, $($parameter: c_int,)*
+            comm: CommHandle, stream: RawAddress,
         ) -> c_int {
             // SAFETY: the contract is the same.
             unsafe { $configured(input, output, count, datatype, $($parameter,)* comm, stream, std::ptr::null()) }
@@ -49,8 +49,8 @@ macro_rules! collectives {
 
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $configured(
-            input: Pointer, output: Pointer, count: usize, datatype: c_int, $($parameter: c_int,)*
-            comm: Handle, stream: Pointer, config: *const c_void,
+            input: RawAddress, output: RawAddress, count: usize, datatype: c_int, $($parameter: c_int,)*
+            comm: CommHandle, stream: RawAddress, config: *const c_void,
         ) -> c_int {
             let call = || {
                 let data_type = data_type(datatype)?;
@@ -58,7 +58,7 @@ macro_rules! collectives {
                 Ok(Call { collective: $collective, input, output, count, data_type, reduction, stream: Stream(stream) })
             };
             // SAFETY: nccl.h asks the same of the caller.
-            let forward = move |theirs: Handle, config: *const c_void| unsafe {
+            let forward = move |theirs: CommHandle, config: *const c_void| unsafe {
                 if config.is_null() {
                     forward!($name(input, output, count, datatype, $($parameter,)* theirs, stream))
                 } else {
@@ -85,10 +85,10 @@ collectives! {
 }
 
 unsafe fn collective(
-    comm: Handle,
+    comm: CommHandle,
     (call, operator): (Result<Call>, c_int),
     config: *const c_void,
-    forward: impl FnOnce(Handle, *const c_void) -> Result<()> + 'static,
+    forward: impl FnOnce(CommHandle, *const c_void) -> Result<()> + 'static,
 ) -> Result<()> {
     // SAFETY: nccl.h asks the same of the caller.
     unsafe {
@@ -129,12 +129,12 @@ unsafe fn work_for(own: &Own, call: Call, config: *const c_void) -> Result<Group
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclBcast(
-    buffer: Pointer,
+    buffer: RawAddress,
     count: usize,
     datatype: c_int,
     root: c_int,
-    comm: Handle,
-    stream: Pointer,
+    comm: CommHandle,
+    stream: RawAddress,
 ) -> c_int {
     // SAFETY: the contract is the same.
     unsafe { ncclBroadcast(buffer, buffer, count, datatype, root, comm, stream) }
@@ -144,7 +144,7 @@ macro_rules! messages {
     ($($name:ident => $direction:expr;)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name(
-            buffer: Pointer, count: usize, datatype: c_int, peer: c_int, comm: Handle, stream: Pointer,
+            buffer: RawAddress, count: usize, datatype: c_int, peer: c_int, comm: CommHandle, stream: RawAddress,
         ) -> c_int {
             let submit = || {
                 let implementation = comm.implementation()?;
@@ -181,7 +181,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
     scalar: *const u8,
     datatype: c_int,
     residence: c_int,
-    comm: Handle,
+    comm: CommHandle,
 ) -> c_int {
     // SAFETY: nccl.h asks the same of the caller. The scalar is one element, and no type is longer than `bytes`.
     answer(|| unsafe {
@@ -203,7 +203,7 @@ pub unsafe extern "C" fn ncclRedOpCreatePreMulSum(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclRedOpDestroy(op: c_int, comm: Handle) -> c_int {
+pub unsafe extern "C" fn ncclRedOpDestroy(op: c_int, comm: CommHandle) -> c_int {
     answer(|| match comm.implementation() {
         // SAFETY: nccl.h asks the same of the caller.
         Ok(Implementation::Vendor(theirs)) => unsafe { forward!(ncclRedOpDestroy(op, theirs)) },

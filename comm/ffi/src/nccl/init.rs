@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use rsrun_comm::membership::Invitation;
-use rsrun_comm::{Communicator, Gpu, RankInfo, Result, UniqueId, in_background};
+use rsrun_comm::{Communicator, Gpu, NewMembership, Result, UniqueId, in_background};
 
 use super::life_cycle;
 use crate::communicators::{Implementation, Own};
 use crate::config::Config;
 use crate::group::{self, forward};
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, guarded, natural, required};
 use crate::policy::creation::{self, CreationOptions, PendingAttach};
@@ -21,7 +21,7 @@ use crate::{policy, vendor};
 
 type RawConfig = *const c_void;
 /// Where a new handle goes. The caller keeps it valid until its group ends.
-type HandleSlot = *mut Handle;
+type HandleSlot = *mut CommHandle;
 type Aborted = Arc<AtomicBool>;
 
 const NO_COLOUR: c_int = -1;
@@ -32,17 +32,17 @@ fn is_ours(id: &UniqueId) -> bool {
     id.0.starts_with(b"{\"secret\"")
 }
 
-unsafe fn slot_at(slot: HandleSlot) -> Result<&'static mut Handle> {
+unsafe fn slot_at(slot: HandleSlot) -> Result<&'static mut CommHandle> {
     // SAFETY: the caller keeps it valid for as long as it is used.
     required(unsafe { slot.as_mut() }, "the place for the communicator")
 }
 
 /// A handle is given out at once, so that another thread can abort the wait. `make` may make nothing.
 fn create(
-    slot: &'static mut Handle,
+    slot: &'static mut CommHandle,
     make: impl FnOnce(Aborted) -> Result<Option<Implementation>> + Send + 'static,
 ) -> Result<()> {
-    let (handle, entry) = Handle::reserve(false);
+    let (handle, entry) = CommHandle::reserve(false);
     *slot = handle;
     group::defer(move |_| {
         match make(entry.aborted.clone()) {
@@ -53,7 +53,7 @@ fn create(
                     .as_ref()
                     .ok()
                     .and_then(|implementation| implementation.as_ref()?.theirs())
-                    .unwrap_or(Handle::NULL);
+                    .unwrap_or(CommHandle::NULL);
                 other?;
             }
         }
@@ -62,10 +62,10 @@ fn create(
 }
 
 fn create_in_background(
-    slot: &mut Handle,
+    slot: &mut CommHandle,
     make: impl FnOnce(Aborted) -> Result<Implementation> + Send + 'static,
 ) -> Result<()> {
-    let (handle, entry) = Handle::reserve(true);
+    let (handle, entry) = CommHandle::reserve(true);
     let make = move || _ = entry.made.set(guarded(|| make(entry.aborted.clone())));
     in_background("rsrun-init", make).inspect_err(|_| handle.forget())?;
     *slot = handle;
@@ -75,14 +75,14 @@ fn create_in_background(
 /// The ranks meet at the first id, unless NVIDIA's library takes them all.
 unsafe fn join(slot: HandleSlot, ids: &[UniqueId], rank: c_int, ranks: c_int, raw_config: RawConfig) -> Result<()> {
     let id = *required(ids.first(), "commIds")?;
-    let rank_info = RankInfo { id, rank: natural(rank, "rank")?, ranks: natural(ranks, "nranks")? };
+    let rank_info = NewMembership { id, rank: natural(rank, "rank")?, ranks: natural(ranks, "nranks")? };
     // SAFETY: nccl.h asks the same of the caller.
     let (slot, config) = unsafe { (slot_at(slot)?, Config::read(raw_config)?.unwrap_or_default()) };
     let invitation = Invitation::read_from(&id).filter(|invitation| invitation.ask_first);
     if !is_ours(&id) && invitation.is_none() {
         let vendor = group::vendor()?;
         let pending = PendingAttach::announce(rank_info, config);
-        *slot = Handle::NULL;
+        *slot = CommHandle::NULL;
         // SAFETY: nccl.h asks the same of the caller.
         let begun = unsafe { vendor.init_rank(slot, ids, rank_info, raw_config) };
         slot.detach();
@@ -110,7 +110,7 @@ unsafe fn derive(
     parent: Arc<Own>,
     slot: HandleSlot,
     config: RawConfig,
-    find_rank: impl FnOnce(&Communicator, Aborted) -> Result<Option<RankInfo>> + Send + 'static,
+    find_rank: impl FnOnce(&Communicator, Aborted) -> Result<Option<NewMembership>> + Send + 'static,
 ) -> Result<()> {
     // SAFETY: nccl.h asks the same of the caller.
     let (slot, config) = unsafe { (slot_at(slot)?, Config::read(config)?.unwrap_or(parent.config.clone())) };
@@ -187,7 +187,7 @@ pub unsafe extern "C" fn ncclCommInitAll(comms: HandleSlot, count: c_int, device
         let begun = gpus.into_iter().enumerate().try_for_each(|(rank, gpu)| {
             create(&mut *comms.add(rank), move |aborted| {
                 let options = CreationOptions { gpu: Some(gpu), config: Config::default(), aborted, is_derived: false };
-                creation::with_own_id(RankInfo { id, rank, ranks }, options).map(Some)
+                creation::with_own_id(NewMembership { id, rank, ranks }, options).map(Some)
             })
         });
         begun.and(group::leave()?.map_or(Ok(()), |group| group.launch()))
@@ -196,7 +196,7 @@ pub unsafe extern "C" fn ncclCommInitAll(comms: HandleSlot, count: c_int, device
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommSplit(
-    comm: Handle,
+    comm: CommHandle,
     colour: c_int,
     key: c_int,
     child: HandleSlot,
@@ -230,7 +230,7 @@ pub unsafe extern "C" fn ncclCommSplit(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommShrink(
-    comm: Handle,
+    comm: CommHandle,
     excluded: *const c_int,
     count: c_int,
     child: HandleSlot,
@@ -253,7 +253,7 @@ pub unsafe extern "C" fn ncclCommShrink(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut UniqueId) -> c_int {
+pub unsafe extern "C" fn ncclCommGetUniqueId(comm: CommHandle, id: *mut UniqueId) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         match comm.implementation()? {
@@ -268,7 +268,7 @@ pub unsafe extern "C" fn ncclCommGetUniqueId(comm: Handle, id: *mut UniqueId) ->
 /// A new rank has no communicator. Of the others, one has the id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommGrow(
-    comm: Handle,
+    comm: CommHandle,
     ranks: c_int,
     id: *const UniqueId,
     rank: c_int,
@@ -278,9 +278,9 @@ pub unsafe extern "C" fn ncclCommGrow(
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         let brought = id.as_ref().copied();
-        let parent = match (comm != Handle::NULL).then(|| comm.implementation()).transpose()? {
+        let parent = match (comm != CommHandle::NULL).then(|| comm.implementation()).transpose()? {
             None if is_ours(&required(brought, "uniqueId")?) => return join(child, &[*id], rank, ranks, config),
-            None => Handle::NULL,
+            None => CommHandle::NULL,
             Some(Implementation::Vendor(parent)) => parent,
             Some(Implementation::Ours(parent)) => {
                 let ranks = natural(ranks, "nRanks")?;

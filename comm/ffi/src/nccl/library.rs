@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use crate::config::asks_for_encryption;
 use crate::group::forward;
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{self, answer, required};
 use crate::{policy, vendor};
@@ -42,7 +42,7 @@ pub extern "C" fn ncclGetErrorString(result: c_int) -> *const c_char {
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclGetLastError(_comm: Handle) -> *const c_char {
+pub extern "C" fn ncclGetLastError(_comm: CommHandle) -> *const c_char {
     outcome::last_error()
 }
 

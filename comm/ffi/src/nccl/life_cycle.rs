@@ -9,7 +9,7 @@ use rsrun_comm::{Communicator, ErrorKind, Result};
 use crate::channel_table;
 use crate::communicators::{Implementation, Own};
 use crate::group::{self, forward};
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, required};
 use crate::vendor::{self, call, recording};
@@ -18,19 +18,19 @@ use crate::vendor::{self, call, recording};
 fn on_both(
     implementation: &Implementation,
     ours: impl FnOnce(Arc<Own>) -> Result<()>,
-    theirs: impl FnOnce(Handle) -> Result<()>,
+    theirs: impl FnOnce(CommHandle) -> Result<()>,
 ) -> Result<()> {
     let first = implementation.ours().map_or(Ok(()), ours);
     first.and(implementation.theirs().map_or(Ok(()), theirs))
 }
 
 /// PyTorch ends communicators that are null, and a forked child those of its parent.
-fn unless_absent(comm: Handle, end: impl FnOnce() -> Result<()>) -> c_int {
-    answer(|| if comm == Handle::NULL || comm.is_inherited() { Ok(()) } else { end() })
+fn unless_absent(comm: CommHandle, end: impl FnOnce() -> Result<()>) -> c_int {
+    answer(|| if comm == CommHandle::NULL || comm.is_inherited() { Ok(()) } else { end() })
 }
 
 /// Returns our part.
-fn forget(comm: Handle, implementation: &Implementation) -> Option<Arc<Own>> {
+fn forget(comm: CommHandle, implementation: &Implementation) -> Option<Arc<Own>> {
     let own = implementation.ours();
     comm.forget();
     channel_table::forget(comm);
@@ -42,14 +42,14 @@ fn forget(comm: Handle, implementation: &Implementation) -> Option<Arc<Own>> {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommFinalize(comm: Handle) -> c_int {
+pub unsafe extern "C" fn ncclCommFinalize(comm: CommHandle) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
-    let theirs = |theirs: Handle| unsafe { forward!(ncclCommFinalize(theirs)) };
+    let theirs = |theirs: CommHandle| unsafe { forward!(ncclCommFinalize(theirs)) };
     unless_absent(comm, || on_both(&comm.implementation()?, |own| own.communicator.flush(), theirs))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
+pub unsafe extern "C" fn ncclCommDestroy(comm: CommHandle) -> c_int {
     unless_absent(comm, || {
         let implementation = comm.implementation().inspect_err(|_| comm.forget())?;
         // Until it is forgotten, another thread can still abort this wait.
@@ -73,7 +73,7 @@ pub unsafe extern "C" fn ncclCommDestroy(comm: Handle) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommAbort(comm: Handle) -> c_int {
+pub unsafe extern "C" fn ncclCommAbort(comm: CommHandle) -> c_int {
     unless_absent(comm, || {
         channel_table::abort_with(comm);
         let Some(Ok(implementation)) = comm.abort_creation()? else {
@@ -101,7 +101,7 @@ pub fn revoke(own: Arc<Own>) -> Result<()> {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> c_int {
+pub unsafe extern "C" fn ncclCommRevoke(comm: CommHandle, flags: c_int) -> c_int {
     unless_absent(comm, || {
         let implementation = comm.implementation()?;
         channel_table::abort_with(comm);
@@ -115,9 +115,9 @@ pub unsafe extern "C" fn ncclCommRevoke(comm: Handle, flags: c_int) -> c_int {
 
 /// It never waits, not even for a communicator that is being made.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Option<&mut c_int>) -> c_int {
+pub unsafe extern "C" fn ncclCommGetAsyncError(comm: CommHandle, state: Option<&mut c_int>) -> c_int {
     let ours = |own: Arc<Own>| if own.revoked.load(Ordering::SeqCst) { Ok(()) } else { own.communicator.health() };
-    let theirs = |theirs: Handle| {
+    let theirs = |theirs: CommHandle| {
         let (vendor, mut state): (_, c_int) = (vendor::library()?, 0);
         // SAFETY: the state has a place to go.
         unsafe { call!(vendor, ncclCommGetAsyncError(theirs, &raw mut state)) }?;
@@ -133,16 +133,16 @@ pub unsafe extern "C" fn ncclCommGetAsyncError(comm: Handle, state: Option<&mut 
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommSuspend(comm: Handle, flags: c_int) -> c_int {
+pub unsafe extern "C" fn ncclCommSuspend(comm: CommHandle, flags: c_int) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
-    let theirs = |theirs: Handle| unsafe { forward!(ncclCommSuspend(theirs, flags)) };
+    let theirs = |theirs: CommHandle| unsafe { forward!(ncclCommSuspend(theirs, flags)) };
     answer(|| on_both(&comm.implementation()?, |own| own.communicator.flush(), theirs))
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommResume(comm: Handle) -> c_int {
+pub unsafe extern "C" fn ncclCommResume(comm: CommHandle) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
-    let theirs = |theirs: Handle| unsafe { forward!(ncclCommResume(theirs)) };
+    let theirs = |theirs: CommHandle| unsafe { forward!(ncclCommResume(theirs)) };
     answer(|| on_both(&comm.implementation()?, |own| own.communicator.health(), theirs))
 }
 

@@ -6,7 +6,7 @@ use rsrun_comm::{ErrorKind, Gpu, Result};
 
 use crate::communicators::Implementation;
 use crate::group::forward;
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, required};
 use crate::policy::served_by;
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn ncclMemFree(pointer: usize) -> c_int {
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: usize,
     bytes: usize,
     registration: *mut usize,
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn ncclCommRegister(
 
 /// PyTorch calls this on its way to an abort, and it must succeed whatever state a communicator of ours is in.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -> c_int {
+pub unsafe extern "C" fn ncclCommDeregister(comm: CommHandle, registration: usize) -> c_int {
     answer(|| match comm.implementation() {
         // SAFETY: nccl.h asks the same of the caller.
         Ok(Implementation::Vendor(theirs)) => unsafe { forward!(ncclCommDeregister(theirs, registration)) },
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn ncclCommDeregister(comm: Handle, registration: usize) -
 /// Where our library serves alone the window is null, which is how NCCL says that there is no symmetric memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommWindowRegister(
-    comm: Handle,
+    comm: CommHandle,
     buffer: usize,
     bytes: usize,
     window: *mut usize,
@@ -102,7 +102,7 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommWindowDeregister(comm: Handle, window: usize) -> c_int {
+pub unsafe extern "C" fn ncclCommWindowDeregister(comm: CommHandle, window: usize) -> c_int {
     let theirs = comm.implementation().ok().and_then(|implementation| implementation.theirs());
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| theirs.map_or(Ok(()), |theirs| unsafe { forward!(ncclCommWindowDeregister(theirs, window)) }))

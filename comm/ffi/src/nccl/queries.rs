@@ -7,7 +7,7 @@ use rsrun_comm::{Communicator, ErrorKind, Result};
 use crate::communicators::Implementation;
 use crate::config;
 use crate::group::forward;
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::interpose::profiling_names::aliases;
 use crate::outcome::{answer, required};
 
@@ -19,7 +19,7 @@ const TOTAL_BYTES: c_int = 3;
 macro_rules! facts {
     ($($name:ident => $fact:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        pub unsafe extern "C" fn $name(comm: Handle, place: *mut c_int) -> c_int {
+        pub unsafe extern "C" fn $name(comm: CommHandle, place: *mut c_int) -> c_int {
             let fact: fn(&Communicator) -> c_int = $fact;
             // SAFETY: nccl.h asks the same of the caller.
             answer(|| unsafe {
@@ -46,7 +46,7 @@ fn device(communicator: &Communicator) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut c_void) -> c_int {
+pub unsafe extern "C" fn ncclCommQueryProperties(comm: CommHandle, properties: *mut c_void) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         let own = match comm.implementation()? {
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn ncclCommQueryProperties(comm: Handle, properties: *mut 
 }
 
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ncclCommMemStats(comm: Handle, statistic: c_int, value: *mut u64) -> c_int {
+pub unsafe extern "C" fn ncclCommMemStats(comm: CommHandle, statistic: c_int, value: *mut u64) -> c_int {
     // SAFETY: nccl.h asks the same of the caller.
     answer(|| unsafe {
         let implementation = comm.implementation()?;

@@ -2,7 +2,7 @@
 
 use std::sync::{LazyLock, OnceLock};
 
-use rsrun_comm::tuning::{Setup, Software, Table};
+use rsrun_comm::tuning::{Setup, Software, TuningTable};
 use rsrun_comm::{BUILD, Communicator, Gpu, GpuLocations, GpuOptions, Result, abridged, log, nccl_settings};
 use serde::{Deserialize, Serialize};
 
@@ -12,10 +12,10 @@ use crate::routes::Routes;
 use crate::vendor::{Vendor, locate};
 
 /// A table that cannot be used is reported, and is no reason to fail.
-static TABLE: LazyLock<Table> = LazyLock::new(|| {
-    let Some(path) = Table::path() else { return Table::default() };
+static TABLE: LazyLock<TuningTable> = LazyLock::new(|| {
+    let Some(path) = TuningTable::path() else { return TuningTable::default() };
     let complain = |error: &_| log::warn(&format!("ignoring the tuning table {}: {error}", path.display()));
-    Table::read(&path).inspect_err(complain).unwrap_or_default()
+    TuningTable::read(&path).inspect_err(complain).unwrap_or_default()
 });
 
 /// Finding out can take half a minute, so it is not tried again.

@@ -5,13 +5,15 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use rsrun_comm::membership::{Announcement, Invitation, MOST_RANKS};
-use rsrun_comm::{Communicator, ErrorKind, Gpu, GpuLocations, GpuOptions, RankInfo, Result, Settings, UniqueId, log};
+use rsrun_comm::{
+    Communicator, ErrorKind, Gpu, GpuLocations, GpuOptions, NewMembership, Result, Settings, UniqueId, log,
+};
 
 use super::choice::{self, Choice};
 use super::{duplicates, exclusion, served_by, settings};
 use crate::communicators::{Implementation, Own};
 use crate::config::Config;
-use crate::handle::Handle;
+use crate::handle::CommHandle;
 use crate::routes::Routes;
 use crate::vendor::{self, Vendor, call, recording};
 
@@ -30,13 +32,13 @@ pub struct CreationOptions {
 }
 
 impl CreationOptions {
-    fn meet(&self, rank_info: RankInfo) -> Result<Communicator> {
+    fn meet(&self, rank_info: NewMembership) -> Result<Communicator> {
         Communicator::meet(rank_info, Settings { gpu: self.gpu, timeout: None }, self.aborted.clone())
     }
 }
 
 /// For one of our ids. Returns once all ranks have called it. Without a GPU, the communicator is for host memory.
-pub fn with_own_id(rank_info: RankInfo, options: CreationOptions) -> Result<Implementation> {
+pub fn with_own_id(rank_info: NewMembership, options: CreationOptions) -> Result<Implementation> {
     let mut communicator = options.meet(rank_info)?;
     communicator.open_side_channel()?;
     if let Some(gpu) = options.gpu {
@@ -69,14 +71,14 @@ fn warn_of_settings(rank: usize, spans_nodes: bool, config: &Config) {
     }
 }
 
-fn turn_to_vendor(communicator: Communicator, options: CreationOptions) -> Result<Handle> {
+fn turn_to_vendor(communicator: Communicator, options: CreationOptions) -> Result<CommHandle> {
     let vendor = vendor::library()?;
     let rank = communicator.rank();
     let ranks = communicator.ranks();
     let everyone = Vec::from_iter(0..ranks);
     let limits = (options.aborted.clone(), Some(ID_TIMEOUT));
     let id = communicator.pass_id(&everyone, "turn to NVIDIA's library", limits, || vendor.unique_id())?;
-    let theirs = in_vendor(vendor, &[id], RankInfo { id, rank, ranks }, &options)?;
+    let theirs = in_vendor(vendor, &[id], NewMembership { id, rank, ranks }, &options)?;
     attach(theirs, Ok(communicator), options);
     Ok(theirs)
 }
@@ -85,12 +87,12 @@ fn turn_to_vendor(communicator: Communicator, options: CreationOptions) -> Resul
 pub fn after_asking(
     invitation: Invitation,
     ids: &[UniqueId],
-    rank_info: RankInfo,
+    rank_info: NewMembership,
     options: CreationOptions,
 ) -> Result<Implementation> {
     let announcement = invitation.accept(rank_info.ranks);
     if let Some(id) = announcement.map_or(Ok(None), |announcement| announcement.answer(options.aborted.clone()))? {
-        return with_own_id(RankInfo { id, ..rank_info }, options);
+        return with_own_id(NewMembership { id, ..rank_info }, options);
     }
     let vendor = vendor::required_by("a communicator with ranks outside the job")?;
     let theirs = in_vendor(vendor, ids, rank_info, &options)?;
@@ -99,9 +101,14 @@ pub fn after_asking(
 }
 
 /// It blocks, so the thread must have no group open.
-fn in_vendor(vendor: &Vendor, ids: &[UniqueId], rank_info: RankInfo, options: &CreationOptions) -> Result<Handle> {
+fn in_vendor(
+    vendor: &Vendor,
+    ids: &[UniqueId],
+    rank_info: NewMembership,
+    options: &CreationOptions,
+) -> Result<CommHandle> {
     let gpu = options.gpu.ok_or_else(|| ErrorKind::Cuda.because("this machine has no CUDA device"))?;
-    let mut handle = Handle::NULL;
+    let mut handle = CommHandle::NULL;
     // SAFETY: the call blocks, so the handle and the configuration outlive it.
     gpu.with(|| unsafe {
         vendor.init_rank(&mut handle, ids, rank_info, options.config.as_ptr())?;
@@ -117,14 +124,14 @@ fn in_vendor(vendor: &Vendor, ids: &[UniqueId], rank_info: RankInfo, options: &C
 
 /// Our part in a communicator that the program makes in NVIDIA's library.
 pub struct PendingAttach {
-    rank_info: RankInfo,
+    rank_info: NewMembership,
     options: CreationOptions,
     announcement: std::result::Result<Announcement, &'static str>,
 }
 
 impl PendingAttach {
     /// It must come before NVIDIA's library is called, and does not wait for other ranks.
-    pub fn announce(rank_info: RankInfo, config: Config) -> PendingAttach {
+    pub fn announce(rank_info: NewMembership, config: Config) -> PendingAttach {
         let gpu = if exclusion().is_some() { None } else { Gpu::current().ok().flatten() };
         let objection = match rank_info.ranks {
             1 => Some("it has one rank"),
@@ -149,7 +156,7 @@ impl PendingAttach {
     }
 
     /// `made` is what NVIDIA's library has answered. If it has made the communicator, all ranks call this together.
-    pub fn finish(self, made: Result<Handle>) -> Result<()> {
+    pub fn finish(self, made: Result<CommHandle>) -> Result<()> {
         let PendingAttach { rank_info, options, announcement } = self;
         let theirs = match (made, options.gpu) {
             (Ok(theirs), _) => theirs,
@@ -165,7 +172,7 @@ impl PendingAttach {
             announcement.answer(Arc::default()).ok().flatten().ok_or(OUTSIDER)
         });
         let id = id.map_err(|reason| ErrorKind::InvalidUsage.because(reason));
-        attach(theirs, id.and_then(|id| options.meet(RankInfo { id, ..rank_info })), options);
+        attach(theirs, id.and_then(|id| options.meet(NewMembership { id, ..rank_info })), options);
         Ok(())
     }
 }
@@ -176,7 +183,7 @@ fn reason_without_invitation() -> &'static str {
 
 /// All ranks of the parent call this together, after NVIDIA's library has split it. Those without a colour have no
 /// child.
-pub fn attach_to_child(parent: &Own, (colour, key): (Option<i32>, i32), child: Handle, config: Config) {
+pub fn attach_to_child(parent: &Own, (colour, key): (Option<i32>, i32), child: CommHandle, config: Config) {
     let Ok(Some(rank_info)) = parent.communicator.split(colour, key) else { return };
     if rank_info.ranks > 1 && !config.returns_early {
         let gpu = parent.communicator.settings().gpu;
@@ -187,7 +194,7 @@ pub fn attach_to_child(parent: &Own, (colour, key): (Option<i32>, i32), child: H
 
 /// NVIDIA's communicator works whatever happens here, so a failure is only a reason to leave all calls to it. Ours is
 /// kept even if it takes no call, because a record may cover a part that is split off.
-fn attach(theirs: Handle, communicator: Result<Communicator>, options: CreationOptions) {
+fn attach(theirs: CommHandle, communicator: Result<Communicator>, options: CreationOptions) {
     let Ok(vendor) = vendor::library() else { return };
     let chosen = communicator.and_then(|mut communicator| {
         let choice = match options.gpu.filter(|_| communicator.ranks() > 1) {

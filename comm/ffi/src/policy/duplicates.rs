@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rsrun_comm::tracer::fingerprint;
-use rsrun_comm::{Error, ErrorKind, Gpu, JobStore, RankInfo, Result, machine_identity};
+use rsrun_comm::{Error, ErrorKind, Gpu, JobStore, NewMembership, Result, machine_identity};
 
 /// NCCL refuses all ranks at the same moment.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -17,12 +17,12 @@ pub fn refusal([one, other]: [usize; 2]) -> Error {
 }
 
 /// Any other error of NVIDIA's library is left as it is.
-pub fn explain(error: Error, rank_info: RankInfo, gpu: Gpu) -> Error {
+pub fn explain(error: Error, rank_info: NewMembership, gpu: Gpu) -> Error {
     let is_refusal = NCCLS_WORDS.iter().any(|words| error.message.contains(words));
     is_refusal.then(|| find(rank_info, gpu).ok()).flatten().map_or(error, refusal)
 }
 
-fn find(rank_info: RankInfo, gpu: Gpu) -> Result<[usize; 2]> {
+fn find(rank_info: NewMembership, gpu: Gpu) -> Result<[usize; 2]> {
     let store = JobStore::connect(Some(TIMEOUT))?;
     let pair_key = format!("ranks on one GPU in {}", fingerprint(rank_info.id.0));
     let gpu_key = format!("{pair_key}: {}", fingerprint((machine_identity()?, gpu.uuid()?)));

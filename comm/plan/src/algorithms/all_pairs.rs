@@ -9,7 +9,7 @@ pub const ONE_SHARE_BYTES: usize = 16;
 
 /// The rounds of one rank. All ranks get equally many, though some of a rank's may be empty.
 pub fn schedule(collective: Collective, count: usize, element_bytes: usize, rank: usize, ranks: usize) -> Vec<Round> {
-    let me = Rank { rank, ranks };
+    let me = RoundBuilder { rank, ranks };
     let whole = |buffer| Span { buffer, start: 0, count };
     let block = |buffer, owner: usize| Span { buffer, start: owner * count, count };
     let share = |buffer: Buffer, owner: usize| {
@@ -43,12 +43,12 @@ pub fn schedule(collective: Collective, count: usize, element_bytes: usize, rank
     }
 }
 
-struct Rank {
+struct RoundBuilder {
     rank: usize,
     ranks: usize,
 }
 
-impl Rank {
+impl RoundBuilder {
     /// Every rank gives `part(to)` to each receiver, which reduces all that it gets.
     fn reduce(&self, receives: impl Fn(usize) -> bool, part: impl Fn(usize) -> Span, into: Span) -> Round {
         let fold = Fold { into, sources: (0..self.ranks).map(|from| self.source(from, &part)).collect() };

@@ -6,7 +6,7 @@ use std::fmt;
 use foldhash::HashMap;
 
 use super::cost;
-use crate::ir::{Area, Block, BufferMode, ChunkRef, Memory, Program, RankProgram, StepKind, TwoSidedStep};
+use crate::ir::{Area, Block, BufferMode, ChunkRef, MemoryLayout, Program, RankProgram, StepKind, TwoSidedStep};
 use crate::{Algorithm, Buffer, Collective, Fold, Layout, Plan, Shape, Source, Span};
 
 /// Those that the library chooses from.
@@ -48,9 +48,9 @@ impl Program {
             ranks,
         };
         program.chunks = plans[0].cuts * program.blocks_per_buffer();
-        let memory = Memory::new(&program, buffer_modes[0]);
+        let memory = MemoryLayout::new(&program, buffer_modes[0]);
         for (rank, plan) in plans.iter().enumerate() {
-            let mut writer = Writer::new(&memory, rank);
+            let mut writer = ProgramBuilder::new(&memory, rank);
             for round in &plan.rounds {
                 for send in &round.sends {
                     let from = writer.place(send.from);
@@ -67,8 +67,8 @@ impl Program {
 /// A block, and a step in it.
 type Position = (usize, usize);
 
-struct Writer<'a> {
-    memory: &'a Memory,
+struct ProgramBuilder<'a> {
+    memory: &'a MemoryLayout,
     id: usize,
     rank: RankProgram,
     /// By the peers that they send to and receive from.
@@ -78,10 +78,10 @@ struct Writer<'a> {
     uses: HashMap<usize, (Option<Position>, Vec<Position>)>,
 }
 
-impl Writer<'_> {
-    fn new(memory: &Memory, id: usize) -> Writer<'_> {
+impl ProgramBuilder<'_> {
+    fn new(memory: &MemoryLayout, id: usize) -> ProgramBuilder<'_> {
         let (blocks, partials, uses) = Default::default();
-        Writer { memory, id, rank: RankProgram::default(), blocks, partials, uses }
+        ProgramBuilder { memory, id, rank: RankProgram::default(), blocks, partials, uses }
     }
 
     fn new_scratch(&mut self) -> ChunkRef {

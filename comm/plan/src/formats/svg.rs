@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use quick_xml::escape::escape;
 
 use crate::ir::{Action, Counter, CounterKind, Flaw, Operand, Program, Step, StepId, collective_name};
-use crate::verify::{Edge, Effect, Events};
+use crate::verify::{Edge, Effect, StepEvents};
 
 /// Browsers slow down beyond this, and readers long before.
 const MAX_STEPS: usize = 50_000;
@@ -69,7 +69,7 @@ impl Program {
 type Arrow = (&'static str, StepId, StepId);
 
 /// The row of each step that has run, and the arrows. Only the first call is drawn, with one round of each pipeline.
-fn arrange(events: &Events) -> (HashMap<StepId, usize>, Vec<Arrow>) {
+fn arrange(events: &StepEvents) -> (HashMap<StepId, usize>, Vec<Arrow>) {
     let is_drawn = |number: usize| {
         let event = &events.list[number];
         event.call == 0 && event.is_first_round && !matches!(event.effect, Effect::Caller)

@@ -3,7 +3,7 @@
 use super::program::{BufferMode, Program};
 use super::step::{Area, ChunkRef, Encoding, Operand};
 
-pub(crate) struct Memory {
+pub(crate) struct MemoryLayout {
     /// By rank and area.
     starts: Vec<[usize; 3]>,
     /// By rank.
@@ -12,12 +12,12 @@ pub(crate) struct Memory {
     pub chunks: usize,
 }
 
-impl Memory {
-    pub fn new(program: &Program, buffer_mode: BufferMode) -> Memory {
+impl MemoryLayout {
+    pub fn new(program: &Program, buffer_mode: BufferMode) -> MemoryLayout {
         let halves = 1 + usize::from(program.one_sided.as_ref().is_some_and(|its| its.has_double_scratch));
         // Packets lie at other addresses than the plain chunks that have their indices.
         let encodings = 1 + usize::from(program.one_sided.is_some());
-        let mut memory = Memory { starts: Vec::new(), scratch_chunks: Vec::new(), halves, chunks: 0 };
+        let mut memory = MemoryLayout { starts: Vec::new(), scratch_chunks: Vec::new(), halves, chunks: 0 };
         for rank in 0..program.ranks() {
             let [inputs, outputs, scratch] = Area::NAMES.map(|(_, area)| program.chunks_in(rank, area));
             let within = |own, other| if own < other && other > program.cuts() { rank * program.cuts() } else { 0 };

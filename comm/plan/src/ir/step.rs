@@ -45,7 +45,7 @@ pub(crate) struct Transfer {
     pub sends: bool,
     /// The chunks in each operand.
     pub count: usize,
-    pub slice: Slice,
+    pub slice: BlockShare,
     /// In a pipeline, it works on the round's window, and not on the whole slice.
     pub keeps_to_window: bool,
     /// The block only asks this port for the copy, and goes on.
@@ -60,7 +60,7 @@ impl Transfer {
             destinations,
             sends: false,
             count,
-            slice: Slice::WHOLE,
+            slice: BlockShare::WHOLE,
             keeps_to_window: true,
             port: None,
         }
@@ -81,13 +81,13 @@ impl Transfer {
 
 /// A block's share of the operands of a transfer that a group of blocks does together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Slice {
+pub(crate) struct BlockShare {
     pub index: u32,
     pub of: u32,
 }
 
-impl Slice {
-    pub const WHOLE: Slice = Slice { index: 0, of: 1 };
+impl BlockShare {
+    pub const WHOLE: BlockShare = BlockShare { index: 0, of: 1 };
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

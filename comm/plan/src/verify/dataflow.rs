@@ -2,13 +2,13 @@
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::events::{Effect, Event, Events};
+use super::events::{Effect, StepEvent, StepEvents};
 use super::unroll::Pieces;
 use crate::Collective;
-use crate::ir::{Area, Flaw, Memory, Operand, Program};
+use crate::ir::{Area, Flaw, MemoryLayout, Operand, Program};
 
 /// What a rank holds at some time. Local copies make no new one. The numbers are those of earlier nodes.
-pub struct Node {
+pub struct ValueNode {
     pub rank: usize,
     pub origin: Provenance,
     /// The first node that has the same bits.
@@ -28,7 +28,7 @@ pub enum Provenance {
 }
 
 pub struct Dataflow {
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<ValueNode>,
     /// By rank and chunk, the node of the first piece. Any piece's way is right for the whole chunk.
     pub outputs: Vec<Vec<usize>>,
 }
@@ -46,7 +46,12 @@ type Content = (Option<usize>, Option<usize>);
 
 impl Dataflow {
     /// Later calls do what the first does, because what they find in scratch memory is as useless as unwritten memory.
-    pub fn trace(program: &Program, events: &Events, memory: &Memory, pieces: &Pieces) -> Result<Dataflow, Flaw> {
+    pub fn trace(
+        program: &Program,
+        events: &StepEvents,
+        memory: &MemoryLayout,
+        pieces: &Pieces,
+    ) -> Result<Dataflow, Flaw> {
         let mut flow = Dataflow { nodes: Vec::new(), outputs: Vec::new() };
         let each_cell = |rank: usize, area: Area| {
             (0..program.chunks_in(rank, area) * pieces.in_chunk()).map(move |n| {
@@ -93,11 +98,12 @@ impl Dataflow {
         Ok(flow)
     }
 
-    fn run(&mut self, events: &Events, memory: &Memory, pieces: &Pieces, cells: &mut [Content]) {
+    fn run(&mut self, events: &StepEvents, memory: &MemoryLayout, pieces: &Pieces, cells: &mut [Content]) {
         let mut sums = HashMap::new();
         let mut sent = Vec::new();
         let mut first_sent = Vec::with_capacity(events.list.len());
-        for (number, Event { id, effect, .. }) in events.list.iter().take_while(|event| event.call == 0).enumerate() {
+        for (number, StepEvent { id, effect, .. }) in events.list.iter().take_while(|event| event.call == 0).enumerate()
+        {
             first_sent.push(sent.len());
             let Effect::Transfer(transfer, range) = effect else { continue };
             let sender = events.sender(number);
@@ -126,7 +132,7 @@ impl Dataflow {
     }
 
     fn moved_to(&mut self, rank: usize, node: usize) -> usize {
-        let Node { rank: holder, twin, .. } = self.nodes[node];
+        let ValueNode { rank: holder, twin, .. } = self.nodes[node];
         if holder == rank { node } else { self.add(rank, Provenance::Received(node), Some(twin)) }
     }
 
@@ -136,16 +142,16 @@ impl Dataflow {
     }
 
     fn add(&mut self, rank: usize, origin: Provenance, twin: Option<usize>) -> usize {
-        self.nodes.push(Node { rank, origin, twin: twin.unwrap_or(self.nodes.len()) });
+        self.nodes.push(ValueNode { rank, origin, twin: twin.unwrap_or(self.nodes.len()) });
         self.nodes.len() - 1
     }
 
-    fn compare(&self, node: usize, wanted: Wanted, program: &Program, events: &Events) -> Result<(), String> {
+    fn compare(&self, node: usize, wanted: Wanted, program: &Program, events: &StepEvents) -> Result<(), String> {
         let Wanted { owner, chunk, piece } = wanted;
         let mut has = vec![false; program.ranks()];
         let mut open = vec![node];
         while let Some(node) = open.pop() {
-            let Node { rank, origin, .. } = self.nodes[self.nodes[node].twin];
+            let ValueNode { rank, origin, .. } = self.nodes[self.nodes[node].twin];
             match origin {
                 Provenance::Sum(a, b) => open.extend([a, b]),
                 Provenance::Received(_) => unreachable!("its twin is on the sender"),

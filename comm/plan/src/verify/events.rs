@@ -6,14 +6,14 @@ use crate::ir::{Counter, StepId, Transfer};
 
 /// In the order of the run, so the causes of an event have lower numbers than it has.
 #[derive(Default)]
-pub struct Events<'a> {
-    pub list: Vec<Event<'a>>,
+pub struct StepEvents<'a> {
+    pub list: Vec<StepEvent<'a>>,
     causes: Vec<(u32, Edge)>,
     /// Where the causes of each event end.
     ends: Vec<u32>,
 }
 
-pub struct Event<'a> {
+pub struct StepEvent<'a> {
     /// Only the rank means something for [`Effect::Caller`].
     pub id: StepId,
     pub call: usize,
@@ -51,8 +51,8 @@ pub enum Edge {
     Flush,
 }
 
-impl<'a> Events<'a> {
-    pub(super) fn push(&mut self, event: Event<'a>, causes: impl IntoIterator<Item = (usize, Edge)>) -> usize {
+impl<'a> StepEvents<'a> {
+    pub(super) fn push(&mut self, event: StepEvent<'a>, causes: impl IntoIterator<Item = (usize, Edge)>) -> usize {
         self.causes.extend(causes.into_iter().map(|(cause, edge)| (cause as u32, edge)));
         self.ends.push(self.causes.len() as u32);
         self.list.push(event);

@@ -15,6 +15,6 @@ mod rules;
 mod sizes;
 mod unroll;
 
-pub(crate) use events::{Edge, Effect, Events};
+pub(crate) use events::{Edge, Effect, StepEvents};
 pub use lowering::partial_chunks;
 pub use proof::Proof;

@@ -11,8 +11,8 @@ use std::mem::take;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::events::{Edge, Effect, Event, Events};
-use super::unroll::{Task, Unrolled};
+use super::events::{Edge, Effect, StepEvent, StepEvents};
+use super::unroll::{RoundAction, Unrolled};
 use crate::ir::{Action, Counter, CounterKind, CounterUse, Encoding, Flaw, Operand, Program, StepId, Transfer};
 
 /// A rank, and a block of it.
@@ -22,7 +22,7 @@ type BlockId = (usize, usize);
 type PacketId = (usize, usize, usize);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Wait {
+enum Dependency {
     Step(StepId),
     Counter(Counter),
     Packet(PacketId),
@@ -58,20 +58,20 @@ struct Count {
 struct Run<'a> {
     program: &'a Program,
     unrolled: &'a Unrolled<'a>,
-    events: Events<'a>,
+    events: StepEvents<'a>,
     call: usize,
     cursors: Vec<Vec<Cursor>>,
     counts: HashMap<Counter, Count>,
     /// The events that have written them in this call.
     packets: HashMap<PacketId, usize>,
     /// The blocks that have arrived at a barrier.
-    arrivals: HashMap<Wait, Vec<usize>>,
-    waiting: HashMap<Wait, Vec<BlockId>>,
+    arrivals: HashMap<Dependency, Vec<usize>>,
+    waiting: HashMap<Dependency, Vec<BlockId>>,
     runnable: VecDeque<BlockId>,
 }
 
 /// Returns what could run, and whether that was all.
-pub fn run<'a>(program: &'a Program, unrolled: &'a Unrolled<'a>) -> (Events<'a>, Result<(), Flaw>) {
+pub fn run<'a>(program: &'a Program, unrolled: &'a Unrolled<'a>) -> (StepEvents<'a>, Result<(), Flaw>) {
     let (events, cursors, counts, packets, arrivals, waiting, runnable) = Default::default();
     let mut run = Run { program, unrolled, events, call: 0, cursors, counts, packets, arrivals, waiting, runnable };
     run.events.list.reserve(unrolled.calls * unrolled.tasks.iter().flatten().map(Vec::len).sum::<usize>());
@@ -98,7 +98,7 @@ impl<'a> Run<'a> {
         for (rank, cursors) in self.cursors.iter_mut().enumerate() {
             let last = take(cursors).into_iter().flat_map(|cursor| cursor.unjoined.into_iter().chain(cursor.joined));
             let id = StepId { rank, block: 0, step: 0 };
-            let caller = Event { id, call, is_first_round: false, joins: Some(0), effect: Effect::Caller };
+            let caller = StepEvent { id, call, is_first_round: false, joins: Some(0), effect: Effect::Caller };
             let joined = self.program.one_sided.is_some().then(|| self.events.push(caller, in_sequence(last)));
             cursors.resize(self.program.ranks[rank].blocks.len(), Cursor { joined, ..Cursor::default() });
         }
@@ -122,11 +122,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn remaining_tasks(&self, (rank, block): BlockId) -> &'a [Task<'a>] {
+    fn remaining_tasks(&self, (rank, block): BlockId) -> &'a [RoundAction<'a>] {
         &self.unrolled.tasks[rank][block][self.cursors[rank][block].task..]
     }
 
-    fn next_task(&self, (rank, block): BlockId) -> Option<(StepId, &'a Task<'a>)> {
+    fn next_task(&self, (rank, block): BlockId) -> Option<(StepId, &'a RoundAction<'a>)> {
         self.remaining_tasks((rank, block)).first().map(|task| (StepId { rank, block, step: task.step }, task))
     }
 
@@ -161,7 +161,7 @@ impl<'a> Run<'a> {
     fn packets_in(
         &self,
         rank: usize,
-        task: &Task,
+        task: &RoundAction,
         operands: &'a [Operand],
         encoding: Encoding,
     ) -> impl Iterator<Item = (Operand, PacketId)> + use<'a> {
@@ -173,30 +173,32 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn obstacle(&self, id: StepId, task: &Task<'a>) -> Option<Wait> {
+    fn obstacle(&self, id: StepId, task: &RoundAction<'a>) -> Option<Dependency> {
         if let Some((block, step)) = self.program.block(id).steps[id.step].awaits
             && self.cursors[id.rank][block].steps.len() <= step
         {
-            return Some(Wait::Step(StepId { block, step, ..id }));
+            return Some(Dependency::Step(StepId { block, step, ..id }));
         }
         let if_zero = |counter: Counter| {
             let count = self.counts.get(&counter).map_or_else(|| self.initial_count(counter), |its| its.unused.len());
-            (count == 0).then_some(Wait::Counter(counter))
+            (count == 0).then_some(Dependency::Counter(counter))
         };
         match task.action? {
             Action::Transfer(transfer) => self.inbound(id, transfer).and_then(if_zero).or_else(|| {
                 let mut polled = self.packets_in(id.rank, task, &transfer.sources, Encoding::Packets);
-                polled.find(|(_, packet)| !self.packets.contains_key(packet)).map(|(_, packet)| Wait::Packet(packet))
+                polled
+                    .find(|(_, packet)| !self.packets.contains_key(packet))
+                    .map(|(_, packet)| Dependency::Packet(packet))
             }),
             Action::Wait(CounterUse { counter, .. }) => if_zero(*counter),
             Action::Leave(barrier) if self.cursors[id.rank][id.block].opened_barrier.is_none() => {
-                Some(Wait::Barrier { rank: id.rank, id: barrier.id })
+                Some(Dependency::Barrier { rank: id.rank, id: barrier.id })
             }
             _ => None,
         }
     }
 
-    fn perform(&mut self, id: StepId, task: &Task<'a>) -> Result<(), Flaw> {
+    fn perform(&mut self, id: StepId, task: &RoundAction<'a>) -> Result<(), Flaw> {
         let step = &self.program.block(id).steps[id.step];
         let awaited = step.awaits.map(|(block, step)| (self.cursors[id.rank][block].steps[step], Edge::Dependency));
         match task.action {
@@ -241,7 +243,7 @@ impl<'a> Run<'a> {
             let event = self.join_at_last_event(id);
             self.cursor(id).steps.push(event);
             if step.is_awaited {
-                self.wake(Wait::Step(id));
+                self.wake(Dependency::Step(id));
             }
         }
         Ok(())
@@ -250,7 +252,7 @@ impl<'a> Run<'a> {
     fn transfer(
         &mut self,
         id: StepId,
-        task: &Task<'a>,
+        task: &RoundAction<'a>,
         transfer: &'a Transfer,
         awaited: Option<(usize, Edge)>,
     ) -> Result<(), Flaw> {
@@ -288,14 +290,14 @@ impl<'a> Run<'a> {
                 let text = format!("race: it writes packets to {chunk}, and so does {other} in the same call");
                 return Err(program.flaw(id, text));
             }
-            self.wake(Wait::Packet(packet));
+            self.wake(Dependency::Packet(packet));
         }
         self.outbound(id, transfer).into_iter().for_each(|counter| self.raise(counter, event, false));
         Ok(())
     }
 
-    fn arrive(&mut self, id: StepId, task: &Task, barrier: usize, blocks: usize) {
-        let wait = Wait::Barrier { rank: id.rank, id: barrier };
+    fn arrive(&mut self, id: StepId, task: &RoundAction, barrier: usize, blocks: usize) {
+        let wait = Dependency::Barrier { rank: id.rank, id: barrier };
         let arrivals = self.arrivals.entry(wait).or_default();
         arrivals.push(id.block);
         if arrivals.len() == blocks {
@@ -312,7 +314,7 @@ impl<'a> Run<'a> {
     fn in_block(
         &mut self,
         id: StepId,
-        task: &Task,
+        task: &RoundAction,
         thread: Option<usize>,
         effect: Effect<'a>,
         causes: impl IntoIterator<Item = (usize, Edge)>,
@@ -325,7 +327,7 @@ impl<'a> Run<'a> {
         });
         cursor.unjoined.push(number);
         let event =
-            Event { id, call: self.call, is_first_round: task.is_first_round, joins: Some(cursor.joins), effect };
+            StepEvent { id, call: self.call, is_first_round: task.is_first_round, joins: Some(cursor.joins), effect };
         self.events.push(event, in_sequence(cursor.joined.into_iter().chain(previous)).chain(causes))
     }
 
@@ -333,16 +335,16 @@ impl<'a> Run<'a> {
     fn in_port(
         &mut self,
         id: StepId,
-        task: &Task,
+        task: &RoundAction,
         effect: Effect<'a>,
         causes: impl IntoIterator<Item = (usize, Edge)>,
     ) -> usize {
-        let event = Event { id, call: self.call, is_first_round: task.is_first_round, joins: None, effect };
+        let event = StepEvent { id, call: self.call, is_first_round: task.is_first_round, joins: None, effect };
         self.events.push(event, causes)
     }
 
     /// Returns the event in which the port has done all that came before the request.
-    fn drain_port(&mut self, id: StepId, task: &Task, port: Counter, request: usize) -> usize {
+    fn drain_port(&mut self, id: StepId, task: &RoundAction, port: Counter, request: usize) -> usize {
         let queued = take(&mut self.count(port).queued);
         let drained = self.in_port(id, task, Effect::None, in_sequence(queued.into_iter().chain([request])));
         self.count(port).queued.push(drained);
@@ -361,10 +363,10 @@ impl<'a> Run<'a> {
 
     fn raise(&mut self, counter: Counter, event: usize, is_relaxed: bool) {
         self.count(counter).unused.push_back(Some((event, is_relaxed)));
-        self.wake(Wait::Counter(counter));
+        self.wake(Dependency::Counter(counter));
     }
 
-    fn wake(&mut self, wait: Wait) {
+    fn wake(&mut self, wait: Dependency) {
         self.runnable.extend(self.waiting.remove(&wait).into_iter().flatten());
     }
 
@@ -385,7 +387,7 @@ impl<'a> Run<'a> {
     }
 
     /// For each wait that could end, a block that has yet to end it.
-    fn providers(&self) -> HashMap<Wait, BlockId> {
+    fn providers(&self) -> HashMap<Dependency, BlockId> {
         let mut providers = HashMap::new();
         for (rank, block) in blocks(self.program) {
             let next = self.next_task((rank, block)).and_then(|(_, task)| task.action);
@@ -394,13 +396,13 @@ impl<'a> Run<'a> {
                 match task.action {
                     Some(Action::Transfer(transfer)) => {
                         let counter = self.outbound(StepId { rank, block, step: task.step }, transfer);
-                        counter.map(Wait::Counter).into_iter().for_each(&mut provide);
+                        counter.map(Dependency::Counter).into_iter().for_each(&mut provide);
                         let packets = self.packets_in(rank, task, &transfer.destinations, Encoding::Packets);
-                        packets.for_each(|(_, packet)| provide(Wait::Packet(packet)));
+                        packets.for_each(|(_, packet)| provide(Dependency::Packet(packet)));
                     }
-                    Some(Action::Signal(signal)) => provide(Wait::Counter(signal.counter)),
+                    Some(Action::Signal(signal)) => provide(Dependency::Counter(signal.counter)),
                     Some(Action::Arrive(barrier)) if next != Some(&Action::Leave(*barrier)) => {
-                        provide(Wait::Barrier { rank, id: barrier.id });
+                        provide(Dependency::Barrier { rank, id: barrier.id });
                     }
                     _ => {}
                 }
@@ -410,23 +412,23 @@ impl<'a> Run<'a> {
     }
 
     /// Follows the waits to one that can never end, or around a cycle.
-    fn explain_deadlock(&self, (mut id, mut task): (StepId, &'a Task<'a>)) -> Flaw {
+    fn explain_deadlock(&self, (mut id, mut task): (StepId, &'a RoundAction<'a>)) -> Flaw {
         let providers = self.providers();
         let mut seen = HashMap::new();
         loop {
             let wait = self.obstacle(id, task).expect("it would have run");
             let provider = match wait {
-                Wait::Step(awaited) => Some((awaited.rank, awaited.block)),
+                Dependency::Step(awaited) => Some((awaited.rank, awaited.block)),
                 _ => providers.get(&wait).copied(),
             };
             let (what, never) = match wait {
-                Wait::Step(awaited) => (self.program.place_in_rank(awaited), "never runs"),
-                Wait::Counter(counter) if counter.kind == CounterKind::Messages => {
+                Dependency::Step(awaited) => (self.program.place_in_rank(awaited), "never runs"),
+                Dependency::Counter(counter) if counter.kind == CounterKind::Messages => {
                     (format!("a message from rank {} on {counter}", counter.from), "is never sent")
                 }
-                Wait::Counter(counter) => (format!("a signal on {counter}"), "is never sent"),
-                Wait::Packet((_, chunk, _)) => (format!("packets in scratch chunk {chunk}"), "are never written"),
-                Wait::Barrier { id, .. } => (format!("barrier {id}"), "another block passes less often"),
+                Dependency::Counter(counter) => (format!("a signal on {counter}"), "is never sent"),
+                Dependency::Packet((_, chunk, _)) => (format!("packets in scratch chunk {chunk}"), "are never written"),
+                Dependency::Barrier { id, .. } => (format!("barrier {id}"), "another block passes less often"),
             };
             let Some(next) = provider.and_then(|block| self.next_task(block)) else {
                 return self.program.flaw(id, format!("deadlock: it waits for {what}, which {never}"));

@@ -1,12 +1,12 @@
 //! Takes a program through the verifier's stages.
 
 use super::dataflow::Dataflow;
-use super::events::Events;
+use super::events::StepEvents;
 use super::sizes::{self, Size};
 use super::unroll::{too_many_pieces, unroll};
 use super::{order, races, rules};
 use crate::Collective;
-use crate::ir::{Flaw, Memory, Program};
+use crate::ir::{Flaw, MemoryLayout, Program};
 
 /// That a program computes its collective, however its blocks are interleaved.
 pub struct Proof<'a> {
@@ -56,7 +56,7 @@ impl Program {
     fn verify_at(&self, size: Size) -> Result<Proof<'_>, Flaw> {
         let unrolled = unroll(self, size)?;
         let pieces = &unrolled.pieces;
-        let memories: Vec<Memory> = self.buffer_modes.iter().map(|&mode| Memory::new(self, mode)).collect();
+        let memories: Vec<MemoryLayout> = self.buffer_modes.iter().map(|&mode| MemoryLayout::new(self, mode)).collect();
         if memories.iter().any(|memory| memory.chunks.saturating_mul(pieces.in_chunk()) > rules::MAX_CHUNKS) {
             return Err(too_many_pieces());
         }
@@ -76,10 +76,10 @@ impl Program {
     }
 
     /// Shows `look` as much of the smallest call as can run.
-    pub(crate) fn with_events<T>(&self, look: impl FnOnce(&Events) -> T) -> T {
+    pub(crate) fn with_events<T>(&self, look: impl FnOnce(&StepEvents) -> T) -> T {
         match rules::check(self).and_then(|()| unroll(self, Size::smallest(self))) {
             Ok(unrolled) => look(&order::run(self, &unrolled).0),
-            Err(_) => look(&Events::default()),
+            Err(_) => look(&StepEvents::default()),
         }
     }
 }

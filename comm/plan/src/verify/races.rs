@@ -11,9 +11,9 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::events::{Edge, Effect, Event, Events};
+use super::events::{Edge, Effect, StepEvent, StepEvents};
 use super::unroll::Pieces;
-use crate::ir::{Area, Counter, Encoding, Flaw, Memory, Operand, Program, Transfer};
+use crate::ir::{Area, Counter, Encoding, Flaw, MemoryLayout, Operand, Program, Transfer};
 
 /// In edges followed. It takes a few seconds.
 const MAX_SEARCH: usize = 1 << 30;
@@ -25,11 +25,11 @@ type Marks = u128;
 struct Conflict {
     earlier: usize,
     later: usize,
-    subject: Subject,
+    subject: Accessed,
 }
 
 #[derive(Clone, Copy)]
-enum Subject {
+enum Accessed {
     /// The chunk as the later names it, and whether the earlier and the later write it.
     Chunk(Operand, [bool; 2]),
     Counter(Counter),
@@ -38,12 +38,17 @@ enum Subject {
 impl Conflict {
     /// After a write, it is not enough to come later. The write must also have become visible.
     fn follows_write(&self) -> bool {
-        matches!(self.subject, Subject::Chunk(_, [true, _]))
+        matches!(self.subject, Accessed::Chunk(_, [true, _]))
     }
 }
 
 /// Returns warnings about two kinds of race that working plans have, and that rsrun's way of running them removes.
-pub fn check(program: &Program, events: &Events, memory: &Memory, pieces: &Pieces) -> Result<Vec<Flaw>, Flaw> {
+pub fn check(
+    program: &Program,
+    events: &StepEvents,
+    memory: &MemoryLayout,
+    pieces: &Pieces,
+) -> Result<Vec<Flaw>, Flaw> {
     let conflicts = Finder::new(program, events, memory, pieces).conflicts()?;
     let unordered = without_path(events, conflicts, &[])?;
     let mut races = without_path(events, unordered.clone(), &[Edge::RelaxedSignal])?;
@@ -63,22 +68,22 @@ pub fn check(program: &Program, events: &Events, memory: &Memory, pieces: &Piece
     Ok(relaxed.into_iter().chain(unflushed).collect())
 }
 
-fn describe(program: &Program, events: &Events, conflict: &Conflict, kind: &str, ending: &str) -> Flaw {
+fn describe(program: &Program, events: &StepEvents, conflict: &Conflict, kind: &str, ending: &str) -> Flaw {
     let [earlier, later] = [conflict.earlier, conflict.later].map(|number| &events.list[number]);
     let place = if earlier.id.rank == later.id.rank { Program::place_in_rank } else { Program::place };
     let other = || place(program, earlier.id);
     let when = ["", " in the call before", " two calls before"][later.call - earlier.call];
     let verb = |writes| if writes { "writes" } else { "reads" };
     let (id, text) = match (conflict.subject, &earlier.effect, &later.effect) {
-        (Subject::Counter(counter), ..) => (later.id, format!("it uses {counter}, as {} does{when}", other())),
-        (Subject::Chunk(chunk, [writes, _]), _, Effect::Caller) => {
+        (Accessed::Counter(counter), ..) => (later.id, format!("it uses {counter}, as {} does{when}", other())),
+        (Accessed::Chunk(chunk, [writes, _]), _, Effect::Caller) => {
             let chunk = Operand { peer: Some(later.id.rank).filter(|&rank| rank != earlier.id.rank), ..chunk };
             (earlier.id, format!("it {} {chunk}, which the caller uses after the call", verb(writes)))
         }
-        (Subject::Chunk(chunk, [_, writes]), Effect::Caller, _) => {
+        (Accessed::Chunk(chunk, [_, writes]), Effect::Caller, _) => {
             (later.id, format!("it {} {chunk}, which the caller uses before the call", verb(writes)))
         }
-        (Subject::Chunk(chunk, writes), ..) => {
+        (Accessed::Chunk(chunk, writes), ..) => {
             let [theirs, ours] = writes.map(verb);
             (later.id, format!("it {ours} {chunk}, which {} {theirs}{when}", other()))
         }
@@ -88,7 +93,7 @@ fn describe(program: &Program, events: &Events, conflict: &Conflict, kind: &str,
 
 /// The conflicts whose events no path joins. A path from a write must keep to edges that make writes visible, or to
 /// `trusted` ones, until it has passed the end of a call.
-fn without_path(events: &Events, mut conflicts: Vec<Conflict>, trusted: &[Edge]) -> Result<Vec<Conflict>, Flaw> {
+fn without_path(events: &StepEvents, mut conflicts: Vec<Conflict>, trusted: &[Edge]) -> Result<Vec<Conflict>, Flaw> {
     conflicts.sort_by_key(|conflict| conflict.earlier);
     let by_earlier: Vec<&[Conflict]> = conflicts.chunk_by(|a, b| a.earlier == b.earlier).collect();
     // One sweep follows as many events as there are bits, and marks all that come after each.
@@ -103,12 +108,12 @@ fn without_path(events: &Events, mut conflicts: Vec<Conflict>, trusted: &[Edge])
         return Err(format!("too large: the search for races in {pairs} pairs needs over {MAX_SEARCH} visits").into());
     }
     let mut unordered = Vec::new();
-    let mut marks = Vec::<Reach>::new();
+    let mut marks = Vec::<Predecessors>::new();
     for (batch, Range { start, end }) in sweeps() {
         marks.clear();
-        marks.resize(end - start, Reach::default());
+        marks.resize(end - start, Predecessors::default());
         for (bit, group) in batch.iter().enumerate() {
-            marks[group[0].earlier - start] = Reach { follows: 1 << bit, sees: 1 << bit, settled: 0 };
+            marks[group[0].earlier - start] = Predecessors { follows: 1 << bit, sees: 1 << bit, settled: 0 };
         }
         for number in start..end {
             let mut reach = marks[number - start];
@@ -126,7 +131,7 @@ fn without_path(events: &Events, mut conflicts: Vec<Conflict>, trusted: &[Edge])
         }
         for (bit, group) in batch.iter().enumerate() {
             unordered.extend(group.iter().filter(|conflict| {
-                let Reach { follows, sees, .. } = marks[conflict.later - start];
+                let Predecessors { follows, sees, .. } = marks[conflict.later - start];
                 (if conflict.follows_write() { sees } else { follows }) & 1 << bit == 0
             }));
         }
@@ -136,7 +141,7 @@ fn without_path(events: &Events, mut conflicts: Vec<Conflict>, trusted: &[Edge])
 
 /// Which of a sweep's events an event follows, whose writes it sees, and whose writes a call's end has shown to all.
 #[derive(Clone, Copy, Default)]
-struct Reach {
+struct Predecessors {
     follows: Marks,
     sees: Marks,
     settled: Marks,
@@ -154,8 +159,8 @@ struct Uses {
 
 struct Finder<'a> {
     program: &'a Program,
-    events: &'a Events<'a>,
-    memory: &'a Memory,
+    events: &'a StepEvents<'a>,
+    memory: &'a MemoryLayout,
     pieces: &'a Pieces,
     cells: Vec<Uses>,
     /// By counter, and by whether they are its waits. A port's copies count as reads, since their order is free.
@@ -166,7 +171,12 @@ struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    fn new(program: &'a Program, events: &'a Events<'a>, memory: &'a Memory, pieces: &'a Pieces) -> Finder<'a> {
+    fn new(
+        program: &'a Program,
+        events: &'a StepEvents<'a>,
+        memory: &'a MemoryLayout,
+        pieces: &'a Pieces,
+    ) -> Finder<'a> {
         let cells = vec![Uses::default(); memory.chunks * pieces.in_chunk()];
         let (counters, known, conflicts) = Default::default();
         Finder { program, events, memory, pieces, cells, counters, known, conflicts }
@@ -174,7 +184,7 @@ impl<'a> Finder<'a> {
 
     /// Leaves out those that are plainly in order.
     fn conflicts(mut self) -> Result<Vec<Conflict>, Flaw> {
-        for (number, &Event { id, ref effect, .. }) in self.events.list.iter().enumerate() {
+        for (number, &StepEvent { id, ref effect, .. }) in self.events.list.iter().enumerate() {
             if self.program.one_sided.is_none()
                 && let Some((block, index)) = self.program.block(id).steps[id.step].awaits
             {
@@ -215,7 +225,7 @@ impl<'a> Finder<'a> {
 
     /// Returns whether it conflicts with another piece of the same event.
     fn access(&mut self, later: usize, operand: Operand, n: usize, writes: bool) -> bool {
-        let &Event { id, call, .. } = &self.events.list[later];
+        let &StepEvent { id, call, .. } = &self.events.list[later];
         let cell = self.pieces.cell(self.memory, id.rank, call, operand, n);
         let (chunk, _) = self.pieces.locate(operand, n);
         let is_poll = !writes && operand.encoding == Encoding::Packets;
@@ -227,7 +237,7 @@ impl<'a> Finder<'a> {
                 self.require(Conflict {
                     earlier: earlier as usize,
                     later,
-                    subject: Subject::Chunk(chunk, [wrote, writes]),
+                    subject: Accessed::Chunk(chunk, [wrote, writes]),
                 });
             }
         });
@@ -238,7 +248,7 @@ impl<'a> Finder<'a> {
     fn take_turn(&mut self, later: usize, counter: Counter, is_wait: bool, is_exclusive: bool) {
         let mut uses = self.counters.remove(&(counter, is_wait)).unwrap_or_default();
         uses.add((later as u32, 0), is_exclusive, |(earlier, _), _| {
-            self.require(Conflict { earlier: earlier as usize, later, subject: Subject::Counter(counter) });
+            self.require(Conflict { earlier: earlier as usize, later, subject: Accessed::Counter(counter) });
         });
         self.counters.insert((counter, is_wait), uses);
     }

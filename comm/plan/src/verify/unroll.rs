@@ -9,13 +9,13 @@ use std::ops::Range;
 
 use super::rules::MAX_CHUNKS;
 use super::sizes::Size;
-use crate::ir::{Action, Area, Block, Flaw, Memory, Operand, Pipeline, Program, Slice, Transfer};
+use crate::ir::{Action, Area, Block, BlockShare, Flaw, MemoryLayout, Operand, Pipeline, Program, Transfer};
 
 /// For all ranks together, in one call of a one-sided program.
 const MAX_TASKS: u64 = 1 << 20;
 
 /// One action in one round. A step without actions has a task too.
-pub struct Task<'a> {
+pub struct RoundAction<'a> {
     pub step: usize,
     pub action: Option<&'a Action>,
     pub is_first_round: bool,
@@ -25,7 +25,7 @@ pub struct Task<'a> {
 
 pub struct Unrolled<'a> {
     /// By rank and block.
-    pub tasks: Vec<Vec<Vec<Task<'a>>>>,
+    pub tasks: Vec<Vec<Vec<RoundAction<'a>>>>,
     pub pieces: Pieces,
     pub calls: usize,
 }
@@ -53,7 +53,7 @@ impl Pieces {
     }
 
     /// Of an operand's n-th piece.
-    pub fn cell(&self, memory: &Memory, rank: usize, call: usize, operand: Operand, n: usize) -> usize {
+    pub fn cell(&self, memory: &MemoryLayout, rank: usize, call: usize, operand: Operand, n: usize) -> usize {
         let (chunk, piece) = self.locate(operand, n);
         memory.number_in_call(rank, chunk, call) * self.in_chunk() + piece
     }
@@ -110,7 +110,7 @@ impl Unroller {
     /// Counted from the start of each operand.
     fn bytes(&self, transfer: &Transfer, pipeline: Option<Pipeline>, round: u64) -> Range<u64> {
         let units = transfer.count as u64 * self.size.chunk_bytes / self.alignment;
-        let Slice { index, of } = transfer.slice;
+        let BlockShare { index, of } = transfer.slice;
         let edge = |index: u64| (index * (units / u64::from(of)) + index.min(units % u64::from(of))) * self.alignment;
         let (start, end) = (edge(index.into()), edge(u64::from(index) + 1));
         match pipeline.filter(|_| transfer.keeps_to_window) {
@@ -148,13 +148,13 @@ impl Unroller {
         all_pieces: &Pieces,
         is_one_sided: bool,
         budget: &mut Budget,
-    ) -> Result<Vec<Task<'a>>, Flaw> {
+    ) -> Result<Vec<RoundAction<'a>>, Flaw> {
         let mut tasks = Vec::with_capacity(block.steps.len());
         for (first, steps, pipeline) in block.runs() {
             for (round, (step, each)) in
                 (0..self.rounds(pipeline)).flat_map(|n| (first..).zip(steps).map(move |its| (n, its)))
             {
-                let task = |action, pieces| Task { step, action, is_first_round: round == 0, pieces };
+                let task = |action, pieces| RoundAction { step, action, is_first_round: round == 0, pieces };
                 if each.actions.is_empty() {
                     tasks.push(task(None, 0..0));
                 }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use rsrun_proto::job::{Offer, PriorState, Report, Search};
+use rsrun_proto::job::{JoinRequest, PriorState, Report, Search};
 use rsrun_server::running_time::{self, since};
 use rsrun_server::{Greeted, coordinate};
 use tokio::task::JoinSet;
@@ -33,7 +33,7 @@ impl Membership {
         let answer = running_time::timeout(search.limit, calls.join_next()).await;
         let prior_state =
             Some(PriorState { failover_state: self.failover_state.clone(), silence: since(last_contact) });
-        let offer = Offer { prior_state, ..self.offer.clone() };
+        let offer = JoinRequest { prior_state, ..self.offer.clone() };
         match answer {
             Some(Some(Ok(greeted))) => {
                 let port = greeted.connection.peer_address.port();
@@ -51,7 +51,7 @@ impl Membership {
         true
     }
 
-    fn take_over(&mut self, offer: Offer, seniors: Vec<HostAndPort>) {
+    fn take_over(&mut self, offer: JoinRequest, seniors: Vec<HostAndPort>) {
         let Credentials { hello, secret, .. } = self.credentials.clone();
         self.coordinates = true;
         self.is_at_endpoint = false;

@@ -5,21 +5,22 @@ use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Mutex;
 
 /// Names are looked up when they are needed, since a job may have thousands and a platform may publish them late.
-pub struct ListedHosts(Mutex<State>);
+pub struct ListedHosts(Mutex<Resolution>);
 
-struct State {
+struct Resolution {
     unresolved: Vec<String>,
     addresses: HashSet<IpAddr>,
 }
 
 impl ListedHosts {
     pub fn new(hosts: Vec<String>) -> Option<ListedHosts> {
-        (!hosts.is_empty()).then(|| ListedHosts(Mutex::new(State { unresolved: hosts, addresses: HashSet::new() })))
+        (!hosts.is_empty())
+            .then(|| ListedHosts(Mutex::new(Resolution { unresolved: hosts, addresses: HashSet::new() })))
     }
 
     /// `likeliest` is only looked up first, if it is listed. This may block.
     pub fn contains(&self, ip: IpAddr, likeliest: &str) -> bool {
-        let State { unresolved, addresses } = &mut *self.0.lock().unwrap();
+        let Resolution { unresolved, addresses } = &mut *self.0.lock().unwrap();
         if let Some(index) = unresolved.iter().position(|host| host == likeliest) {
             unresolved.swap(0, index);
         }

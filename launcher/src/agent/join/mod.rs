@@ -18,8 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rsrun_proto::job::{Assignment, FailoverState, Hello, Offer, Report, Rules};
-use rsrun_server::{Greeted, Link, Listener, Server, coordinate, probe};
+use rsrun_proto::job::{Assignment, FailoverState, Hello, JoinRequest, Report, Rules};
+use rsrun_server::{CoordinatorLink, Greeted, Listener, Server, coordinate, probe};
 use rsrun_sys::random;
 use serde::{Deserialize, Serialize};
 use tokio::net::lookup_host;
@@ -45,7 +45,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const MAX_ANNOUNCED_HOSTS: usize = 12;
 
 pub struct Membership {
-    pub link: Link,
+    pub link: CoordinatorLink,
     pub reporter: Reporter,
     /// This agent's store, which is the job's if it gets rank 0.
     pub server: Server,
@@ -61,7 +61,7 @@ pub struct Membership {
     pub coordinator_address: Option<SocketAddr>,
     pub failover_state: FailoverState,
     pub credentials: Credentials,
-    pub offer: Offer,
+    pub offer: JoinRequest,
     pub rules: Rules,
     pub senior_connections: JoinSet<()>,
     _posting: Option<PostedAddress>,
@@ -116,7 +116,7 @@ pub async fn join(agent: &mut Agent, host: &str, node: &Node, fault: Option<Stri
         network_info.token = random::word()?;
         probe::answer(listener, network_info.token);
     }
-    let mut offer = Offer {
+    let mut offer = JoinRequest {
         host: host.into(),
         nodes: placement.agents,
         node_rank: placement.position,

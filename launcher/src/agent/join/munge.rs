@@ -6,9 +6,10 @@ use std::ptr::null_mut;
 use libc::{gid_t, uid_t};
 use libloading::Library;
 
-type Context = *mut c_void;
-type Encode = unsafe extern "C" fn(*mut *mut c_char, Context, *const u8, c_int) -> c_int;
-type Decode = unsafe extern "C" fn(*const c_char, Context, *mut *mut u8, *mut c_int, *mut uid_t, *mut gid_t) -> c_int;
+type MungeContext = *mut c_void;
+type Encode = unsafe extern "C" fn(*mut *mut c_char, MungeContext, *const u8, c_int) -> c_int;
+type Decode =
+    unsafe extern "C" fn(*const c_char, MungeContext, *mut *mut u8, *mut c_int, *mut uid_t, *mut gid_t) -> c_int;
 
 pub struct Munge {
     encode: Encode,

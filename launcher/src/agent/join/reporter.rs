@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use rsrun_proto::job::Report;
-use rsrun_server::Link;
+use rsrun_server::CoordinatorLink;
 use tokio::sync::mpsc::WeakUnboundedSender;
 
 #[derive(Clone, Default)]
 pub struct Reporter(Arc<Mutex<Option<WeakUnboundedSender<Report>>>>);
 
 impl Reporter {
-    pub fn connect(&self, link: &Link) {
+    pub fn connect(&self, link: &CoordinatorLink) {
         *self.0.lock().unwrap() = Some(link.reports.downgrade());
     }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ipnet::IpNet;
-use rsrun_proto::job::{Caller, Report};
-use rsrun_server::{Peer, Secret, SharedTrust, is_signature, signature};
+use rsrun_proto::job::{Report, StoreCaller};
+use rsrun_server::{HandshakePeer, Secret, SharedTrust, is_signature, signature};
 use rsrun_sys::random;
 
 use super::listed_hosts::ListedHosts;
@@ -106,8 +106,8 @@ impl SharedTrust for TrustSources {
             || self.munge.as_ref().is_some_and(|munge| munge.confirms(credential, statement))
     }
 
-    fn trusts(&self, peer: &Peer) -> bool {
-        let caller = Caller { from: peer.address, to: peer.own_address };
+    fn trusts(&self, peer: &HandshakePeer) -> bool {
+        let caller = StoreCaller { from: peer.address, to: peer.own_address };
         let ip = peer.address.ip();
         if self.allowed.iter().any(|subnet| peer.is_named || subnet.contains(&ip)) {
             return true;
@@ -122,7 +122,7 @@ impl SharedTrust for TrustSources {
             && self.listed.as_ref().is_some_and(|listed| listed.contains(ip, &peer.host))
     }
 
-    fn note_refusal(&self, peer: &Peer) {
+    fn note_refusal(&self, peer: &HandshakePeer) {
         // Callers must not be able to flood the job's output.
         if self.has_complained.swap(true, Ordering::Relaxed) {
             return;

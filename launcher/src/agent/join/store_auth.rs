@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use ipnet::IpNet;
 use nix::unistd::geteuid;
-use rsrun_proto::job::{Caller, Refusal, Report};
+use rsrun_proto::job::{Refusal, Report, StoreCaller};
 use rsrun_server::{Admission, Gate, Translation};
 use rsrun_sys::sockets::{self, Owner};
 use tokio::sync::oneshot;
@@ -19,14 +19,14 @@ pub struct StoreAuth {
     allowed: Vec<IpNet>,
     user: u32,
     translations: Mutex<Vec<Translation>>,
-    unasked: Mutex<Vec<Caller>>,
-    unanswered: Mutex<HashMap<Caller, oneshot::Sender<Option<Refusal>>>>,
+    unasked: Mutex<Vec<StoreCaller>>,
+    unanswered: Mutex<HashMap<StoreCaller, oneshot::Sender<Option<Refusal>>>>,
     reporter: Reporter,
     sink: Arc<dyn OutputSink>,
 }
 
 impl Gate for StoreAuth {
-    fn admits(&self, caller: Caller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>> {
+    fn admits(&self, caller: StoreCaller) -> Pin<Box<dyn Future<Output = Admission> + Send + '_>> {
         Box::pin(self.judge(caller))
     }
 
@@ -56,7 +56,7 @@ impl StoreAuth {
     }
 
     /// For a caller that has one of this node's addresses, or the one into which that is translated.
-    pub fn identify(&self, Caller { from, to }: Caller) -> Option<Refusal> {
+    pub fn identify(&self, StoreCaller { from, to }: StoreCaller) -> Option<Refusal> {
         let mut owner = sockets::owner(from, to);
         let mut is_translated = false;
         for Translation { called, .. } in
@@ -75,7 +75,7 @@ impl StoreAuth {
         }
     }
 
-    pub fn hear(&self, findings: Vec<(Caller, Option<Refusal>)>) {
+    pub fn hear(&self, findings: Vec<(StoreCaller, Option<Refusal>)>) {
         let mut unanswered = self.unanswered.lock().unwrap();
         for (caller, refusal) in findings {
             unanswered.remove(&caller).map(|asker| asker.send(refusal));
@@ -86,7 +86,7 @@ impl StoreAuth {
         self.unanswered.lock().unwrap().clear();
     }
 
-    async fn judge(&self, caller: Caller) -> Admission {
+    async fn judge(&self, caller: StoreCaller) -> Admission {
         let ip = caller.from.ip();
         if self.allowed.iter().any(|subnet| subnet.contains(&ip)) {
             return Ok(());
@@ -104,7 +104,7 @@ impl StoreAuth {
         Err(Some(format!("rsrun: the store has refused {from}, which {reason}\nhint: --store-allow {ip} admits it")))
     }
 
-    async fn ask_its_node(&self, caller: Caller) -> Option<Option<Refusal>> {
+    async fn ask_its_node(&self, caller: StoreCaller) -> Option<Option<Refusal>> {
         let (asker, answer) = oneshot::channel();
         self.unanswered.lock().unwrap().insert(caller, asker);
         let is_first = {
@@ -124,10 +124,10 @@ impl StoreAuth {
     }
 }
 
-pub fn is_local(Caller { from, to }: Caller) -> bool {
+pub fn is_local(StoreCaller { from, to }: StoreCaller) -> bool {
     from.ip().is_loopback() || from.ip() == to.ip()
 }
 
-pub fn is_our_users(Caller { from, to }: Caller) -> bool {
+pub fn is_our_users(StoreCaller { from, to }: StoreCaller) -> bool {
     sockets::owner(from, to).is_ok_and(|owner| owner == Some(Owner::User(geteuid().as_raw())))
 }

@@ -23,7 +23,7 @@ pub fn encode(node: u32, message: &ToHead) -> Vec<u8> {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Line {
+pub enum UplinkLine {
     Message(u32, ToHead),
     Part(u32),
     /// Something else wrote it, such as a site's prolog script.
@@ -31,26 +31,26 @@ pub enum Line {
 }
 
 #[derive(Default)]
-pub struct Decoder {
+pub struct FrameDecoder {
     incomplete: HashMap<u32, Vec<u8>>,
 }
 
-impl Decoder {
+impl FrameDecoder {
     /// `line` has no line end.
-    pub fn read(&mut self, line: &[u8]) -> Line {
-        self.try_read(line).unwrap_or(Line::Foreign)
+    pub fn read(&mut self, line: &[u8]) -> UplinkLine {
+        self.try_read(line).unwrap_or(UplinkLine::Foreign)
     }
 
-    fn try_read(&mut self, line: &[u8]) -> Option<Line> {
+    fn try_read(&mut self, line: &[u8]) -> Option<UplinkLine> {
         // A foreign writer may have left its line unfinished.
         let line = &line[memmem::find(line, MARK)? + MARK.len()..];
         let digits = line.iter().position(|byte| !byte.is_ascii_digit())?;
         let node = str::from_utf8(&line[..digits]).ok()?.parse().ok()?;
         self.incomplete.entry(node).or_default().extend_from_slice(&line[digits + 1..]);
         if line[digits] == b'+' {
-            return Some(Line::Part(node));
+            return Some(UplinkLine::Part(node));
         }
-        Some(Line::Message(node, serde_json::from_slice(&self.incomplete.remove(&node)?).ok()?))
+        Some(UplinkLine::Message(node, serde_json::from_slice(&self.incomplete.remove(&node)?).ok()?))
     }
 }
 
@@ -67,10 +67,10 @@ mod tests {
             [first, second].iter().flat_map(|bytes| lines(bytes).into_iter().enumerate()).collect();
         merged.sort_by_key(|(index, _)| *index);
         assert!(merged.iter().all(|(_, line)| line.len() < 1024));
-        let mut decoder = Decoder::default();
-        let mut read: Vec<Line> = merged.iter().map(|(_, line)| decoder.read(line)).collect();
-        read.retain(|line| matches!(line, Line::Message(..)));
-        assert_eq!(read, [Line::Message(0, message(0)), Line::Message(17, message(17))]);
-        assert_eq!(decoder.read(b"prolog: hello"), Line::Foreign);
+        let mut decoder = FrameDecoder::default();
+        let mut read: Vec<UplinkLine> = merged.iter().map(|(_, line)| decoder.read(line)).collect();
+        read.retain(|line| matches!(line, UplinkLine::Message(..)));
+        assert_eq!(read, [UplinkLine::Message(0, message(0)), UplinkLine::Message(17, message(17))]);
+        assert_eq!(decoder.read(b"prolog: hello"), UplinkLine::Foreign);
     }
 }

@@ -30,7 +30,7 @@ use crate::os::signals::{Interruptions, SignalSender};
 use crate::os::vars::Vars;
 use crate::os::{helper, tree};
 use crate::output::queue::{COMFORTABLE_BYTES, WriteQueue};
-use crate::output::{Destinations, OutputSink, Source, Stream};
+use crate::output::{Destinations, OutputSink, RankStream, StandardStream};
 use crate::placement::Placement;
 use crate::report::verdict::Ending;
 use crate::schedulers::slurm;
@@ -261,21 +261,21 @@ impl OutputSink for Uplink {
         self.destinations
     }
 
-    fn output(&self, source: Source, bytes: &[u8]) -> io::Result<()> {
+    fn output(&self, source: RankStream, bytes: &[u8]) -> io::Result<()> {
         if self.reader_left[source.stream as usize].load(Ordering::Relaxed) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
         self.sender.send(&ToHead::Output(source, BASE64_STANDARD.encode(bytes)))
     }
 
-    fn await_room(&self, stream: Stream, limit: Duration) -> bool {
+    fn await_room(&self, stream: StandardStream, limit: Duration) -> bool {
         let is_full = |streams: &mut [bool; 2]| streams[stream as usize];
         let has_room =
             !is_full(&mut self.has_room.wait_timeout_while(self.is_full.lock().unwrap(), limit, is_full).unwrap().0);
         has_room && self.sender.queue.await_backlog(COMFORTABLE_BYTES, limit)
     }
 
-    fn close(&self, source: Source) {
+    fn close(&self, source: RankStream) {
         let _ = self.sender.send(&ToHead::Closed(source));
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::agent::join::CoordinatorAddress;
 use crate::config::Options;
 use crate::config::values::RankCount;
-use crate::output::{Destinations, Source, Stream};
+use crate::output::{Destinations, RankStream, StandardStream};
 use crate::report::verdict::Ending;
 
 /// Makes rsrun an agent that awaits a [`JobSpec`]. It is followed by the signals to handle.
@@ -69,9 +69,9 @@ pub enum FromHead {
     StdinEnd,
     Signal(i32),
     /// Nobody reads this stream of the head's any more.
-    ReaderLeft(Stream),
+    ReaderLeft(StandardStream),
     /// Whether the reader of this stream has fallen behind. The head goes on reading, to hear the other messages.
-    Full(Stream, bool),
+    Full(StandardStream, bool),
     Alive,
     /// All that these nodes have sent has arrived, so they may exit.
     Received(Vec<u32>),
@@ -87,8 +87,8 @@ pub enum ToHead {
     OutputEnded(u32),
     Listening(CoordinatorAddress),
     /// Base64.
-    Output(Source, String),
-    Closed(Source),
+    Output(RankStream, String),
+    Closed(RankStream),
     Message(String),
     /// For the job's history.
     Event(Box<Event>),

@@ -15,7 +15,7 @@ use rsrun_comm::Group;
 
 pub use self::options::BenchOptions;
 use self::options::{ReduceOp, name, type_name};
-use self::report::{BenchReport, Row};
+use self::report::{BenchReport, ResultRow};
 use self::trial::Trial;
 use self::values::Values;
 use super::builtin;
@@ -50,7 +50,7 @@ pub fn run_rank(options: &BenchOptions) -> Result<i32> {
             let count = size as usize / data_type.size() / inputs.max(outputs);
             let values = Values { data_type, operation, ranks };
             let mut trial = Trial { options, group: &mut group, memory: &mut memory, values, count };
-            let row = Row {
+            let row = ResultRow {
                 size: trial.bytes(),
                 count,
                 data_type: type_name(data_type),

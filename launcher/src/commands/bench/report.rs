@@ -19,7 +19,7 @@ pub struct Measurement {
 }
 
 #[derive(Serialize)]
-pub struct Row {
+pub struct ResultRow {
     pub size: usize,
     pub count: usize,
     #[serde(rename = "type")]
@@ -35,7 +35,7 @@ pub struct BenchReport {
     version: u32,
     collective: String,
     ranks: usize,
-    pub rows: Vec<Row>,
+    pub rows: Vec<ResultRow>,
 }
 
 impl BenchReport {
@@ -58,7 +58,7 @@ impl BenchReport {
     }
 
     /// A comment line for a row whose algorithm is not that of the row before. The columns stay those of nccl-tests.
-    pub fn change_of_algorithm(&self, row: &Row) -> Option<String> {
+    pub fn change_of_algorithm(&self, row: &ResultRow) -> Option<String> {
         let name = row.out_of_place.algorithm.as_ref()?;
         let before = self.rows.last();
         let is_new = before.is_none_or(|before| before.out_of_place.algorithm.as_ref() != Some(name));
@@ -81,7 +81,7 @@ impl BenchReport {
     }
 }
 
-impl Row {
+impl ResultRow {
     pub fn text(&self) -> String {
         let [out_of_place, in_place] = [&self.out_of_place, &self.in_place].map(|measurement| {
             let Measurement { time, algbw, busbw, wrong, .. } = measurement;

@@ -13,11 +13,11 @@ const PATTERN_WORDS: u32 = 1 << 22;
 pub struct Devices {
     /// The newest CUDA that the driver supports, and its own version where that can be read.
     pub driver: Option<String>,
-    pub gpus: Vec<Device>,
+    pub gpus: Vec<DeviceFacts>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Device {
+pub struct DeviceFacts {
     pub name: String,
     pub free_bytes: usize,
     pub total_bytes: usize,
@@ -32,11 +32,12 @@ impl Devices {
             Some(Some(Maker::Nvidia)) => {}
             Some(Some(maker)) => {
                 let name = if maker == Maker::Amd { "AMD GPU" } else { "Intel GPU" };
-                let untried = || Device { name: name.into(), free_bytes: 0, total_bytes: 0 };
+                let untried = || DeviceFacts { name: name.into(), free_bytes: 0, total_bytes: 0 };
                 return Ok(Devices { driver: None, gpus: visible.iter().map(|_| untried()).collect() });
             }
         }
-        let try_one = |(ordinal, gpu): (usize, &gpus::Gpu)| try_gpu(ordinal).with_context(|| format!("GPU {}", gpu.id));
+        let try_one =
+            |(ordinal, gpu): (usize, &gpus::VisibleGpu)| try_gpu(ordinal).with_context(|| format!("GPU {}", gpu.id));
         let gpus = visible.iter().enumerate().map(try_one).collect::<Result<_>>()?;
         let mut cuda = 0;
         // SAFETY: the driver is loaded, and writes one integer.
@@ -46,7 +47,7 @@ impl Devices {
     }
 }
 
-fn try_gpu(ordinal: usize) -> Result<Device> {
+fn try_gpu(ordinal: usize) -> Result<DeviceFacts> {
     let context = CudaContext::new(ordinal)?;
     let (free_bytes, total_bytes) = result::mem_get_info()?;
     let pattern: Vec<u32> = (0..PATTERN_WORDS).map(|index| index.wrapping_mul(0x9E37_79B9)).collect();
@@ -54,5 +55,5 @@ fn try_gpu(ordinal: usize) -> Result<Device> {
     let copy = stream.clone_dtoh(&stream.clone_htod(&pattern)?)?;
     stream.synchronize()?;
     ensure!(copy == pattern, "it gave back other data than it was given");
-    Ok(Device { name: context.name()?, free_bytes, total_bytes })
+    Ok(DeviceFacts { name: context.name()?, free_bytes, total_bytes })
 }

@@ -59,7 +59,7 @@ fn gpus(nodes: &[Facts]) -> Vec<Finding> {
         Ok(devices) => {
             let taken =
                 devices.gpus.iter().enumerate().filter(|(_, gpu)| gpu.total_bytes - gpu.free_bytes > IDLE_GPU_BYTES);
-            let complaint = |(index, gpu): (usize, &super::devices::Device)| {
+            let complaint = |(index, gpu): (usize, &super::devices::DeviceFacts)| {
                 let text = format!("GPU {index} has {} GiB in use", (gpu.total_bytes - gpu.free_bytes) >> 30);
                 Finding::warning(text, "a process may be left over from another job")
             };

@@ -22,7 +22,7 @@ const ERROR_COUNTERS: [&str; 8] = [
     "out_of_seq_request",
 ];
 
-type Counters = [u64; ERROR_COUNTERS.len()];
+type ErrorCounters = [u64; ERROR_COUNTERS.len()];
 
 #[derive(Serialize, Deserialize)]
 pub struct PortFacts {
@@ -45,7 +45,7 @@ impl PortFacts {
 }
 
 pub struct RailTest {
-    ports: Vec<(Port, PortFacts, Counters)>,
+    ports: Vec<(Port, PortFacts, ErrorCounters)>,
     sysfs: Sysfs,
 }
 
@@ -90,7 +90,7 @@ impl RailTest {
 
     /// For when all nodes have sent.
     pub fn end(self) -> Vec<PortFacts> {
-        let with_counters = |(port, facts, before): (Port, PortFacts, Counters)| {
+        let with_counters = |(port, facts, before): (Port, PortFacts, ErrorCounters)| {
             let rise = |(name, before): (&str, u64)| {
                 (name.to_string(), port.counter(name, &self.sysfs).saturating_sub(before))
             };

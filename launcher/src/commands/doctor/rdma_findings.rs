@@ -61,7 +61,7 @@ fn gids(nodes: &[Facts]) -> Vec<Finding> {
 }
 
 /// Like nodes name the two ports of a rail alike.
-struct Transfer<'a> {
+struct RailTransfer<'a> {
     nodes: [usize; 2],
     port: &'a str,
     outcome: &'a Result<f64, String>,
@@ -75,7 +75,7 @@ fn rails(nodes: &[Facts]) -> Vec<Finding> {
                 nodes[to].rdma_ports.iter().any(|its| its.name == port.name && !matches!(its.gid, Some(Ok(_))))
             };
             let sent = port.transfers.iter().filter(|(to, _)| !is_known_to_be_out(*to));
-            transfers.extend(sent.map(|(to, outcome)| Transfer { nodes: [from, *to], port: &port.name, outcome }));
+            transfers.extend(sent.map(|(to, outcome)| RailTransfer { nodes: [from, *to], port: &port.name, outcome }));
         }
     }
     if transfers.is_empty() {
@@ -85,7 +85,7 @@ fn rails(nodes: &[Facts]) -> Vec<Finding> {
     let usual = upper_quartile(rates().collect());
     let (mut bad, good): (Vec<_>, Vec<_>) =
         transfers.iter().partition(|transfer| transfer.outcome.as_ref().map_or(true, |&rate| is_slow(rate, usual)));
-    let complaint = |subject: String, transfer: &Transfer| match transfer.outcome {
+    let complaint = |subject: String, transfer: &RailTransfer| match transfer.outcome {
         Err(reason) => Finding::fault(
             format!("{subject} carries no data: {reason}"),
             "check its cable, switch, address and MTU, or leave it out with NCCL_IB_HCA",
@@ -98,7 +98,7 @@ fn rails(nodes: &[Facts]) -> Vec<Finding> {
     let mut complaints = Vec::new();
     // A port is to blame if nothing gets through it, although its partners' ports work with others.
     while let Some(first) = bad.first().copied() {
-        let touches = |transfer: &Transfer, node| transfer.port == first.port && transfer.nodes.contains(&node);
+        let touches = |transfer: &RailTransfer, node| transfer.port == first.port && transfer.nodes.contains(&node);
         let suspects: Vec<usize> =
             first.nodes.into_iter().filter(|&node| !good.iter().any(|transfer| touches(transfer, node))).collect();
         let [from, to] = first.nodes.map(|node| &nodes[node].host);

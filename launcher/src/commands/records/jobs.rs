@@ -10,7 +10,7 @@ use super::{print, summary};
 use crate::history::files::{JobFiles, state_of};
 use crate::os::vars::Vars;
 use crate::os::{clock, hostlist};
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 use crate::report::record::account::in_words;
 use crate::report::{one_line, table};
 
@@ -57,7 +57,7 @@ pub fn run(options: &JobsOptions, vars: &Vars) -> Result<i32> {
     print(&table(&rows))
 }
 
-fn row(record: &Record) -> Vec<String> {
+fn row(record: &JobRecord) -> Vec<String> {
     let state = state_of(record);
     let end = if state == "running" { clock::now() } else { record.updated };
     vec![
@@ -85,7 +85,7 @@ struct HostFailures {
     last_cause: String,
 }
 
-fn nodes(records: impl Iterator<Item = Record>, as_json: bool) -> Vec<String> {
+fn nodes(records: impl Iterator<Item = JobRecord>, as_json: bool) -> Vec<String> {
     let mut by_host = BTreeMap::<String, HostFailures>::new();
     for (place, record) in records.enumerate() {
         for attempt in &record.attempts {

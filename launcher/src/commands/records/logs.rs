@@ -13,7 +13,7 @@ use crate::history::files::state_of;
 use crate::os::vars::Vars;
 use crate::output::logs::by_rank;
 use crate::report::counted;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 use crate::report::record::tails::{Tail, Tails};
 
 const REFRESH: Duration = Duration::from_millis(500);
@@ -72,7 +72,7 @@ fn show(options: &LogsOptions, vars: &Vars) -> Result<()> {
     }
 }
 
-fn check(record: &Record, attempt: u32, options: &LogsOptions) -> Result<()> {
+fn check(record: &JobRecord, attempt: u32, options: &LogsOptions) -> Result<()> {
     let name = record.name();
     let latest = record.restarts();
     ensure!(attempt <= latest, "job {name} has no attempt {attempt}: they count from 0, and its latest is {latest}");
@@ -97,7 +97,7 @@ struct Printer {
 }
 
 impl Printer {
-    fn print_news(&mut self, record: &Record, tails: &Tails, attempt: u32) -> Result<()> {
+    fn print_news(&mut self, record: &JobRecord, tails: &Tails, attempt: u32) -> Result<()> {
         if let Some(directory) = self.only_rank.and_then(|rank| log_directory(record, rank, attempt)) {
             return LOG_FILES.iter().try_for_each(|name| self.print_file(directory.join(name)));
         }
@@ -142,7 +142,7 @@ impl Printer {
 }
 
 /// After a requeue, the log directories count attempts from 0 again, so only the latest run's can be told apart.
-fn log_directory(record: &Record, rank: u32, attempt: u32) -> Option<PathBuf> {
+fn log_directory(record: &JobRecord, rank: u32, attempt: u32) -> Option<PathBuf> {
     let attempt = attempt.checked_sub(record.writer.earlier_attempts)?;
     record.log_directories.iter().map(|run| by_rank(Path::new(run), rank, attempt)).find(|directory| directory.is_dir())
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 
 use crate::history::files::{self, JobFiles};
 use crate::os::vars::Vars;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 
 const MAX_OTHERS_NAMED: usize = 4;
 
@@ -22,7 +22,7 @@ pub fn called(name: Option<&str>, vars: &Vars) -> Result<Vec<JobFiles>> {
 }
 
 /// The newest with that name. The others of its allocation are named on stderr.
-fn choose(name: Option<&str>, vars: &Vars) -> Result<(JobFiles, Record)> {
+fn choose(name: Option<&str>, vars: &Vars) -> Result<(JobFiles, JobRecord)> {
     let mut all = called(name, vars)?.into_iter();
     let called = name.map(|name| format!(" called {name}")).unwrap_or_default();
     let files =

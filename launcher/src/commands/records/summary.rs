@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::history::files::state_of;
 use crate::os::clock;
 use crate::report::record::account::{self, in_words};
-use crate::report::record::{Attempt, Record};
+use crate::report::record::{AttemptRecord, JobRecord};
 use crate::report::{counted, one_line, table};
 
 const JSON_VERSION: u32 = 1;
@@ -13,12 +13,12 @@ const MAX_ATTEMPTS_SHOWN: usize = 10;
 const CAUSE_CHARS: usize = 160;
 
 /// That of its end, or else of its last restart.
-pub fn cause_of(record: &Record) -> Option<&str> {
+pub fn cause_of(record: &JobRecord) -> Option<&str> {
     let of_end = record.end.as_ref().and_then(|end| end.cause.as_deref());
     of_end.or(record.attempts.iter().rev().find_map(|attempt| attempt.cause.as_deref()))
 }
 
-pub fn text(record: &Record) -> Vec<String> {
+pub fn text(record: &JobRecord) -> Vec<String> {
     let how = match (state_of(record), &record.end) {
         ("success", _) => "has succeeded".into(),
         (_, Some(end)) => format!("has ended with exit code {}", end.exit_code),
@@ -48,9 +48,9 @@ pub fn text(record: &Record) -> Vec<String> {
     lines
 }
 
-fn attempts(record: &Record) -> Vec<String> {
+fn attempts(record: &JobRecord) -> Vec<String> {
     let Some(shown) = record.attempts.rchunks(MAX_ATTEMPTS_SHOWN).next() else { return Vec::new() };
-    let row = |attempt: &Attempt| {
+    let row = |attempt: &AttemptRecord| {
         let end = attempt.cause.as_deref().or(attempt.outcome.as_deref()).unwrap_or("-");
         let times = [attempt.started - record.started, attempt.seconds(record.updated)].map(in_words);
         [[attempt.number.to_string()].as_slice(), &times, &[attempt.ranks.to_string(), one_line(end, CAUSE_CHARS)]]
@@ -65,7 +65,7 @@ fn attempts(record: &Record) -> Vec<String> {
     lines
 }
 
-pub fn brief_json(record: &Record) -> Value {
+pub fn brief_json(record: &JobRecord) -> Value {
     json!({
         "job": record.name(),
         "run_id": record.run_id,
@@ -82,7 +82,7 @@ pub fn brief_json(record: &Record) -> Value {
     })
 }
 
-pub fn json(record: &Record) -> Value {
+pub fn json(record: &JobRecord) -> Value {
     let mut summary = brief_json(record);
     summary["version"] = JSON_VERSION.into();
     summary["nodes"] = record.nodes.iter().map(|(host, ranks)| json!({ "host": host, "ranks": ranks })).collect();

@@ -22,8 +22,8 @@ use tokio::time::{sleep, timeout};
 use crate::config::Options;
 use crate::os::signals::{Interruption, Interruptions};
 use crate::os::vars::Vars;
-use crate::output::pump::{self, AttemptProgress, Route};
-use crate::output::{OutputSink, Source, Stream};
+use crate::output::pump::{self, AttemptProgress, Destination};
+use crate::output::{OutputSink, RankStream, StandardStream};
 use crate::placement::node_choice::{self, NodeChoice};
 use crate::report::verdict::{self, Ending};
 use crate::schedulers::slurm;
@@ -154,9 +154,9 @@ impl Roles {
         self.files[index].write_arguments(&self.planned[index].arguments)?;
         let destinations = self.sink.destinations();
         let mut streams = Vec::new();
-        for &stream in &Stream::BOTH[usize::from(destinations.merged)..] {
-            let route = Route {
-                source: Source { rank: index as u32, stream },
+        for &stream in &StandardStream::BOTH[usize::from(destinations.merged)..] {
+            let route = Destination {
+                source: RankStream { rank: index as u32, stream },
                 shown: true,
                 on_terminal: destinations.terminals[stream as usize].is_some(),
                 prefix: String::new(),

@@ -12,7 +12,7 @@ use clap::Parser;
 
 use super::records::{self, summary};
 use crate::os::vars::Vars;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 
 const REFRESH: Duration = Duration::from_secs(1);
 const MAX_ENDED_SHOWN: usize = 8;
@@ -83,7 +83,7 @@ pub fn run(options: &StatusOptions, vars: &Vars) -> Result<i32> {
 }
 
 /// `records` has the newest first, and that is printed last.
-fn show_ended(records: &[Record], options: &StatusOptions) -> Vec<String> {
+fn show_ended(records: &[JobRecord], options: &StatusOptions) -> Vec<String> {
     if options.json {
         return records.iter().rev().map(|record| summary::json(record).to_string()).collect();
     }

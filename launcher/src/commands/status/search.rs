@@ -10,7 +10,7 @@ use super::client::{self, JobConnection};
 use crate::commands::records;
 use crate::history::files::{JobFiles, state_of};
 use crate::os::vars::Vars;
-use crate::report::record::Record;
+use crate::report::record::JobRecord;
 use crate::schedulers::slurm::squeue::{self, QueuedJob};
 
 /// The job may hang for the very reason that the home directory does.
@@ -22,7 +22,7 @@ const MAX_RECORDS: usize = 64;
 pub struct Found {
     pub live: Vec<JobConnection>,
     /// The newest first.
-    pub ended: Vec<Record>,
+    pub ended: Vec<JobRecord>,
 }
 
 /// There are several only if they share an allocation, or are the roles of one job file.
@@ -93,7 +93,7 @@ fn only_running(mut jobs: Vec<QueuedJob>) -> Result<Option<String>> {
 }
 
 /// The newest with that name, and those of the same allocation if the name is the allocation's.
-fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
+fn recorded(name: Option<&str>, vars: &Vars) -> Vec<JobRecord> {
     let name = name.map(String::from);
     let vars = vars.clone();
     let (sender, records) = mpsc::channel();
@@ -119,7 +119,7 @@ fn recorded(name: Option<&str>, vars: &Vars) -> Vec<Record> {
 }
 
 /// Connects to the recorded jobs that still run.
-fn with_records(mut live: Vec<JobConnection>, records: Vec<Record>) -> Found {
+fn with_records(mut live: Vec<JobConnection>, records: Vec<JobRecord>) -> Found {
     let mut ended = Vec::new();
     let queue = LazyCell::new(|| squeue::jobs().unwrap_or_default());
     for record in records {

@@ -6,7 +6,7 @@ use rsrun_proto::job::{Condition, Snapshot, Stage, Status};
 use serde_json::{Value, json};
 
 use super::StatusOptions;
-use crate::report::diagnosis::ranks::{self, Rank, fold, frame_text, named, numbers_and_hosts};
+use crate::report::diagnosis::ranks::{self, SeenRank, fold, frame_text, named, numbers_and_hosts};
 use crate::report::diagnosis::{diagnose, stacks, stragglers, waits};
 use crate::report::{self, counted, size, verdict};
 
@@ -33,7 +33,7 @@ const STATES: [(&str, char); 8] = [
 ];
 
 /// An index into [`STATES`].
-fn state(rank: &Rank) -> usize {
+fn state(rank: &SeenRank) -> usize {
     match rank.seen.map(|seen| &seen.condition) {
         None => 0,
         Some(Condition::Stopped) => 1,
@@ -46,7 +46,7 @@ fn state(rank: &Rank) -> usize {
     }
 }
 
-fn notable_wait(snapshot: &Snapshot, ranks: &[Rank]) -> Option<String> {
+fn notable_wait(snapshot: &Snapshot, ranks: &[SeenRank]) -> Option<String> {
     let longest =
         ranks.iter().filter_map(|rank| Some(rank.wait.as_ref()?.1)).max().filter(|&wait| wait >= NOTABLE_WAIT)?;
     Some(format!("for {}, {}", verdict::duration(longest), diagnose(snapshot)?.line))
@@ -80,13 +80,13 @@ pub fn text(title: &str, status: &Status, options: &StatusOptions) -> Vec<String
 }
 
 /// A line for each library that serves NCCL calls.
-fn libraries(ranks: &[Rank]) -> Vec<String> {
-    let library = |rank: &Rank| rank.seen?.library.clone();
-    let line = |group: &Vec<&Rank>| Some(format!("NCCL calls of {} go to {}", named(group), library(group[0])?));
+fn libraries(ranks: &[SeenRank]) -> Vec<String> {
+    let library = |rank: &SeenRank| rank.seen?.library.clone();
+    let line = |group: &Vec<&SeenRank>| Some(format!("NCCL calls of {} go to {}", named(group), library(group[0])?));
     fold(ranks, library).iter().filter_map(line).take(MAX_LIBRARIES).collect()
 }
 
-fn table(ranks: &[Rank]) -> Vec<String> {
+fn table(ranks: &[SeenRank]) -> Vec<String> {
     let groups = if ranks.len() <= MAX_ROWS {
         ranks.iter().map(|rank| vec![rank]).collect()
     } else {
@@ -108,7 +108,7 @@ fn table(ranks: &[Rank]) -> Vec<String> {
 }
 
 /// Of several ranks it has the highest use, and the fewest collectives.
-fn row(group: &[&Rank]) -> Vec<String> {
+fn row(group: &[&SeenRank]) -> Vec<String> {
     let (numbers, hosts) = numbers_and_hosts(group);
     let first = group[0];
     let usages = || group.iter().filter_map(|rank| rank.seen?.usage);
@@ -141,10 +141,10 @@ fn memory_warning(snapshot: &Snapshot) -> Option<String> {
     ))
 }
 
-fn grid(ranks: &[Rank]) -> Vec<String> {
+fn grid(ranks: &[SeenRank]) -> Vec<String> {
     let per_cell = ranks.len().div_ceil(GRID_COLUMNS * MAX_GRID_ROWS);
-    let cell = |ranks: &[Rank]| ranks.iter().map(state).min().map(|state| STATES[state].1);
-    let row = |ranks: &[Rank]| {
+    let cell = |ranks: &[SeenRank]| ranks.iter().map(state).min().map(|state| STATES[state].1);
+    let row = |ranks: &[SeenRank]| {
         format!("{:>6} {}", ranks[0].number, ranks.chunks(per_cell).filter_map(cell).collect::<String>())
     };
     let count = |wanted: usize| ranks.iter().filter(|rank| state(rank) == wanted).count();
@@ -162,7 +162,7 @@ pub fn json(title: &str, status: &Status, with_stacks: bool) -> Value {
         Status::Running(snapshot) => snapshot,
     };
     let ranks = ranks::all(snapshot);
-    let describe = |rank: &Rank| {
+    let describe = |rank: &SeenRank| {
         let usage = rank.seen.and_then(|seen| seen.usage);
         let gpu = rank.seen.and_then(|seen| seen.gpu);
         let mut description = json!({

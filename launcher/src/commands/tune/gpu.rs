@@ -7,7 +7,7 @@ use anyhow::Result;
 use cudarc::driver::result::stream::StreamKind;
 use cudarc::driver::{result as cuda, sys};
 use rsrun_comm::{DataType, Gpu, Stream};
-use rsrun_kernels::cuda::{Encoding, TUNE_PTX};
+use rsrun_kernels::cuda::{NumberEncoding, TUNE_PTX};
 
 const THREADS: u32 = 256;
 const MOST_BLOCKS: usize = 1024;
@@ -119,13 +119,13 @@ impl TestGpu {
 
     pub fn fill(&self, into: u64, count: usize, data_type: DataType, values: FillValues, stream: Stream) -> Result<()> {
         let encoding = match (data_type, data_type.size()) {
-            (DataType::F16, _) => Encoding::Float16,
-            (DataType::Bf16, _) => Encoding::BrainFloat16,
-            (DataType::F32, _) => Encoding::Float32,
-            (DataType::F64, _) => Encoding::Float64,
-            (_, 4) => Encoding::Integer32,
-            (_, 8) => Encoding::Integer64,
-            _ => Encoding::Integer8,
+            (DataType::F16, _) => NumberEncoding::Float16,
+            (DataType::Bf16, _) => NumberEncoding::BrainFloat16,
+            (DataType::F32, _) => NumberEncoding::Float32,
+            (DataType::F64, _) => NumberEncoding::Float64,
+            (_, 4) => NumberEncoding::Integer32,
+            (_, 8) => NumberEncoding::Integer64,
+            _ => NumberEncoding::Integer8,
         };
         let FillValues { least, mask, seed, rank } = values;
         launch!(self.kernels.fill, grid(count), stream, into, count, encoding, least, mask, seed, rank as u32)

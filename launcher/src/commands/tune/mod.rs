@@ -20,7 +20,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, value_parser};
 use rsrun_comm::JobStore;
 use rsrun_comm::membership::MOST_RANKS;
-use rsrun_comm::tuning::{Setup, Table};
+use rsrun_comm::tuning::{Setup, TuningTable};
 
 use super::builtin;
 use crate::config::builtin::Builtin;
@@ -63,8 +63,9 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
     if options.worker {
         return worker::run(options, &vars, &store, (rank, ranks));
     }
-    let path = Table::path().context("there is no home directory for the table\nhint: set RSRUN_TUNING to a file")?;
-    Table::read(&path).with_context(|| format!("cannot add to {}", path.display()))?;
+    let path =
+        TuningTable::path().context("there is no home directory for the table\nhint: set RSRUN_TUNING to a file")?;
+    TuningTable::read(&path).with_context(|| format!("cannot add to {}", path.display()))?;
     ensure!(ranks > 1, "one rank has nothing to tune\nhint: give the flags of the job, such as --nproc-per-node");
     ensure!(
         ranks <= MOST_RANKS,
@@ -93,7 +94,7 @@ pub fn run_rank(options: &TuneOptions) -> Result<i32> {
 /// Reads the table only now, because a job of another shape may have added to it meanwhile. Renames, because running
 /// jobs may be reading it.
 fn add_to_table(record: Setup, path: &Path) -> Result<()> {
-    let mut table = Table::read(path)?;
+    let mut table = TuningTable::read(path)?;
     table.insert(record);
     let path = std::path::absolute(path)?;
     let directory = path.parent().context("it is not a file")?;

@@ -30,7 +30,7 @@ impl WorkerReport {
     }
 }
 
-struct Worker {
+struct TuningProcess {
     process: Child,
     lines: Receiver<String>,
     step: String,
@@ -39,7 +39,7 @@ struct Worker {
 
 /// Returns the record and the job's first failure, once all ranks have finished or one has failed.
 pub fn run(store: &JobStore, rank: usize, ranks: usize) -> Result<(Option<Setup>, Option<String>)> {
-    let mut worker = Worker::start()?;
+    let mut worker = TuningProcess::start()?;
     let has_failure = || Ok(store.add("failures", 0)? > 0);
     match worker.watch(has_failure)? {
         Some(failure) if store.add("failures", 1)? == 1 => {
@@ -57,8 +57,8 @@ pub fn run(store: &JobStore, rank: usize, ranks: usize) -> Result<(Option<Setup>
     Ok((record, failure.map(|text| String::from_utf8_lossy(&text).into())))
 }
 
-impl Worker {
-    fn start() -> Result<Worker> {
+impl TuningProcess {
+    fn start() -> Result<TuningProcess> {
         let mut command = Command::new("/proc/self/exe");
         command.args(std::env::args_os().skip(1)).arg("--worker").stdout(Stdio::piped());
         // Our library must not hand calls to NVIDIA's, nor have the agent end the job.
@@ -69,7 +69,7 @@ impl Worker {
             let mut lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
             lines.try_for_each(|line| sender.send(String::from_utf8_lossy(&line).into()))
         });
-        Ok(Worker { process, lines, step: "to start".into(), record: None })
+        Ok(TuningProcess { process, lines, step: "to start".into(), record: None })
     }
 
     /// Returns the worker's own failure.

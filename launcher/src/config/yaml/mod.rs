@@ -16,7 +16,7 @@ const VERSION: &str = "1";
 /// The parser's time grows with the square of the depth, and it has no limit of its own until it has read all.
 const MAX_OPEN_BRACKETS: usize = 128;
 
-pub struct Document {
+pub struct YamlDocument {
     name: String,
     text: Rc<str>,
     keys: Rc<KeyOffsets>,
@@ -59,8 +59,8 @@ fn check_brackets(name: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-impl Document {
-    pub fn parse(name: &str, text: &str) -> Result<Document> {
+impl YamlDocument {
+    pub fn parse(name: &str, text: &str) -> Result<YamlDocument> {
         let text: String = text.split_inclusive('\n').map(with_plain_spaces).collect();
         ensure!(!text.trim_start().starts_with("```"), "{name} begins with Markdown's ```\nhint: remove those lines");
         check_brackets(name, &text)?;
@@ -71,7 +71,7 @@ impl Document {
             _ => return Err(anyhow!("{name} must consist of `key: value` lines")),
         };
         let mut document =
-            Document { name: name.into(), text: text.into(), keys: keys.into(), path: Vec::new(), entries };
+            YamlDocument { name: name.into(), text: text.into(), keys: keys.into(), path: Vec::new(), entries };
         document.check_for_repeats()?;
         for (key, value) in &document.entries {
             if plain_key(key) == "version" && document.text_of(&[key], value)? != VERSION {
@@ -83,7 +83,7 @@ impl Document {
     }
 
     /// The entries below one key, as a document of their own.
-    pub fn section(&self, key: &str, node: &YamlNode) -> Result<Document> {
+    pub fn section(&self, key: &str, node: &YamlNode) -> Result<YamlDocument> {
         let entries = match node {
             YamlNode::Map(entries) => entries.clone(),
             YamlNode::Empty => Vec::new(),
@@ -91,7 +91,7 @@ impl Document {
         };
         let path = [&self.path[..], &[key.into()]].concat();
         let section =
-            Document { name: self.name.clone(), text: self.text.clone(), keys: self.keys.clone(), path, entries };
+            YamlDocument { name: self.name.clone(), text: self.text.clone(), keys: self.keys.clone(), path, entries };
         section.check_for_repeats().map(|()| section)
     }
 

@@ -27,13 +27,13 @@ pub enum YamlNode {
 pub type KeyOffsets = Vec<(Vec<String>, usize)>;
 
 pub fn read(text: &str) -> Result<(YamlNode, KeyOffsets), serde_yaml::Error> {
-    let source = Source { text, values: Cell::new(0), bytes: Cell::new(0), keys: RefCell::default() };
+    let source = YamlSource { text, values: Cell::new(0), bytes: Cell::new(0), keys: RefCell::default() };
     let reader = NodeReader { source: &source, path: &[], key: "" };
     let root = reader.deserialize(serde_yaml::Deserializer::from_str(text))?;
     Ok((root, source.keys.into_inner()))
 }
 
-struct Source<'a> {
+struct YamlSource<'a> {
     text: &'a str,
     /// How much has been read.
     values: Cell<usize>,
@@ -41,7 +41,7 @@ struct Source<'a> {
     keys: RefCell<KeyOffsets>,
 }
 
-impl Source<'_> {
+impl YamlSource<'_> {
     fn count<E: de::Error>(&self, length: usize) -> Result<(), E> {
         self.values.update(|values| values + 1);
         self.bytes.update(|bytes| bytes + length);
@@ -86,7 +86,7 @@ struct Word<'a>(#[serde(borrow)] Cow<'a, str>);
 /// Reads the value of `key`, which `path` ends with.
 #[derive(Clone, Copy)]
 struct NodeReader<'a> {
-    source: &'a Source<'a>,
+    source: &'a YamlSource<'a>,
     path: &'a [String],
     key: &'a str,
 }

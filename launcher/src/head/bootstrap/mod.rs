@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::connection::{Connection, last_lines};
+use super::connection::{AgentConnection, last_lines};
 use crate::agent::uplink::protocol::AGENT_ARGUMENT;
 use crate::config::BUILD;
 
@@ -48,7 +48,7 @@ pub fn send_to_all(mut srun: Command) -> Result<()> {
 }
 
 /// Talks with [`install_script`]. Returns whether the agent has started.
-pub fn introduce_binary(connection: &mut Connection, signals: &str) -> io::Result<bool> {
+pub fn introduce_binary(connection: &mut AgentConnection, signals: &str) -> io::Result<bool> {
     let mut binary = write_header(&mut connection.input, signals)?;
     // Other lines come from the login shell's start-up files.
     for line in (&mut connection.output).split(b'\n') {

@@ -13,7 +13,7 @@ use ssh2::{BlockDirections, Channel, MethodType, Session};
 
 use super::settings::SshSettings;
 use super::{CONNECT_SECONDS, known_hosts};
-use crate::head::connection::{Connection, last_lines};
+use crate::head::connection::{AgentConnection, last_lines};
 
 const TIMEOUT: Duration = Duration::from_secs(CONNECT_SECONDS);
 
@@ -31,7 +31,7 @@ impl From<ssh2::Error> for SshError {
 }
 
 /// The head writes all the time, so a dead host is noticed after `silence_limit`.
-pub fn connect(settings: &SshSettings, command: &str, silence_limit: Duration) -> Result<Connection, SshError> {
+pub fn connect(settings: &SshSettings, command: &str, silence_limit: Duration) -> Result<AgentConnection, SshError> {
     if let Some(setting) = settings.beyond_us {
         return Err(SshError::BeyondUs(format!("its configuration has {setting}")));
     }
@@ -95,7 +95,7 @@ fn log_in(session: &Session, settings: &SshSettings) -> bool {
 }
 
 /// A blocking read would lock the session, so one thread moves the bytes of all three streams without blocking.
-fn bridge(session: Session, channel: Channel, socket: TcpStream) -> io::Result<Connection> {
+fn bridge(session: Session, channel: Channel, socket: TcpStream) -> io::Result<AgentConnection> {
     let (near, far) = UnixStream::pair()?;
     far.set_nonblocking(true)?;
     session.set_blocking(false);
@@ -108,17 +108,17 @@ fn bridge(session: Session, channel: Channel, socket: TcpStream) -> io::Result<C
         said.or(outcome.err().map(|error| error.to_string())).unwrap_or("the remote command has ended".into())
     });
     let finish = Box::new(move || mover.join().unwrap_or_default());
-    Ok(Connection { input: Box::new(near.try_clone()?), output: Box::new(BufReader::new(near)), finish })
+    Ok(AgentConnection { input: Box::new(near.try_clone()?), output: Box::new(BufReader::new(near)), finish })
 }
 
 /// Bytes on their way in one direction.
 #[derive(Default)]
-struct Flow {
+struct PendingBytes {
     pending: Vec<u8>,
     ended: bool,
 }
 
-impl Flow {
+impl PendingBytes {
     /// Returns whether anything moved.
     fn advance(&mut self, mut from: impl Read, mut to: impl Write) -> io::Result<bool> {
         let unless_blocked = |outcome: io::Result<usize>| match outcome {
@@ -144,9 +144,9 @@ fn move_bytes(
     local: &UnixStream,
     complaints: &mut Vec<u8>,
 ) -> io::Result<()> {
-    let mut outbound = Flow::default();
-    let mut inbound = Flow::default();
-    let mut errors = Flow::default();
+    let mut outbound = PendingBytes::default();
+    let mut inbound = PendingBytes::default();
+    let mut errors = PendingBytes::default();
     let mut quiet_turns = 0;
     loop {
         let mut moved = outbound.advance(local, channel.stream(0))?;

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 
-use super::connection::Connection;
+use super::connection::AgentConnection;
 use super::{bootstrap, call_back};
 use crate::config::SshClient;
 use crate::os::gpus::VISIBILITY_VARIABLES;
@@ -64,7 +64,7 @@ pub fn start_agent(
     signals: &str,
     vars: &Vars,
     before_fallback: impl FnOnce(String) -> Result<()>,
-) -> Result<(Connection, String)> {
+) -> Result<(AgentConnection, String)> {
     let (mut connection, client_used) = connect(host, client, schedulers_shell, silence_limit, vars, before_fallback)?;
     match bootstrap::introduce_binary(&mut connection, signals) {
         Ok(true) => Ok((connection, client_used)),
@@ -96,13 +96,13 @@ fn connect(
     silence_limit: Duration,
     vars: &Vars,
     before_fallback: impl FnOnce(String) -> Result<()>,
-) -> Result<(Connection, String)> {
+) -> Result<(AgentConnection, String)> {
     let script = bootstrap::install_script();
     if client == SshClient::Auto && is_this_machine(host)? {
         let mut shell = Command::new("sh");
         shell.args(["-c", &script]);
         return Ok((
-            Connection::to_command(shell, Some)?,
+            AgentConnection::to_command(shell, Some)?,
             format!("{} to the others", schedulers_shell.map_or("ssh", |shell| shell.program)),
         ));
     }
@@ -111,7 +111,7 @@ fn connect(
         Some(SchedulerShell { program, cookie_variable: None }) => {
             let mut command = Command::new(program);
             command.args([host, &remote_command]);
-            return Ok((Connection::to_command(command, Some)?, program.into()));
+            return Ok((AgentConnection::to_command(command, Some)?, program.into()));
         }
         Some(SchedulerShell { program, cookie_variable: Some(variable) }) => {
             match call_back::start(program, variable, host, silence_limit, vars) {
@@ -141,5 +141,5 @@ fn connect(
     ssh.args(["-T", "-x", "-oBatchMode=yes", "-oRemoteCommand=none", "-oServerAliveInterval=5"]);
     ssh.arg(format!("-oServerAliveCountMax={}", silence_limit.as_secs() / 5));
     ssh.arg(format!("-oConnectTimeout={CONNECT_SECONDS}")).args(["--", host, &remote_command]);
-    Ok((Connection::to_command(ssh, Some)?, client_used))
+    Ok((AgentConnection::to_command(ssh, Some)?, client_used))
 }

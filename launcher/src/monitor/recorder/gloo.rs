@@ -8,7 +8,7 @@ use super::RecordSource;
 
 /// What `comm/python/_rsrun/hook/gloo_calls.py` sends for one group.
 #[derive(Deserialize)]
-pub struct Calls {
+pub struct GlooCalls {
     group: String,
     rank: u32,
     ranks: u32,
@@ -17,8 +17,8 @@ pub struct Calls {
     calls: Vec<(u32, String, u64, u64, Option<u64>)>,
 }
 
-impl From<Calls> for RecordSource {
-    fn from(Calls { group, rank: member, ranks: peer, lost, calls }: Calls) -> RecordSource {
+impl From<GlooCalls> for RecordSource {
+    fn from(GlooCalls { group, rank: member, ranks: peer, lost, calls }: GlooCalls) -> RecordSource {
         let communicator = fingerprint(group);
         let venue = Venue::Gloo;
         let mut records = Vec::new();

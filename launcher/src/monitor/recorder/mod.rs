@@ -14,8 +14,8 @@ use anyhow::{Context, Result};
 use rsrun_proto::job::{Assignment, ClockReading};
 use rsrun_sys::clock::{self, Alignment};
 use rsrun_sys::record::Record;
-use rsrun_sys::ring::{Reader, Ring};
-use rsrun_trace::files::{self, Heading, Writer};
+use rsrun_sys::ring::{Ring, RingReader};
+use rsrun_trace::files::{self, Heading, RankFileWriter};
 use tokio::sync::oneshot;
 
 use crate::config::Options;
@@ -145,13 +145,13 @@ impl TraceWriter {
             let JobClock { run, best: Some(clock), .. } = *self.clock.lock().unwrap() else { continue };
             for rank in &self.ranks[writers.len()..] {
                 let directory = files::attempt_directory(&self.directory, run, self.attempt);
-                writers.push(Writer::create(&directory, rank.heading.clone(), self.bytes_per_rank)?);
+                writers.push(RankFileWriter::create(&directory, rank.heading.clone(), self.bytes_per_rank)?);
             }
             for (rank, writer) in self.ranks.iter_mut().zip(&mut writers) {
                 rank.drain(writer, clock, is_last)?;
             }
             if is_last || saved.elapsed() > HEADING_INTERVAL {
-                writers.iter_mut().try_for_each(Writer::save_heading)?;
+                writers.iter_mut().try_for_each(RankFileWriter::save_heading)?;
                 saved = Instant::now();
             }
         }
@@ -161,7 +161,7 @@ impl TraceWriter {
 
 struct RankTrace {
     heading: Heading,
-    readers: Vec<Reader>,
+    readers: Vec<RingReader>,
     /// On the node's clock.
     pending: Vec<Record>,
     lost: u64,
@@ -174,7 +174,7 @@ impl RankTrace {
 
     fn add(&mut self, source: RecordSource) {
         match source {
-            RecordSource::Ring(ring) => self.readers.push(Reader::new(ring)),
+            RecordSource::Ring(ring) => self.readers.push(RingReader::new(ring)),
             RecordSource::Records(records, lost) => {
                 self.pending.extend(records);
                 self.lost += lost;
@@ -182,7 +182,7 @@ impl RankTrace {
         }
     }
 
-    fn drain(&mut self, writer: &mut Writer, clock: Alignment, is_last: bool) -> io::Result<()> {
+    fn drain(&mut self, writer: &mut RankFileWriter, clock: Alignment, is_last: bool) -> io::Result<()> {
         for reader in &mut self.readers {
             let offset = reader.ring.header().clock_offset.load(Relaxed);
             reader.read(is_last, |record| self.pending.push(shifted(record, offset)));

@@ -33,7 +33,7 @@ static FENCES: AtomicU32 = AtomicU32::new(0);
 
 /// `pmix_proc_t`.
 #[repr(C)]
-struct Process {
+struct PmixProcess {
     namespace: [u8; 256],
     rank: u32,
 }
@@ -56,14 +56,24 @@ type FenceDone = extern "C" fn(c_int, *const u8, usize, usize, extern "C" fn(*mu
 
 /// `pmix_server_module_t`. The library does without the functions that are null.
 #[repr(C)]
-struct Module {
+struct PmixModule {
     of_clients: [usize; 2],
-    abort: extern "C" fn(*const Process, usize, c_int, *const c_char, *const Process, usize, Done, usize) -> c_int,
-    fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize, *const u8, usize, FenceDone, usize) -> c_int,
+    abort:
+        extern "C" fn(*const PmixProcess, usize, c_int, *const c_char, *const PmixProcess, usize, Done, usize) -> c_int,
+    fence: unsafe extern "C" fn(
+        *const PmixProcess,
+        usize,
+        *const Info,
+        usize,
+        *const u8,
+        usize,
+        FenceDone,
+        usize,
+    ) -> c_int,
     others: [usize; 60],
 }
 
-static MODULE: Module = Module { of_clients: [0; 2], abort, fence, others: [0; 60] };
+static MODULE: PmixModule = PmixModule { of_clients: [0; 2], abort, fence, others: [0; 60] };
 
 fn padded<const BYTES: usize>(text: &str) -> [u8; BYTES] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
@@ -100,22 +110,22 @@ pub fn start(library: &'static Library, world: World, directory: &Path) -> Resul
         number("pmix.srvr.share", BOOL, 1),
     ];
     let job = describe(&world, &directory);
-    let process = |rank| Process { namespace: padded(&share.name), rank };
+    let process = |rank| PmixProcess { namespace: padded(&share.name), rank };
     let mut variables: *mut *const c_char = null_mut();
     // SAFETY: these are the functions' types. Without a callback, each has finished with its arguments when it returns.
     unsafe {
-        let init = library.get::<extern "C" fn(&Module, *const Info, usize) -> c_int>("PMIx_server_init")?;
+        let init = library.get::<extern "C" fn(&PmixModule, *const Info, usize) -> c_int>("PMIx_server_init")?;
         check("start", init(&MODULE, settings.as_ptr(), settings.len()))?;
-        type AddJob = extern "C" fn(&Process, c_int, *const Info, usize, Done, usize) -> c_int;
+        type AddJob = extern "C" fn(&PmixProcess, c_int, *const Info, usize, Done, usize) -> c_int;
         let add_job = library.get::<AddJob>("PMIx_server_register_nspace")?;
         check("take the job", add_job(&process(0), share.ranks.len() as c_int, job.as_ptr(), job.len(), None, 0))?;
-        type AddRank = extern "C" fn(&Process, u32, u32, *const c_void, Done, usize) -> c_int;
+        type AddRank = extern "C" fn(&PmixProcess, u32, u32, *const c_void, Done, usize) -> c_int;
         let add_rank = library.get::<AddRank>("PMIx_server_register_client")?;
         for rank in share.ranks.clone() {
             check("take a rank", add_rank(&process(rank), geteuid().as_raw(), getegid().as_raw(), null(), None, 0))?;
         }
         let fill_in =
-            library.get::<extern "C" fn(&Process, &mut *mut *const c_char) -> c_int>("PMIx_server_setup_fork")?;
+            library.get::<extern "C" fn(&PmixProcess, &mut *mut *const c_char) -> c_int>("PMIx_server_setup_fork")?;
         check("say where it listens", fill_in(&process(share.ranks.start), &mut variables))?;
     }
     // SAFETY: it is a list of C strings that ends with null.
@@ -165,11 +175,11 @@ fn describe(world: &World, directory: &str) -> Vec<Info> {
 
 /// The rank then exits by itself, and that ends the job.
 extern "C" fn abort(
-    _: *const Process,
+    _: *const PmixProcess,
     _: usize,
     _: c_int,
     _: *const c_char,
-    _: *const Process,
+    _: *const PmixProcess,
     _: usize,
     done: Done,
     context: usize,
@@ -182,7 +192,7 @@ extern "C" fn abort(
 
 /// The library calls it once all of this agent's ranks have come, with what they have put.
 unsafe extern "C" fn fence(
-    processes: *const Process,
+    processes: *const PmixProcess,
     count: usize,
     _: *const Info,
     _: usize,

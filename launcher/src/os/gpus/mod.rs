@@ -36,7 +36,7 @@ pub enum Maker {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Gpu {
+pub struct VisibleGpu {
     /// How the visibility variable names it.
     pub id: String,
     /// `None` if a variable lists it, but no driver is loaded.
@@ -73,8 +73,8 @@ fn entries(vars: &Vars, variable: &str) -> Option<Vec<String>> {
 }
 
 /// The GPUs in the order that a rank numbers them. The driver is asked once for each list, because it can take a second.
-pub fn visible(vars: &Vars) -> Result<&'static [Gpu]> {
-    static FOUND: Mutex<BTreeMap<Option<Vec<String>>, &[Gpu]>> = Mutex::new(BTreeMap::new());
+pub fn visible(vars: &Vars) -> Result<&'static [VisibleGpu]> {
+    static FOUND: Mutex<BTreeMap<Option<Vec<String>>, &[VisibleGpu]>> = Mutex::new(BTreeMap::new());
     Ok(match FOUND.lock().unwrap().entry(listed(vars)) {
         Entry::Occupied(known) => known.get(),
         Entry::Vacant(place) => place.insert(find(vars)?.leak()),
@@ -82,11 +82,11 @@ pub fn visible(vars: &Vars) -> Result<&'static [Gpu]> {
 }
 
 /// The same, or none where they have no PCI addresses and counting them would cost an import of torch.
-pub fn visible_if_cheap(vars: &Vars) -> &'static [Gpu] {
+pub fn visible_if_cheap(vars: &Vars) -> &'static [VisibleGpu] {
     if has_intel_gpu() || is_wsl() { &[] } else { visible(vars).unwrap_or_default() }
 }
 
-fn find(vars: &Vars) -> Result<Vec<Gpu>> {
+fn find(vars: &Vars) -> Result<Vec<VisibleGpu>> {
     let listed = listed(vars);
     let of_amd = amd::addresses(&Sysfs::default(), Path::new("/dev"));
     let (maker, addresses): (_, Vec<Option<String>>) = if let Some(addresses) = nvidia::addresses(vars)? {
@@ -109,7 +109,7 @@ fn find(vars: &Vars) -> Result<Vec<Gpu>> {
         (None, vec![None; listed.as_ref().map_or(0, Vec::len)])
     };
     let ids = listed.unwrap_or_else(|| (0..addresses.len()).map(|index| index.to_string()).collect());
-    Ok(ids.into_iter().zip(addresses).map(|(id, pci_address)| Gpu { id, maker, pci_address }).collect())
+    Ok(ids.into_iter().zip(addresses).map(|(id, pci_address)| VisibleGpu { id, maker, pci_address }).collect())
 }
 
 /// How many are listed, if there are several.

@@ -29,7 +29,7 @@ pub struct NativeFrame {
 pub fn of(pid: Pid, is_last: impl Fn(&std::path::Path) -> bool) -> Option<Vec<NativeFrame>> {
     let maps = proc_files::parse::<MemoryMaps>(pid, "maps")?.0;
     let ThreadState { mut registers, address, stack } = ThreadState::capture(pid, &maps)?;
-    let mut unwinder = UnwinderNative::<Section, MayAllocateDuringUnwind>::new();
+    let mut unwinder = UnwinderNative::<ElfSection, MayAllocateDuringUnwind>::new();
     let mut cache = CacheNative::new();
     let mut libraries: Vec<Library> = Vec::new();
     let mut frames = Vec::new();
@@ -57,9 +57,9 @@ pub fn of(pid: Pid, is_last: impl Fn(&std::path::Path) -> bool) -> Option<Vec<Na
 }
 
 #[derive(Clone, Default)]
-struct Section(Option<Arc<Mmap>>, Range<usize>);
+struct ElfSection(Option<Arc<Mmap>>, Range<usize>);
 
-impl Deref for Section {
+impl Deref for ElfSection {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -75,7 +75,7 @@ struct Library {
 }
 
 impl Library {
-    fn open(pid: Pid, path: PathBuf, maps: &[MemoryMap]) -> Option<(Library, Module<Section>)> {
+    fn open(pid: Pid, path: PathBuf, maps: &[MemoryMap]) -> Option<(Library, Module<ElfSection>)> {
         // The process may be in a container.
         let file = File::open(format!("/proc/{pid}/root{}", path.display())).ok()?;
         // SAFETY: the process has the same file mapped, and would not outlive its truncation either.
@@ -88,7 +88,7 @@ impl Library {
         let addresses = |name| elf.section_by_name(name).map(|its| its.address()..its.address() + its.size());
         let data = |name| {
             let (offset, size) = elf.section_by_name(name)?.file_range()?;
-            Some(Section(Some(contents.clone()), offset as usize..(offset + size) as usize))
+            Some(ElfSection(Some(contents.clone()), offset as usize..(offset + size) as usize))
         };
         let sections = ExplicitModuleSectionInfo {
             base_svma: base,

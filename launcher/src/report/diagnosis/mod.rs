@@ -11,9 +11,9 @@ pub mod stragglers;
 mod tests;
 pub mod waits;
 
-use rsrun_proto::job::{Call, Condition, Diagnosis, Exit, Snapshot, Stage};
+use rsrun_proto::job::{Condition, Diagnosis, Exit, SeenCall, Snapshot, Stage};
 
-use ranks::{Rank, agreeing, at, fold, frame_text, named};
+use ranks::{SeenRank, agreeing, at, fold, frame_text, named};
 use waits::Chain;
 
 pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
@@ -27,8 +27,9 @@ pub fn diagnose(snapshot: &Snapshot) -> Option<Diagnosis> {
 }
 
 /// The longest wait in any of them.
-fn in_own_world(ranks: &[Rank]) -> Option<Diagnosis> {
-    let longest = |world: &own_worlds::World| world.ranks.iter().filter_map(|rank| Some(rank.wait.as_ref()?.1)).max();
+fn in_own_world(ranks: &[SeenRank]) -> Option<Diagnosis> {
+    let longest =
+        |world: &own_worlds::SpawnedWorld| world.ranks.iter().filter_map(|rank| Some(rank.wait.as_ref()?.1)).max();
     let world = own_worlds::all(ranks).into_iter().max_by_key(longest)?;
     let diagnosis = explain(&world.ranks, &waits::follow(&world.ranks)?, None)?;
     let in_context = |text: &String| format!("in the group made by {}, {text}", world.owners);
@@ -36,7 +37,7 @@ fn in_own_world(ranks: &[Rank]) -> Option<Diagnosis> {
 }
 
 fn explain<'a, 'b>(
-    ranks: &'a [Rank<'b>],
+    ranks: &'a [SeenRank<'b>],
     chain: &Chain<'a, 'b>,
     obstacle: Option<network::NetworkFault>,
 ) -> Option<Diagnosis> {
@@ -74,13 +75,13 @@ fn explain<'a, 'b>(
                 more => format!(", and for {more} more"),
             };
             is_suspicious =
-                !group[0].may_be_working() || call.name == Call::INIT && roots.iter().any(|rank| is_idle(rank));
+                !group[0].may_be_working() || call.name == SeenCall::INIT && roots.iter().any(|rank| is_idle(rank));
             let blame = format!("{culprit} {state}, and left {who} waiting in {name}");
             (format!("{waiting}{through} for {culprit}, which {state}{more}"), Some(blame))
         }
         _ => match if absent.is_empty() { calls[..calls.len() - 1].first() } else { Some(absent) } {
             Some(elsewhere) => {
-                let other = &fold(elsewhere.iter().copied(), Rank::doing)[0];
+                let other = &fold(elsewhere.iter().copied(), SeenRank::doing)[0];
                 let doing = other[0].doing() + &at(other[0].stack);
                 let clash = format!("{} {}", named(other), agreeing(&doing, other.len()));
                 let waiting = waiting + &at(usual[0].stack);
@@ -118,16 +119,16 @@ fn explain<'a, 'b>(
 }
 
 /// A rank may fail for want of a peer in a place that is not known to wait, such as DDP's backward pass.
-fn without_a_wait(ranks: &[Rank], obstacle: Option<network::NetworkFault>) -> Option<Diagnosis> {
+fn without_a_wait(ranks: &[SeenRank], obstacle: Option<network::NetworkFault>) -> Option<Diagnosis> {
     let (blame, details) = match obstacle {
         Some(obstacle) => (obstacle.text, vec![format!("hint: {}", obstacle.hint)]),
         None => {
-            let has_left = |rank: &&Rank| {
+            let has_left = |rank: &&SeenRank| {
                 rank.seen
                     .is_some_and(|seen| seen.raised.is_none() && seen.condition == Condition::Exited(Exit::Code(0)))
             };
-            let gone: Vec<&Rank> = ranks.iter().filter(has_left).collect();
-            let state = agreeing(&state(gone.first()?, &Call::default()), gone.len());
+            let gone: Vec<&SeenRank> = ranks.iter().filter(has_left).collect();
+            let state = agreeing(&state(gone.first()?, &SeenCall::default()), gone.len());
             (format!("{} {state} while others still needed a peer", named(&gone)), Vec::new())
         }
     };
@@ -145,19 +146,19 @@ fn without_a_wait(ranks: &[Rank], obstacle: Option<network::NetworkFault>) -> Op
     })
 }
 
-fn is_idle(rank: &Rank) -> bool {
+fn is_idle(rank: &SeenRank) -> bool {
     rank.stage() != Stage::Importing && rank.seen.is_some_and(|seen| seen.condition == Condition::Asleep)
 }
 
 /// What a rank that others wait for in `awaited` is doing, where, and how far it has come.
-fn state(rank: &Rank, awaited: &Call) -> String {
+fn state(rank: &SeenRank, awaited: &SeenCall) -> String {
     let mut state = if rank.wait.is_some() { "is busy with other collectives".into() } else { rank.doing() };
     let Some(seen) = rank.seen.filter(|seen| seen.raised.is_none()) else { return state };
     let has_ended = matches!(seen.condition, Condition::Exited(_) | Condition::Exiting);
     if !has_ended {
         state += &rank.whereabouts();
     }
-    let in_init = awaited.name == Call::INIT;
+    let in_init = awaited.name == SeenCall::INIT;
     match (seen.stage, seen.collectives) {
         (Stage::Unknown, _) if in_init && !rank.is_at_store => state + ", not connected to the store",
         (Stage::Started, _) if in_init => state + ", before importing torch",

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use rsrun_proto::job::{AgentInfo, Call};
+use rsrun_proto::job::{AgentInfo, SeenCall};
 
-use super::ranks::{Rank, agreeing, fold, named};
+use super::ranks::{SeenRank, agreeing, fold, named};
 
 pub struct NetworkFault {
     pub text: String,
@@ -13,14 +13,14 @@ pub struct NetworkFault {
 }
 
 /// The one that best explains the others.
-pub fn obstacle(ranks: &[Rank], store: &str) -> Option<NetworkFault> {
+pub fn obstacle(ranks: &[SeenRank], store: &str) -> Option<NetworkFault> {
     other_store(ranks, store).or_else(|| useless_address(ranks)).or_else(|| silent_pair(ranks))
 }
 
-fn other_store(ranks: &[Rank], store: &str) -> Option<NetworkFault> {
-    let sought = |rank: &Rank| rank.call().and_then(|call| call.store.clone());
-    let is_lasting = |rank: &&Rank| {
-        rank.wait.as_ref().is_some_and(|(call, waited)| call.name == Call::INIT && waited.as_millis() > 400)
+fn other_store(ranks: &[SeenRank], store: &str) -> Option<NetworkFault> {
+    let sought = |rank: &SeenRank| rank.call().and_then(|call| call.store.clone());
+    let is_lasting = |rank: &&SeenRank| {
+        rank.wait.as_ref().is_some_and(|(call, waited)| call.name == SeenCall::INIT && waited.as_millis() > 400)
             // One that has published its address has been there, and has let go of the store because it is ending.
             && rank.published.is_none()
     };
@@ -46,7 +46,7 @@ fn other_store(ranks: &[Rank], store: &str) -> Option<NetworkFault> {
     })
 }
 
-fn useless_address(ranks: &[Rank]) -> Option<NetworkFault> {
+fn useless_address(ranks: &[SeenRank]) -> Option<NetworkFault> {
     let mut agent_infos: Vec<&AgentInfo> = ranks.iter().map(|rank| rank.agent_info).collect();
     agent_infos.dedup_by_key(|agent_info| &agent_info.network_stack);
     let mut holders = HashMap::<_, Vec<&AgentInfo>>::new();
@@ -55,7 +55,7 @@ fn useless_address(ranks: &[Rank]) -> Option<NetworkFault> {
             holders.entry(*ip).or_default().push(agent_info);
         }
     }
-    let flaw = |rank: &Rank| {
+    let flaw = |rank: &SeenRank| {
         let ip = rank.published?.ip();
         let is_foreign = |agent_info: &&&AgentInfo| agent_info.network_stack != rank.agent_info.network_stack;
         if ip.is_loopback() {
@@ -76,18 +76,18 @@ fn useless_address(ranks: &[Rank]) -> Option<NetworkFault> {
     })
 }
 
-fn silent_pair(ranks: &[Rank]) -> Option<NetworkFault> {
+fn silent_pair(ranks: &[SeenRank]) -> Option<NetworkFault> {
     let listening = ranks.iter().flat_map(|rank| {
         let addresses = rank.seen.into_iter().flat_map(|seen| seen.sockets.listening.iter().copied());
         addresses.chain(rank.published).map(move |address| (address, rank))
     });
-    let listeners: HashMap<SocketAddr, &Rank> = listening.collect();
+    let listeners: HashMap<SocketAddr, &SeenRank> = listening.collect();
     let hosts: HashMap<_, _> = ranks
         .iter()
         .flat_map(|rank| rank.agent_info.addresses.iter().map(|(_, ip)| (*ip, &rank.agent_info.host)))
         .collect();
     let unanswered =
-        |rank: &Rank| rank.seen?.sockets.unanswered.iter().copied().find(|far| hosts.contains_key(&far.ip()));
+        |rank: &SeenRank| rank.seen?.sockets.unanswered.iter().copied().find(|far| hosts.contains_key(&far.ip()));
     let callers =
         fold(ranks.iter().filter(|rank| unanswered(rank).is_some()), |rank| unanswered(rank).map(|far| far.ip()))
             .pop()?;

@@ -4,31 +4,31 @@ use std::collections::BTreeMap;
 
 use rsrun_proto::job::GroupMember;
 
-use super::ranks::{Rank, named};
+use super::ranks::{SeenRank, named};
 
 /// Larger sizes are taken for a mistake.
 const MAX_SIZE: u32 = 1 << 20;
 
-pub struct World<'a> {
+pub struct SpawnedWorld<'a> {
     /// The job's ranks that have made it, as in `rank 0 (node1)`.
     pub owners: String,
-    pub ranks: Vec<Rank<'a>>,
+    pub ranks: Vec<SeenRank<'a>>,
 }
 
 /// One for all, if the processes' numbers fit together. Otherwise each of the job's ranks has made its own.
-pub fn all<'a>(ranks: &[Rank<'a>]) -> Vec<World<'a>> {
-    let owners: Vec<&Rank> = ranks.iter().filter(|rank| !members_of(rank).is_empty()).collect();
+pub fn all<'a>(ranks: &[SeenRank<'a>]) -> Vec<SpawnedWorld<'a>> {
+    let owners: Vec<&SeenRank> = ranks.iter().filter(|rank| !members_of(rank).is_empty()).collect();
     match world_of(&owners) {
         Some(world) => vec![world],
         None => owners.chunks(1).filter_map(world_of).collect(),
     }
 }
 
-fn members_of<'a>(rank: &Rank<'a>) -> &'a [GroupMember] {
+fn members_of<'a>(rank: &SeenRank<'a>) -> &'a [GroupMember] {
     rank.seen.map_or(&[], |seen| &seen.members)
 }
 
-fn world_of<'a>(owners: &[&Rank<'a>]) -> Option<World<'a>> {
+fn world_of<'a>(owners: &[&SeenRank<'a>]) -> Option<SpawnedWorld<'a>> {
     let first = owners.first()?;
     let size = Some(members_of(first).first()?.size).filter(|&size| size <= MAX_SIZE)?;
     let mut found = BTreeMap::new();
@@ -41,5 +41,5 @@ fn world_of<'a>(owners: &[&Rank<'a>]) -> Option<World<'a>> {
         }
     }
     let ranks = (0..size).map(|number| found.remove(&number).unwrap_or_else(|| first.in_own_world(number, None)));
-    Some(World { owners: named(owners), ranks: ranks.collect() })
+    Some(SpawnedWorld { owners: named(owners), ranks: ranks.collect() })
 }

@@ -5,19 +5,19 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rsrun_proto::job::{
-    AgentInfo, Call, Condition, Exit, Frame, GroupMember, NodeSnapshot, RankSnapshot, Snapshot, Stage, WorkerKind,
+    AgentInfo, Condition, Exit, Frame, GroupMember, NodeSnapshot, RankSnapshot, SeenCall, Snapshot, Stage, WorkerKind,
 };
 
 use crate::os::{hostlist, signals};
 
-pub struct Rank<'a> {
+pub struct SeenRank<'a> {
     pub number: u32,
     pub agent_info: &'a AgentInfo,
     /// `None` if its agent did not answer.
     pub seen: Option<&'a RankSnapshot>,
     pub stack: &'a [Frame],
     /// From its hook, or else from the store. A rank that cannot run does not wait, wherever it stands.
-    pub wait: Option<(Call, Duration)>,
+    pub wait: Option<(SeenCall, Duration)>,
     pub is_at_store: bool,
     pub published: Option<SocketAddr>,
     /// Its agent's.
@@ -28,13 +28,13 @@ pub struct Rank<'a> {
 
 /// Another thread or process of a rank's.
 #[derive(Clone, Copy)]
-pub struct Worker<'a> {
+pub struct RankWorker<'a> {
     kind: &'a WorkerKind,
     pub stack: &'a [Frame],
-    pub call: Option<&'a Call>,
+    pub call: Option<&'a SeenCall>,
 }
 
-impl Worker<'_> {
+impl RankWorker<'_> {
     /// As in `thread uploader`. A process's id is left out if several ranks are meant.
     pub fn name(&self, with_pid: bool) -> String {
         let is_loader = self.stack.iter().any(|frame| frame.file.ends_with("/data/_utils/worker.py"));
@@ -54,7 +54,7 @@ impl Worker<'_> {
 }
 
 /// In order, so that a rank's number is its index.
-pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
+pub fn all(snapshot: &Snapshot) -> Vec<SeenRank<'_>> {
     let stores = || snapshot.agents.iter().filter_map(|(_, node_snapshot)| Some(&node_snapshot.as_ref()?.store));
     let clients: HashMap<_, _> = stores().flat_map(|store| store.clients.iter().copied()).collect();
     let published: HashMap<_, _> = stores().flat_map(|store| store.published.iter().copied()).collect();
@@ -68,10 +68,10 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
             let in_store = connections()
                 .flatten()
                 .max()
-                .map(|&waited| (Call { name: Call::INIT.into(), ..Call::default() }, waited));
+                .map(|&waited| (SeenCall { name: SeenCall::INIT.into(), ..SeenCall::default() }, waited));
             let can_run =
                 seen.is_some_and(|seen| !matches!(seen.condition, Condition::Stopped | Condition::Uninterruptible));
-            ranks.push(Rank {
+            ranks.push(SeenRank {
                 number,
                 agent_info,
                 seen,
@@ -87,11 +87,11 @@ pub fn all(snapshot: &Snapshot) -> Vec<Rank<'_>> {
     ranks
 }
 
-impl<'a> Rank<'a> {
+impl<'a> SeenRank<'a> {
     /// A rank of a world that this one has made. Without `member`, it is one that has not been seen.
-    pub fn in_own_world(&self, number: u32, member: Option<&'a GroupMember>) -> Rank<'a> {
+    pub fn in_own_world(&self, number: u32, member: Option<&'a GroupMember>) -> SeenRank<'a> {
         let seen = member.map(|member| &member.seen);
-        Rank {
+        SeenRank {
             number,
             agent_info: self.agent_info,
             seen,
@@ -113,17 +113,17 @@ impl<'a> Rank<'a> {
     }
 
     /// Those that have work come first, and of those the processes.
-    pub fn workers(&self) -> Vec<Worker<'a>> {
+    pub fn workers(&self) -> Vec<RankWorker<'a>> {
         let described = self.seen.into_iter().flat_map(|seen| &seen.workers);
-        let mut workers: Vec<Worker> = described
-            .map(|its| Worker { kind: &its.kind, stack: self.stack_at(Some(its.stack)), call: its.call.as_ref() })
+        let mut workers: Vec<RankWorker> = described
+            .map(|its| RankWorker { kind: &its.kind, stack: self.stack_at(Some(its.stack)), call: its.call.as_ref() })
             .collect();
         workers.sort_by_key(|worker| (!worker.has_work(), matches!(worker.kind, WorkerKind::Thread(_))));
         workers
     }
 
     /// The only sign of whom a queue or a lock waits for is that nobody else has work.
-    pub fn awaited_worker(&self) -> Option<Worker<'a>> {
+    pub fn awaited_worker(&self) -> Option<RankWorker<'a>> {
         const WAITS: [&str; 5] = ["/threading.py", "/queue.py", "/selectors.py", "/connection.py", "/popen_fork.py"];
         let innermost = self.stack.last().filter(|frame| is_in_library(frame))?;
         if !WAITS.iter().any(|file| innermost.file.ends_with(file)) {
@@ -133,7 +133,7 @@ impl<'a> Rank<'a> {
             .stack
             .iter()
             .any(|frame| frame.file.ends_with("/data/dataloader.py") || frame.file.contains("/multiprocessing/"));
-        let is_of_the_kind = |worker: &Worker| matches!(worker.kind, WorkerKind::Process(_)) == wants_process;
+        let is_of_the_kind = |worker: &RankWorker| matches!(worker.kind, WorkerKind::Process(_)) == wants_process;
         let mut candidates = self.workers().into_iter().filter(|worker| worker.has_work() && is_of_the_kind(worker));
         candidates.next().filter(|_| wants_process || candidates.next().is_none())
     }
@@ -153,7 +153,7 @@ impl<'a> Rank<'a> {
         self.seen.map(|seen| seen.stage).unwrap_or_default()
     }
 
-    pub fn call(&self) -> Option<&Call> {
+    pub fn call(&self) -> Option<&SeenCall> {
         self.wait.as_ref().map(|(call, _)| call)
     }
 
@@ -188,7 +188,7 @@ impl<'a> Rank<'a> {
         }
     }
 
-    pub fn name_of(&self, call: &Call) -> String {
+    pub fn name_of(&self, call: &SeenCall) -> String {
         let peer = call.members.as_ref().filter(|_| call.is_pairwise).and_then(|members| members.iter().next());
         let is_collective = !call.is_pairwise && call.members.is_none() && !call.name.contains("group");
         match (peer, &call.group, self.collectives().filter(|_| is_collective)) {
@@ -247,12 +247,12 @@ pub fn frame_text(frame: &Frame) -> String {
 }
 
 /// As in `ranks 0-7 (gpu[1-2])`.
-pub fn named(ranks: &[&Rank]) -> String {
+pub fn named(ranks: &[&SeenRank]) -> String {
     let (numbers, hosts) = numbers_and_hosts(ranks);
     format!("rank{} {numbers} ({hosts})", if ranks.len() == 1 { "" } else { "s" })
 }
 
-pub fn numbers_and_hosts(ranks: &[&Rank]) -> (String, String) {
+pub fn numbers_and_hosts(ranks: &[&SeenRank]) -> (String, String) {
     let mut numbers: Vec<u32> = ranks.iter().map(|rank| rank.number).collect();
     numbers.sort();
     let hosts: Vec<String> = ranks.iter().map(|rank| rank.agent_info.host.clone()).collect();
@@ -270,10 +270,10 @@ pub fn agreeing(phrase: &str, subjects: usize) -> String {
 
 /// The ranks that have the same key, with the smallest group first.
 pub fn fold<'a, 'b, K: Eq + std::hash::Hash>(
-    ranks: impl IntoIterator<Item = &'a Rank<'b>>,
-    key: impl Fn(&'a Rank<'b>) -> K,
-) -> Vec<Vec<&'a Rank<'b>>> {
-    let mut groups = HashMap::<K, Vec<&Rank>>::new();
+    ranks: impl IntoIterator<Item = &'a SeenRank<'b>>,
+    key: impl Fn(&'a SeenRank<'b>) -> K,
+) -> Vec<Vec<&'a SeenRank<'b>>> {
+    let mut groups = HashMap::<K, Vec<&SeenRank>>::new();
     for rank in ranks {
         groups.entry(key(rank)).or_default().push(rank);
     }

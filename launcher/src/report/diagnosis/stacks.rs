@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use rsrun_proto::job::Frame;
 
-use super::ranks::{Rank, Worker, agreeing, fold, frame_text, is_in_library, named, place_in};
+use super::ranks::{RankWorker, SeenRank, agreeing, fold, frame_text, is_in_library, named, place_in};
 
 /// How many frames each group gets in a report, and so how many groups it has.
 const FRAMES_IN_REPORT: [usize; 3] = [6, 4, 3];
@@ -12,7 +12,7 @@ const FRAMES_IN_REPORT: [usize; 3] = [6, 4, 3];
 const OTHER_STACKS_IN_REPORT: usize = 2;
 const FRAMES_OF_ANOTHER_STACK: usize = 2;
 
-fn groups<'a, 'b>(ranks: &'a [Rank<'b>], culprits: &[&Rank]) -> Vec<Vec<&'a Rank<'b>>> {
+fn groups<'a, 'b>(ranks: &'a [SeenRank<'b>], culprits: &[&SeenRank]) -> Vec<Vec<&'a SeenRank<'b>>> {
     let culprits: HashSet<u32> = culprits.iter().map(|rank| rank.number).collect();
     let mut groups =
         fold(ranks, |rank| (culprits.contains(&rank.number), rank.doing(), rank.stack, rank.native_stack()));
@@ -21,10 +21,10 @@ fn groups<'a, 'b>(ranks: &'a [Rank<'b>], culprits: &[&Rank]) -> Vec<Vec<&'a Rank
 }
 
 /// The main threads, and then the other threads and processes.
-pub fn all(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
+pub fn all(ranks: &[SeenRank], culprits: &[&SeenRank]) -> Vec<String> {
     let mut lines: Vec<String> =
         groups(ranks, culprits).iter().flat_map(|group| main_thread(group, usize::MAX)).collect();
-    let mut others: Vec<(Worker, Vec<&Rank>)> = Vec::new();
+    let mut others: Vec<(RankWorker, Vec<&SeenRank>)> = Vec::new();
     let mut positions = HashMap::new();
     for rank in ranks {
         for worker in rank.workers() {
@@ -44,7 +44,7 @@ pub fn all(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
 }
 
 /// The oddest groups, and the most common one to compare them with.
-pub fn in_brief(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
+pub fn in_brief(ranks: &[SeenRank], culprits: &[&SeenRank]) -> Vec<String> {
     let mut groups = groups(ranks, culprits);
     let last = FRAMES_IN_REPORT.len() - 1;
     let cut: usize =
@@ -62,7 +62,7 @@ pub fn in_brief(ranks: &[Rank], culprits: &[&Rank]) -> Vec<String> {
     lines
 }
 
-fn main_thread(group: &[&Rank], frames: usize) -> Vec<String> {
+fn main_thread(group: &[&SeenRank], frames: usize) -> Vec<String> {
     let heading = format!("{} {}", named(group), agreeing(&group[0].doing(), group.len()));
     let is_denied = group[0].stack.is_empty() && group[0].seen.is_some_and(|seen| seen.is_unreadable);
     let excuse = is_denied.then(|| "    (no stack, and the kernel does not let rsrun read the process)".into());
@@ -74,7 +74,7 @@ fn main_thread(group: &[&Rank], frames: usize) -> Vec<String> {
 }
 
 /// What else the group's first rank is about.
-fn other_stacks(group: &[&Rank]) -> Vec<String> {
+fn other_stacks(group: &[&SeenRank]) -> Vec<String> {
     let rank = group[0];
     let whose = if group.len() == 1 { "its".into() } else { format!("rank {}'s", rank.number) };
     let handled = rank.handling().map(|(text, stack)| (format!("{whose} main thread is handling {text}"), stack));

@@ -2,19 +2,19 @@
 
 use rsrun_proto::job::{Condition, Diagnosis, NodeSnapshot, Snapshot};
 
-use super::ranks::{Rank, agreeing, fold, frame_text, named};
+use super::ranks::{SeenRank, agreeing, fold, frame_text, named};
 use super::stacks;
 
-pub fn diagnose(snapshot: &Snapshot, ranks: &[Rank]) -> Option<Diagnosis> {
-    let is_running = |rank: &&Rank| !rank.seen.is_some_and(|seen| matches!(seen.condition, Condition::Exited(_)));
-    let running: Vec<&Rank> = ranks.iter().filter(is_running).collect();
+pub fn diagnose(snapshot: &Snapshot, ranks: &[SeenRank]) -> Option<Diagnosis> {
+    let is_running = |rank: &&SeenRank| !rank.seen.is_some_and(|seen| matches!(seen.condition, Condition::Exited(_)));
+    let running: Vec<&SeenRank> = ranks.iter().filter(is_running).collect();
     let mut nodes = snapshot.agents.iter().map(|(_, node)| node.as_ref());
     let has_ended = |node: &NodeSnapshot| node.ranks.iter().all(|rank| matches!(rank.condition, Condition::Exited(_)));
     if !nodes.all(|node| node.is_some_and(|node| node.is_stalled || has_ended(node))) {
         return None;
     }
 
-    let state = |rank: &Rank| format!("{}{}", rank.doing(), rank.whereabouts());
+    let state = |rank: &SeenRank| format!("{}{}", rank.doing(), rank.whereabouts());
     let groups = fold(running.iter().copied(), state);
     let odd_ones = groups.first()?;
     let first = odd_ones[0];

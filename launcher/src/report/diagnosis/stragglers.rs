@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rsrun_proto::job::{HardwareFault, Pace, Stragglers, WaitSummary};
 
-use super::ranks::{Rank, named};
+use super::ranks::{SeenRank, named};
 
 /// A straggler waits for so much less of the time than the median rank.
 const LEAST_GAP: f64 = 0.15;
@@ -13,7 +13,7 @@ const LEAST_WAITS: u32 = 2;
 /// Where waits are only glimpsed, the gap must also be so many standard errors.
 const STANDARD_ERRORS: f64 = 3.0;
 
-pub fn find(ranks: &[Rank]) -> Option<Stragglers> {
+pub fn find(ranks: &[SeenRank]) -> Option<Stragglers> {
     let windows = ranks.first()?.seen?.paces.len();
     (0..windows).find_map(|window| {
         let paces = ranks.iter().map(|rank| rank.seen?.paces.get(window)).collect::<Option<Vec<_>>>()?;
@@ -21,7 +21,7 @@ pub fn find(ranks: &[Rank]) -> Option<Stragglers> {
     })
 }
 
-fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
+fn in_window(ranks: &[SeenRank], paces: &[&Pace]) -> Option<Stragglers> {
     let mut sorted = paces.to_vec();
     sorted.sort_by(|a, b| share(&a.halves).total_cmp(&share(&b.halves)));
     let usual = sorted[sorted.len() / 2];
@@ -31,7 +31,7 @@ fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
         halves.all(|(usual, own)| usual.waits >= LEAST_WAITS && share(&[usual]) - share(&[own]) >= LEAST_GAP)
             && share(&usual.halves) - share(&pace.halves) > STANDARD_ERRORS * (variance(usual) + variance(pace)).sqrt()
     };
-    let (behind, their_paces): (Vec<&Rank>, Vec<&Pace>) =
+    let (behind, their_paces): (Vec<&SeenRank>, Vec<&Pace>) =
         ranks.iter().zip(paces.iter().copied()).filter(|(_, pace)| is_behind(pace)).unzip();
     let theirs = their_paces.iter().map(|pace| share(&pace.halves)).reduce(f64::max)?;
     let seconds = f64::from(usual.halves.iter().map(|half| half.milliseconds).sum::<u32>()) / 1000.0;
@@ -53,7 +53,7 @@ fn in_window(ranks: &[Rank], paces: &[&Pace]) -> Option<Stragglers> {
 }
 
 /// Of its GPU if that is known, or else of any device on its node.
-fn hardware_fault<'a>(rank: &Rank<'a>) -> Option<&'a HardwareFault> {
+fn hardware_fault<'a>(rank: &SeenRank<'a>) -> Option<&'a HardwareFault> {
     let own_gpu = rank.seen?.gpu.map(|gpu| gpu.index);
     rank.node?.hardware.iter().rfind(|fault| fault.gpu.zip(own_gpu).is_none_or(|(faulty, own)| faulty == own))
 }

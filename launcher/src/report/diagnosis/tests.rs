@@ -7,17 +7,17 @@ use rsrun_proto::job::*;
 use super::{diagnose, ranks, stragglers};
 use crate::report::verdict;
 
-fn waiting_in(call: Call) -> RankSnapshot {
+fn waiting_in(call: SeenCall) -> RankSnapshot {
     let wait = Some((call, Duration::from_secs(10)));
     RankSnapshot { stage: Stage::Joined, wait, collectives: Some(7), stack: Some(0), ..RankSnapshot::default() }
 }
 
-fn call(name: &str) -> Call {
-    Call { name: name.into(), ..Call::default() }
+fn call(name: &str) -> SeenCall {
+    SeenCall { name: name.into(), ..SeenCall::default() }
 }
 
-fn among(members: &[u32], group: &str) -> Call {
-    Call { members: Some(members.iter().copied().collect()), group: Some(group.into()), ..call("all_reduce") }
+fn among(members: &[u32], group: &str) -> SeenCall {
+    SeenCall { members: Some(members.iter().copied().collect()), group: Some(group.into()), ..call("all_reduce") }
 }
 
 fn absent(condition: Condition, stack: usize) -> RankSnapshot {
@@ -104,7 +104,7 @@ fn any_rank() -> impl Strategy<Value = RankSnapshot> {
     let members = prop::collection::vec(0..300u32, 0..4);
     prop_oneof![
         (prop::sample::select(conditions.to_vec()), 0..9usize).prop_map(|(condition, stack)| absent(condition, stack)),
-        prop::sample::select(vec!["barrier", "broadcast", Call::INIT]).prop_map(|name| waiting_in(call(name))),
+        prop::sample::select(vec!["barrier", "broadcast", SeenCall::INIT]).prop_map(|name| waiting_in(call(name))),
         members.prop_map(|members| waiting_in(among(&members, "1"))),
     ]
 }
@@ -122,7 +122,7 @@ proptest! {
 
 #[test]
 fn ranks_that_all_wait_at_another_store_are_not_called_slow() {
-    let init = Call { store: Some("elsewhere:1".into()), ..call(Call::INIT) };
+    let init = SeenCall { store: Some("elsewhere:1".into()), ..call(SeenCall::INIT) };
     let line = diagnose(&snapshot(vec![waiting_in(init); 2])).unwrap().line;
     assert_eq!(line, "2 of 2 ranks wait in init_process_group, at a store of their own at elsewhere:1");
 }
@@ -154,7 +154,7 @@ proptest! {
 
     #[test]
     fn sends_that_all_wait_are_shown_as_a_cycle_that_exists(peers in (2..40u32).prop_flat_map(|size| prop::collection::vec(0..size, size as usize))) {
-        let send = |&peer: &u32| Call { members: Some([peer].into_iter().collect()), is_pairwise: true, ..call("send") };
+        let send = |&peer: &u32| SeenCall { members: Some([peer].into_iter().collect()), is_pairwise: true, ..call("send") };
         let line = diagnose(&snapshot(peers.iter().map(send).map(waiting_in).collect())).unwrap().line;
         let steps = line.split_once("in the cycle ").expect(&line).1.split(" -> ");
         let shown: Vec<u32> = steps.map_while(|step| step.parse().ok()).collect();

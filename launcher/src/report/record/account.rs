@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Record};
+use super::{AttemptRecord, JobRecord};
 use crate::report::verdict;
 
-pub struct Part {
+pub struct TimeShare {
     /// Its name in JSON and in metrics.
     pub key: &'static str,
     pub name: &'static str,
     pub seconds: f64,
 }
 
-impl Attempt {
+impl AttemptRecord {
     /// `now` stands for the end of one that goes on.
     pub fn seconds(&self, now: f64) -> f64 {
         self.ended.unwrap_or(now) - self.started
@@ -25,11 +25,11 @@ impl Attempt {
 }
 
 /// The parts add up to the time from the job's start until it was last heard of.
-pub fn of(record: &Record) -> [Part; 7] {
+pub fn of(record: &JobRecord) -> [TimeShare; 7] {
     let attempts = &record.attempts;
     let dropped = &record.dropped_attempts;
     let end = record.updated;
-    let sum = |part: &dyn Fn(&Attempt) -> f64| attempts.iter().map(part).fold(0.0, |sum, part| sum + part);
+    let sum = |part: &dyn Fn(&AttemptRecord) -> f64| attempts.iter().map(part).fold(0.0, |sum, part| sum + part);
     let start_up = attempts.first().map_or(end, |first| first.started + first.start_up_seconds) - record.started;
     let training = dropped.training_seconds + sum(&|attempt| attempt.training_seconds(end));
     let stragglers = dropped.straggler_seconds + sum(&|attempt| attempt.straggler_seconds);
@@ -46,7 +46,7 @@ pub fn of(record: &Record) -> [Part; 7] {
         ("queued", "queued again", record.queued_seconds),
         ("shutdown", "shutdown", shutdown),
     ]
-    .map(|(key, name, seconds)| Part { key, name, seconds })
+    .map(|(key, name, seconds)| TimeShare { key, name, seconds })
 }
 
 /// As in `3.2 s` and `2 h 5 min`.

@@ -27,7 +27,7 @@ const MAX_LOG_DIRECTORIES: usize = 4096;
 
 /// Times are seconds since 1970.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct JobRecord {
     pub version: u32,
     pub command: String,
     pub directory: String,
@@ -38,7 +38,7 @@ pub struct Record {
     pub slurm_job: Option<String>,
     pub slurm_cluster: Option<String>,
     /// Whoever has written this.
-    pub writer: Writer,
+    pub writer: RecordAuthor,
     pub started: f64,
     pub updated: f64,
     /// How often Slurm has started the job again, and how long it has waited for that.
@@ -48,18 +48,18 @@ pub struct Record {
     pub nodes: Vec<(String, u32)>,
     /// The agents' own, since the last requeue.
     pub log_directories: Vec<String>,
-    pub attempts: Vec<Attempt>,
+    pub attempts: Vec<AttemptRecord>,
     /// The sum of those that were dropped.
     pub dropped_attempts: DroppedAttempts,
     pub events: Vec<TimedEvent>,
-    pub end: Option<End>,
+    pub end: Option<EndRecord>,
     /// When the wait began that has been told of and is not over.
     #[serde(skip)]
     pub waiting_since: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Writer {
+pub struct RecordAuthor {
     /// Each that continues the record counts on.
     pub generation: u32,
     pub host: String,
@@ -72,7 +72,7 @@ pub struct Writer {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Attempt {
+pub struct AttemptRecord {
     pub number: u32,
     pub started: f64,
     pub ended: Option<f64>,
@@ -107,14 +107,14 @@ pub struct TimedEvent {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct End {
+pub struct EndRecord {
     pub exit_code: i32,
     pub outcome: String,
     pub cause: Option<String>,
     pub verdict: Option<String>,
 }
 
-impl Record {
+impl JobRecord {
     /// What the user calls the job.
     pub fn name(&self) -> &str {
         const SHOWN_OF_A_RANDOM_ID: usize = 8;
@@ -179,11 +179,11 @@ impl Record {
         let cause = cause.map(|cause| one_line(&secrets.masked(&cause), MAX_LINE_BYTES));
         self.close_attempt(&outcome, cause.clone());
         let verdict = ending.message.as_ref().map(|message| bounded(&secrets.masked(message)));
-        self.end = Some(End { exit_code: ending.code, outcome, cause, verdict });
+        self.end = Some(EndRecord { exit_code: ending.code, outcome, cause, verdict });
     }
 
     /// For a record that another rsrun has begun. `later` is the one that this would have begun.
-    pub fn continue_as(&mut self, later: &Record) {
+    pub fn continue_as(&mut self, later: &JobRecord) {
         if later.requeues > self.requeues {
             self.close_attempt("lost", None);
             self.queued_seconds += (later.started - self.updated).max(0.0);
@@ -193,20 +193,20 @@ impl Record {
             self.log_directories.clear();
             self.writer.earlier_attempts = self.attempts.last().map_or(0, |attempt| attempt.number + 1);
         }
-        let Writer { generation, earlier_attempts, .. } = self.writer;
-        self.writer = Writer { generation: generation + 1, earlier_attempts, ..later.writer.clone() };
+        let RecordAuthor { generation, earlier_attempts, .. } = self.writer;
+        self.writer = RecordAuthor { generation: generation + 1, earlier_attempts, ..later.writer.clone() };
         self.end = None;
     }
 
     fn start_attempt(&mut self, number: u32, nodes: &[(String, u32)], time: f64) {
         self.close_attempt("lost", None);
         let hosts: Vec<String> = nodes.iter().map(|(host, _)| host.clone()).collect();
-        self.attempts.push(Attempt {
+        self.attempts.push(AttemptRecord {
             number: self.writer.earlier_attempts + number,
             started: time,
             ranks: nodes.iter().map(|(_, ranks)| ranks).sum(),
             hosts: one_line(&hostlist::summarize(&hosts), MAX_LINE_BYTES),
-            ..Attempt::default()
+            ..AttemptRecord::default()
         });
         self.nodes = nodes.to_vec();
         if let Some(old) = self.attempts[1..].iter_mut().rev().nth(MAX_VERDICTS) {
@@ -222,7 +222,7 @@ impl Record {
         }
     }
 
-    fn open_attempt(&mut self) -> Option<&mut Attempt> {
+    fn open_attempt(&mut self) -> Option<&mut AttemptRecord> {
         self.attempts.last_mut().filter(|attempt| attempt.ended.is_none())
     }
 
@@ -242,7 +242,7 @@ impl Record {
     }
 }
 
-impl Attempt {
+impl AttemptRecord {
     fn take(&mut self, account: Account) {
         [self.start_up_seconds, self.hang_seconds, self.straggler_seconds, self.stopping_seconds] =
             [account.start_up, account.hangs, account.stragglers, account.stopping]

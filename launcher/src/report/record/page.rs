@@ -4,7 +4,7 @@ use rsrun_trace::page::svg::{Svg, escaped, ticks};
 use rsrun_trace::page::{caption, document};
 
 use super::account::{self, in_words};
-use super::{Attempt, Record};
+use super::{AttemptRecord, JobRecord};
 use crate::report::counted;
 
 const WIDTH: f64 = 1100.0;
@@ -12,7 +12,7 @@ const LABEL_WIDTH: f64 = 70.0;
 const MAX_ROWS: usize = 100;
 
 /// `state` is the word for how the job stands, and `start` the time of its start.
-pub fn html(record: &Record, state: &str, start: &str) -> String {
+pub fn html(record: &JobRecord, state: &str, start: &str) -> String {
     let title = format!("rsrun job {}", record.name());
     let length = in_words(record.updated - record.started);
     let hosts = record.attempts.last().map_or("no node", |attempt| &attempt.hosts);
@@ -37,7 +37,7 @@ pub fn html(record: &Record, state: &str, start: &str) -> String {
     document(&title, &body)
 }
 
-fn verdict(record: &Record, state: &str) -> String {
+fn verdict(record: &JobRecord, state: &str) -> String {
     let end = record.end.as_ref();
     let (tone, headline) = match end {
         Some(end) if end.exit_code == 0 => ("Healthy", "The job has succeeded".to_string()),
@@ -52,7 +52,7 @@ fn verdict(record: &Record, state: &str) -> String {
     format!(r#"<section class="answer {tone}"><h2>Verdict</h2><strong>{headline}</strong>{code}{text}</section>"#)
 }
 
-fn time_account(record: &Record) -> String {
+fn time_account(record: &JobRecord) -> String {
     const ROW: f64 = 26.0;
     let parts = account::of(record);
     let total = parts.iter().map(|part| part.seconds).sum::<f64>().max(1e-3);
@@ -68,7 +68,7 @@ fn time_account(record: &Record) -> String {
     svg.finish()
 }
 
-fn timeline(record: &Record) -> String {
+fn timeline(record: &JobRecord) -> String {
     let length = (record.updated - record.started).max(1.0);
     let x =
         |time: f64| LABEL_WIDTH + (time - record.started).clamp(0.0, length) / length * (WIDTH - LABEL_WIDTH - 30.0);
@@ -116,12 +116,12 @@ fn timeline(record: &Record) -> String {
     ) + &svg.finish()
 }
 
-fn how_it_ended(attempt: &Attempt) -> &str {
+fn how_it_ended(attempt: &AttemptRecord) -> &str {
     attempt.cause.as_deref().or(attempt.outcome.as_deref()).unwrap_or("not ended")
 }
 
-fn attempts(record: &Record) -> String {
-    let row = |attempt: &Attempt| {
+fn attempts(record: &JobRecord) -> String {
+    let row = |attempt: &AttemptRecord| {
         let cause = escaped(how_it_ended(attempt));
         let whole = |verdict| format!("<details><summary>{cause}</summary><pre>{}</pre></details>", escaped(verdict));
         vec![
@@ -135,7 +135,7 @@ fn attempts(record: &Record) -> String {
     table(&["Attempt", "After", "Lasted", "Ranks", "End"], record.attempts.iter().map(row).collect())
 }
 
-fn events(record: &Record) -> String {
+fn events(record: &JobRecord) -> String {
     let rows = record.events.iter().map(|event| vec![in_words(event.time - record.started), escaped(&event.text)]);
     table(&["After", "Event"], rows.collect())
 }

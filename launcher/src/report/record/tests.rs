@@ -9,21 +9,23 @@ use super::*;
 
 #[test]
 fn the_parts_of_the_time_add_up_over_restarts_and_a_requeue() {
-    let mut record = Record { started: 100.0, ..Record::default() };
-    let attempt = |record: &mut Record, attempt, times: [f64; 2], [start_up, hangs, stragglers, stopping]: [u64; 4]| {
-        let [start_up, hangs, stragglers, stopping] = [start_up, hangs, stragglers, stopping].map(Duration::from_secs);
-        let account = Some(Account { start_up, hangs, stragglers, stopping });
-        let cause = Some(Cause::NodeLost { host: "a".into() });
-        record.apply(&Event::Started { attempt, nodes: vec![("a".into(), 2)] }, times[0], &Secrets::default());
-        record.apply(
-            &Event::AttemptEnded { cause, hosts_at_fault: vec![], is_fault_of_node: true, account },
-            times[1],
-            &Secrets::default(),
-        );
-    };
+    let mut record = JobRecord { started: 100.0, ..JobRecord::default() };
+    let attempt =
+        |record: &mut JobRecord, attempt, times: [f64; 2], [start_up, hangs, stragglers, stopping]: [u64; 4]| {
+            let [start_up, hangs, stragglers, stopping] =
+                [start_up, hangs, stragglers, stopping].map(Duration::from_secs);
+            let account = Some(Account { start_up, hangs, stragglers, stopping });
+            let cause = Some(Cause::NodeLost { host: "a".into() });
+            record.apply(&Event::Started { attempt, nodes: vec![("a".into(), 2)] }, times[0], &Secrets::default());
+            record.apply(
+                &Event::AttemptEnded { cause, hosts_at_fault: vec![], is_fault_of_node: true, account },
+                times[1],
+                &Secrets::default(),
+            );
+        };
     attempt(&mut record, 0, [102.0, 200.0], [8, 20, 5, 3]);
     attempt(&mut record, 1, [201.0, 300.0], [4, 0, 5, 10]);
-    record.continue_as(&Record { started: 1000.0, requeues: 1, ..Record::default() });
+    record.continue_as(&JobRecord { started: 1000.0, requeues: 1, ..JobRecord::default() });
     attempt(&mut record, 0, [1002.0, 1100.0], [6, 0, 0, 7]);
     let parts = account::of(&record).map(|part| part.seconds);
     assert_eq!(parts, [10.0, 62.0 + 80.0 + 85.0, 10.0, 20.0, 3.0 + 1.0 + 4.0 + 10.0 + 2.0 + 6.0, 700.0, 7.0]);

@@ -38,13 +38,13 @@ const OPTION_VARIABLES: [&str; 21] = [
 
 /// The step that starts the agents of one component of a job. Each has its own, because one `srun` gives its stdin to
 /// only one component.
-pub struct Step {
+pub struct SlurmStep {
     pub nodes: Range<u32>,
     options: Vec<String>,
     withheld: Vec<OsString>,
 }
 
-pub fn steps(parts: &[StepPart], node_set: &NodeSet, vars: &Vars) -> Result<Vec<Step>> {
+pub fn steps(parts: &[StepPart], node_set: &NodeSet, vars: &Vars) -> Result<Vec<SlurmStep>> {
     let count = node_set.hosts.len();
     let mut steps = Vec::new();
     let mut first = 0;
@@ -71,7 +71,7 @@ pub fn steps(parts: &[StepPart], node_set: &NodeSet, vars: &Vars) -> Result<Vec<
         });
         let nodes = first as u32..(first + tasks.len()) as u32;
         let withheld = withheld(vars).into_iter().map(|(name, _)| name).collect();
-        steps.push(Step { nodes, options, withheld });
+        steps.push(SlurmStep { nodes, options, withheld });
         first += tasks.len();
     }
     Ok(steps)
@@ -99,7 +99,7 @@ fn scaled(list: &str, times: u64, divisor: u64) -> Result<String> {
     Ok(entries.with_context(|| format!("cannot read the job's request for GPUs, {list}"))?.join(","))
 }
 
-impl Step {
+impl SlurmStep {
     /// `srun` with its options. The program is still to be added.
     pub fn command(&self) -> Command {
         let mut command = Command::new("srun");

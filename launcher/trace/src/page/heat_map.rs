@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::svg::{Rows, SHADES, Svg, extremes, shade};
+use super::svg::{RankRows, SHADES, Svg, extremes, shade};
 use super::{caption, empty};
 use crate::Analysis;
 use crate::links::Traffic;
@@ -14,7 +14,7 @@ const SIDE: f64 = 440.0;
 /// The shades span at least this factor, so that noise does not look like a pattern.
 const LEAST_RANGE: f64 = 10.0;
 
-struct View {
+struct HeatMapView {
     name: &'static str,
     caption: &'static str,
     value: fn(&Traffic) -> Option<f64>,
@@ -24,8 +24,8 @@ struct View {
     marks_slow_links: bool,
 }
 
-const VIEWS: [View; 3] = [
-    View {
+const VIEWS: [HeatMapView; 3] = [
+    HeatMapView {
         name: "Speed",
         caption: "The median speed of large transfers. Slow links are red.",
         value: |traffic| traffic.speed,
@@ -33,7 +33,7 @@ const VIEWS: [View; 3] = [
         unit: speed,
         marks_slow_links: true,
     },
-    View {
+    HeatMapView {
         name: "Bytes",
         caption: "All that was sent.",
         value: |traffic| Some(traffic.bytes()),
@@ -41,7 +41,7 @@ const VIEWS: [View; 3] = [
         unit: size,
         marks_slow_links: false,
     },
-    View {
+    HeatMapView {
         name: "Waiting",
         caption: "How long the receiver waited for the sender.",
         value: |traffic| Some(traffic.waited),
@@ -65,8 +65,8 @@ pub fn html(analysis: &Analysis) -> String {
     if views.is_empty() { empty("This trace does not show what passed between ranks.") } else { tabs + &views }
 }
 
-fn map(Analysis { trace, links, .. }: &Analysis, view: &View) -> Option<String> {
-    let rows = Rows::new(trace);
+fn map(Analysis { trace, links, .. }: &Analysis, view: &HeatMapView) -> Option<String> {
+    let rows = RankRows::new(trace);
     let mut cells = BTreeMap::new();
     for (link, traffic) in &links.traffic {
         if let Some(value) = (view.value)(traffic).filter(|&value| value > 0.0) {
@@ -107,7 +107,7 @@ fn map(Analysis { trace, links, .. }: &Analysis, view: &View) -> Option<String> 
     Some(svg.finish())
 }
 
-fn draw_axes(svg: &mut Svg, rows: &Rows, cell: f64) {
+fn draw_axes(svg: &mut Svg, rows: &RankRows, cell: f64) {
     let nodes = rows.nodes();
     for (node, _) in nodes.iter().skip(1).filter(|_| nodes.len() <= 16) {
         let offset = node.start as f64 * cell;

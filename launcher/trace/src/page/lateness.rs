@@ -1,6 +1,6 @@
 //! A bar for each rank's lateness.
 
-use super::svg::{Rows, Svg, ticks};
+use super::svg::{RankRows, Svg, ticks};
 use super::{caption, empty};
 use crate::Analysis;
 use crate::numbers::{counted, duration, grouped};
@@ -16,7 +16,7 @@ pub fn html(Analysis { trace, lateness, .. }: &Analysis) -> String {
     if lateness.span == 0.0 {
         return empty("No collective after start-up can be compared between ranks.");
     }
-    let rows = Rows::new(trace);
+    let rows = RankRows::new(trace);
     let percents: Vec<f64> = lateness.ranks.iter().map(|tally| 100.0 * tally.total() / lateness.span).collect();
     let scale = percents.iter().copied().fold(LEAST_SCALE, f64::max);
     let mut description = "The share of the run that others waited for it.".to_string();

@@ -71,16 +71,16 @@ pub fn extremes(values: impl Iterator<Item = f64>) -> Option<[f64; 2]> {
 }
 
 /// The ranks, one in a row while they fit, and else a power of two of them, which tends to keep nodes together.
-pub struct Rows<'a> {
+pub struct RankRows<'a> {
     trace: &'a Trace,
     pub ranks_in_each: usize,
     pub count: usize,
 }
 
-impl Rows<'_> {
-    pub fn new(trace: &Trace) -> Rows<'_> {
+impl RankRows<'_> {
+    pub fn new(trace: &Trace) -> RankRows<'_> {
         let ranks_in_each = trace.ranks.len().div_ceil(MOST_ROWS).next_power_of_two();
-        Rows { trace, ranks_in_each, count: trace.ranks.len().div_ceil(ranks_in_each) }
+        RankRows { trace, ranks_in_each, count: trace.ranks.len().div_ceil(ranks_in_each) }
     }
 
     pub fn of(&self, rank: usize) -> usize {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::caption;
-use super::svg::{Rows, Svg, shade, ticks};
+use super::svg::{RankRows, Svg, shade, ticks};
 use crate::Analysis;
 use crate::numbers::duration;
 
@@ -41,7 +41,7 @@ fn close_up(Analysis { calls, lateness, .. }: &Analysis) -> Option<(Range<u64>, 
 }
 
 fn strip(Analysis { trace, calls, lateness, .. }: &Analysis, time: Range<u64>, columns: usize) -> String {
-    let rows = Rows::new(trace);
+    let rows = RankRows::new(trace);
     let length = (time.end - time.start).max(1) as f64;
     let column_of = |at: u64| (at.clamp(time.start, time.end) - time.start) as f64 / length * columns as f64;
     let mut inside = vec![Coverage::new(columns); rows.count];

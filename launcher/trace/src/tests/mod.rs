@@ -10,7 +10,7 @@ use std::path::Path;
 use rsrun_sys::record::{Kind, Operation, Record, Venue};
 use tempfile::TempDir;
 
-use crate::files::{Heading, Writer, attempt_directory};
+use crate::files::{Heading, RankFileWriter, attempt_directory};
 use crate::{Analysis, Naming, Trace};
 
 const MS: u64 = 1_000_000;
@@ -98,7 +98,7 @@ impl Job {
                 clock_error: self.clock_error,
                 ..Heading::default()
             };
-            let mut writer = Writer::create(directory, heading, most_bytes).unwrap();
+            let mut writer = RankFileWriter::create(directory, heading, most_bytes).unwrap();
             writer.append(records).and_then(|()| writer.save_heading()).unwrap();
         }
     }

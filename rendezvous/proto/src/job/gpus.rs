@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::Offer;
+use super::JoinRequest;
 
 /// The GPUs that an agent's ranks can open, in a job that was given GPUs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub struct GpuShortage {
 }
 
 /// For each agent, how many ranks of earlier agents see its GPUs.
-pub(super) fn earlier_sharers(offers: &[&Offer]) -> Vec<u32> {
+pub(super) fn earlier_sharers(offers: &[&JoinRequest]) -> Vec<u32> {
     let mut ranks_by_view = HashMap::<(&str, &str), u32>::new();
     let mut positions = Vec::new();
     for offer in offers {
@@ -41,8 +41,8 @@ pub(super) fn earlier_sharers(offers: &[&Offer]) -> Vec<u32> {
     positions
 }
 
-pub(super) fn shortage(offers: &[&Offer]) -> Option<GpuShortage> {
-    let mut short: Vec<(&Offer, &GpuView, u32)> = Vec::new();
+pub(super) fn shortage(offers: &[&JoinRequest]) -> Option<GpuShortage> {
+    let mut short: Vec<(&JoinRequest, &GpuView, u32)> = Vec::new();
     for (offer, earlier) in offers.iter().zip(earlier_sharers(offers)) {
         let ranks = earlier + offer.ranks;
         short.extend(offer.gpus.as_ref().filter(|view| ranks > view.count).map(|view| (*offer, view, ranks)));

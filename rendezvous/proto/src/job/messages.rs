@@ -56,7 +56,7 @@ impl fmt::Display for NodeRange {
 
 /// What an agent brings to the job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Offer {
+pub struct JoinRequest {
     pub host: String,
     pub nodes: NodeRange,
     pub node_rank: Option<u32>,
@@ -82,7 +82,7 @@ pub struct Offer {
 
 /// A connection to the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Caller {
+pub struct StoreCaller {
     pub from: SocketAddr,
     pub to: SocketAddr,
 }
@@ -99,7 +99,7 @@ pub enum Refusal {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Report {
-    Join(Box<Offer>),
+    Join(Box<JoinRequest>),
     /// Answers [`Order::Probe`], with a finding for each address.
     Probed {
         survey: u32,
@@ -120,11 +120,11 @@ pub enum Report {
         survey: u32,
     },
     /// The store wants to know whose connection this is.
-    WhoIs(Vec<Caller>),
+    WhoIs(Vec<StoreCaller>),
     /// From the coordinator's own agent: it has nothing by which to know another node.
     CannotForm(String),
     /// Answers [`Order::Identify`].
-    Identified(AgentId, Vec<(Caller, Option<Refusal>)>),
+    Identified(AgentId, Vec<(StoreCaller, Option<Refusal>)>),
     /// The coordinator's own agent has found a coordinator that comes before it.
     Senior(SocketAddr),
     /// A rank began to fail this long ago. Sent at once, so that the other nodes can stop.
@@ -203,9 +203,9 @@ pub enum Order {
         survey: Option<u32>,
     },
     /// That agent's store asks whether one of this node's ranks is the caller.
-    Identify(AgentId, Vec<Caller>),
+    Identify(AgentId, Vec<StoreCaller>),
     /// Answers [`Report::WhoIs`].
-    Identified(Vec<(Caller, Option<Refusal>)>),
+    Identified(Vec<(StoreCaller, Option<Refusal>)>),
     /// The job may be going on without these nodes, so ranks must end within [`super::FENCE_GRACE`].
     Fence,
     /// This coordinator gives way to that one.

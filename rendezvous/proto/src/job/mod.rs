@@ -35,7 +35,7 @@ pub use numerics::{NotFiniteSource, NumericsFinding, NumericsReading};
 pub use rank_set::RankSet;
 pub use search::Search;
 pub use snapshot::*;
-pub use watch::WaitLimits;
+pub use watch::HangLimits;
 
 /// Names one agent's connection to the coordinator.
 pub type AgentId = u64;

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AgentId, Offer, Order};
+use super::{AgentId, JoinRequest, Order};
 
 /// What sysfs promises of an interface. It orders the networks until a measurement says otherwise.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,7 +61,7 @@ pub(super) enum SurveyStep {
     Failed(String),
 }
 
-struct Node {
+struct NodeNetworks {
     agent: AgentId,
     host: String,
     network_info: NetworkInfo,
@@ -69,7 +69,7 @@ struct Node {
     reached: Option<Vec<ProbeResult>>,
 }
 
-impl Node {
+impl NodeNetworks {
     /// The interfaces that were tried, with what was found.
     fn findings(&self) -> impl Iterator<Item = (&Interface, &ProbeResult)> {
         self.network_info.interfaces.iter().zip(self.reached.iter().flatten())
@@ -83,18 +83,18 @@ impl Node {
 
 pub(super) struct Survey {
     number: u32,
-    ring: Vec<Node>,
+    ring: Vec<NodeNetworks>,
     positions: HashMap<AgentId, usize>,
     /// The networks in the race, each with an interface for every node.
     networks: Vec<Vec<Interface>>,
 }
 
 impl Survey {
-    pub fn begin<'a>(number: u32, members: impl Iterator<Item = (AgentId, &'a Offer)>) -> (Survey, SurveyStep) {
+    pub fn begin<'a>(number: u32, members: impl Iterator<Item = (AgentId, &'a JoinRequest)>) -> (Survey, SurveyStep) {
         let mut stacks = HashSet::new();
-        let ring: Vec<Node> = members
+        let ring: Vec<NodeNetworks> = members
             .filter(|(_, offer)| stacks.insert(&offer.network_info.stack))
-            .map(|(agent, offer)| Node {
+            .map(|(agent, offer)| NodeNetworks {
                 agent,
                 host: offer.host.clone(),
                 network_info: offer.network_info.clone(),
@@ -127,7 +127,8 @@ impl Survey {
         let mut networks: Vec<_> = self.ring[0].usable().filter_map(|(first, _)| self.chain_from(first)).collect();
         networks.sort_by_cached_key(|network| Reverse(network.iter().map(|interface| interface.quality).min()));
         if networks.is_empty() {
-            let settled = |node: &Node| node.network_info.interfaces.iter().any(|interface| !interface.eligible);
+            let settled =
+                |node: &NodeNetworks| node.network_info.interfaces.iter().any(|interface| !interface.eligible);
             if !self.ring.iter().any(settled) {
                 return SurveyStep::Failed(self.broken_chain());
             }
@@ -154,11 +155,11 @@ impl Survey {
     }
 
     /// Each node after the one that calls it.
-    fn pairs(&self) -> impl Iterator<Item = (&Node, &Node)> {
+    fn pairs(&self) -> impl Iterator<Item = (&NodeNetworks, &NodeNetworks)> {
         self.ring.iter().zip(self.ring.iter().cycle().skip(1))
     }
 
-    fn target(&self, node: &Node, addresses: Vec<Interface>) -> Target {
+    fn target(&self, node: &NodeNetworks, addresses: Vec<Interface>) -> Target {
         Target { survey: self.number, port: node.network_info.probe_port, token: node.network_info.token, addresses }
     }
 
@@ -196,7 +197,7 @@ impl Survey {
     }
 }
 
-fn obstacle(caller: &Node, node: &Node) -> Option<String> {
+fn obstacle(caller: &NodeNetworks, node: &NodeNetworks) -> Option<String> {
     let (from, to) = (&caller.host, &node.host);
     let failures = |wanted: &dyn Fn(&Interface) -> bool| -> Vec<String> {
         let failed = node.findings().filter_map(|(interface, finding)| {
@@ -248,7 +249,7 @@ mod tests {
             promised in prop::array::uniform3(0..3u32),
         ) {
             // The higher its number, the faster a network really is.
-            let offers: Vec<Offer> = (0..alive.len() as u64).map(|agent| {
+            let offers: Vec<JoinRequest> = (0..alive.len() as u64).map(|agent| {
                 let mut offer = offer(agent, NodeRange { min: 1, max: 9 }, None);
                 offer.network_info.token = agent;
                 offer.network_info.interfaces = (0..NETWORKS).map(|network| Interface {

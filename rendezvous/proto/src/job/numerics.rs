@@ -49,14 +49,14 @@ impl NumericsFinding {
 type Checksum = (u64, Option<u64>);
 
 /// What has come for one step.
-struct Round<T> {
+struct StepReports<T> {
     due: Instant,
     by_rank: BTreeMap<u32, T>,
 }
 
-impl<T> Round<T> {
-    fn new(now: Instant) -> Round<T> {
-        Round { due: now + TIMEOUT, by_rank: BTreeMap::new() }
+impl<T> StepReports<T> {
+    fn new(now: Instant) -> StepReports<T> {
+        StepReports { due: now + TIMEOUT, by_rank: BTreeMap::new() }
     }
 }
 
@@ -71,9 +71,9 @@ struct Compared {
 /// It names only the first finding of each kind, since all later steps inherit the fault.
 #[derive(Default)]
 pub(super) struct Numerics {
-    not_finite: BTreeMap<u64, Round<(bool, Option<NotFiniteSource>)>>,
+    not_finite: BTreeMap<u64, StepReports<(bool, Option<NotFiniteSource>)>>,
     /// By optimizer and step.
-    weights: BTreeMap<(u32, u64), Round<Checksum>>,
+    weights: BTreeMap<(u32, u64), StepReports<Checksum>>,
     compared: HashMap<(u32, u32), Compared>,
     has_found_not_finite: bool,
     has_found_divergence: bool,
@@ -83,11 +83,11 @@ impl Numerics {
     pub fn add(&mut self, rank: u32, reading: NumericsReading, now: Instant) {
         match reading {
             NumericsReading::NotFinite { step, was_applied, source } => {
-                let round = self.not_finite.entry(step).or_insert_with(|| Round::new(now));
+                let round = self.not_finite.entry(step).or_insert_with(|| StepReports::new(now));
                 round.by_rank.entry(rank).or_insert((was_applied, source));
             }
             NumericsReading::Weights { optimizer, step, checksum, replica_set } => {
-                let round = self.weights.entry((optimizer, step)).or_insert_with(|| Round::new(now));
+                let round = self.weights.entry((optimizer, step)).or_insert_with(|| StepReports::new(now));
                 round.by_rank.insert(rank, (checksum, replica_set));
             }
         }

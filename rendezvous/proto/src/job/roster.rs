@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::gpus;
 use super::network::Interface;
-use super::{Absence, AgentId, AgentInfo, Assignment, HOST, Identity, NodeRange, Offer, Rules};
+use super::{Absence, AgentId, AgentInfo, Assignment, HOST, Identity, JoinRequest, NodeRange, Rules};
 
 /// A node is left out once it has been the cause of so many failures.
 const MAX_STRIKES: u32 = 2;
@@ -15,7 +15,7 @@ const SUCCESSORS: usize = 4;
 /// Agent ids grow with time, so their order is seniority, and the coordinator's own agent is first.
 #[derive(Default)]
 pub struct Roster {
-    offers: BTreeMap<AgentId, Offer>,
+    offers: BTreeMap<AgentId, JoinRequest>,
     claims: BTreeMap<u32, AgentId>,
     identities: HashMap<Identity, AgentId>,
     addresses: HashMap<IpAddr, BTreeSet<AgentId>>,
@@ -46,12 +46,12 @@ impl Roster {
         self.offers.get(&agent).map(|offer| offer.host.clone())
     }
 
-    pub fn offer(&self, agent: AgentId) -> &Offer {
+    pub fn offer(&self, agent: AgentId) -> &JoinRequest {
         &self.offers[&agent]
     }
 
     /// Adds an agent, or says what it conflicts with.
-    pub fn admit(&mut self, agent: AgentId, mut offer: Offer) -> Result<(), String> {
+    pub fn admit(&mut self, agent: AgentId, mut offer: JoinRequest) -> Result<(), String> {
         if let Some(fault) = &offer.fault {
             return Err(format!("on {}: {fault}", offer.host));
         }
@@ -82,7 +82,7 @@ impl Roster {
         Ok(())
     }
 
-    pub fn remove(&mut self, agent: AgentId) -> Option<Offer> {
+    pub fn remove(&mut self, agent: AgentId) -> Option<JoinRequest> {
         let offer = self.offers.remove(&agent)?;
         if let Some(node_rank) = &offer.node_rank {
             let _ = self.claims.remove(node_rank);
@@ -127,7 +127,7 @@ impl Roster {
     /// Spread over the job, since neighbours tend to fail together. The coordinator's machine comes last.
     pub fn successors(&self) -> Vec<(Identity, SocketAddr)> {
         let reachable = self.offers.iter().filter(|(agent, offer)| **agent != HOST && offer.contact.is_some());
-        let (near, far): (Vec<&Offer>, Vec<&Offer>) = reachable
+        let (near, far): (Vec<&JoinRequest>, Vec<&JoinRequest>) = reachable
             .map(|(_, offer)| offer)
             .partition(|offer| offer.network_info.stack == self.offer(HOST).network_info.stack);
         let candidates = if far.is_empty() { near } else { far };
@@ -158,7 +158,7 @@ impl Roster {
     }
 
     pub fn agent_info(&self, agent: AgentId, first_rank: u32) -> AgentInfo {
-        let Offer { host, ranks, network_info, .. } = self.offer(agent);
+        let JoinRequest { host, ranks, network_info, .. } = self.offer(agent);
         let addresses =
             network_info.interfaces.iter().map(|interface| (interface.name.clone(), interface.ip)).collect();
         AgentInfo {
@@ -196,7 +196,7 @@ impl Roster {
         attempt: u32,
         restarts: u32,
     ) -> Vec<Assignment> {
-        let offers: Vec<&Offer> = order.iter().map(|&agent| self.offer(agent)).collect();
+        let offers: Vec<&JoinRequest> = order.iter().map(|&agent| self.offer(agent)).collect();
         let mut nodes = Vec::<(&str, Vec<u32>)>::new();
         let mut machines = HashMap::new();
         let mut world_size = 0;
@@ -215,8 +215,9 @@ impl Roster {
             *role_size += offer.ranks;
         }
         let layout = Assignment::layout_of(&nodes, |(_, ranks)| ranks.len() as u32);
-        let network_of = |offer: &Offer| networks.get(&offer.network_info.stack).and_then(|its| its.first().cloned());
-        let equal_networks_of = |offer: &Offer| {
+        let network_of =
+            |offer: &JoinRequest| networks.get(&offer.network_info.stack).and_then(|its| its.first().cloned());
+        let equal_networks_of = |offer: &JoinRequest| {
             let others = networks.get(&offer.network_info.stack).into_iter().flatten().skip(1);
             others.map(|interface| interface.name.clone()).collect()
         };

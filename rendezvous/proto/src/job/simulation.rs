@@ -78,12 +78,12 @@ impl World {
         world
     }
 
-    fn offer(&self, index: usize) -> Offer {
+    fn offer(&self, index: usize) -> JoinRequest {
         let node = &self.nodes[index];
         let prior_state = node
             .last_contact
             .map(|then| PriorState { failover_state: node.failover_state.clone(), silence: self.now - then });
-        Offer { contact: Some(address(index)), prior_state, ..offer(index as u64, self.rules.nodes, None) }
+        JoinRequest { contact: Some(address(index)), prior_state, ..offer(index as u64, self.rules.nodes, None) }
     }
 
     fn open(&mut self, agent: usize, coordinator: usize, reports: VecDeque<Report>) {

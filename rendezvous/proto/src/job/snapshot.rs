@@ -56,7 +56,7 @@ pub struct RankSnapshot {
     pub condition: Condition,
     pub stage: Stage,
     /// Its call that needs other ranks, and for how long nothing has moved.
-    pub wait: Option<(Call, Duration)>,
+    pub wait: Option<(SeenCall, Duration)>,
     /// How many the default group has begun.
     pub collectives: Option<u64>,
     /// An index into the agent's stacks.
@@ -140,7 +140,7 @@ pub struct Worker {
     /// An index into the agent's stacks.
     pub stack: usize,
     /// The call of `torch.distributed` that it is in.
-    pub call: Option<Call>,
+    pub call: Option<SeenCall>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,7 +208,7 @@ pub enum Stage {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Call {
+pub struct SeenCall {
     pub name: String,
     /// PyTorch's name for the group, unless it is the default one.
     pub group: Option<String>,
@@ -222,7 +222,7 @@ pub struct Call {
     pub argument: Option<String>,
 }
 
-impl Call {
+impl SeenCall {
     pub const NEW_GROUP: &str = "new_group";
     pub const INIT: &str = "init_process_group";
     /// One of the program's own, which waits on a channel.

@@ -19,8 +19,8 @@ struct Job {
     condition: Option<Condition>,
 }
 
-pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) -> Offer {
-    Offer {
+pub(super) fn offer(agent: AgentId, nodes: NodeRange, node_rank: Option<u32>) -> JoinRequest {
+    JoinRequest {
         gpus: None,
         host: format!("n{agent}"),
         nodes,
@@ -100,7 +100,7 @@ pub(super) fn rules(nodes: NodeRange) -> Rules {
         last_call: 30 * SECOND,
         silence_limit: 12 * SECOND,
         started_together: false,
-        wait_limits: WaitLimits { first_notice: 10 * SECOND, hang_timeout: None },
+        wait_limits: HangLimits { first_notice: 10 * SECOND, hang_timeout: None },
         diagnose,
         find_stragglers: |_| None,
         describe_absence: |absence| format!("{} s, {:?}", absence.waited.as_secs(), absence.missing_node_ranks),
@@ -121,7 +121,7 @@ impl Job {
     ) -> Job {
         let nodes = NodeRange { min, max };
         let now = Instant::now() + 100 * SECOND;
-        let wait_limits = WaitLimits { first_notice: 10 * SECOND, hang_timeout };
+        let wait_limits = HangLimits { first_notice: 10 * SECOND, hang_timeout };
         let rules = Rules { max_restarts, wait_limits, ..rules(nodes) };
         let coordinator = Coordinator::new(rules, offer(HOST, nodes, own_node_rank), now);
         let mut job = Job { coordinator, nodes, now, inboxes: BTreeMap::new(), condition: Some(Condition::Busy) };
@@ -223,7 +223,8 @@ fn named_node_ranks_hold_and_the_store_follows_node_0() {
 fn agents_on_one_machine_form_a_node_and_keep_their_order() {
     let mut job = Job::new(4, 4, 0, Some(0));
     for (agent, machine) in [(3, "a"), (1, "a"), (2, "b")] {
-        let offer = Offer { machine: Some(machine.into()), ranks: 1, ..offer(agent, job.nodes, Some(agent as u32)) };
+        let offer =
+            JoinRequest { machine: Some(machine.into()), ranks: 1, ..offer(agent, job.nodes, Some(agent as u32)) };
         job.report(agent, Report::Join(offer.into()));
     }
     let last = job.assignment(3);
@@ -234,7 +235,7 @@ fn agents_on_one_machine_form_a_node_and_keep_their_order() {
 #[test]
 fn an_agent_that_comes_after_a_fault_is_told_of_it() {
     let mut job = Job::new(3, 3, 0, None);
-    job.report(1, Report::Join(Offer { fault: Some("no GPU".into()), ..offer(1, job.nodes, None) }.into()));
+    job.report(1, Report::Join(JoinRequest { fault: Some("no GPU".into()), ..offer(1, job.nodes, None) }.into()));
     job.join(2, None);
     let verdict = Order::End(Some(Cause::Conflict("on n1: no GPU".into())));
     assert_eq!([0, 1, 2].map(|agent| job.last(agent)), [Some(&verdict); 3]);
@@ -416,7 +417,7 @@ fn a_caller_of_the_store_is_identified_by_its_own_node() {
     let mut job = Job::new(2, 2, 0, None);
     job.join(1, None);
     let [member, outsider] =
-        [1, 9].map(|node| Caller { from: ([192, 0, 2, node], 5).into(), to: ([192, 0, 2, 0], 6).into() });
+        [1, 9].map(|node| StoreCaller { from: ([192, 0, 2, node], 5).into(), to: ([192, 0, 2, 0], 6).into() });
     job.report(HOST, Report::WhoIs(vec![member, outsider, member]));
     assert_eq!(job.last(HOST), Some(&Order::Identified(vec![(outsider, Some(Refusal::OtherHost))])));
     assert_eq!(job.last(1), Some(&Order::Identify(HOST, vec![member; 2])));

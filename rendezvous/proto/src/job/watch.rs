@@ -11,7 +11,7 @@ const MAX_FAMILIAR_REASONS: usize = 1000;
 const JUST_ENDED: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy)]
-pub struct WaitLimits {
+pub struct HangLimits {
     pub first_notice: Duration,
     pub hang_timeout: Option<Duration>,
 }
@@ -41,7 +41,7 @@ pub(super) enum Waiter {
 }
 
 pub(super) struct Watch {
-    wait_limits: WaitLimits,
+    wait_limits: HangLimits,
     since: HashMap<Waiter, Instant>,
     oldest_first: BTreeSet<(Instant, Waiter)>,
     episode: Episode,
@@ -56,7 +56,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    pub fn new(wait_limits: WaitLimits) -> Watch {
+    pub fn new(wait_limits: HangLimits) -> Watch {
         Watch {
             wait_limits,
             since: HashMap::new(),

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::waits::{Event, Waits};
+use super::waits::{KeyEvent, KeyWaits};
 use super::{ClientId, Key, Replies, Request, Value, Violation, group_keys};
 
 const RELEASED: [u8; 1] = [0];
@@ -15,7 +15,7 @@ pub struct Store {
     values: HashMap<Key, Value>,
     /// Holds no empty queue.
     queues: HashMap<Key, VecDeque<Value>>,
-    waits: Waits,
+    waits: KeyWaits,
     waits_begun: i64,
 }
 
@@ -54,7 +54,7 @@ impl Store {
             Request::QueuePush(key, item) => {
                 self.queues.entry(key.clone()).or_default().push_back(item.into());
                 let mut first = true;
-                self.waits.satisfy(Event::Appears, &key, |_| std::mem::take(&mut first));
+                self.waits.satisfy(KeyEvent::Appears, &key, |_| std::mem::take(&mut first));
             }
             Request::QueuePop(key) => self.pop(&key, replies),
             Request::QueueLength(key) => replies.integer(self.queue_length(&key)),
@@ -99,7 +99,7 @@ impl Store {
     }
 
     fn announce(&mut self, key: &Key) {
-        self.waits.satisfy(Event::Appears, key, |_| true);
+        self.waits.satisfy(KeyEvent::Appears, key, |_| true);
     }
 
     fn set(&mut self, key: Key, value: Vec<u8>) {
@@ -132,19 +132,19 @@ impl Store {
             replies.raw(&RELEASED);
         } else {
             self.waits_begun += 1;
-            self.waits.block(client, Event::Appears, self.waits_begun, missing);
+            self.waits.block(client, KeyEvent::Appears, self.waits_begun, missing);
         }
     }
 
     fn barrier(&mut self, client: ClientId, key: Key, size: i64, replies: &mut Replies) -> Result<(), Violation> {
         self.waits.cancel(client);
         let arrived = self.add(&key, 1)?;
-        self.waits.satisfy(Event::BarrierFull, &key, |awaited| awaited <= arrived);
+        self.waits.satisfy(KeyEvent::BarrierFull, &key, |awaited| awaited <= arrived);
         if arrived >= size {
             self.announce(&key);
             replies.raw(&RELEASED);
         } else {
-            self.waits.block(client, Event::BarrierFull, size, [key].into());
+            self.waits.block(client, KeyEvent::BarrierFull, size, [key].into());
         }
         Ok(())
     }

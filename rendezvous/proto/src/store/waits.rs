@@ -5,35 +5,35 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use super::{ClientId, Key};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Event {
+pub enum KeyEvent {
     /// The key gets a value, or its queue an item.
     Appears,
     /// The key's barrier is full.
     BarrierFull,
 }
 
-struct Wait {
-    event: Event,
+struct KeyWait {
+    event: KeyEvent,
     /// Orders the clients on one key: the time of arrival, or the size of the barrier.
     position: i64,
     keys: HashSet<Key>,
 }
 
 #[derive(Default)]
-pub struct Waits {
+pub struct KeyWaits {
     /// A wait without keys has ended, and its client has not been told.
-    by_client: Vec<Option<Wait>>,
-    by_key: HashMap<(Event, Key), BTreeSet<(i64, ClientId)>>,
+    by_client: Vec<Option<KeyWait>>,
+    by_key: HashMap<(KeyEvent, Key), BTreeSet<(i64, ClientId)>>,
     newly_released: Vec<ClientId>,
 }
 
-impl Waits {
-    pub fn block(&mut self, client: ClientId, event: Event, position: i64, keys: HashSet<Key>) {
+impl KeyWaits {
+    pub fn block(&mut self, client: ClientId, event: KeyEvent, position: i64, keys: HashSet<Key>) {
         for key in &keys {
             self.by_key.entry((event, key.clone())).or_default().insert((position, client));
         }
         self.by_client.resize_with(self.by_client.len().max(client + 1), || None);
-        self.by_client[client] = Some(Wait { event, position, keys });
+        self.by_client[client] = Some(KeyWait { event, position, keys });
     }
 
     pub fn cancel(&mut self, client: ClientId) {
@@ -49,7 +49,7 @@ impl Waits {
     }
 
     /// Counts `key` for the clients at the front of its line, for as long as `admit` accepts their position.
-    pub fn satisfy(&mut self, event: Event, key: &Key, mut admit: impl FnMut(i64) -> bool) {
+    pub fn satisfy(&mut self, event: KeyEvent, key: &Key, mut admit: impl FnMut(i64) -> bool) {
         let index = (event, key.clone());
         let Some(line) = self.by_key.get_mut(&index) else { return };
         while let Some(&(position, client)) = line.first()

@@ -66,7 +66,7 @@ impl DistantPeer {
     }
 
     /// A frame's data in one of the regions, if it fits its lane.
-    fn data(&self, region: impl Fn(PeerAddresses) -> u64, frame: &Frame) -> nix::Result<*mut [u8]> {
+    fn data(&self, region: impl Fn(PeerAddresses) -> u64, frame: &LaneHeader) -> nix::Result<*mut [u8]> {
         let start = self.region.offset(frame.slot.min(self.region.slots));
         if frame.slot >= self.region.slots || frame.bytes > self.region.offset(frame.slot + 1) - start {
             return Err(Errno::EPROTO);
@@ -107,7 +107,7 @@ pub fn start(peers: DistantPeers, connections: Arc<Connections>, tracer: Tracer)
 }
 
 #[derive(Clone, Copy)]
-struct Frame {
+struct LaneHeader {
     kind: FlagKind,
     slot: usize,
     signature: u64,
@@ -119,7 +119,7 @@ struct Carrier {
     peer: Arc<DistantPeer>,
     outgoing: Option<Box<dyn Link>>,
     incoming: Option<Box<dyn Link>>,
-    queue: VecDeque<Frame>,
+    queue: VecDeque<LaneHeader>,
     /// The slots that the link has taken, but may not have sent.
     unflushed: Vec<usize>,
     /// Of the frame that is being received.
@@ -144,7 +144,7 @@ impl Carrier {
                     flag.set.store(0, Relaxed);
                     let signature = flag.signature.load(Relaxed);
                     let bytes = flag.bytes.load(Relaxed) as usize;
-                    self.queue.push_back(Frame { kind, slot, signature, bytes });
+                    self.queue.push_back(LaneHeader { kind, slot, signature, bytes });
                 }
             }
         }
@@ -215,7 +215,7 @@ impl Carrier {
         let Some(header) = link.header()? else { return Ok(false) };
         let [kind, slot, signature] = header.label;
         let kind = if kind == FlagKind::Filled as u64 { FlagKind::Filled } else { FlagKind::Free };
-        let frame = Frame { kind, slot: slot as usize, signature, bytes: header.bytes };
+        let frame = LaneHeader { kind, slot: slot as usize, signature, bytes: header.bytes };
         let began =
             || Record { peer: self.peer.rank as u32, ..tracer.call(0, Operation::Messages, Venue::Relay, frame.bytes) };
         let arrival = *self.arrival.get_or_insert_with(began);

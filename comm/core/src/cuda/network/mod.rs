@@ -21,7 +21,7 @@ use rsrun_plan::Layout;
 use self::proxy::Proxy;
 use self::slicing::Cluster;
 use self::slots::Offset;
-use self::steps::{Addresses, Planner, Rows, SMALL_BYTES, Step};
+use self::steps::{Addresses, Planner, Rows, SMALL_BYTES, SliceStep};
 use self::workers::ONLY_COMPARE;
 use super::agree_on_success;
 use super::driver::PrivateStream;
@@ -29,7 +29,7 @@ use super::in_stream::await_flags;
 use super::layout::RankDevice;
 use super::memory::Mapping;
 use super::node::NodeExecutor;
-use super::parameters::{MOST_COUNT, Origin, signature};
+use super::parameters::{CallContext, MOST_COUNT, signature};
 use super::peer_addresses::PeerAddresses;
 use super::peer_memory::PeerMemory;
 use crate::host::HostExecutor;
@@ -104,10 +104,10 @@ impl Network {
     ///
     /// # Safety
     /// The stream must be valid in the current context.
-    pub unsafe fn compare(&self, node: &mut NodeExecutor, origin: Origin, stream: Stream) -> Result<()> {
+    pub unsafe fn compare(&self, node: &mut NodeExecutor, origin: CallContext, stream: Stream) -> Result<()> {
         self.proxy.workers.expect(1, origin.is_captured);
         let mut launcher = Launcher::new(self, node, origin.signature | ONLY_COMPARE, stream, origin.is_captured);
-        let steps = [Step::Post { slot: 0, workers: 1 }, Step::Await { slot: 0 }];
+        let steps = [SliceStep::Post { slot: 0, workers: 1 }, SliceStep::Await { slot: 0 }];
         // SAFETY: as the caller promises.
         unsafe { steps.into_iter().try_for_each(|step| launcher.take(step)).and_then(|()| launcher.flush()) }
     }
@@ -117,7 +117,7 @@ impl Network {
 struct Launcher<'a> {
     slots: usize,
     node: &'a mut NodeExecutor,
-    origin: Origin,
+    origin: CallContext,
     stream: Stream,
     pending: Option<ProxyStep>,
 }
@@ -130,23 +130,23 @@ impl<'a> Launcher<'a> {
         stream: Stream,
         is_captured: bool,
     ) -> Launcher<'a> {
-        let origin = Origin { signature, control: node.peer_memory.untraced_control(), is_captured };
+        let origin = CallContext { signature, control: node.peer_memory.untraced_control(), is_captured };
         Launcher { slots: network.addresses.slots, node, origin, stream, pending: None }
     }
 
-    unsafe fn take(&mut self, step: Step) -> Result<()> {
+    unsafe fn take(&mut self, step: SliceStep) -> Result<()> {
         let place = self.node.peer_memory.rank;
         // SAFETY: as the caller promises.
         unsafe {
             match step {
-                Step::OnNode(call) => self.flush().and_then(|()| self.node.run(&call, self.origin, None))?,
-                Step::Compare => self.node.compare(self.origin.signature, self.stream)?,
-                Step::Post { slot, workers } => {
+                SliceStep::OnNode(call) => self.flush().and_then(|()| self.node.run(&call, self.origin, None))?,
+                SliceStep::Compare => self.node.compare(self.origin.signature, self.stream)?,
+                SliceStep::Post { slot, workers } => {
                     self.flush()?;
                     let posted = (self.slots + Offset::posted(slot, place)) as u64;
                     self.pending = Some(ProxyStep { posted, workers: workers as u32, ..self.next() });
                 }
-                Step::Await { slot } => {
+                SliceStep::Await { slot } => {
                     let done = (self.slots + Offset::done(slot, place)) as u64;
                     if !self.node.waits_in_kernels() {
                         self.flush().and_then(|()| await_flags([done].into_iter(), self.stream))?;
@@ -155,7 +155,7 @@ impl<'a> Launcher<'a> {
                     }
                     self.pending = Some(ProxyStep { done, ..self.next() });
                 }
-                Step::Copy(copy) => {
+                SliceStep::Copy(copy) => {
                     let blocks = (copy.row_count as usize * copy.slice_bytes as usize).div_ceil(SMALL_BYTES);
                     if blocks > 1 {
                         self.flush()?;
@@ -173,7 +173,7 @@ impl<'a> Launcher<'a> {
     /// What the next kernel has to do so far.
     fn next(&self) -> ProxyStep {
         let neighbours = u32::MAX >> (MAX_RANKS - self.node.peer_memory.layout.ranks);
-        let Origin { control, signature, .. } = self.origin;
+        let CallContext { control, signature, .. } = self.origin;
         self.pending.unwrap_or(ProxyStep { control, signature, neighbours, ..ProxyStep::default() })
     }
 

@@ -8,9 +8,9 @@ use rsrun_sys::shared_memory::SharedMemory;
 
 use super::lanes::{self, DistantPeer, DistantPeers};
 use super::slicing::Cluster;
-use super::slots::{Offset, Slots};
+use super::slots::{Offset, SharedSlots};
 use super::workers::Workers;
-use crate::cuda::flags::Remote;
+use crate::cuda::flags::RemoteWaits;
 use crate::cuda::inbox::PeerRegion;
 use crate::cuda::{agree, agree_on_success};
 use crate::host::HostExecutor;
@@ -24,15 +24,15 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct Proxy {
     pub cluster: Arc<Cluster>,
     pub workers: Workers,
-    pub waits: Arc<Waits>,
+    pub waits: Arc<ProxyWaits>,
     /// The communicator's own connections must outlast a failure or a revocation, for it may still be split.
     host: HostExecutor,
     tracer: Tracer,
 }
 
 /// What the GPU may wait for.
-pub struct Waits {
-    pub slots: Arc<Slots>,
+pub struct ProxyWaits {
+    pub slots: Arc<SharedSlots>,
     peers: DistantPeers,
     limits: WaitLimits,
 }
@@ -51,10 +51,10 @@ impl Proxy {
         let paths = agree(host, Ok(made.as_ref().map(SharedMemory::path)))?;
         let memory = SharedMemory::open(paths[neighbours[0]].as_ref().expect("the first rank has made it"));
         let memory = Arc::new(agree_on_success(host, memory.map_err(Into::into))?);
-        let slots = Arc::new(Slots { memory, place, ranks: neighbours.len() });
+        let slots = Arc::new(SharedSlots { memory, place, ranks: neighbours.len() });
         let cluster = Arc::new(cluster);
         let tracer = host.connections().tracer.clone();
-        let waits = Arc::new(Waits { slots, peers: DistantPeers::default(), limits });
+        let waits = Arc::new(ProxyWaits { slots, peers: DistantPeers::default(), limits });
         let workers = Workers::start(&cluster, &waits.slots, own.connections(), &tracer);
         let workers = agree_on_success(host, workers).inspect_err(|_| waits.abort())?;
         Ok(Proxy { cluster, workers, waits, host: own, tracer })
@@ -79,7 +79,7 @@ impl Drop for Proxy {
     }
 }
 
-impl Remote for Waits {
+impl RemoteWaits for ProxyWaits {
     fn abort(&self) {
         self.limits.aborted.store(true, Ordering::SeqCst);
         self.slots.let_streams_through();

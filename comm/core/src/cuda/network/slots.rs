@@ -17,10 +17,10 @@ use crate::{Error, ErrorKind, abridged};
 
 /// One is being filled and one is being read. The others let a worker get ahead of the rest.
 pub const SLOTS: usize = 5;
-const HEADER_BYTES: usize = size_of::<Header>().next_multiple_of(4096);
+const HEADER_BYTES: usize = size_of::<SlotsHeader>().next_multiple_of(4096);
 
 #[repr(C)]
-struct Header {
+struct SlotsHeader {
     /// By slot, worker and rank: the call's signature, or 0.
     posted: [[[AtomicU64; MAX_RANKS]; MAX_RANKS]; SLOTS],
     /// By rank and slot.
@@ -33,7 +33,7 @@ struct Header {
 }
 
 #[derive(Clone, Copy)]
-pub enum Half {
+pub enum SlotHalf {
     Outgoing,
     Incoming,
 }
@@ -43,30 +43,30 @@ pub struct Offset;
 
 impl Offset {
     pub fn posted(slot: usize, place: usize) -> usize {
-        offset_of!(Header, posted) + (slot * MAX_RANKS * MAX_RANKS + place) * size_of::<u64>()
+        offset_of!(SlotsHeader, posted) + (slot * MAX_RANKS * MAX_RANKS + place) * size_of::<u64>()
     }
 
     pub fn done(slot: usize, place: usize) -> usize {
-        offset_of!(Header, done) + (place * SLOTS + slot) * size_of::<Flag>()
+        offset_of!(SlotsHeader, done) + (place * SLOTS + slot) * size_of::<Flag>()
     }
 
-    pub fn half(slot: usize, half: Half, slot_bytes: usize) -> usize {
+    pub fn half(slot: usize, half: SlotHalf, slot_bytes: usize) -> usize {
         HEADER_BYTES + (2 * slot + half as usize) * slot_bytes.next_multiple_of(4096)
     }
 
     pub fn end(slot_bytes: usize) -> usize {
-        Offset::half(SLOTS, Half::Outgoing, slot_bytes)
+        Offset::half(SLOTS, SlotHalf::Outgoing, slot_bytes)
     }
 }
 
 /// One rank's view.
-pub struct Slots {
+pub struct SharedSlots {
     pub memory: Arc<SharedMemory>,
     pub place: usize,
     pub ranks: usize,
 }
 
-impl Slots {
+impl SharedSlots {
     /// The call's signature, once all ranks have posted the slot.
     pub fn take_posted(&self, slot: usize, worker: usize) -> Option<u64> {
         let words = &self.header().posted[slot][worker][..self.ranks];
@@ -115,7 +115,7 @@ impl Slots {
         Some(kind.because(String::from_utf8_lossy(&text)))
     }
 
-    fn header(&self) -> &Header {
+    fn header(&self) -> &SlotsHeader {
         // SAFETY: it is at the start of the mapping, and holds only atomics.
         unsafe { &*self.memory.as_ptr().cast() }
     }

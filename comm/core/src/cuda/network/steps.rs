@@ -4,16 +4,16 @@ use rsrun_kernels::cuda::{Row, RowCopy};
 
 use self::Blocks::{Many, One};
 use super::slicing::{ALIGNMENT, Cluster, Slice, Slicing};
-use super::slots::{Half, Offset, SLOTS};
+use super::slots::{Offset, SLOTS, SlotHalf};
 use crate::{Call, Collective, Result};
 
 /// Up to this, a second kernel costs more than it saves on the bus.
 pub const SMALL_BYTES: usize = 64 << 10;
 
-pub enum Step {
+pub enum SliceStep {
     /// Among the ranks of the node.
     OnNode(Call),
-    /// They compare their calls, as they do in [`Step::OnNode`].
+    /// They compare their calls, as they do in [`SliceStep::OnNode`].
     Compare,
     Copy(RowCopy),
     Post {
@@ -86,40 +86,40 @@ pub struct Planner<'a> {
 
 impl Planner<'_> {
     /// The first step is one that shows a mismatch within the node.
-    pub fn each_step(&self, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
+    pub fn each_step(&self, take: &mut impl FnMut(SliceStep) -> Result<()>) -> Result<()> {
         let call = self.call;
         let first_block = self.cluster.neighbours()[0] * self.call.bytes();
         match call.collective {
             Collective::AllGather if self.cluster.is_consecutive() => {
-                take(Step::OnNode(Call { output: call.output + first_block, ..*call }))?
+                take(SliceStep::OnNode(Call { output: call.output + first_block, ..*call }))?
             }
-            Collective::AllToAll if self.cluster.is_consecutive() => take(Step::OnNode(Call {
+            Collective::AllToAll if self.cluster.is_consecutive() => take(SliceStep::OnNode(Call {
                 input: call.input + first_block,
                 output: call.output + first_block,
                 ..*call
             }))?,
             collective if collective.reduces() => {}
-            _ => take(Step::Compare)?,
+            _ => take(SliceStep::Compare)?,
         }
         let Slicing { slices, workers, .. } = self.slicing;
         let lead = slices.min(SLOTS) - 1;
         for index in 0..slices + lead {
             if index < slices {
                 self.fill(self.slicing.slice(index), take)?;
-                take(Step::Post { slot: index % SLOTS, workers })?;
+                take(SliceStep::Post { slot: index % SLOTS, workers })?;
             }
             if let Some(index) = index.checked_sub(lead) {
-                take(Step::Await { slot: index % SLOTS })?;
+                take(SliceStep::Await { slot: index % SLOTS })?;
                 self.drain(self.slicing.slice(index), take)?;
             }
         }
         Ok(())
     }
 
-    fn fill(&self, slice: Slice, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
+    fn fill(&self, slice: Slice, take: &mut impl FnMut(SliceStep) -> Result<()>) -> Result<()> {
         let call = self.call;
         let place = self.cluster.place();
-        let slot = self.half(slice, Half::Outgoing);
+        let slot = self.half(slice, SlotHalf::Outgoing);
         let blocks = match call.collective {
             Collective::Broadcast { root } | Collective::Scatter { root } if root != self.cluster.rank => return Ok(()),
             Collective::AllReduce | Collective::Reduce { .. } | Collective::Broadcast { .. } => One { row: 0 },
@@ -130,17 +130,24 @@ impl Planner<'_> {
         let (reduction, _) = self.cluster.split_reduction(call);
         let is_alone = self.cluster.neighbours().len() == 1 && reduction.factor.is_none();
         if !call.collective.reduces() || is_alone {
-            return take(self.copy(slice, Half::Outgoing, blocks, slot));
+            return take(self.copy(slice, SlotHalf::Outgoing, blocks, slot));
         }
-        let (bytes, share) = self.shares(slice, Half::Outgoing, blocks);
+        let (bytes, share) = self.shares(slice, SlotHalf::Outgoing, blocks);
         let mut input = call.input + slice.offset;
         let reduce = |collective, input, output, bytes: usize| {
-            Step::OnNode(Call { collective, input, output, count: bytes / call.data_type.size(), reduction, ..*call })
+            SliceStep::OnNode(Call {
+                collective,
+                input,
+                output,
+                count: bytes / call.data_type.size(),
+                reduction,
+                ..*call
+            })
         };
         let is_laid_out = matches!(blocks, One { .. }) || self.cluster.is_in_order && slice.part_bytes == call.bytes();
         if !is_laid_out || bytes > SMALL_BYTES && share * self.cluster.neighbours().len() != bytes {
             input = self.addresses.scratch;
-            take(self.copy(slice, Half::Outgoing, blocks, input))?;
+            take(self.copy(slice, SlotHalf::Outgoing, blocks, input))?;
         }
         take(match bytes {
             ..=SMALL_BYTES => reduce(Collective::Reduce { root: 0 }, input, slot, bytes),
@@ -148,11 +155,11 @@ impl Planner<'_> {
         })
     }
 
-    fn drain(&self, slice: Slice, take: &mut impl FnMut(Step) -> Result<()>) -> Result<()> {
+    fn drain(&self, slice: Slice, take: &mut impl FnMut(SliceStep) -> Result<()>) -> Result<()> {
         let call = self.call;
         let place = self.cluster.place();
         let near = self.cluster.neighbours().len();
-        let slot = self.half(slice, Half::Incoming);
+        let slot = self.half(slice, SlotHalf::Incoming);
         let (blocks, is_for_all) = match call.collective {
             Collective::Reduce { root } | Collective::Gather { root } if root != self.cluster.rank => return Ok(()),
             Collective::AllReduce | Collective::Broadcast { .. } => (One { row: 0 }, true),
@@ -162,13 +169,13 @@ impl Planner<'_> {
             Collective::ReduceScatter | Collective::Scatter { .. } => (One { row: place }, false),
             Collective::AllToAll => (Many(Rows::Received), false),
         };
-        let (bytes, share) = self.shares(slice, Half::Incoming, blocks);
+        let (bytes, share) = self.shares(slice, SlotHalf::Incoming, blocks);
         if !is_for_all || near == 1 || bytes <= SMALL_BYTES {
-            return take(self.copy(slice, Half::Incoming, blocks, slot));
+            return take(self.copy(slice, SlotHalf::Incoming, blocks, slot));
         }
         // Each rank reads a share over its own bus.
         let gather = |output| {
-            Step::OnNode(Call {
+            SliceStep::OnNode(Call {
                 stream: call.stream,
                 ..Call::on_bytes(Collective::AllGather, slot + place * share, output, share)
             })
@@ -177,32 +184,32 @@ impl Planner<'_> {
             return take(gather(call.output + slice.offset));
         }
         take(gather(self.addresses.scratch))?;
-        take(self.copy(slice, Half::Incoming, blocks, self.addresses.scratch))
+        take(self.copy(slice, SlotHalf::Incoming, blocks, self.addresses.scratch))
     }
 
     /// How much of the slot is used, and how much of that is one rank's.
-    fn shares(&self, slice: Slice, half: Half, blocks: Blocks) -> (usize, usize) {
+    fn shares(&self, slice: Slice, half: SlotHalf, blocks: Blocks) -> (usize, usize) {
         let bytes =
             if matches!(blocks, Many(_)) { self.slicing.workers * self.region_bytes(slice, half) } else { slice.bytes };
         (bytes, bytes.div_ceil(self.cluster.neighbours().len()).next_multiple_of(ALIGNMENT))
     }
 
-    fn region_bytes(&self, slice: Slice, half: Half) -> usize {
+    fn region_bytes(&self, slice: Slice, half: SlotHalf) -> usize {
         self.cluster.rows(self.call.collective)[half as usize] * slice.part_bytes
     }
 
-    fn half(&self, slice: Slice, half: Half) -> usize {
+    fn half(&self, slice: Slice, half: SlotHalf) -> usize {
         self.addresses.slots + Offset::half(slice.index % SLOTS, half, self.cluster.slot_bytes())
     }
 
     /// `slot` may also be the scratch memory.
-    fn copy(&self, slice: Slice, half: Half, blocks: Blocks, slot: usize) -> Step {
-        let fills_slot = matches!(half, Half::Outgoing);
+    fn copy(&self, slice: Slice, half: SlotHalf, blocks: Blocks, slot: usize) -> SliceStep {
+        let fills_slot = matches!(half, SlotHalf::Outgoing);
         let ((rows, row_count), only_row) = match blocks {
             One { row } => ((0, 1), row as u32),
             Many(rows) => (self.addresses.tables[rows as usize], 0),
         };
-        Step::Copy(RowCopy {
+        SliceStep::Copy(RowCopy {
             buffer: (if fills_slot { self.call.input } else { self.call.output } + slice.offset) as u64,
             slot: slot as u64,
             rows,

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use rsrun_kernels::cuda::{Flag, LANE_BYTES, Row, RowCopy};
 
 use super::*;
-use crate::cuda::flags::{FIRST_PLAN_LANE, FlagKind, Remote, SLOTS};
+use crate::cuda::flags::{FIRST_PLAN_LANE, FlagKind, RemoteWaits, SLOTS};
 use crate::cuda::inbox::PeerRegion;
 use crate::wait::poll_until;
 use crate::{Collective, DataType, Operator, Reduction, UniqueId, f16};
@@ -73,14 +73,14 @@ impl Rank {
         planner.each_step(&mut |step| {
             match step {
                 // SAFETY: that is what the test is about.
-                Step::OnNode(call) => unsafe { self.on_node.perform(&call) }?,
-                Step::Compare => self.on_node.barrier()?,
-                Step::Copy(copy) => copy_rows(copy),
-                Step::Post { slot, workers } => (0..workers).for_each(|worker| {
+                SliceStep::OnNode(call) => unsafe { self.on_node.perform(&call) }?,
+                SliceStep::Compare => self.on_node.barrier()?,
+                SliceStep::Copy(copy) => copy_rows(copy),
+                SliceStep::Post { slot, workers } => (0..workers).for_each(|worker| {
                     let word = slots + Offset::posted(slot, cluster.place()) + worker * MAX_RANKS * 8;
                     at::<AtomicU64>(word).store(signature(call), Release);
                 }),
-                Step::Await { slot } => {
+                SliceStep::Await { slot } => {
                     let done = at::<AtomicU32>(slots + Offset::done(slot, cluster.place()));
                     assert!(poll_until(TIMEOUT, || done.load(Acquire) != 0 || waits.failure().is_some()));
                     if done.swap(0, Relaxed) == 0 {

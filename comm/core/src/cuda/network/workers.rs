@@ -8,7 +8,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use super::slicing::Cluster;
-use super::slots::{Half, Offset, SLOTS, Slots};
+use super::slots::{Offset, SLOTS, SharedSlots, SlotHalf};
 use crate::cuda::parameters::{SPARE_BIT, call_with, group_with};
 use crate::host::{Collectives, Label};
 use crate::tracer::Tracer;
@@ -35,13 +35,13 @@ pub struct Workers(Vec<(usize, Arc<Forecast>, Thread)>);
 impl Workers {
     pub fn start(
         cluster: &Arc<Cluster>,
-        slots: &Arc<Slots>,
+        slots: &Arc<SharedSlots>,
         connections: &Arc<Connections>,
         tracer: &Tracer,
     ) -> Result<Workers> {
         let start = |(thread, number): (usize, usize)| {
             let forecast = Arc::<Forecast>::default();
-            let mut worker = Worker {
+            let mut worker = NetworkWorker {
                 number,
                 cluster: cluster.clone(),
                 slots: slots.clone(),
@@ -71,10 +71,10 @@ impl Workers {
     }
 }
 
-struct Worker {
+struct NetworkWorker {
     number: usize,
     cluster: Arc<Cluster>,
-    slots: Arc<Slots>,
+    slots: Arc<SharedSlots>,
     collectives: Collectives,
     limits: WaitLimits,
     forecast: Arc<Forecast>,
@@ -82,7 +82,7 @@ struct Worker {
     calls: u64,
 }
 
-impl Worker {
+impl NetworkWorker {
     fn run(&mut self) {
         let error = loop {
             match self.serve_call() {
@@ -113,7 +113,7 @@ impl Worker {
             if slice.index > 0 {
                 self.await_slot(slot)?;
             }
-            let regions = [Half::Outgoing, Half::Incoming].map(|half| {
+            let regions = [SlotHalf::Outgoing, SlotHalf::Incoming].map(|half| {
                 let region_bytes = self.cluster.rows(call.collective)[half as usize] * slice.part_bytes;
                 self.slots.memory.as_ptr() as usize
                     + Offset::half(slot, half, self.cluster.slot_bytes())

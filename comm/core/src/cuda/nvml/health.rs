@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Device, MOST_NVLINKS, SUCCESS, find};
+use super::{MOST_NVLINKS, NvmlDevice, SUCCESS, find};
 
 const GPU_IS_LOST: c_int = 15;
 const XID_EVENTS: u64 = 8;
@@ -36,7 +36,7 @@ pub struct GpuHealth {
 #[repr(C)]
 #[derive(Default)]
 struct EventData {
-    device: Device,
+    device: NvmlDevice,
     kind: u64,
     data: u64,
     instances: [c_uint; 2],
@@ -52,7 +52,7 @@ struct ProcessInfo {
 }
 
 struct WatchedGpu {
-    device: Device,
+    device: NvmlDevice,
     index: u32,
     pci_address: String,
     links: Vec<c_uint>,
@@ -69,9 +69,9 @@ impl HealthReader {
         let count = ask!(nvmlDeviceGetCount_v2() -> c_uint)?;
         let event_set = ask!(nvmlEventSetCreate() -> usize);
         // SAFETY: that is the function's type.
-        let register = unsafe { find::<extern "C" fn(Device, u64, usize) -> c_int>("nvmlDeviceRegisterEvents") };
+        let register = unsafe { find::<extern "C" fn(NvmlDevice, u64, usize) -> c_int>("nvmlDeviceRegisterEvents") };
         let watch = |index: c_uint| {
-            let device = ask!(nvmlDeviceGetHandleByIndex_v2(index => c_uint) -> Device)?;
+            let device = ask!(nvmlDeviceGetHandleByIndex_v2(index => c_uint) -> NvmlDevice)?;
             let uuid = uuid_of(device).unwrap_or_default();
             // A slice's name does not say which GPU it is of.
             let names_it = |id: &String| *id == index.to_string() || uuid.starts_with(id) || id.starts_with("MIG-");
@@ -82,7 +82,8 @@ impl HealthReader {
                 register(device, XID_EVENTS, event_set);
             }
             // `nvmlPciInfo_t` has the numbers after 16 bytes of text.
-            let [_, _, _, _, domain, bus, slot, ..] = ask!(nvmlDeviceGetPciInfo_v3(device => Device) -> [c_uint; 17])?;
+            let [_, _, _, _, domain, bus, slot, ..] =
+                ask!(nvmlDeviceGetPciInfo_v3(device => NvmlDevice) -> [c_uint; 17])?;
             let links = (0..MOST_NVLINKS).filter(|&link| link_state(device, link) == Some(1)).collect();
             Some(WatchedGpu { device, index, pci_address: format!("{domain:04x}:{bus:02x}:{slot:02x}.0"), links })
         };
@@ -97,11 +98,12 @@ impl HealthReader {
             is_lost: is_lost(device),
             xids: events.iter().filter(|event| event.device.0 == device.0).map(|event| event.data).collect(),
             uncorrected_errors: ask!(
-                nvmlDeviceGetTotalEccErrors(device => Device, UNCORRECTED => c_uint, SINCE_DRIVER_LOAD => c_uint) -> u64
+                nvmlDeviceGetTotalEccErrors(device => NvmlDevice, UNCORRECTED => c_uint, SINCE_DRIVER_LOAD => c_uint) -> u64
             ),
-            throttle_reasons: ask!(nvmlDeviceGetCurrentClocksThrottleReasons(device => Device) -> u64).unwrap_or(0),
+            throttle_reasons: ask!(nvmlDeviceGetCurrentClocksThrottleReasons(device => NvmlDevice) -> u64).unwrap_or(0),
             links_down: links.iter().copied().filter(|&link| link_state(device, link) == Some(0)).collect(),
-            busy_percent: ask!(nvmlDeviceGetUtilizationRates(device => Device) -> [c_uint; 2]).map(|[busy, _]| busy),
+            busy_percent: ask!(nvmlDeviceGetUtilizationRates(device => NvmlDevice) -> [c_uint; 2])
+                .map(|[busy, _]| busy),
             processes: processes_on(device).unwrap_or_default(),
         };
         self.gpus.iter().map(read).collect()
@@ -115,24 +117,25 @@ impl HealthReader {
     }
 }
 
-fn link_state(device: Device, link: c_uint) -> Option<c_uint> {
-    ask!(nvmlDeviceGetNvLinkState(device => Device, link => c_uint) -> c_uint)
+fn link_state(device: NvmlDevice, link: c_uint) -> Option<c_uint> {
+    ask!(nvmlDeviceGetNvLinkState(device => NvmlDevice, link => c_uint) -> c_uint)
 }
 
-fn is_lost(device: Device) -> bool {
+fn is_lost(device: NvmlDevice) -> bool {
     // SAFETY: that is the function's type.
-    let function = unsafe { find::<extern "C" fn(Device, &mut [c_uint; 2]) -> c_int>("nvmlDeviceGetUtilizationRates") };
+    let function =
+        unsafe { find::<extern "C" fn(NvmlDevice, &mut [c_uint; 2]) -> c_int>("nvmlDeviceGetUtilizationRates") };
     function.is_some_and(|function| function(device, &mut [0; 2]) == GPU_IS_LOST)
 }
 
-fn uuid_of(device: Device) -> Option<String> {
+fn uuid_of(device: NvmlDevice) -> Option<String> {
     // SAFETY: that is the function's type.
-    let function = unsafe { find::<extern "C" fn(Device, *mut u8, c_uint) -> c_int>("nvmlDeviceGetUUID") }?;
+    let function = unsafe { find::<extern "C" fn(NvmlDevice, *mut u8, c_uint) -> c_int>("nvmlDeviceGetUUID") }?;
     super::text_from(|text, room| function(device, text, room))
 }
 
-fn processes_on(device: Device) -> Option<Vec<(u32, Option<u64>)>> {
-    type List = extern "C" fn(Device, &mut c_uint, *mut ProcessInfo) -> c_int;
+fn processes_on(device: NvmlDevice) -> Option<Vec<(u32, Option<u64>)>> {
+    type List = extern "C" fn(NvmlDevice, &mut c_uint, *mut ProcessInfo) -> c_int;
     // SAFETY: that is the function's type.
     let list = unsafe { find::<List>("nvmlDeviceGetComputeRunningProcesses_v3") }?;
     let mut processes = [ProcessInfo::default(); MAX_PROCESSES];

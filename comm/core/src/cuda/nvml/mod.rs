@@ -26,7 +26,7 @@ pub enum Capability {
 
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
-pub struct Device(usize);
+pub struct NvmlDevice(usize);
 
 /// With the result of its initialisation.
 static LIBRARY: LazyLock<Option<(Library, c_int)>> = LazyLock::new(|| {
@@ -76,34 +76,35 @@ fn text_from(write: impl FnOnce(*mut u8, c_uint) -> c_int) -> Option<String> {
     Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().into())
 }
 
-impl Device {
+impl NvmlDevice {
     /// `kind` is `GPU` or `MIG`.
-    pub fn with_uuid(kind: &str, uuid: [u8; 16]) -> Option<Device> {
+    pub fn with_uuid(kind: &str, uuid: [u8; 16]) -> Option<NvmlDevice> {
         let digits = format!("{:032x}", u128::from_be_bytes(uuid));
         let parts = [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]);
         let name = CString::new(format!("{kind}-{}", parts.join("-"))).ok()?;
-        ask!(nvmlDeviceGetHandleByUUID(name.as_ptr() => *const c_char) -> Device)
+        ask!(nvmlDeviceGetHandleByUUID(name.as_ptr() => *const c_char) -> NvmlDevice)
     }
 
     /// Its number in `nvidia-smi`.
     pub fn index(self) -> Option<c_uint> {
-        ask!(nvmlDeviceGetIndex(self => Device) -> c_uint)
+        ask!(nvmlDeviceGetIndex(self => NvmlDevice) -> c_uint)
     }
 
-    pub fn can(self, capability: Capability, peer: Device) -> bool {
-        ask!(nvmlDeviceGetP2PStatus(self => Device, peer => Device, capability as c_uint => c_uint) -> c_uint)
+    pub fn can(self, capability: Capability, peer: NvmlDevice) -> bool {
+        ask!(nvmlDeviceGetP2PStatus(self => NvmlDevice, peer => NvmlDevice, capability as c_uint => c_uint) -> c_uint)
             == Some(0)
     }
 
-    pub fn is_across_sockets_from(self, peer: Device) -> bool {
-        ask!(nvmlDeviceGetTopologyCommonAncestor(self => Device, peer => Device) -> c_uint) == Some(ACROSS_SOCKETS)
+    pub fn is_across_sockets_from(self, peer: NvmlDevice) -> bool {
+        ask!(nvmlDeviceGetTopologyCommonAncestor(self => NvmlDevice, peer => NvmlDevice) -> c_uint)
+            == Some(ACROSS_SOCKETS)
     }
 
     /// How many are up, and whether they lead to a switch.
     pub fn nvlinks(self) -> (usize, bool) {
         let is_up =
-            |&link: &c_uint| ask!(nvmlDeviceGetNvLinkState(self => Device, link => c_uint) -> c_uint) == Some(1);
-        let far_end = |link| ask!(nvmlDeviceGetNvLinkRemoteDeviceType(self => Device, link => c_uint) -> c_uint);
+            |&link: &c_uint| ask!(nvmlDeviceGetNvLinkState(self => NvmlDevice, link => c_uint) -> c_uint) == Some(1);
+        let far_end = |link| ask!(nvmlDeviceGetNvLinkRemoteDeviceType(self => NvmlDevice, link => c_uint) -> c_uint);
         let links: Vec<c_uint> = (0..MOST_NVLINKS).filter(is_up).collect();
         (links.len(), links.into_iter().any(|link| far_end(link) == Some(SWITCH)))
     }

@@ -14,7 +14,7 @@ pub const SLOT_BYTES: usize = 32 << 10;
 pub const RING_BYTES: usize = SLOTS * SLOT_BYTES;
 
 /// The values are what one end tells the other.
-pub trait Network: Send + Sync {
+pub trait RdmaProvider: Send + Sync {
     /// Such as `rxe0:1 and rxe1:1`.
     fn describe(&self) -> String;
     fn locked_bytes_per_link(&self) -> usize;

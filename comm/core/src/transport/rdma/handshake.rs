@@ -12,7 +12,7 @@ use rsrun_sys::fork::PrivateFd;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::endpoint::{Endpoint, Network};
+use super::endpoint::{Endpoint, RdmaProvider};
 use super::slot_stream::SlotStream;
 use crate::transport::stream::StreamLink;
 use crate::transport::{Link, socket};
@@ -25,15 +25,20 @@ const OVER_RDMA: u8 = b'R';
 const OVER_TCP: u8 = b'T';
 
 /// The end that has been tried and works, or why there is none.
-pub type Outcome = std::result::Result<Box<dyn Endpoint>, String>;
+pub type HandshakeOutcome = std::result::Result<Box<dyn Endpoint>, String>;
 
 /// `None` if the peer has gone.
-pub fn call(network: &dyn Network, socket: &PrivateFd, limits: &WaitLimits, whom: &str) -> Result<Option<Outcome>> {
+pub fn call(
+    network: &dyn RdmaProvider,
+    socket: &PrivateFd,
+    limits: &WaitLimits,
+    whom: &str,
+) -> Result<Option<HandshakeOutcome>> {
     let (endpoint, offer) = match network.offer() {
         Ok((endpoint, offer)) => (Ok(endpoint), Some(offer)),
         Err(error) => (Err(error.message), None),
     };
-    let mut line = Line::default();
+    let mut line = HandshakeLine::default();
     let mut has_answer = write_line(socket, &offer).and_then(|()| line.read(socket));
     while has_answer == Ok(false) {
         limits.wait(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], || format!("{whom} to set up RDMA"))?;
@@ -77,17 +82,17 @@ pub fn into_link(socket: PrivateFd, endpoint: Option<Box<dyn Endpoint>>) -> Resu
 pub struct Answering {
     pub socket: PrivateFd,
     /// `None` once it has been answered.
-    offer: Option<Line>,
+    offer: Option<HandshakeLine>,
     pub endpoint: Option<Box<dyn Endpoint>>,
 }
 
 impl Answering {
     pub fn new(socket: PrivateFd) -> Answering {
-        Answering { socket, offer: Some(Line::default()), endpoint: None }
+        Answering { socket, offer: Some(HandshakeLine::default()), endpoint: None }
     }
 
     /// Returns whether the handshake is over. The link is then one over RDMA if there is an endpoint.
-    pub fn advance(&mut self, network: &dyn Network) -> nix::Result<bool> {
+    pub fn advance(&mut self, network: &dyn RdmaProvider) -> nix::Result<bool> {
         if let Some(line) = &mut self.offer {
             if !line.read(&self.socket)? {
                 return Ok(false);
@@ -110,9 +115,9 @@ impl Answering {
 
 /// Nothing follows a line until it has been answered.
 #[derive(Default)]
-struct Line(Vec<u8>);
+struct HandshakeLine(Vec<u8>);
 
-impl Line {
+impl HandshakeLine {
     /// Returns whether it is whole.
     fn read(&mut self, socket: &PrivateFd) -> nix::Result<bool> {
         let mut part = [0; 4096];

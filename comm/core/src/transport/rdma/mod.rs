@@ -15,7 +15,7 @@ pub mod verbs;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use endpoint::Network;
+pub use endpoint::RdmaProvider;
 use rsrun_sys::Sysfs;
 
 use crate::{ErrorKind, Result};
@@ -33,10 +33,10 @@ pub fn stop_trying() {
 }
 
 /// `gpu` is the place in the PCI tree that the data is for. Ranks of one node should differ in `local_rank`.
-pub fn open(gpu: Option<&Path>, local_rank: usize, distant_ranks: usize) -> Result<Box<dyn Network>> {
+pub fn open(gpu: Option<&Path>, local_rank: usize, distant_ranks: usize) -> Result<Box<dyn RdmaProvider>> {
     let preference = affinity::Preference { gpu, local_rank };
     let names = plugin::names();
-    let network: Box<dyn Network> = if !names.is_empty() {
+    let network: Box<dyn RdmaProvider> = if !names.is_empty() {
         Box::new(plugin::PluginNetwork::open(&names, &preference)?)
     } else if verbs::has_ports(&Sysfs::default()) {
         Box::new(verbs::VerbsNetwork::open(&preference, |_| true)?)

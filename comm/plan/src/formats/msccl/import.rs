@@ -66,7 +66,7 @@ impl Builder {
         if !name.eq_ignore_ascii_case(expected) {
             return Err(format!("<{name}> is where <{expected}> should be"));
         }
-        let element = Element::new(expected, tag)?;
+        let element = XmlElement::new(expected, tag)?;
         match (self.depth, &self.program) {
             (_, None) => self.program = Some(element.program()?),
             (0, _) => return Err("a file may hold only one <algo>".into()),
@@ -101,14 +101,14 @@ impl Builder {
     }
 }
 
-struct Element<'a> {
+struct XmlElement<'a> {
     name: &'static str,
     attributes: Vec<(&'a str, Cow<'a, str>)>,
 }
 
-impl<'a> Element<'a> {
-    fn new(name: &'static str, tag: &'a BytesStart) -> Parsed<Element<'a>> {
-        let mut element = Element { name, attributes: Vec::with_capacity(16) };
+impl<'a> XmlElement<'a> {
+    fn new(name: &'static str, tag: &'a BytesStart) -> Parsed<XmlElement<'a>> {
+        let mut element = XmlElement { name, attributes: Vec::with_capacity(16) };
         for attribute in tag.attributes().with_checks(false) {
             let attribute = attribute.map_err(|error| format!("not XML: {error}"))?;
             let key = attribute.key.0;

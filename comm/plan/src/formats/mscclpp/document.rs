@@ -22,7 +22,7 @@ const MAX_BARRIERS: usize = 16;
 
 #[derive(Deserialize, Serialize)]
 #[serde(expecting = "an MSCCL++ plan, which is an object")]
-pub struct Document<Name> {
+pub struct JsonPlan<Name> {
     pub name: Name,
     pub collective: String,
     pub protocol: String,
@@ -34,17 +34,17 @@ pub struct Document<Name> {
     pub buffer_alignment: Option<u32>,
     pub min_message_size: Option<Number>,
     pub max_message_size: Option<Number>,
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<JsonGpu>,
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Gpu {
+pub struct JsonGpu {
     pub id: u32,
     pub input_chunks: u32,
     pub output_chunks: u32,
     pub scratch_chunks: u32,
     #[serde(default)]
-    pub channels: Vec<Channels>,
+    pub channels: Vec<JsonChannels>,
     #[serde(default)]
     pub remote_buffers: Vec<RemoteBuffer>,
     #[serde(default)]
@@ -53,7 +53,7 @@ pub struct Gpu {
 }
 
 #[derive(Deserialize, Serialize)]
-pub struct Channels {
+pub struct JsonChannels {
     pub channel_type: String,
     #[serde(default)]
     pub connected_to: Vec<u32>,
@@ -88,7 +88,7 @@ pub struct ThreadBlock {
     pub channels: Vec<ChannelIds>,
     #[serde(default)]
     pub remote_buffer_refs: Vec<RemoteBufferIds>,
-    pub ops: Vec<Operation>,
+    pub ops: Vec<JsonOperation>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -104,12 +104,12 @@ pub struct RemoteBufferIds {
 }
 
 #[derive(Default, Deserialize, Serialize)]
-pub struct Operation {
+pub struct JsonOperation {
     pub name: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub src_buff: Vec<Buffer>,
+    pub src_buff: Vec<JsonBuffer>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub dst_buff: Vec<Buffer>,
+    pub dst_buff: Vec<JsonBuffer>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub channel_type: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -127,16 +127,16 @@ pub struct Operation {
     #[serde(skip_serializing)]
     pub iter_context: Option<Iterations>,
     #[serde(default, skip_serializing)]
-    pub ops: Vec<Operation>,
+    pub ops: Vec<JsonOperation>,
     // Only `glre` has these two.
     #[serde(skip_serializing)]
     pub buffer_offset: Option<u32>,
     #[serde(skip_serializing)]
-    pub dst_chunk: Option<Box<Buffer>>,
+    pub dst_chunk: Option<Box<JsonBuffer>>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize)]
-pub struct Buffer {
+pub struct JsonBuffer {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub r#type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -161,12 +161,12 @@ pub struct Iterations {
 
 impl ThreadBlock {
     /// With those in its pipelines.
-    pub fn operations(&self) -> impl Iterator<Item = &Operation> {
+    pub fn operations(&self) -> impl Iterator<Item = &JsonOperation> {
         self.ops.iter().flat_map(|outer| std::iter::once(outer).chain(&outer.ops))
     }
 
     fn exceeded_limit(&self) -> Option<String> {
-        let most = |count: fn(&Operation) -> usize| self.operations().map(count).max().unwrap_or(0);
+        let most = |count: fn(&JsonOperation) -> usize| self.operations().map(count).max().unwrap_or(0);
         let channels = self.channels.iter().map(|list| list.channel_ids.len()).max();
         let buffers = self.remote_buffer_refs.iter().map(|list| list.remote_buffer_ids.len()).max();
         let counts = [
@@ -182,7 +182,7 @@ impl ThreadBlock {
     }
 }
 
-impl<Name> Document<Name> {
+impl<Name> JsonPlan<Name> {
     /// The first reason why MSCCL++ could not hold it.
     pub fn exceeded_limit(&self) -> Option<String> {
         let mut blocks = self.gpus.iter().flat_map(|gpu| gpu.threadblocks.iter().map(|block| (gpu.id, block)));

@@ -6,8 +6,8 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use super::document::{
-    Buffer, COLLECTIVES, ChannelIds, Channels, DEFAULT_ALIGNMENT, Document, Gpu, MAX_CHANNELS_IN_OPERATION,
-    MAX_OPERANDS, Operation, RemoteBuffer, RemoteBufferIds, ThreadBlock,
+    COLLECTIVES, ChannelIds, DEFAULT_ALIGNMENT, JsonBuffer, JsonChannels, JsonGpu, JsonOperation, JsonPlan,
+    MAX_CHANNELS_IN_OPERATION, MAX_OPERANDS, RemoteBuffer, RemoteBufferIds, ThreadBlock,
 };
 use super::scope::ChannelType;
 use crate::{Algorithm, Collective, Fold, Layout, Plan, Round, Source, Span, partial_chunks};
@@ -24,7 +24,7 @@ pub fn export(collective: Collective, algorithm: Algorithm, layout: &Layout) -> 
         return Err(format!("JSON is written for up to {MAX_RANKS} ranks"));
     }
     let plans: Vec<Plan> = (0..layout.ranks()).map(|rank| Plan::new(collective, algorithm, rank, layout)).collect();
-    let mut document = Document {
+    let mut document = JsonPlan {
         name: algorithm.to_string(),
         collective: name.into(),
         protocol: "Simple".into(),
@@ -40,7 +40,7 @@ pub fn export(collective: Collective, algorithm: Algorithm, layout: &Layout) -> 
     let mut peers_in_block = MAX_CHANNELS_IN_OPERATION;
     loop {
         let mut mail = Mail::new(&plans);
-        let gpu = |(rank, plan)| Writer::new(collective, rank, plan, layout, peers_in_block, &mut mail).write(plan);
+        let gpu = |(rank, plan)| JsonWriter::new(collective, rank, plan, layout, peers_in_block, &mut mail).write(plan);
         document.gpus = plans.iter().enumerate().map(gpu).collect();
         match document.exceeded_limit() {
             None => return Ok(serde_json::to_string_pretty(&document).expect("its keys are strings") + "\n"),
@@ -78,34 +78,34 @@ impl Mail {
 }
 
 /// The block that talks to a peer, the type of channel, and the id there of both the channel and the peer's scratch.
-type Route = (usize, usize, u32);
+type ChannelRoute = (usize, usize, u32);
 
-struct Writer<'a> {
+struct JsonWriter<'a> {
     mail: &'a mut Mail,
-    gpu: Gpu,
-    routes: BTreeMap<usize, Route>,
+    gpu: JsonGpu,
+    routes: BTreeMap<usize, ChannelRoute>,
     next_message: u32,
     /// The block that gets the next fold.
     turn: usize,
 }
 
-fn local(letter: &str, index: u32) -> Buffer {
-    Buffer { r#type: Some(letter.into()), index, size: 1, ..Buffer::default() }
+fn local(letter: &str, index: u32) -> JsonBuffer {
+    JsonBuffer { r#type: Some(letter.into()), index, size: 1, ..JsonBuffer::default() }
 }
 
-fn buffer(Span { buffer, start, .. }: Span) -> Buffer {
+fn buffer(Span { buffer, start, .. }: Span) -> JsonBuffer {
     local(["i", "o", "s"][buffer as usize], start as u32)
 }
 
-fn named(name: &str) -> Operation {
-    Operation { name: name.into(), ..Operation::default() }
+fn named(name: &str) -> JsonOperation {
+    JsonOperation { name: name.into(), ..JsonOperation::default() }
 }
 
-fn on_channels(name: &str, channel_type: usize, channel_ids: Vec<u32>) -> Operation {
-    Operation { channel_type: Some(CHANNEL_TYPES[channel_type].name().into()), channel_ids, ..named(name) }
+fn on_channels(name: &str, channel_type: usize, channel_ids: Vec<u32>) -> JsonOperation {
+    JsonOperation { channel_type: Some(CHANNEL_TYPES[channel_type].name().into()), channel_ids, ..named(name) }
 }
 
-impl<'a> Writer<'a> {
+impl<'a> JsonWriter<'a> {
     fn new(
         collective: Collective,
         rank: usize,
@@ -113,7 +113,7 @@ impl<'a> Writer<'a> {
         layout: &Layout,
         peers_in_block: usize,
         mail: &'a mut Mail,
-    ) -> Writer<'a> {
+    ) -> JsonWriter<'a> {
         let talks_to = |&peer: &usize| [(rank, peer), (peer, rank)].iter().any(|pair| mail.chunks.contains_key(pair));
         let peers: Vec<usize> = (0..layout.ranks()).filter(talks_to).collect();
         let names = CHANNEL_TYPES.map(|each| each.name().to_string());
@@ -125,7 +125,7 @@ impl<'a> Writer<'a> {
             ),
             ops: Vec::new(),
         };
-        let channels = |channel_type| Channels {
+        let channels = |channel_type| JsonChannels {
             channel_type,
             connected_to: Vec::new(),
             buffer_type: None,
@@ -133,7 +133,7 @@ impl<'a> Writer<'a> {
         };
         let next_message = partial_chunks(plan) as u32;
         let [input_chunks, output_chunks] = collective.blocks(rank, layout.ranks()).map(|n| (n * plan.cuts) as u32);
-        let mut gpu = Gpu {
+        let mut gpu = JsonGpu {
             id: rank as u32,
             input_chunks,
             output_chunks,
@@ -155,10 +155,10 @@ impl<'a> Writer<'a> {
             let access_channel_types = vec![names[channel_type].clone()];
             gpu.remote_buffers.push(RemoteBuffer { rank: peer as u32, r#type: "s".into(), access_channel_types });
         }
-        Writer { mail, gpu, routes, next_message, turn: 0 }
+        JsonWriter { mail, gpu, routes, next_message, turn: 0 }
     }
 
-    fn write(mut self, plan: &Plan) -> Gpu {
+    fn write(mut self, plan: &Plan) -> JsonGpu {
         // A peer that answers has left the last call, and no longer reads its scratch memory.
         let peers: Vec<usize> = self.routes.keys().copied().collect();
         self.tell("signal", &peers);
@@ -180,7 +180,7 @@ impl<'a> Writer<'a> {
     fn join(&mut self) {
         let blocks = self.gpu.threadblocks.len() as u32;
         for block in &mut self.gpu.threadblocks {
-            let barrier = || Operation { barrier_id: Some(0), num_threadblocks: Some(blocks), ..named("barrier") };
+            let barrier = || JsonOperation { barrier_id: Some(0), num_threadblocks: Some(blocks), ..named("barrier") };
             block.ops.push(if blocks > 1 { barrier() } else { named("nop") });
         }
     }
@@ -203,7 +203,7 @@ impl<'a> Writer<'a> {
             let (block, channel_type, id) = self.routes[&send.peer];
             let chunks = self.mail.chunks.get_mut(&(self.gpu.id as usize, send.peer));
             let index = chunks.and_then(VecDeque::pop_front).expect("every message is received") as u32;
-            let to = Buffer { buffer_id: Some(id), index, size: 1, ..Buffer::default() };
+            let to = JsonBuffer { buffer_id: Some(id), index, size: 1, ..JsonBuffer::default() };
             groups.entry((block, channel_type, send.from.buffer as usize)).or_default().push((buffer(send.from), to));
         }
         for ((block, channel_type, _), pairs) in groups {
@@ -211,7 +211,7 @@ impl<'a> Writer<'a> {
                 let (src_buff, dst_buff): (Vec<_>, Vec<_>) = pairs.iter().cloned().unzip();
                 let is_port = CHANNEL_TYPES[channel_type] == ChannelType::Port;
                 let ids = dst_buff.iter().filter_map(|to| to.buffer_id).filter(|_| is_port).collect();
-                let put = Operation { src_buff, dst_buff, ..on_channels("put", channel_type, ids) };
+                let put = JsonOperation { src_buff, dst_buff, ..on_channels("put", channel_type, ids) };
                 self.gpu.threadblocks[block].ops.push(put);
             }
         }
@@ -239,7 +239,7 @@ impl<'a> Writer<'a> {
 
     /// A sum of more sources than an operation holds grows in scratch memory, in several stages.
     fn fold(&mut self, folds: &[Fold]) {
-        let mut open: Vec<(Vec<Buffer>, Buffer)> = Vec::new();
+        let mut open: Vec<(Vec<JsonBuffer>, JsonBuffer)> = Vec::new();
         for fold in folds {
             let source = |source: &Source| match *source {
                 Source::Local(span) => buffer(span),
@@ -262,7 +262,7 @@ impl<'a> Writer<'a> {
                 let reduce_op = (src_buff.len() > 1).then(|| "sum".into());
                 let name = if reduce_op.is_some() { "re" } else { "copy" };
                 self.turn = (self.turn + 1) % self.gpu.threadblocks.len();
-                let operation = Operation { src_buff, dst_buff: vec![into], reduce_op, ..named(name) };
+                let operation = JsonOperation { src_buff, dst_buff: vec![into], reduce_op, ..named(name) };
                 self.gpu.threadblocks[self.turn].ops.push(operation);
             }
         }

@@ -5,7 +5,7 @@ use serde::de::IgnoredAny;
 use serde_json::Number;
 use serde_json::value::RawValue;
 
-use super::document::{COLLECTIVES, DEFAULT_ALIGNMENT, Document, Gpu, Operation, ThreadBlock};
+use super::document::{COLLECTIVES, DEFAULT_ALIGNMENT, JsonGpu, JsonOperation, JsonPlan, ThreadBlock};
 use super::operations;
 use super::scope::{BlockScope, RankScope};
 use crate::formats::fields::{Parsed, in_order, one_of};
@@ -23,10 +23,10 @@ const SHARED_SCRATCH_BYTES: u64 = 64 << 20;
 
 pub fn ranks_in(json: &str) -> Option<usize> {
     #[derive(Deserialize)]
-    struct Head {
+    struct PlanOutline {
         gpus: Vec<IgnoredAny>,
     }
-    let head: Head = serde_json::from_str(&lowercase(json).ok()?).ok()?;
+    let head: PlanOutline = serde_json::from_str(&lowercase(json).ok()?).ok()?;
     Some(head.gpus.len()).filter(|ranks| (1..=MAX_RANKS).contains(ranks))
 }
 
@@ -36,7 +36,7 @@ pub fn parse(json: &str) -> Result<Program, Flaw> {
     if lowered.matches("\"name\"").count() > 1 + MAX_OPERATIONS {
         return Err(format!("too large: it has more than the limit of {MAX_OPERATIONS} operations").into());
     }
-    let mut document: Document<&RawValue> = serde_json::from_str(&lowered).map_err(not_a_plan)?;
+    let mut document: JsonPlan<&RawValue> = serde_json::from_str(&lowered).map_err(not_a_plan)?;
     // Only the name keeps its case. Both texts have it at the same offset.
     let name = document.name.get();
     let name = &json[name.as_ptr().addr() - lowered.as_ptr().addr()..][..name.len()];
@@ -67,7 +67,7 @@ fn lowercase(json: &str) -> Parsed<String> {
 }
 
 /// A program whose ranks are still empty.
-fn header<Name>(document: &Document<Name>, name: &str) -> Parsed<Program> {
+fn header<Name>(document: &JsonPlan<Name>, name: &str) -> Parsed<Program> {
     let ranks = document.gpus.len();
     if !(1..=MAX_RANKS).contains(&ranks) {
         return Err(format!("it has {ranks} gpus, but must have from 1 to {MAX_RANKS}"));
@@ -85,7 +85,7 @@ fn header<Name>(document: &Document<Name>, name: &str) -> Parsed<Program> {
     }
     let has_double_scratch = document.use_double_scratch_buffer;
     let scratch_bytes = document.reuse_resources.then_some(SHARED_SCRATCH_BYTES >> u8::from(has_double_scratch));
-    let Gpu { input_chunks, output_chunks, .. } = document.gpus[0];
+    let JsonGpu { input_chunks, output_chunks, .. } = document.gpus[0];
     let program = Program {
         name: printable_name(name.trim()),
         collective: one_of("collective", &document.collective.replace(['_', '-'], ""), &COLLECTIVES)?,
@@ -118,7 +118,7 @@ fn bytes(key: &str, number: &Option<Number>) -> Parsed<Option<u64>> {
 }
 
 /// A plan only says which values meet. The call says how they are combined, so one operator must stand for any.
-fn operator_warning<Name>(document: &Document<Name>) -> Parsed<Option<String>> {
+fn operator_warning<Name>(document: &JsonPlan<Name>) -> Parsed<Option<String>> {
     let mut first = None;
     for (rank, block) in document.gpus.iter().flat_map(|gpu| gpu.threadblocks.iter().map(|block| (gpu.id, block))) {
         for name in block.operations().filter_map(|operation| operation.reduce_op.as_deref()) {
@@ -148,7 +148,7 @@ fn reuse_warning(program: &Program) -> Option<String> {
     })
 }
 
-fn rank(mut gpu: Gpu, program: &Program, operands: &mut usize) -> Parsed<RankProgram> {
+fn rank(mut gpu: JsonGpu, program: &Program, operands: &mut usize) -> Parsed<RankProgram> {
     let id = gpu.id as usize;
     let in_rank = |text| format!("rank {id}: {text}");
     for (area, declared) in [(Area::Input, gpu.input_chunks), (Area::Output, gpu.output_chunks)] {
@@ -173,7 +173,7 @@ fn rank(mut gpu: Gpu, program: &Program, operands: &mut usize) -> Parsed<RankPro
 fn block(block: &ThreadBlock, rank: &RankScope, operands: &mut usize) -> Parsed<Block> {
     let place = format!("rank {}, block {}", rank.rank, block.id);
     let scope = BlockScope::new(rank, block).map_err(|text| format!("{place}: {text}"))?;
-    let mut read = |operation: &Operation, may_repeat: bool| {
+    let mut read = |operation: &JsonOperation, may_repeat: bool| {
         let step = operations::step(operation, &scope)?;
         *operands += step.transfers().map(|transfer| transfer.operands().count()).sum::<usize>();
         match step.actions[..] {

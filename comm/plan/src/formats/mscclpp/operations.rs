@@ -1,41 +1,41 @@
 //! What each operation means, as the actions of a step.
 
-use super::document::{BlockGroup, Buffer, Iterations, Operation};
+use super::document::{BlockGroup, Iterations, JsonBuffer, JsonOperation};
 use super::scope::{BlockScope, ChannelType};
 use crate::formats::fields::{Parsed, one_of};
-use crate::ir::{Action, Area, Barrier, Counter, CounterUse, Encoding, Operand, Pipeline, Slice, Step, Transfer};
+use crate::ir::{Action, Area, Barrier, BlockShare, Counter, CounterUse, Encoding, Operand, Pipeline, Step, Transfer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Location {
+enum OperandLocation {
     Local,
     Remote,
     Switch,
 }
 
-type Role = (Location, Encoding);
+type OperandRole = (OperandLocation, Encoding);
 
-const LOCAL: Role = (Location::Local, Encoding::Plain);
-const REMOTE: Role = (Location::Remote, Encoding::Plain);
-const SWITCH: Role = (Location::Switch, Encoding::Plain);
-const LOCAL_PACKETS: Role = (Location::Local, Encoding::Packets);
-const REMOTE_PACKETS: Role = (Location::Remote, Encoding::Packets);
-const SWITCH_PACKETS: Role = (Location::Switch, Encoding::Packets);
+const LOCAL: OperandRole = (OperandLocation::Local, Encoding::Plain);
+const REMOTE: OperandRole = (OperandLocation::Remote, Encoding::Plain);
+const SWITCH: OperandRole = (OperandLocation::Switch, Encoding::Plain);
+const LOCAL_PACKETS: OperandRole = (OperandLocation::Local, Encoding::Packets);
+const REMOTE_PACKETS: OperandRole = (OperandLocation::Remote, Encoding::Packets);
+const SWITCH_PACKETS: OperandRole = (OperandLocation::Switch, Encoding::Packets);
 
 /// The operands that one side of an operation must have, and the role of any that may follow.
-type Side<'a> = (&'a [Role], Option<Role>);
+type OperandRule<'a> = (&'a [OperandRole], Option<OperandRole>);
 
 #[derive(Clone, Copy)]
 enum Meaning {
     /// Copies source k to destination k.
-    Pairs(Role, Role),
+    Pairs(OperandRole, OperandRole),
     /// As `put` on a port, with a signal after each copy.
     PutWithSignal {
         flushes: bool,
     },
     /// Reduces all sources into every destination.
-    Reduce(Side<'static>, Side<'static>),
+    Reduce(OperandRule<'static>, OperandRule<'static>),
     /// Copies one source to every destination.
-    Forward(Role, Side<'static>),
+    Forward(OperandRole, OperandRule<'static>),
     /// A reduction over a switch group into a local buffer, whose operands have keys of their own.
     LoadReduce,
     Signal {
@@ -54,7 +54,7 @@ enum Meaning {
 
 const MEANINGS: [(&str, Meaning); 31] = {
     use Meaning::*;
-    const WITH_PACKETS: Side = (&[LOCAL], Some(LOCAL_PACKETS));
+    const WITH_PACKETS: OperandRule = (&[LOCAL], Some(LOCAL_PACKETS));
     [
         ("copy", Pairs(LOCAL, LOCAL)),
         ("put", Pairs(LOCAL, REMOTE)),
@@ -96,15 +96,15 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 /// A pipeline's step is only its head.
-pub fn step(operation: &Operation, scope: &BlockScope) -> Parsed<Step> {
+pub fn step(operation: &JsonOperation, scope: &BlockScope) -> Parsed<Step> {
     let meaning = one_of("name", &operation.name, &MEANINGS)?;
     let (name, _) = MEANINGS.into_iter().find(|(name, _)| *name == operation.name.trim()).expect("it has a meaning");
-    let actions = Reader { operation, scope }.actions(meaning)?;
+    let actions = OperationReader { operation, scope }.actions(meaning)?;
     Ok(Step { name, actions, awaits: None, is_awaited: false })
 }
 
-struct Reader<'a> {
-    operation: &'a Operation,
+struct OperationReader<'a> {
+    operation: &'a JsonOperation,
     scope: &'a BlockScope<'a>,
 }
 
@@ -119,7 +119,7 @@ fn by_thread(key: &str, ids: &[u32], counter: impl Fn(u32) -> Parsed<Counter>) -
     ids.iter().enumerate().map(of_thread).collect()
 }
 
-impl Reader<'_> {
+impl OperationReader<'_> {
     fn actions(&self, meaning: Meaning) -> Parsed<Vec<Action>> {
         let operation = self.operation;
         let semaphores = || by_thread("semaphore_ids", &operation.semaphore_ids, |id| self.scope.semaphore(id));
@@ -143,11 +143,11 @@ impl Reader<'_> {
             Meaning::Forward(source, destinations) => self.forward(source, destinations)?,
             Meaning::LoadReduce => {
                 let destination = required("dst_chunk", operation.dst_chunk.as_deref())?;
-                let source = Buffer {
+                let source = JsonBuffer {
                     switch_channel_id: Some(*required("channel_ids", operation.channel_ids.first())?),
                     index: required("buffer_offset", operation.buffer_offset)?,
                     size: destination.size,
-                    ..Buffer::default()
+                    ..JsonBuffer::default()
                 };
                 vec![Action::Transfer(self.pair((&source, SWITCH), (destination, LOCAL))?)]
             }
@@ -199,8 +199,8 @@ impl Reader<'_> {
     }
 
     /// The port for each destination, if ports do the copies.
-    fn ports_to(&self, destination: Role) -> Parsed<Option<Vec<CounterUse>>> {
-        if destination.0 != Location::Remote || self.channel_type()? != ChannelType::Port {
+    fn ports_to(&self, destination: OperandRole) -> Parsed<Option<Vec<CounterUse>>> {
+        if destination.0 != OperandLocation::Remote || self.channel_type()? != ChannelType::Port {
             return Ok(None);
         }
         let ports = self.ports()?;
@@ -211,8 +211,8 @@ impl Reader<'_> {
         Ok(Some(ports))
     }
 
-    fn pairs(&self, mut source: Role, destination: Role) -> Parsed<Vec<Action>> {
-        let Operation { src_buff, dst_buff, .. } = self.operation;
+    fn pairs(&self, mut source: OperandRole, destination: OperandRole) -> Parsed<Vec<Action>> {
+        let JsonOperation { src_buff, dst_buff, .. } = self.operation;
         if src_buff.len() != dst_buff.len() || src_buff.is_empty() {
             return Err(format!(
                 "it needs pairs, but has {} sources and {} destinations",
@@ -235,8 +235,8 @@ impl Reader<'_> {
         src_buff.iter().zip(dst_buff).enumerate().map(copy).collect()
     }
 
-    fn forward(&self, source: Role, destinations: Side) -> Parsed<Vec<Action>> {
-        let Operation { src_buff, dst_buff, .. } = self.operation;
+    fn forward(&self, source: OperandRole, destinations: OperandRule) -> Parsed<Vec<Action>> {
+        let JsonOperation { src_buff, dst_buff, .. } = self.operation;
         let transfer = self.transfer((src_buff, (&[source], None)), (dst_buff, destinations))?;
         let Some(ports) = self.ports_to(destinations.0[0])? else { return Ok(vec![self.by_threads(transfer)?]) };
         // The block polls all packets before it asks for the first copy.
@@ -253,12 +253,20 @@ impl Reader<'_> {
         Ok(Action::Transfer(transfer))
     }
 
-    fn pair(&self, (from, source): (&Buffer, Role), (to, destination): (&Buffer, Role)) -> Parsed<Transfer> {
+    fn pair(
+        &self,
+        (from, source): (&JsonBuffer, OperandRole),
+        (to, destination): (&JsonBuffer, OperandRole),
+    ) -> Parsed<Transfer> {
         let [from, to] = [from, to].map(std::slice::from_ref);
         self.transfer((from, (&[source], None)), (to, (&[destination], None)))
     }
 
-    fn transfer(&self, (from, sources): (&[Buffer], Side), (to, destinations): (&[Buffer], Side)) -> Parsed<Transfer> {
+    fn transfer(
+        &self,
+        (from, sources): (&[JsonBuffer], OperandRule),
+        (to, destinations): (&[JsonBuffer], OperandRule),
+    ) -> Parsed<Transfer> {
         let sources = self.side("src_buff", from, sources)?;
         let destinations = self.side("dst_buff", to, destinations)?;
         let count = from[0].size;
@@ -268,8 +276,8 @@ impl Reader<'_> {
             return Err(format!("its operands have the sizes {count} and {}, which must be equal", other.size));
         }
         let slice = match self.operation.tbg_info {
-            None => Slice::WHOLE,
-            Some(BlockGroup { tb_id, tbg_size }) if tb_id < tbg_size => Slice { index: tb_id, of: tbg_size },
+            None => BlockShare::WHOLE,
+            Some(BlockGroup { tb_id, tbg_size }) if tb_id < tbg_size => BlockShare { index: tb_id, of: tbg_size },
             Some(BlockGroup { tb_id, tbg_size }) => {
                 return Err(format!("its tb_id is {tb_id}, but must be below its tbg_size of {tbg_size}"));
             }
@@ -278,7 +286,7 @@ impl Reader<'_> {
         Ok(Transfer { slice, keeps_to_window, ..Transfer::new(sources, destinations, count as usize) })
     }
 
-    fn side(&self, key: &str, buffers: &[Buffer], (first, rest): Side) -> Parsed<Vec<Operand>> {
+    fn side(&self, key: &str, buffers: &[JsonBuffer], (first, rest): OperandRule) -> Parsed<Vec<Operand>> {
         if buffers.len() < first.len() || buffers.len() > first.len() && rest.is_none() {
             let or_more = if rest.is_some() { " or more" } else { "" };
             return Err(format!("its {key} has {} entries, but needs {}{or_more}", buffers.len(), first.len()));
@@ -292,14 +300,14 @@ impl Reader<'_> {
                 encoding,
             };
             match (location, buffer.r#type.as_deref(), buffer.buffer_id, buffer.switch_channel_id) {
-                (Location::Local, Some(letter), None, None) => {
+                (OperandLocation::Local, Some(letter), None, None) => {
                     operands.push(operand(self.scope.rank.rank, one_of("type", letter, &Area::NAMES)?));
                 }
-                (Location::Remote, None, Some(id), None) => {
+                (OperandLocation::Remote, None, Some(id), None) => {
                     let (rank, area) = self.scope.remote_buffer(self.channel_type()?, id)?;
                     operands.push(operand(rank, area));
                 }
-                (Location::Switch, None, None, Some(id)) => {
+                (OperandLocation::Switch, None, None, Some(id)) => {
                     let group = self.scope.switch_group(id)?;
                     operands.extend(group.members.iter().map(|&rank| operand(rank, group.area)));
                 }

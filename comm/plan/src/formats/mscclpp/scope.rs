@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::document::{Gpu, RankGroup, ThreadBlock};
+use super::document::{JsonGpu, RankGroup, ThreadBlock};
 use crate::formats::fields::{Parsed, one_of};
 use crate::ir::{Area, Counter, CounterKind};
 
@@ -31,7 +31,7 @@ pub struct SwitchGroup {
     pub members: Vec<usize>,
 }
 
-struct Remote {
+struct PeerBuffer {
     rank: usize,
     area: Area,
     reached_by: Vec<ChannelType>,
@@ -42,12 +42,12 @@ pub struct RankScope {
     /// The memory channels and the port channels, each as the counter that this rank signals.
     channels: [Vec<Counter>; 2],
     switch_groups: Vec<SwitchGroup>,
-    remotes: Vec<Remote>,
+    remotes: Vec<PeerBuffer>,
     semaphores: usize,
 }
 
 impl RankScope {
-    pub fn new(gpu: &Gpu, ranks: usize) -> Parsed<RankScope> {
+    pub fn new(gpu: &JsonGpu, ranks: usize) -> Parsed<RankScope> {
         let rank = gpu.id as usize;
         let peer = |key: &str, peer: u32| match peer as usize {
             peer if peer < ranks => Ok(peer),
@@ -83,7 +83,7 @@ impl RankScope {
             reached_by.sort_by_key(|each| *each as usize);
             reached_by.dedup();
             let area = one_of("type", &buffer.r#type, &Area::NAMES)?;
-            scope.remotes.push(Remote { rank: peer("remote_buffers", buffer.rank)?, area, reached_by });
+            scope.remotes.push(PeerBuffer { rank: peer("remote_buffers", buffer.rank)?, area, reached_by });
         }
         Ok(scope)
     }

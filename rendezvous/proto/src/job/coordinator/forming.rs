@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Coordinator, HOST, Phase, Rules};
+use super::{Coordinator, HOST, JobPhase, Rules};
 use crate::job::attempt::Attempt;
 use crate::job::network::{Survey, SurveyStep};
 use crate::job::{AgentId, Assignment, Cause, Event, Finishers, Notice, Order, gpus};
@@ -12,18 +12,18 @@ const SETTLING: Duration = Duration::from_secs(1);
 /// After an attempt, a survey may fail just because a node has died and is not missed yet.
 const SURVEY_RETRIES: u32 = 4;
 
-impl Phase {
-    pub(super) fn forming(rules: &Rules, since: Instant) -> Phase {
-        Phase::Forming { since, last_call_ends: None, next_notice: rules.wait_limits.first_notice, wake_at: since }
+impl JobPhase {
+    pub(super) fn forming(rules: &Rules, since: Instant) -> JobPhase {
+        JobPhase::Forming { since, last_call_ends: None, next_notice: rules.wait_limits.first_notice, wake_at: since }
     }
 }
 
 impl Coordinator {
     pub(super) fn advance_forming(&mut self, now: Instant) {
-        let Phase::Forming { since, last_call_ends, next_notice, wake_at } = &mut self.phase else { return };
+        let JobPhase::Forming { since, last_call_ends, next_notice, wake_at } = &mut self.phase else { return };
         if let Some(senior) = self.senior {
             self.broadcast(Order::Move(senior));
-            self.phase = Phase::Ended;
+            self.phase = JobPhase::Ended;
             return;
         }
         let rules = &self.rules;
@@ -60,12 +60,12 @@ impl Coordinator {
 
     /// Drops an attempt that has not started yet.
     pub(super) fn form_again(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Surveying(..) | Phase::Preparing { .. }) {
+        if matches!(self.phase, JobPhase::Surveying(..) | JobPhase::Preparing { .. }) {
             self.quorum.withdraw_proposal();
             self.settled_at = now + SETTLING;
-            self.phase = Phase::forming(&self.rules, now);
+            self.phase = JobPhase::forming(&self.rules, now);
             // The last call has been made.
-            if let Phase::Forming { last_call_ends, .. } = &mut self.phase {
+            if let JobPhase::Forming { last_call_ends, .. } = &mut self.phase {
                 *last_call_ends = Some(now);
             }
         }
@@ -76,13 +76,13 @@ impl Coordinator {
         self.surveys += 1;
         let (survey, progress) =
             Survey::begin(self.surveys, members.iter().map(|&agent| (agent, self.roster.offer(agent))));
-        self.phase = Phase::Surveying(members, survey);
+        self.phase = JobPhase::Surveying(members, survey);
         self.continue_survey(self.surveys, now, |_| progress);
     }
 
     /// An answer to an earlier survey, which a change of members has cut short, is dropped.
     pub(super) fn continue_survey(&mut self, number: u32, now: Instant, step: impl FnOnce(&mut Survey) -> SurveyStep) {
-        let (Phase::Surveying(members, survey), true) = (&mut self.phase, number == self.surveys) else { return };
+        let (JobPhase::Surveying(members, survey), true) = (&mut self.phase, number == self.surveys) else { return };
         match step(survey) {
             SurveyStep::Asking(orders) => self.orders.extend(orders),
             SurveyStep::Failed(_) if self.attempts > 0 && self.failed_surveys < SURVEY_RETRIES => {
@@ -113,12 +113,12 @@ impl Coordinator {
         let (store_holder, assignment) = assignments[0].clone();
         self.orders.push((store_holder, Order::OpenStore { survey: self.surveys, assignment }));
         let unconfirmed = if self.rules.max_restarts > 0 { self.propose_view() } else { HashSet::new() };
-        self.phase = Phase::Preparing { assignments, store_port: None, unconfirmed };
+        self.phase = JobPhase::Preparing { assignments, store_port: None, unconfirmed };
         self.send_failover_states(Some(self.surveys));
     }
 
     pub(super) fn prepared(&mut self, survey: u32, confirmer: Option<AgentId>, port: Option<u16>, now: Instant) {
-        let (Phase::Preparing { assignments, store_port, unconfirmed }, true) =
+        let (JobPhase::Preparing { assignments, store_port, unconfirmed }, true) =
             (&mut self.phase, survey == self.surveys)
         else {
             return;
@@ -133,7 +133,7 @@ impl Coordinator {
         let own_host = self.roster.offer(HOST).host.clone();
         let agent_infos =
             assignments.iter().map(|(agent, its)| (*agent, self.roster.agent_info(*agent, its.first_rank)));
-        self.phase = Phase::Running(Box::new(Attempt::new(
+        self.phase = JobPhase::Running(Box::new(Attempt::new(
             &self.rules,
             &assignments[0].1,
             agent_infos.collect(),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::{Coordinator, Phase};
+use super::{Coordinator, JobPhase};
 use crate::job::{AgentId, Cause, Notice, Order};
 
 const MAX_HOSTS_NAMED: usize = 8;
@@ -72,7 +72,7 @@ impl Coordinator {
         let first_notice = self.rules.wait_limits.first_notice;
         let began = *self.health_checks.began.get_or_insert(now);
         let is_slow = now - began >= first_notice;
-        if let Phase::Forming { wake_at, .. } = &mut self.phase {
+        if let JobPhase::Forming { wake_at, .. } = &mut self.phase {
             *wake_at = if is_slow { now + self.rules.join_timeout } else { began + first_notice };
         }
         if is_slow && !std::mem::replace(&mut self.health_checks.has_named_the_slow, true) {

@@ -3,15 +3,15 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::{Coordinator, HOST, Phase};
+use super::{Coordinator, HOST, JobPhase};
 use crate::job::attempt::SIGTERM;
-use crate::job::{AgentId, Cause, FailoverState, Loss, Notice, Offer, Order};
+use crate::job::{AgentId, Cause, FailoverState, JoinRequest, Loss, Notice, Order};
 
 /// How long a job that cannot start waits to tell that to agents which are still on their way.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Coordinator {
-    pub(super) fn join(&mut self, agent: AgentId, offer: Offer, now: Instant) {
+    pub(super) fn join(&mut self, agent: AgentId, offer: JoinRequest, now: Instant) {
         // It has missed us before we missed it.
         if let Some(earlier) = self.roster.with_identity(offer.identity).filter(|&earlier| earlier != HOST) {
             self.disconnected(earlier, Loss::CutOff(Duration::ZERO), now);
@@ -20,8 +20,8 @@ impl Coordinator {
         let identity = offer.identity;
         let prior_state = offer.prior_state.clone();
         match &mut self.phase {
-            Phase::Ended => return,
-            Phase::Refusing { cause, told, .. } => {
+            JobPhase::Ended => return,
+            JobPhase::Refusing { cause, told, .. } => {
                 *told += 1;
                 return self.orders.push((agent, Order::End(Some(cause.clone()))));
             }
@@ -44,7 +44,7 @@ impl Coordinator {
         }
         if let Some(prior_state) = prior_state {
             self.quorum.admit(identity, &prior_state, now);
-            if matches!(self.phase, Phase::Forming { .. }) {
+            if matches!(self.phase, JobPhase::Forming { .. }) {
                 self.attempts = self.attempts.max(prior_state.failover_state.attempts);
                 self.restarts = self.restarts.max(prior_state.failover_state.restarts);
             }
@@ -54,7 +54,7 @@ impl Coordinator {
         }
         self.plan_revision(now);
         self.send_failover_state(agent, None);
-        if let Phase::Running(attempt) = &mut self.phase {
+        if let JobPhase::Running(attempt) = &mut self.phase {
             if attempt.agents() >= self.rules.nodes.max || self.roster.keeps_failing(agent) {
                 self.tell_to_stand_by(agent);
             } else if attempt.is_running_everywhere() {
@@ -65,7 +65,7 @@ impl Coordinator {
 
     /// An agent that was meant to come here is of another job or build.
     pub fn stranger(&mut self, conflict: String, now: Instant) {
-        if self.attempts == 0 && matches!(self.phase, Phase::Forming { .. }) {
+        if self.attempts == 0 && matches!(self.phase, JobPhase::Forming { .. }) {
             self.refuse(Cause::Conflict(conflict), now);
         }
         self.advance(now);
@@ -79,14 +79,14 @@ impl Coordinator {
         let can_form = self.can_form();
         let lost_quorum = had_quorum && self.quorum.shortfall().is_some();
         match &mut self.phase {
-            Phase::Running(attempt) => {
+            JobPhase::Running(attempt) => {
                 attempt.disconnected(agent, host.clone(), loss, now);
                 if lost_quorum && self.restarts < self.rules.max_restarts {
                     attempt.stop_for(Cause::NodeLost { host }, SIGTERM, now);
                     self.broadcast(Order::Fence);
                 }
             }
-            Phase::Refusing { .. } | Phase::Ended => {}
+            JobPhase::Refusing { .. } | JobPhase::Ended => {}
             _ if !can_form => self.end(Some(Cause::NodeLost { host })),
             _ if had_place || self.rules.max_restarts > 0 => self.form_again(now),
             _ => {}
@@ -97,7 +97,7 @@ impl Coordinator {
     pub(super) fn interrupted(&mut self, agent: AgentId, host: String, signal: i32, now: Instant) {
         let cause = Cause::Interrupted { host, signal };
         match &mut self.phase {
-            Phase::Running(attempt) if agent == HOST || attempt.is_running_on(agent) => {
+            JobPhase::Running(attempt) if agent == HOST || attempt.is_running_on(agent) => {
                 attempt.stop_for(cause.clone(), signal, now);
                 self.leaving.insert(agent, cause);
             }
@@ -111,7 +111,7 @@ impl Coordinator {
 
     /// The two sides of a healed partition, or a job and its restarted first node, become one again.
     pub(super) fn found_senior(&mut self, address: SocketAddr, now: Instant) {
-        if let Phase::Running(attempt) = &mut self.phase {
+        if let JobPhase::Running(attempt) = &mut self.phase {
             if attempt.agents() >= self.rules.nodes.max || !attempt.is_running_everywhere() {
                 return;
             }
@@ -154,9 +154,9 @@ impl Coordinator {
             coordinator: Some(self.roster.offer(HOST).identity),
             successors: self.successors.clone(),
             // The attempt that is being prepared may start without this agent hearing of it.
-            attempts: self.attempts + u32::from(matches!(self.phase, Phase::Preparing { .. })),
+            attempts: self.attempts + u32::from(matches!(self.phase, JobPhase::Preparing { .. })),
             restarts: self.restarts,
-            is_running: matches!(self.phase, Phase::Running(_)),
+            is_running: matches!(self.phase, JobPhase::Running(_)),
             place: self.roster.place_of(agent),
         };
         self.orders.push((agent, Order::FailoverState { failover_state, survey }));
@@ -166,6 +166,6 @@ impl Coordinator {
     fn refuse(&mut self, cause: Cause, now: Instant) {
         let others = self.roster.agents().filter(|&agent| agent != HOST);
         self.orders.extend(others.map(|agent| (agent, Order::End(Some(cause.clone())))));
-        self.phase = Phase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_TIMEOUT };
+        self.phase = JobPhase::Refusing { cause, told: self.roster.len() + 1, until: now + REFUSAL_TIMEOUT };
     }
 }

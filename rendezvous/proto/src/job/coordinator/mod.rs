@@ -14,8 +14,8 @@ use super::network::Survey;
 use super::quorum::Quorum;
 use super::roster::Roster;
 use super::{
-    Absence, AgentId, Assignment, Cause, Diagnosis, Event, FailureKind, Finishers, Identity, Loss, NodeRange, Notice,
-    Offer, Order, Refusal, Report, Snapshot, Status, Stragglers, WaitLimits,
+    Absence, AgentId, Assignment, Cause, Diagnosis, Event, FailureKind, Finishers, HangLimits, Identity, JoinRequest,
+    Loss, NodeRange, Notice, Order, Refusal, Report, Snapshot, Status, Stragglers,
 };
 use health::HealthChecks;
 use revision::Revision;
@@ -40,7 +40,7 @@ pub struct Rules {
     pub silence_limit: Duration,
     /// The agents were started as one. So a lost one cannot be replaced, and they share their output.
     pub started_together: bool,
-    pub wait_limits: WaitLimits,
+    pub wait_limits: HangLimits,
     /// Says why ranks wait, if any do.
     pub diagnose: fn(&Snapshot) -> Option<Diagnosis>,
     pub find_stragglers: fn(&Snapshot) -> Option<Stragglers>,
@@ -55,7 +55,7 @@ impl Rules {
     }
 }
 
-enum Phase {
+enum JobPhase {
     Forming {
         since: Instant,
         last_call_ends: Option<Instant>,
@@ -85,7 +85,7 @@ pub struct Coordinator {
     roster: Roster,
     quorum: Quorum,
     successors: Vec<(Identity, SocketAddr)>,
-    phase: Phase,
+    phase: JobPhase,
     revision: Option<Revision>,
     health_checks: HealthChecks,
     /// Numbers the surveys and revisions, so that a late answer is known.
@@ -105,9 +105,9 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub fn new(rules: Rules, own_offer: Offer, now: Instant) -> Self {
+    pub fn new(rules: Rules, own_offer: JoinRequest, now: Instant) -> Self {
         let mut coordinator = Coordinator {
-            phase: Phase::forming(&rules, now),
+            phase: JobPhase::forming(&rules, now),
             rules,
             roster: Roster::default(),
             quorum: Quorum::new(own_offer.identity),
@@ -138,7 +138,7 @@ impl Coordinator {
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(self.phase, Phase::Ended)
+        matches!(self.phase, JobPhase::Ended)
     }
 
     /// From then on, only agents that know the job's secret may join.
@@ -149,9 +149,9 @@ impl Coordinator {
     /// When to call [`Coordinator::advance`] if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Forming { wake_at, .. } => Some(wake_at),
-            Phase::Refusing { until, .. } => Some(until),
-            Phase::Running(ref attempt) => match self.revision {
+            JobPhase::Forming { wake_at, .. } => Some(wake_at),
+            JobPhase::Refusing { until, .. } => Some(until),
+            JobPhase::Running(ref attempt) => match self.revision {
                 Some(Revision::Due(due)) => attempt.deadline().into_iter().chain([due]).min(),
                 _ => attempt.deadline(),
             },
@@ -201,7 +201,7 @@ impl Coordinator {
 
     /// Takes the steps that the state and the time call for.
     pub fn advance(&mut self, now: Instant) {
-        if let Phase::Running(attempt) = &mut self.phase {
+        if let JobPhase::Running(attempt) = &mut self.phase {
             attempt.advance(now);
             self.orders.append(&mut attempt.orders);
             let ending = attempt.is_over().then(|| {
@@ -227,11 +227,11 @@ impl Coordinator {
                 self.conclude(cause, now);
             }
         }
-        if let Phase::Refusing { cause, told, until } = &self.phase
+        if let JobPhase::Refusing { cause, told, until } = &self.phase
             && (*told >= self.rules.nodes.min || now >= *until)
         {
             self.orders.push((HOST, Order::End(Some(cause.clone()))));
-            self.phase = Phase::Ended;
+            self.phase = JobPhase::Ended;
         }
         self.advance_revision(now);
         self.advance_forming(now);
@@ -239,36 +239,36 @@ impl Coordinator {
 
     fn report_on_ranks(&mut self, agent: AgentId, report: Report, now: Instant) {
         match (report, &mut self.phase) {
-            (Report::Failing { ago, kind }, Phase::Running(attempt)) => attempt.failing(ago, kind, now),
-            (Report::StoppedAt(rank, place), Phase::Running(attempt)) => attempt.stopped_at(rank, place),
-            (Report::Hardware(fault), Phase::Running(attempt)) => attempt.hardware_fault(fault, now),
-            (Report::Numerics(rank, reading), Phase::Running(attempt)) => attempt.numerics(rank, reading, now),
-            (Report::Calls(batches), Phase::Running(attempt)) => attempt.calls(batches),
-            (Report::CallsDiffer(mismatch), Phase::Running(attempt)) => attempt.calls_differ(*mismatch),
-            (Report::Training, Phase::Running(attempt)) => attempt.training(agent, now),
-            (Report::Progress(node_snapshot), Phase::Running(attempt)) => {
+            (Report::Failing { ago, kind }, JobPhase::Running(attempt)) => attempt.failing(ago, kind, now),
+            (Report::StoppedAt(rank, place), JobPhase::Running(attempt)) => attempt.stopped_at(rank, place),
+            (Report::Hardware(fault), JobPhase::Running(attempt)) => attempt.hardware_fault(fault, now),
+            (Report::Numerics(rank, reading), JobPhase::Running(attempt)) => attempt.numerics(rank, reading, now),
+            (Report::Calls(batches), JobPhase::Running(attempt)) => attempt.calls(batches),
+            (Report::CallsDiffer(mismatch), JobPhase::Running(attempt)) => attempt.calls_differ(*mismatch),
+            (Report::Training, JobPhase::Running(attempt)) => attempt.training(agent, now),
+            (Report::Progress(node_snapshot), JobPhase::Running(attempt)) => {
                 self.events.extend(attempt.progress(agent, node_snapshot, now).map(Event::Progress))
             }
-            (Report::Breakpoint(rank, place), Phase::Running(attempt)) => attempt.breakpoint(rank, place),
-            (Report::Detour(text), Phase::Running(attempt)) => attempt.detour(text, now),
-            (Report::Stuck, Phase::Running(attempt)) => attempt.stuck(),
-            (Report::Raised, Phase::Running(attempt)) => attempt.raised(now),
-            (Report::Finished { failures }, Phase::Running(attempt)) => {
+            (Report::Breakpoint(rank, place), JobPhase::Running(attempt)) => attempt.breakpoint(rank, place),
+            (Report::Detour(text), JobPhase::Running(attempt)) => attempt.detour(text, now),
+            (Report::Stuck, JobPhase::Running(attempt)) => attempt.stuck(),
+            (Report::Raised, JobPhase::Running(attempt)) => attempt.raised(now),
+            (Report::Finished { failures }, JobPhase::Running(attempt)) => {
                 self.finishers.agents.insert(self.roster.offer(agent).identity);
                 attempt.finished(agent, failures, now)
             }
-            (Report::Awaiting(processes, limit), Phase::Running(attempt)) => {
+            (Report::Awaiting(processes, limit), JobPhase::Running(attempt)) => {
                 attempt.awaiting(self.roster.offer(agent).host.clone(), processes, limit)
             }
-            (Report::Killed(killed), Phase::Running(attempt)) => attempt.killed(killed),
-            (Report::Waiting(longest), Phase::Running(attempt)) => attempt.waiting(agent, longest, now),
-            (Report::Stalled(time), Phase::Running(attempt)) => attempt.stalled(agent, time, now),
-            (Report::Seen(number, node_snapshot), Phase::Running(attempt)) => {
+            (Report::Killed(killed), JobPhase::Running(attempt)) => attempt.killed(killed),
+            (Report::Waiting(longest), JobPhase::Running(attempt)) => attempt.waiting(agent, longest, now),
+            (Report::Stalled(time), JobPhase::Running(attempt)) => attempt.stalled(agent, time, now),
+            (Report::Seen(number, node_snapshot), JobPhase::Running(attempt)) => {
                 attempt.seen(agent, number, node_snapshot)
             }
-            (Report::Ask, Phase::Running(attempt)) => attempt.asked_by(agent, now),
+            (Report::Ask, JobPhase::Running(attempt)) => attempt.asked_by(agent, now),
             (Report::Ask, phase) => {
-                let waited = if let Phase::Forming { since, .. } = phase { now - *since } else { Duration::ZERO };
+                let waited = if let JobPhase::Forming { since, .. } = phase { now - *since } else { Duration::ZERO };
                 self.orders.push((agent, Order::Answer(Status::Forming(self.absence(waited)))));
             }
             _ => {}
@@ -299,7 +299,7 @@ impl Coordinator {
         }
         self.restarts += u32::from(cause.uses_a_restart());
         self.broadcast(Order::Restarting(cause));
-        self.phase = Phase::forming(&self.rules, now);
+        self.phase = JobPhase::forming(&self.rules, now);
     }
 
     fn end(&mut self, cause: Option<Cause>) {
@@ -307,7 +307,7 @@ impl Coordinator {
             self.orders.push((HOST, Order::Finishers(std::mem::take(&mut self.finishers))));
         }
         self.broadcast(Order::End(cause));
-        self.phase = Phase::Ended;
+        self.phase = JobPhase::Ended;
     }
 
     fn tell(&mut self, notice: Notice) {

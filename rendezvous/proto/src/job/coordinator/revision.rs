@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use super::{Coordinator, Phase};
+use super::{Coordinator, JobPhase};
 use crate::job::AgentId;
 
 /// So that many comings and goings cost one revision.
@@ -16,7 +16,7 @@ pub(super) enum Revision {
 
 impl Coordinator {
     pub(super) fn plan_revision(&mut self, now: Instant) {
-        if matches!(self.phase, Phase::Running(_)) && !matches!(self.revision, Some(Revision::Due(_))) {
+        if matches!(self.phase, JobPhase::Running(_)) && !matches!(self.revision, Some(Revision::Due(_))) {
             self.drop_revision();
             self.revision = (self.rules.max_restarts > 0).then_some(Revision::Due(now + DELAY));
         }
@@ -30,7 +30,7 @@ impl Coordinator {
 
     pub(super) fn advance_revision(&mut self, now: Instant) {
         // A node that is lost with its ranks must stay in the view, which makes the next attempt wait for their end.
-        let is_calm = matches!(&self.phase, Phase::Running(attempt) if !attempt.is_stopping());
+        let is_calm = matches!(&self.phase, JobPhase::Running(attempt) if !attempt.is_stopping());
         match &self.revision {
             None => {}
             _ if !is_calm || self.quorum.shortfall().is_some() => self.drop_revision(),

@@ -11,45 +11,45 @@ use nix::libc;
 use crate::{ErrorKind, Result, log};
 
 /// What a listener gives to the one who is to connect.
-pub type Invitation = [u64; 16];
+pub type ListenerHandle = [u64; 16];
 const HOST_MEMORY: c_int = 1;
 const WARNING: c_int = 2;
 
 /// One of the plug-in's objects: a listener, a connection, a registration or a request.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
-pub struct Handle(usize);
+pub struct PluginHandle(usize);
 
-impl Handle {
+impl PluginHandle {
     /// A call that succeeds without a result must be made again.
-    fn if_made(self) -> Option<Handle> {
+    fn if_made(self) -> Option<PluginHandle> {
         (self.0 != 0).then_some(self)
     }
 }
 
-type Status = c_int;
+type PluginStatus = c_int;
 /// Its type depends on the version.
 type Function = *const c_void;
 
 #[repr(C)]
-struct Table {
+struct PluginTable {
     name: *const c_char,
     init: Function,
-    devices: unsafe extern "C" fn(*mut c_int) -> Status,
-    get_properties: unsafe extern "C" fn(c_int, *mut Properties) -> Status,
+    devices: unsafe extern "C" fn(*mut c_int) -> PluginStatus,
+    get_properties: unsafe extern "C" fn(c_int, *mut Properties) -> PluginStatus,
     listen: Function,
     connect: Function,
-    accept: unsafe extern "C" fn(Handle, *mut Handle, *mut Handle) -> Status,
-    reg_mr: unsafe extern "C" fn(Handle, *mut u8, usize, c_int, *mut Handle) -> Status,
+    accept: unsafe extern "C" fn(PluginHandle, *mut PluginHandle, *mut PluginHandle) -> PluginStatus,
+    reg_mr: unsafe extern "C" fn(PluginHandle, *mut u8, usize, c_int, *mut PluginHandle) -> PluginStatus,
     _reg_mr_dma_buf: Function,
-    dereg_mr: unsafe extern "C" fn(Handle, Handle) -> Status,
+    dereg_mr: unsafe extern "C" fn(PluginHandle, PluginHandle) -> PluginStatus,
     isend: Function,
     irecv: Function,
     _iflush: Function,
-    test: unsafe extern "C" fn(Handle, *mut c_int, *mut c_int) -> Status,
-    close_send: unsafe extern "C" fn(Handle) -> Status,
-    close_recv: unsafe extern "C" fn(Handle) -> Status,
-    close_listen: unsafe extern "C" fn(Handle) -> Status,
+    test: unsafe extern "C" fn(PluginHandle, *mut c_int, *mut c_int) -> PluginStatus,
+    close_send: unsafe extern "C" fn(PluginHandle) -> PluginStatus,
+    close_recv: unsafe extern "C" fn(PluginHandle) -> PluginStatus,
+    close_listen: unsafe extern "C" fn(PluginHandle) -> PluginStatus,
 }
 
 /// All versions begin alike, and none is this long.
@@ -63,16 +63,16 @@ struct Properties {
 /// Calls a function of the table with arguments of these types.
 macro_rules! call {
     ($function:expr, $($argument:expr => $kind:ty),*) => {
-        std::mem::transmute::<Function, unsafe extern "C" fn($($kind),*) -> Status>($function)($($argument),*)
+        std::mem::transmute::<Function, unsafe extern "C" fn($($kind),*) -> PluginStatus>($function)($($argument),*)
     };
 }
 
 /// It is never unloaded.
 #[derive(Clone, Copy)]
 pub struct Plugin {
-    table: &'static Table,
+    table: &'static PluginTable,
     version: u32,
-    context: Handle,
+    context: PluginHandle,
 }
 
 // SAFETY: NCCL too calls a plug-in from several threads, each with connections of its own.
@@ -92,8 +92,8 @@ impl Plugin {
         let library = Box::leak(Box::new(library.map_err(|_| failure("cannot be loaded".into()))?));
         let find = |version| {
             // SAFETY: the symbol is that table.
-            let table = unsafe { &**library.get::<*const Table>(format!("ncclNetPlugin_v{version}")).ok()? };
-            Some(Plugin { table, version, context: Handle::default() })
+            let table = unsafe { &**library.get::<*const PluginTable>(format!("ncclNetPlugin_v{version}")).ok()? };
+            Some(Plugin { table, version, context: PluginHandle::default() })
         };
         let mut plugin = (9..=12).rev().find_map(find).ok_or_else(|| failure("has none of versions 9 to 12".into()))?;
         let init = plugin.table.init;
@@ -105,7 +105,7 @@ impl Plugin {
                 9 => call!(init, logger => Function),
                 10 => call!(init, logger => Function, 0 => usize),
                 _ => {
-                    call!(init, &mut plugin.context => *mut Handle, 0 => u64, &mut config => *mut c_int, logger => Function, 0 => usize)
+                    call!(init, &mut plugin.context => *mut PluginHandle, 0 => u64, &mut config => *mut c_int, logger => Function, 0 => usize)
                 }
             }
         };
@@ -133,16 +133,18 @@ impl Plugin {
         (0..count).map(describe).collect()
     }
 
-    pub fn listen(self, device: c_int) -> Result<(Handle, Invitation)> {
-        let mut invitation = Invitation::default();
+    pub fn listen(self, device: c_int) -> Result<(PluginHandle, ListenerHandle)> {
+        let mut invitation = ListenerHandle::default();
         let room = invitation.as_mut_ptr();
-        let mut listener = Handle::default();
+        let mut listener = PluginHandle::default();
         // SAFETY: these are the types of each version.
         let status = unsafe {
             match self.version {
-                9 | 10 => call!(self.table.listen, device => c_int, room => *mut u64, &mut listener => *mut Handle),
+                9 | 10 => {
+                    call!(self.table.listen, device => c_int, room => *mut u64, &mut listener => *mut PluginHandle)
+                }
                 _ => {
-                    call!(self.table.listen, self.context => Handle, device => c_int, room => *mut u64, &mut listener => *mut Handle)
+                    call!(self.table.listen, self.context => PluginHandle, device => c_int, room => *mut u64, &mut listener => *mut PluginHandle)
                 }
             }
         };
@@ -150,11 +152,11 @@ impl Plugin {
     }
 
     /// The plug-in keeps its progress in the invitation, which must be the same one each time.
-    pub fn connect(self, device: c_int, invitation: &mut Invitation) -> Result<Option<Handle>> {
+    pub fn connect(self, device: c_int, invitation: &mut ListenerHandle) -> Result<Option<PluginHandle>> {
         let connect = self.table.connect;
         let invitation = invitation.as_mut_ptr();
-        let mut connection = Handle::default();
-        let mut on_device = Handle::default();
+        let mut connection = PluginHandle::default();
+        let mut on_device = PluginHandle::default();
         let made = &raw mut connection;
         let unused = &raw mut on_device;
         let mut config = NO_TRAFFIC_CLASS;
@@ -162,13 +164,13 @@ impl Plugin {
         let status = unsafe {
             match self.version {
                 9 => {
-                    call!(connect, device => c_int, invitation => *mut u64, made => *mut Handle, unused => *mut Handle)
+                    call!(connect, device => c_int, invitation => *mut u64, made => *mut PluginHandle, unused => *mut PluginHandle)
                 }
                 10 => {
-                    call!(connect, device => c_int, &mut config => *mut c_int, invitation => *mut u64, made => *mut Handle, unused => *mut Handle)
+                    call!(connect, device => c_int, &mut config => *mut c_int, invitation => *mut u64, made => *mut PluginHandle, unused => *mut PluginHandle)
                 }
                 _ => {
-                    call!(connect, self.context => Handle, device => c_int, invitation => *mut u64, made => *mut Handle, unused => *mut Handle)
+                    call!(connect, self.context => PluginHandle, device => c_int, invitation => *mut u64, made => *mut PluginHandle, unused => *mut PluginHandle)
                 }
             }
         };
@@ -178,16 +180,16 @@ impl Plugin {
     /// # Safety
     /// In this and all that follow, handles must be open ones of the right kind, and memory must be registered and stay
     /// until its request is done or its connection is closed.
-    pub unsafe fn accept(self, listener: Handle) -> Result<Option<Handle>> {
-        let mut connection = Handle::default();
+    pub unsafe fn accept(self, listener: PluginHandle) -> Result<Option<PluginHandle>> {
+        let mut connection = PluginHandle::default();
         // SAFETY: as the caller promises.
-        let status = unsafe { (self.table.accept)(listener, &mut connection, &mut Handle::default()) };
+        let status = unsafe { (self.table.accept)(listener, &mut connection, &mut PluginHandle::default()) };
         self.check(status, "accept a connection").map(|()| connection.if_made())
     }
 
     /// The registration may well be null.
-    pub unsafe fn register(self, connection: Handle, start: *mut u8, bytes: usize) -> Result<Handle> {
-        let mut registration = Handle::default();
+    pub unsafe fn register(self, connection: PluginHandle, start: *mut u8, bytes: usize) -> Result<PluginHandle> {
+        let mut registration = PluginHandle::default();
         // SAFETY: as the caller promises.
         let status = unsafe { (self.table.reg_mr)(connection, start, bytes, HOST_MEMORY, &mut registration) };
         self.check(status, "register memory").map(|()| registration)
@@ -195,20 +197,20 @@ impl Plugin {
 
     pub unsafe fn send(
         self,
-        [connection, registration]: [Handle; 2],
+        [connection, registration]: [PluginHandle; 2],
         data: *mut u8,
         bytes: usize,
-    ) -> Result<Option<Handle>> {
+    ) -> Result<Option<PluginHandle>> {
         let send = self.table.isend;
-        let mut request = Handle::default();
+        let mut request = PluginHandle::default();
         // SAFETY: these are the types of each version. The tag is 0, and no profiler's handle is given.
         let status = unsafe {
             match self.version {
                 9 => {
-                    call!(send, connection => Handle, data => *mut u8, bytes => usize, 0 => c_int, registration => Handle, &mut request => *mut Handle)
+                    call!(send, connection => PluginHandle, data => *mut u8, bytes => usize, 0 => c_int, registration => PluginHandle, &mut request => *mut PluginHandle)
                 }
                 _ => {
-                    call!(send, connection => Handle, data => *mut u8, bytes => usize, 0 => c_int, registration => Handle, 0 => usize, &mut request => *mut Handle)
+                    call!(send, connection => PluginHandle, data => *mut u8, bytes => usize, 0 => c_int, registration => PluginHandle, 0 => usize, &mut request => *mut PluginHandle)
                 }
             }
         };
@@ -217,20 +219,20 @@ impl Plugin {
 
     pub unsafe fn receive(
         self,
-        [connection, mut registration]: [Handle; 2],
+        [connection, mut registration]: [PluginHandle; 2],
         mut data: *mut u8,
         mut bytes: usize,
-    ) -> Result<Option<Handle>> {
+    ) -> Result<Option<PluginHandle>> {
         let receive = self.table.irecv;
-        let mut request = Handle::default();
+        let mut request = PluginHandle::default();
         // SAFETY: as for a send. Each list has one entry.
         let status = unsafe {
             match self.version {
                 9 => {
-                    call!(receive, connection => Handle, 1 => c_int, &mut data => *mut *mut u8, &mut bytes => *mut usize, &mut 0 => *mut c_int, &mut registration => *mut Handle, &mut request => *mut Handle)
+                    call!(receive, connection => PluginHandle, 1 => c_int, &mut data => *mut *mut u8, &mut bytes => *mut usize, &mut 0 => *mut c_int, &mut registration => *mut PluginHandle, &mut request => *mut PluginHandle)
                 }
                 _ => {
-                    call!(receive, connection => Handle, 1 => c_int, &mut data => *mut *mut u8, &mut bytes => *mut usize, &mut 0 => *mut c_int, &mut registration => *mut Handle, &mut 0 => *mut usize, &mut request => *mut Handle)
+                    call!(receive, connection => PluginHandle, 1 => c_int, &mut data => *mut *mut u8, &mut bytes => *mut usize, &mut 0 => *mut c_int, &mut registration => *mut PluginHandle, &mut 0 => *mut usize, &mut request => *mut PluginHandle)
                 }
             }
         };
@@ -238,7 +240,7 @@ impl Plugin {
     }
 
     /// The request's bytes once it is done, after which it is gone.
-    pub unsafe fn test(self, request: Handle) -> Result<Option<usize>> {
+    pub unsafe fn test(self, request: PluginHandle) -> Result<Option<usize>> {
         let mut is_done = 0;
         let mut bytes = 0;
         // SAFETY: as the caller promises.
@@ -246,12 +248,17 @@ impl Plugin {
         self.check(status, "finish a transfer").map(|()| (is_done != 0).then_some(bytes as usize))
     }
 
-    pub unsafe fn deregister(self, [connection, registration]: [Handle; 2]) {
+    pub unsafe fn deregister(self, [connection, registration]: [PluginHandle; 2]) {
         // SAFETY: as the caller promises.
         unsafe { (self.table.dereg_mr)(connection, registration) };
     }
 
-    pub unsafe fn close(self, sender: Option<Handle>, receiver: Option<Handle>, listener: Option<Handle>) {
+    pub unsafe fn close(
+        self,
+        sender: Option<PluginHandle>,
+        receiver: Option<PluginHandle>,
+        listener: Option<PluginHandle>,
+    ) {
         let table = self.table;
         for (close, handle) in
             [(table.close_send, sender), (table.close_recv, receiver), (table.close_listen, listener)]
@@ -261,7 +268,7 @@ impl Plugin {
         }
     }
 
-    fn check(self, status: Status, verb: &str) -> Result<()> {
+    fn check(self, status: PluginStatus, verb: &str) -> Result<()> {
         if status == 0 {
             return Ok(());
         }

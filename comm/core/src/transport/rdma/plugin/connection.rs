@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::abi::{Handle, Invitation, Plugin};
+use super::abi::{ListenerHandle, Plugin, PluginHandle};
 use crate::transport::rdma::endpoint::{Endpoint, RING_BYTES, Rings, SLOT_BYTES, SLOTS, own_host_name};
 use crate::transport::waker::Waker;
 use crate::{Error, Result};
@@ -21,26 +21,26 @@ const ARMED_FOR: Duration = Duration::from_millis(50);
 
 /// What one end tells the other.
 #[derive(Serialize, Deserialize)]
-pub struct Description {
+pub struct PluginDescription {
     /// Such as `rdmap0 on node1`.
     name: String,
-    invitation: Invitation,
+    invitation: ListenerHandle,
 }
 
 /// One direction. Slots are counted from the first that was ever used.
 #[derive(Default)]
-struct Flow {
-    connection: Option<Handle>,
-    registration: Option<Handle>,
+struct SlotQueue {
+    connection: Option<PluginHandle>,
+    registration: Option<PluginHandle>,
     /// The oldest comes first.
-    requests: VecDeque<Handle>,
+    requests: VecDeque<PluginHandle>,
     finished: u64,
     /// The bytes of slots that wait for the plug-in to take them, or for the reader to.
     waiting: VecDeque<usize>,
 }
 
-impl Flow {
-    fn handles(&self) -> Option<[Handle; 2]> {
+impl SlotQueue {
+    fn handles(&self) -> Option<[PluginHandle; 2]> {
         Some([self.connection?, self.registration?])
     }
 
@@ -58,11 +58,11 @@ impl Flow {
 pub struct Transfers {
     plugin: Plugin,
     device: c_int,
-    listener: Option<Handle>,
+    listener: Option<PluginHandle>,
     name: String,
-    peer: Option<Description>,
-    outgoing: Flow,
-    incoming: Flow,
+    peer: Option<PluginDescription>,
+    outgoing: SlotQueue,
+    incoming: SlotQueue,
     failure: Option<Error>,
     armed_until: Option<Instant>,
     waker: Arc<Waker>,
@@ -169,22 +169,26 @@ impl Drop for Transfers {
         unsafe {
             [&self.outgoing, &self.incoming]
                 .into_iter()
-                .filter_map(Flow::handles)
+                .filter_map(SlotQueue::handles)
                 .for_each(|its| self.plugin.deregister(its));
             self.plugin.close(self.outgoing.connection, self.incoming.connection, self.listener);
         }
     }
 }
 
-pub struct Connection {
+pub struct PluginConnection {
     pub transfers: Arc<Mutex<Transfers>>,
     waker: Arc<Waker>,
     poller: Thread,
 }
 
-impl Connection {
+impl PluginConnection {
     /// `poller` is the thread that is to drive it while its user does not.
-    pub fn listen(plugin: Plugin, (device, name): (c_int, &str), poller: Thread) -> Result<(Connection, Description)> {
+    pub fn listen(
+        plugin: Plugin,
+        (device, name): (c_int, &str),
+        poller: Thread,
+    ) -> Result<(PluginConnection, PluginDescription)> {
         let rings = Rings::new(0)?;
         let waker = Arc::new(Waker::new()?);
         let (listener, invitation) = plugin.listen(device)?;
@@ -195,14 +199,17 @@ impl Connection {
             listener: Some(listener),
             name: name.clone(),
             peer: None,
-            outgoing: Flow::default(),
-            incoming: Flow::default(),
+            outgoing: SlotQueue::default(),
+            incoming: SlotQueue::default(),
             failure: None,
             armed_until: None,
             waker: waker.clone(),
             rings,
         };
-        Ok((Connection { transfers: Arc::new(Mutex::new(transfers)), waker, poller }, Description { name, invitation }))
+        Ok((
+            PluginConnection { transfers: Arc::new(Mutex::new(transfers)), waker, poller },
+            PluginDescription { name, invitation },
+        ))
     }
 
     fn lock(&self) -> MutexGuard<'_, Transfers> {
@@ -210,7 +217,7 @@ impl Connection {
     }
 }
 
-impl Endpoint for Connection {
+impl Endpoint for PluginConnection {
     fn connect(&mut self, answer: Value) -> Result<()> {
         self.lock().peer = Some(serde_json::from_value(answer)?);
         self.poller.unpark();

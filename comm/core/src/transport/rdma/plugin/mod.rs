@@ -13,9 +13,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use self::abi::Plugin;
-use self::connection::{Connection, Transfers};
+use self::connection::{PluginConnection, Transfers};
 use super::affinity::Preference;
-use super::endpoint::{Endpoint, Network, RING_BYTES};
+use super::endpoint::{Endpoint, RING_BYTES, RdmaProvider};
 use crate::{ErrorKind, Result, background, nccl_settings};
 
 pub const DEFAULT_NAME: &str = "libnccl-net.so";
@@ -77,7 +77,7 @@ fn poll(polled: &Arc<Polled>) {
     }
 }
 
-impl Network for PluginNetwork {
+impl RdmaProvider for PluginNetwork {
     fn describe(&self) -> String {
         format!("{} of the network plug-in {}", self.device.1, self.plugin.name())
     }
@@ -88,7 +88,7 @@ impl Network for PluginNetwork {
 
     fn offer(&self) -> Result<(Box<dyn Endpoint>, Value)> {
         let (connection, description) =
-            Connection::listen(self.plugin, (self.device.0, &self.device.1), self.poller.clone())?;
+            PluginConnection::listen(self.plugin, (self.device.0, &self.device.1), self.poller.clone())?;
         self.polled.lock().unwrap().push(Arc::downgrade(&connection.transfers));
         Ok((Box::new(connection), serde_json::to_value(description)?))
     }

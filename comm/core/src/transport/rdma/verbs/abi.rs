@@ -22,34 +22,34 @@ pub const TO_READY_TO_RECEIVE: (u32, c_int) = (2, 0x129181);
 pub const TO_READY_TO_SEND: (u32, c_int) = (3, 0x12e01);
 pub const TO_ERROR: (u32, c_int) = (6, 1);
 
-pub type Handle = *mut c_void;
+pub type IbvHandle = *mut c_void;
 
 /// The calls that move data are no symbols, but entries in this table.
 #[repr(C)]
-pub struct Context {
+pub struct IbvContext {
     _device_and_calls: [usize; 12],
-    pub poll_cq: unsafe extern "C" fn(Handle, c_int, *mut Completion) -> c_int,
-    pub req_notify_cq: unsafe extern "C" fn(Handle, c_int) -> c_int,
+    pub poll_cq: unsafe extern "C" fn(IbvHandle, c_int, *mut IbvCompletion) -> c_int,
+    pub req_notify_cq: unsafe extern "C" fn(IbvHandle, c_int) -> c_int,
     _calls: [usize; 12],
-    pub post_send: unsafe extern "C" fn(*mut QueuePair, *const SendRequest, *mut Handle) -> c_int,
-    pub post_recv: unsafe extern "C" fn(*mut QueuePair, *const ReceiveRequest, *mut Handle) -> c_int,
+    pub post_send: unsafe extern "C" fn(*mut IbvQueuePair, *const SendRequest, *mut IbvHandle) -> c_int,
+    pub post_recv: unsafe extern "C" fn(*mut IbvQueuePair, *const ReceiveRequest, *mut IbvHandle) -> c_int,
 }
 
 #[repr(C)]
-pub struct Channel {
+pub struct IbvChannel {
     _context: usize,
     pub fd: c_int,
 }
 
 #[repr(C)]
-pub struct Region {
+pub struct IbvRegion {
     _start: [u32; 9],
     pub lkey: u32,
     pub rkey: u32,
 }
 
 #[repr(C)]
-pub struct QueuePair {
+pub struct IbvQueuePair {
     _start: [u32; 13],
     pub qp_num: u32,
 }
@@ -85,7 +85,7 @@ pub struct QueuePairRequest {
 
 #[repr(C, align(8))]
 #[derive(Default)]
-pub struct Route {
+pub struct IbvRoute {
     pub dgid: [u8; 16],
     pub _flow_label: u32,
     pub sgid_index: u8,
@@ -108,8 +108,8 @@ pub struct QueuePairAttributes {
     pub dest_qp_num: u32,
     pub qp_access_flags: c_int,
     pub _cap: [u32; 5],
-    pub ah_attr: Route,
-    pub _alt_ah_attr: Route,
+    pub ah_attr: IbvRoute,
+    pub _alt_ah_attr: IbvRoute,
     pub pkey_index: u16,
     pub _draining: [u8; 4],
     pub max_rd_atomic: u8,
@@ -123,7 +123,7 @@ pub struct QueuePairAttributes {
 }
 
 #[repr(C)]
-pub struct Segment {
+pub struct IbvSegment {
     pub addr: u64,
     pub length: u32,
     pub lkey: u32,
@@ -154,7 +154,7 @@ pub struct ReceiveRequest {
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
-pub struct Completion {
+pub struct IbvCompletion {
     pub wr_id: u64,
     pub status: u32,
     _opcode: u32,
@@ -179,23 +179,23 @@ macro_rules! functions {
 
 functions! {
     fork_init: fn() -> c_int,
-    get_device_list: fn(*mut c_int) -> *mut Handle,
-    free_device_list: fn(*mut Handle),
-    get_device_name: fn(Handle) -> *const c_char,
-    open_device: fn(Handle) -> *mut Context,
-    query_port: fn(*mut Context, u8, *mut PortAttributes) -> c_int,
-    alloc_pd: fn(*mut Context) -> Handle,
-    reg_mr: fn(Handle, *mut u8, usize, c_int) -> *mut Region,
-    dereg_mr: fn(*mut Region) -> c_int,
-    create_comp_channel: fn(*mut Context) -> *mut Channel,
-    destroy_comp_channel: fn(*mut Channel) -> c_int,
-    create_cq: fn(*mut Context, c_int, Handle, *mut Channel, c_int) -> Handle,
-    destroy_cq: fn(Handle) -> c_int,
-    get_cq_event: fn(*mut Channel, *mut Handle, *mut Handle) -> c_int,
-    ack_cq_events: fn(Handle, u32),
-    create_qp: fn(Handle, *mut QueuePairRequest) -> *mut QueuePair,
-    modify_qp: fn(*mut QueuePair, *const QueuePairAttributes, c_int) -> c_int,
-    destroy_qp: fn(*mut QueuePair) -> c_int,
+    get_device_list: fn(*mut c_int) -> *mut IbvHandle,
+    free_device_list: fn(*mut IbvHandle),
+    get_device_name: fn(IbvHandle) -> *const c_char,
+    open_device: fn(IbvHandle) -> *mut IbvContext,
+    query_port: fn(*mut IbvContext, u8, *mut PortAttributes) -> c_int,
+    alloc_pd: fn(*mut IbvContext) -> IbvHandle,
+    reg_mr: fn(IbvHandle, *mut u8, usize, c_int) -> *mut IbvRegion,
+    dereg_mr: fn(*mut IbvRegion) -> c_int,
+    create_comp_channel: fn(*mut IbvContext) -> *mut IbvChannel,
+    destroy_comp_channel: fn(*mut IbvChannel) -> c_int,
+    create_cq: fn(*mut IbvContext, c_int, IbvHandle, *mut IbvChannel, c_int) -> IbvHandle,
+    destroy_cq: fn(IbvHandle) -> c_int,
+    get_cq_event: fn(*mut IbvChannel, *mut IbvHandle, *mut IbvHandle) -> c_int,
+    ack_cq_events: fn(IbvHandle, u32),
+    create_qp: fn(IbvHandle, *mut QueuePairRequest) -> *mut IbvQueuePair,
+    modify_qp: fn(*mut IbvQueuePair, *const QueuePairAttributes, c_int) -> c_int,
+    destroy_qp: fn(*mut IbvQueuePair) -> c_int,
     wc_status_str: fn(u32) -> *const c_char,
 }
 
@@ -235,7 +235,7 @@ mod tests {
             return assert!(std::env::var_os("LEAVE_NOTHING_OUT").is_none(), "this needs libibverbs-dev");
         }
         let values = [
-            ("sizeof(struct ibv_wc)", size_of::<Completion>()),
+            ("sizeof(struct ibv_wc)", size_of::<IbvCompletion>()),
             ("sizeof(struct ibv_send_wr)", size_of::<SendRequest>()),
             ("sizeof(struct ibv_qp_attr)", size_of::<QueuePairAttributes>()),
             ("sizeof(struct ibv_qp_init_attr)", size_of::<QueuePairRequest>()),
@@ -255,17 +255,17 @@ mod tests {
         ];
         let facts = [
             values.map(|(expression, value)| (expression.into(), value)).into(),
-            offsets!(Context, "context": poll_cq = "ops.poll_cq", req_notify_cq = "ops.req_notify_cq", post_send = "ops.post_send", post_recv = "ops.post_recv"),
-            offsets!(Channel, "comp_channel": fd),
-            offsets!(Region, "mr": lkey, rkey),
-            offsets!(QueuePair, "qp": qp_num),
+            offsets!(IbvContext, "context": poll_cq = "ops.poll_cq", req_notify_cq = "ops.req_notify_cq", post_send = "ops.post_send", post_recv = "ops.post_recv"),
+            offsets!(IbvChannel, "comp_channel": fd),
+            offsets!(IbvRegion, "mr": lkey, rkey),
+            offsets!(IbvQueuePair, "qp": qp_num),
             offsets!(PortAttributes, "port_attr": state, active_mtu, lid, flags),
             offsets!(QueuePairRequest, "qp_init_attr": send_cq, recv_cq, max_send_wr = "cap", max_recv_sge = "cap.max_recv_sge", qp_type),
-            offsets!(Route, "ah_attr": sgid_index = "grh.sgid_index", traffic_class = "grh.traffic_class", dlid, sl, is_global, port_num),
+            offsets!(IbvRoute, "ah_attr": sgid_index = "grh.sgid_index", traffic_class = "grh.traffic_class", dlid, sl, is_global, port_num),
             offsets!(QueuePairAttributes, "qp_attr": path_mtu, dest_qp_num, qp_access_flags, ah_attr, pkey_index, max_rd_atomic, min_rnr_timer, port_num, timeout, retry_cnt, rnr_retry),
             offsets!(SendRequest, "send_wr": next, sg_list, opcode, send_flags, remote_addr = "wr.rdma.remote_addr", rkey = "wr.rdma.rkey"),
             offsets!(ReceiveRequest, "recv_wr": sg_list, num_sge),
-            offsets!(Completion, "wc": status, vendor_err),
+            offsets!(IbvCompletion, "wc": status, vendor_err),
         ];
         let check =
             |(expression, value): &(String, usize)| format!("_Static_assert(({expression}) == {value}, \"\");\n");

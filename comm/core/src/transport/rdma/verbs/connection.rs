@@ -6,10 +6,10 @@ use std::slice;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::abi::Completion;
-use super::queue_pair::{Address, QueuePair};
-use super::settings::Settings;
-use super::striping::{NOTICES_IN_FLIGHT, Notice, RailState, Striping};
+use super::abi::IbvCompletion;
+use super::queue_pair::{QueuePair, QueuePairAddress};
+use super::settings::VerbsSettings;
+use super::striping::{NOTICES_IN_FLIGHT, RailState, SlotNotice, Striping};
 use crate::transport::rdma::affinity::Nearness;
 use crate::transport::rdma::endpoint::{Endpoint, RING_BYTES, Rings, SLOT_BYTES, own_host_name};
 use crate::{ErrorKind, Result, agent};
@@ -19,7 +19,7 @@ pub const MAX_RAILS: usize = 4;
 /// Each notice may follow a write.
 pub const DEPTHS: [u32; 2] = [2 * NOTICES_IN_FLIGHT as u32, RECEIVES as u32];
 /// After the rings comes the target of trial writes, and then the notices of each rail.
-pub const EXTRA_BYTES: usize = TRIAL_BYTES + MAX_RAILS * (NOTICES_IN_FLIGHT + RECEIVES) * size_of::<Notice>();
+pub const EXTRA_BYTES: usize = TRIAL_BYTES + MAX_RAILS * (NOTICES_IN_FLIGHT + RECEIVES) * size_of::<SlotNotice>();
 const RECEIVES: usize = 64;
 const COMPLETIONS_PER_POLL: usize = 16;
 /// Several packets of the largest size, which a switch with a small MTU drops.
@@ -29,26 +29,26 @@ const SEND_ID: u64 = u64::MAX;
 
 /// What one end tells the other.
 #[derive(Serialize, Deserialize)]
-pub struct Description {
+pub struct VerbsDescription {
     pub host: String,
     pub memory: u64,
     /// Each with its port's place among the node's, or in an answer with that of its partner in the offer.
-    pub rails: Vec<(usize, Address)>,
+    pub rails: Vec<(usize, QueuePairAddress)>,
 }
 
 struct Rail {
     queue_pair: QueuePair,
-    peer: Address,
+    peer: QueuePairAddress,
     notices_sent: usize,
 }
 
-pub struct Connection {
+pub struct VerbsConnection {
     /// Until the answer has come.
     offered: Vec<Option<(QueuePair, Nearness)>>,
     rails: Vec<Rail>,
     /// It is dropped after the queue pairs.
     rings: Rings,
-    settings: Settings,
+    settings: VerbsSettings,
     peer_host: String,
     peer_memory: u64,
     striping: Striping,
@@ -60,9 +60,9 @@ pub struct Connection {
     has_lost_a_rail: bool,
 }
 
-impl Connection {
-    pub fn new(queue_pairs: Vec<(QueuePair, Nearness)>, rings: Rings, settings: Settings) -> Connection {
-        Connection {
+impl VerbsConnection {
+    pub fn new(queue_pairs: Vec<(QueuePair, Nearness)>, rings: Rings, settings: VerbsSettings) -> VerbsConnection {
+        VerbsConnection {
             offered: queue_pairs.into_iter().map(Some).collect(),
             rails: Vec::new(),
             rings,
@@ -77,7 +77,7 @@ impl Connection {
     }
 
     /// Each of the peer's rails comes with the index of our queue pair for it. Both ends must list them in one order.
-    pub fn join(&mut self, peer: Description) -> Result<()> {
+    pub fn join(&mut self, peer: VerbsDescription) -> Result<()> {
         self.peer_host = peer.host;
         self.peer_memory = peer.memory;
         let mut nearness = Vec::new();
@@ -99,13 +99,13 @@ impl Connection {
         self.health()
     }
 
-    fn notice_buffer(&self, rail: usize, buffer: usize) -> *mut Notice {
-        let first = self.rings.start().wrapping_add(2 * RING_BYTES + TRIAL_BYTES).cast::<Notice>();
+    fn notice_buffer(&self, rail: usize, buffer: usize) -> *mut SlotNotice {
+        let first = self.rings.start().wrapping_add(2 * RING_BYTES + TRIAL_BYTES).cast::<SlotNotice>();
         first.wrapping_add(rail * (RECEIVES + NOTICES_IN_FLIGHT) + buffer)
     }
 
     fn expect_notice(&self, rail: usize, buffer: usize) -> Result<()> {
-        let into = (self.notice_buffer(rail, buffer).cast(), size_of::<Notice>());
+        let into = (self.notice_buffer(rail, buffer).cast(), size_of::<SlotNotice>());
         // SAFETY: the buffer is registered, and is read only after its completion.
         unsafe { self.rails[rail].queue_pair.receive(buffer as u64, into) }
     }
@@ -118,7 +118,7 @@ impl Connection {
     }
 
     /// The data goes from the first offset in our memory to the second in the peer's.
-    fn send(&mut self, rail: usize, notice: Notice, [from, into]: [usize; 2], bytes: usize) {
+    fn send(&mut self, rail: usize, notice: SlotNotice, [from, into]: [usize; 2], bytes: usize) {
         let buffer = self.notice_buffer(rail, RECEIVES + self.rails[rail].notices_sent % NOTICES_IN_FLIGHT);
         let data = ((self.rings.start().wrapping_add(from), bytes), self.peer_memory + into as u64);
         let Rail { queue_pair, peer, notices_sent } = &mut self.rails[rail];
@@ -126,14 +126,14 @@ impl Connection {
         // SAFETY: the buffer's last notice has completed, since only so many are in flight. The slot is not free yet.
         let outcome = unsafe {
             buffer.write(notice);
-            queue_pair.send(SEND_ID, (bytes > 0).then_some(data), (buffer.cast(), size_of::<Notice>()), peer)
+            queue_pair.send(SEND_ID, (bytes > 0).then_some(data), (buffer.cast(), size_of::<SlotNotice>()), peer)
         };
         if let Err(error) = outcome {
             self.give_up(rail, &error.message);
         }
     }
 
-    fn take(&mut self, rail: usize, completion: Completion) {
+    fn take(&mut self, rail: usize, completion: IbvCompletion) {
         if completion.status != 0 {
             // The first failure flushes all other requests.
             if self.striping.state(rail) != RailState::Dead {
@@ -190,13 +190,14 @@ impl Connection {
 
     fn describe_rail(&self, rail: usize) -> String {
         let Rail { queue_pair, peer, .. } = &self.rails[rail];
-        let end =
-            |address: &Address, host: &str| format!("{} ({}) on {host}", address.port, address.gid.to_canonical());
+        let end = |address: &QueuePairAddress, host: &str| {
+            format!("{} ({}) on {host}", address.port, address.gid.to_canonical())
+        };
         format!("from {} to {}", end(&queue_pair.address, &own_host_name()), end(peer, &self.peer_host))
     }
 }
 
-impl Endpoint for Connection {
+impl Endpoint for VerbsConnection {
     fn connect(&mut self, answer: Value) -> Result<()> {
         self.join(serde_json::from_value(answer)?)?;
         for rail in 0..self.rails.len() {
@@ -217,7 +218,7 @@ impl Endpoint for Connection {
     }
 
     fn progress(&mut self) -> Result<()> {
-        let mut room = [Completion::default(); COMPLETIONS_PER_POLL];
+        let mut room = [IbvCompletion::default(); COMPLETIONS_PER_POLL];
         for rail in 0..self.rails.len() {
             loop {
                 let polled = self.rails[rail].queue_pair.poll(&mut room);

@@ -13,12 +13,12 @@ use rsrun_sys::Sysfs;
 use rsrun_sys::rdma::{Gid, Port};
 use serde_json::Value;
 
-use self::connection::{Connection, DEPTHS, Description, EXTRA_BYTES, MAX_RAILS};
+use self::connection::{DEPTHS, EXTRA_BYTES, MAX_RAILS, VerbsConnection, VerbsDescription};
 use self::queue_pair::{Adapter, QueuePair};
 pub use self::settings::allowed_ports;
-use self::settings::{Settings, is_infiniband};
+use self::settings::{VerbsSettings, is_infiniband};
 use super::affinity::{Nearness, Preference};
-use super::endpoint::{Endpoint, Network, RING_BYTES, Rings, own_host_name};
+use super::endpoint::{Endpoint, RING_BYTES, RdmaProvider, Rings, own_host_name};
 use crate::{ErrorKind, Result};
 
 pub fn has_ports(sysfs: &Sysfs) -> bool {
@@ -27,7 +27,7 @@ pub fn has_ports(sysfs: &Sysfs) -> bool {
 
 /// The address that the port would use.
 pub fn gid_of(port: &Port, sysfs: &Sysfs) -> Result<Gid> {
-    Settings::current()?.choose_gid(port, sysfs)
+    VerbsSettings::current()?.choose_gid(port, sysfs)
 }
 
 struct OpenPort {
@@ -50,13 +50,13 @@ struct Traits {
 pub struct VerbsNetwork {
     /// The preferred ones come first.
     ports: Vec<OpenPort>,
-    settings: Settings,
+    settings: VerbsSettings,
 }
 
 impl VerbsNetwork {
     pub(super) fn open(preference: &Preference, is_wanted: impl Fn(&Port) -> bool) -> Result<VerbsNetwork> {
         let sysfs = Sysfs::default();
-        let settings = Settings::current()?;
+        let settings = VerbsSettings::current()?;
         let active =
             allowed_ports(&sysfs).into_iter().enumerate().filter(|(_, port)| port.is_active(&sysfs) && is_wanted(port));
         let open = |((place, port), nearness): ((usize, Port), Nearness)| {
@@ -87,19 +87,19 @@ impl VerbsNetwork {
         &self,
         ports: impl Iterator<Item = (usize, &'a OpenPort)>,
         lack: &str,
-    ) -> Result<(Connection, Description)> {
+    ) -> Result<(VerbsConnection, VerbsDescription)> {
         let rings = Rings::new(EXTRA_BYTES)?;
         // SAFETY: they are dropped before the rings, here and in the connection.
         let made = ports.map(|(number, port)| Ok((number, unsafe { self.queue_pair(port, &rings) }?)));
         let made = those_that_succeed(made, MAX_RAILS, lack)?;
         let rails = made.iter().map(|(number, (queue_pair, _))| (*number, queue_pair.address.clone())).collect();
-        let description = Description { host: own_host_name(), memory: rings.start() as u64, rails };
+        let description = VerbsDescription { host: own_host_name(), memory: rings.start() as u64, rails };
         let queue_pairs = made.into_iter().map(|(_, queue_pair)| queue_pair).collect();
-        Ok((Connection::new(queue_pairs, rings, self.settings.clone()), description))
+        Ok((VerbsConnection::new(queue_pairs, rings, self.settings.clone()), description))
     }
 }
 
-impl Network for VerbsNetwork {
+impl RdmaProvider for VerbsNetwork {
     fn describe(&self) -> String {
         self.ports.iter().take(MAX_RAILS).map(|open| open.port.name()).collect::<Vec<_>>().join(" and ")
     }
@@ -114,8 +114,8 @@ impl Network for VerbsNetwork {
     }
 
     fn answer(&self, offer: Value) -> Result<(Box<dyn Endpoint>, Value)> {
-        let offer: Description = serde_json::from_value(offer)?;
-        let traits = |(place, address): &(usize, queue_pair::Address)| Traits {
+        let offer: VerbsDescription = serde_json::from_value(offer)?;
+        let traits = |(place, address): &(usize, queue_pair::QueuePairAddress)| Traits {
             place: *place,
             is_infiniband: address.is_infiniband,
             gid: address.gid,
@@ -125,7 +125,7 @@ impl Network for VerbsNetwork {
         let ports = pairs.into_iter().map(|(offered, own)| (offered, &self.ports[own]));
         let (mut connection, answer) = self.prepare(ports, "one node has InfiniBand, and the other RoCE")?;
         let rails = answer.rails.iter().map(|(offered, _)| offer.rails[*offered].1.clone()).enumerate().collect();
-        connection.join(Description { rails, ..offer })?;
+        connection.join(VerbsDescription { rails, ..offer })?;
         Ok((Box::new(connection), serde_json::to_value(answer)?))
     }
 }

@@ -10,12 +10,12 @@ use std::sync::Mutex;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use rsrun_sys::fork::Origin;
+use rsrun_sys::fork::OwningProcess;
 use rsrun_sys::rdma::{Gid, Port};
 use serde::{Deserialize, Serialize};
 
-use super::abi::{self, Completion, Handle, QueuePairAttributes, Verbs};
-use super::settings::Settings;
+use super::abi::{self, IbvCompletion, IbvHandle, QueuePairAttributes, Verbs};
+use super::settings::VerbsSettings;
 use crate::transport::rdma::endpoint::Rings;
 use crate::transport::rdma::locked_memory;
 use crate::{Error, ErrorKind, Result};
@@ -27,8 +27,8 @@ const TRIES_TO_CONNECT: usize = 3;
 #[derive(Clone, Copy)]
 pub struct Adapter {
     verbs: &'static Verbs,
-    context: *mut abi::Context,
-    domain: Handle,
+    context: *mut abi::IbvContext,
+    domain: IbvHandle,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -38,7 +38,7 @@ unsafe impl Sync for Adapter {}
 
 impl Adapter {
     pub fn open(name: &str) -> Result<Adapter> {
-        static OPEN: Mutex<Vec<(String, Origin, Adapter)>> = Mutex::new(Vec::new());
+        static OPEN: Mutex<Vec<(String, OwningProcess, Adapter)>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap();
         if let Some((.., adapter)) = open.iter().find(|(its, origin, _)| its == name && origin.is_here()) {
             return Ok(*adapter);
@@ -49,7 +49,7 @@ impl Adapter {
             let mut count = 0;
             let list = made((verbs.get_device_list)(&mut count), "list the adapters beside", name)?;
             let is_it =
-                |device: &Handle| CStr::from_ptr((verbs.get_device_name)(*device)).to_bytes() == name.as_bytes();
+                |device: &IbvHandle| CStr::from_ptr((verbs.get_device_name)(*device)).to_bytes() == name.as_bytes();
             let device = (0..count as usize).map(|index| *list.add(index)).find(is_it);
             let context = device.map(|device| made((verbs.open_device)(device), "open", name));
             (verbs.free_device_list)(list);
@@ -57,14 +57,14 @@ impl Adapter {
             let context = context.ok_or(ErrorKind::System.because(unknown))??;
             Adapter { verbs, context, domain: made((verbs.alloc_pd)(context), "make a protection domain on", name)? }
         };
-        open.push((name.into(), Origin::here(), adapter));
+        open.push((name.into(), OwningProcess::here(), adapter));
         Ok(adapter)
     }
 }
 
 /// What the other end needs to know of a queue pair.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Address {
+pub struct QueuePairAddress {
     pub port: String,
     pub is_infiniband: bool,
     pub gid: Ipv6Addr,
@@ -82,11 +82,11 @@ pub struct QueuePair {
     adapter: Adapter,
     port_number: u8,
     gid_index: u8,
-    pub address: Address,
-    region: *mut abi::Region,
-    channel: *mut abi::Channel,
-    completions: Handle,
-    queue_pair: *mut abi::QueuePair,
+    pub address: QueuePairAddress,
+    region: *mut abi::IbvRegion,
+    channel: *mut abi::IbvChannel,
+    completions: IbvHandle,
+    queue_pair: *mut abi::IbvQueuePair,
 }
 
 // SAFETY: libibverbs may be called from any thread.
@@ -102,7 +102,7 @@ impl QueuePair {
         is_infiniband: bool,
         rings: &Rings,
         [sends, receives]: [u32; 2],
-        settings: &Settings,
+        settings: &VerbsSettings,
     ) -> Result<QueuePair> {
         let Adapter { verbs, context, domain } = adapter;
         let name = port.name();
@@ -112,7 +112,7 @@ impl QueuePair {
         if attributes.state != abi::PORT_ACTIVE {
             return Err(ErrorKind::System.because(format!("{name} is down")));
         }
-        let address = Address {
+        let address = QueuePairAddress {
             port: name.clone(),
             is_infiniband,
             gid: gid.address,
@@ -166,16 +166,16 @@ impl QueuePair {
         done(pair.change(abi::TO_INIT, attributes), "prepare a queue pair on", &name).map(|()| pair)
     }
 
-    pub fn connect(&self, peer: &Address, settings: &Settings) -> Result<()> {
+    pub fn connect(&self, peer: &QueuePairAddress, settings: &VerbsSettings) -> Result<()> {
         let own = &self.address;
-        let subnet = |address: &Address| address.gid.to_bits() >> 64;
+        let subnet = |address: &QueuePairAddress| address.gid.to_bits() >> 64;
         let is_global = own.needs_global_header || peer.needs_global_header || subnet(own) != subnet(peer);
         let to_receive = || QueuePairAttributes {
             path_mtu: own.mtu.min(peer.mtu),
             dest_qp_num: peer.number,
             max_dest_rd_atomic: 1,
             min_rnr_timer: 12,
-            ah_attr: abi::Route {
+            ah_attr: abi::IbvRoute {
                 dgid: peer.gid.octets(),
                 sgid_index: self.gid_index,
                 hop_limit: u8::MAX,
@@ -219,7 +219,13 @@ impl QueuePair {
     ///
     /// # Safety
     /// The extents must be registered, and stay as they are until then.
-    pub unsafe fn send(&self, id: u64, data: Option<(Extent, u64)>, message: Extent, peer: &Address) -> Result<()> {
+    pub unsafe fn send(
+        &self,
+        id: u64,
+        data: Option<(Extent, u64)>,
+        message: Extent,
+        peer: &QueuePairAddress,
+    ) -> Result<()> {
         let message = self.segment(message);
         let send = abi::SendRequest {
             wr_id: id,
@@ -256,12 +262,12 @@ impl QueuePair {
         done(code, "receive on", &self.address.port)
     }
 
-    fn segment(&self, (start, bytes): Extent) -> abi::Segment {
+    fn segment(&self, (start, bytes): Extent) -> abi::IbvSegment {
         // SAFETY: the region lives as long as we do.
-        abi::Segment { addr: start as u64, length: bytes as u32, lkey: unsafe { (*self.region).lkey } }
+        abi::IbvSegment { addr: start as u64, length: bytes as u32, lkey: unsafe { (*self.region).lkey } }
     }
 
-    pub fn poll<'a>(&self, room: &'a mut [Completion]) -> Result<&'a [Completion]> {
+    pub fn poll<'a>(&self, room: &'a mut [IbvCompletion]) -> Result<&'a [IbvCompletion]> {
         // SAFETY: it writes no more than there is room for.
         let count =
             unsafe { ((*self.adapter.context).poll_cq)(self.completions, room.len() as c_int, room.as_mut_ptr()) };
@@ -269,7 +275,7 @@ impl QueuePair {
         Ok(&room[..usize::try_from(count).map_err(broken)?])
     }
 
-    pub fn explain(&self, Completion { status, vendor_err, .. }: Completion) -> String {
+    pub fn explain(&self, IbvCompletion { status, vendor_err, .. }: IbvCompletion) -> String {
         // SAFETY: it returns a constant for any number.
         let text = unsafe { CStr::from_ptr((self.adapter.verbs.wc_status_str)(status)) }.to_string_lossy();
         let text = if status == abi::RETRIES_EXCEEDED { "packets get no answer".into() } else { text };

@@ -10,7 +10,7 @@ use rsrun_sys::rdma::{Gid, Port};
 use crate::{ErrorKind, Result, nccl_settings};
 
 #[derive(Debug, Clone)]
-pub struct Settings {
+pub struct VerbsSettings {
     gid_index: Option<u8>,
     wants_ipv6: bool,
     address_range: Option<IpNet>,
@@ -22,12 +22,12 @@ pub struct Settings {
     pub retries: u8,
 }
 
-impl Settings {
-    pub fn current() -> Result<Settings> {
-        Settings::from(nccl_settings::get)
+impl VerbsSettings {
+    pub fn current() -> Result<VerbsSettings> {
+        VerbsSettings::from(nccl_settings::get)
     }
 
-    fn from(get: impl Fn(&str) -> Option<String>) -> Result<Settings> {
+    fn from(get: impl Fn(&str) -> Option<String>) -> Result<VerbsSettings> {
         fn parse<T: FromStr>(get: impl Fn(&str) -> Option<String>, name: &str, expected: &str) -> Result<Option<T>> {
             let complaint = |text| ErrorKind::InvalidArgument.because(format!("{name} is {text:?}, not {expected}"));
             // As in NCCL, -1 asks for the default.
@@ -35,7 +35,7 @@ impl Settings {
             text.map(|text| text.trim().parse().map_err(|_| complaint(text))).transpose()
         }
         let number = |name| parse::<u8>(&get, name, "a number up to 255");
-        Ok(Settings {
+        Ok(VerbsSettings {
             gid_index: number("NCCL_IB_GID_INDEX")?,
             wants_ipv6: get("NCCL_IB_ADDR_FAMILY").is_some_and(|family| family.trim().eq_ignore_ascii_case("AF_INET6")),
             address_range: parse(&get, "NCCL_IB_ADDR_RANGE", "a subnet")?,
@@ -156,7 +156,7 @@ mod tests {
             kind.inspect(|kind| fs::write(directory.join(format!("gid_attrs/types/{index}")), kind).unwrap());
         }
         let chosen = |name: &str, value: &str| {
-            let settings = Settings::from(|asked| (asked == name).then(|| value.into()))?;
+            let settings = VerbsSettings::from(|asked| (asked == name).then(|| value.into()))?;
             settings.choose_gid(&port("mlx5_0", 1), &Sysfs { root: root.path().into() }).map(|gid| gid.index)
         };
         for (name, value, expected) in [

@@ -16,7 +16,7 @@ const SLOTS_PER_RECEIPT: u64 = SLOTS as u64 / 4;
 
 #[repr(C)]
 #[derive(Debug, Clone, Copy)]
-pub struct Notice {
+pub struct SlotNotice {
     pub sequence: u64,
     /// How many of the receiver's slots the sender has consumed.
     consumed: u64,
@@ -33,7 +33,7 @@ pub enum RailState {
     Dead,
 }
 
-struct Rail {
+struct RailLoad {
     state: RailState,
     nearness: Nearness,
     /// Each with its slot's sequence number and bytes, if it has one.
@@ -41,7 +41,7 @@ struct Rail {
 }
 
 pub struct Striping {
-    rails: Vec<Rail>,
+    rails: Vec<RailLoad>,
     /// Slots that no rail has at the moment.
     queued: VecDeque<(u64, u32)>,
     posted: u64,
@@ -56,7 +56,7 @@ pub struct Striping {
 
 impl Striping {
     pub fn new(rails: impl IntoIterator<Item = Nearness>) -> Striping {
-        let rail = |nearness| Rail { state: RailState::Untried, nearness, in_flight: VecDeque::new() };
+        let rail = |nearness| RailLoad { state: RailState::Untried, nearness, in_flight: VecDeque::new() };
         Striping {
             rails: rails.into_iter().map(rail).collect(),
             queued: VecDeque::new(),
@@ -104,7 +104,7 @@ impl Striping {
     }
 
     /// What is to be sent now, and on which rail. Only the nearest of those that work are used.
-    pub fn next_notice(&mut self) -> Option<(usize, Notice)> {
+    pub fn next_notice(&mut self) -> Option<(usize, SlotNotice)> {
         let owes_receipt = self.reported.is_none_or(|reported| self.consumed - reported >= SLOTS_PER_RECEIPT);
         if self.queued.is_empty() && !owes_receipt {
             return None;
@@ -120,11 +120,11 @@ impl Striping {
     }
 
     /// One without a slot is also how a rail is tried.
-    pub fn notice_on(&mut self, rail: usize, slot: Option<(u64, u32)>) -> Notice {
+    pub fn notice_on(&mut self, rail: usize, slot: Option<(u64, u32)>) -> SlotNotice {
         self.rails[rail].in_flight.push_back(slot);
         let (sequence, bytes) = slot.unwrap_or_default();
         let dead = (0..self.rails.len()).filter(|&rail| self.state(rail) == RailState::Dead);
-        Notice { sequence, bytes, consumed: self.consumed, dead_rails: dead.map(|rail| 1 << rail).sum() }
+        SlotNotice { sequence, bytes, consumed: self.consumed, dead_rails: dead.map(|rail| 1 << rail).sum() }
     }
 
     /// The oldest notice on that rail has arrived.
@@ -136,7 +136,7 @@ impl Striping {
     }
 
     /// The rails that it names as dead must have been shut down. It counts even if its own rail has died since.
-    pub fn receive(&mut self, rail: usize, notice: Notice) {
+    pub fn receive(&mut self, rail: usize, notice: SlotNotice) {
         self.prove(rail);
         self.consumed_by_peer = self.consumed_by_peer.max(notice.consumed);
         if notice.bytes > 0 && notice.sequence >= self.consumed {
@@ -177,9 +177,9 @@ mod tests {
         outgoing: [u64; SLOTS],
         incoming: [u64; SLOTS],
         /// What each rail carries to the other end, which it reads from the slot when it is sent.
-        packets: [VecDeque<(Notice, u64)>; RAILS],
+        packets: [VecDeque<(SlotNotice, u64)>; RAILS],
         /// Notices that have arrived, and `None` for each of ours that has.
-        completions: [VecDeque<Option<Notice>>; RAILS],
+        completions: [VecDeque<Option<SlotNotice>>; RAILS],
         received: u64,
     }
 
