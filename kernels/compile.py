@@ -1,6 +1,6 @@
 """Compiles cuda/ to ptx/ and cubin/ with CUDA 12.2, whose output every driver from 535 on accepts.
 
-Usage: compile.py [--check]. It needs the packages in requirements.txt beside it, and no GPU.
+Usage: compile.py [--check]. It needs the packages that scripts/lint installs, and no GPU.
 """
 
 import ctypes
@@ -25,7 +25,15 @@ MODULES = {
     "sm_70/marks": (["marks"], True),
     "sm_70/tune": (["tune"], False),
 }
-CUBINS = {"sm_80": "sm_70/collectives", "sm_90": "sm_90/collectives"}
+PTXAS = NVIDIA / "cuda_nvcc/bin/ptxas"
+# CUDA 12.8's is the first that knows Blackwell, as is its driver.
+BLACKWELL_PTXAS = Path(sys.prefix) / "blackwell/nvidia/cuda_nvcc/bin/ptxas"
+CUBINS = {
+    "sm_80": (PTXAS, "sm_70/collectives"),
+    "sm_90": (PTXAS, "sm_90/collectives"),
+    "sm_100": (BLACKWELL_PTXAS, "sm_90/collectives"),
+    "sm_120": (BLACKWELL_PTXAS, "sm_90/collectives"),
+}
 OPTIONS = [
     "--std=c++17",
     "--device-as-default-execution-space",
@@ -61,9 +69,9 @@ def compile_ptx(module: str) -> bytes:
 
 
 def assemble(architecture: str) -> bytes:
-    source = HERE / f"ptx/{CUBINS[architecture]}.ptx"
+    ptxas, module = CUBINS[architecture]
     with tempfile.NamedTemporaryFile() as output:
-        subprocess.run([NVIDIA / "cuda_nvcc/bin/ptxas", "-arch", architecture, source, "-o", output.name], check=True)
+        subprocess.run([ptxas, "-arch", architecture, HERE / f"ptx/{module}.ptx", "-o", output.name], check=True)
         return Path(output.name).read_bytes()
 
 

@@ -34,9 +34,13 @@ pub fn collectives_cubin(generation: usize, is_traced: bool) -> Option<&'static 
     struct Aligned<Bytes: ?Sized>(Bytes);
     static SM_80: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_80.cubin"));
     static SM_90: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_90.cubin"));
+    static SM_100: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_100.cubin"));
+    static SM_120: &Aligned<[u8]> = &Aligned(*include_bytes!("../../cubin/sm_120.cubin"));
     match (generation, is_traced) {
         (8, false) => Some(&SM_80.0),
         (9, false) => Some(&SM_90.0),
+        (10, false) => Some(&SM_100.0),
+        (12, false) => Some(&SM_120.0),
         _ => None,
     }
 }

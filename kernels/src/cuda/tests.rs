@@ -94,3 +94,13 @@ fn the_cuda_header_is_current() {
         panic!("{path} was out of date, and has been written again; now run kernels/compile.py");
     }
 }
+
+#[test]
+fn each_generation_gets_machine_code_for_its_oldest_gpu() {
+    for generation in [8, 9, 10, 12] {
+        let cubin = super::collectives_cubin(generation, false).unwrap();
+        // In the ELF header's flags, one byte later from version 8 of CUDA's ABI.
+        let architecture = cubin[48 + usize::from(cubin[8] >= 8)];
+        assert_eq!(usize::from(architecture), 10 * generation);
+    }
+}
