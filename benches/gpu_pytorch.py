@@ -80,8 +80,8 @@ def started(directory: str, nodes: str) -> Iterator[list[Job]]:
 def sample(jobs: list[Job], name: str, size: int = 0) -> list[list[float]]:
     for job in jobs:
         job.microseconds((name, size))
-    # rsrun maps a new buffer in the background.
-    time.sleep(0.02)
+    # rsrun maps new buffers in the background, and a group has dozens.
+    time.sleep(0.3 if name in ("coalesced", "mixed") else 0.02)
     calls = min(200, max(2, int(SAMPLE_MICROSECONDS / jobs[1].microseconds(2))))
     rounds = [[job.microseconds(calls) for job in jobs] for _ in range(SAMPLES)]
     return [list(times) for times in zip(*rounds, strict=True)]

@@ -16,13 +16,17 @@ __device__ inline Packet* offer_slot(const Collective& c, u32 receiver, u32 send
   return packet_slot(c, receiver, sender, call) + HEADER_PACKETS + 2 * index;
 }
 
+__device__ inline const Offer& own_offer(const FusedGroup& group, u32 index, u32 rank) {
+  return reinterpret_cast<const Offer*>(group.calls + group.count)[index * group.collective.ranks + rank];
+}
+
 // For the first warp.
 __device__ inline bool exchange_offers(const FusedGroup& group, u32 call, Period* waiting) {
   const Collective& c = group.collective;
   const u32 who = lane();
   const bool is_peer = who < c.ranks && who != c.rank;
   for (u32 index = 0; blockIdx.x == 0 && is_peer && index < group.large_count; index++) {
-    const Offer& offer = group.offers[index * c.ranks + who];
+    const Offer& offer = own_offer(group, index, who);
     put(offer_slot(c, who, c.rank, call, index), offer.input, call);
     put(offer_slot(c, who, c.rank, call, index) + 1, offer.output, call);
   }
@@ -33,8 +37,7 @@ __device__ inline bool exchange_offers(const FusedGroup& group, u32 call, Period
 
 __device__ inline Offer offer_of(const FusedGroup& group, u32 call, u32 index, u32 rank) {
   const Collective& c = group.collective;
-  if (rank >= c.ranks) return {};
-  if (rank == c.rank) return group.offers[index * c.ranks + rank];
+  if (rank == c.rank) return own_offer(group, index, rank);
   const Packet* packets = offer_slot(c, c.rank, rank, call, index);
   return {get(packets).data(), get(packets + 1).data()};
 }
@@ -102,6 +105,7 @@ __device__ inline bool run_small_calls(const FusedGroup& group, Collective& own,
 
 extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_group(const __grid_constant__ FusedGroup group) {
   __shared__ Collective of_warp[WORK_WARPS];
+  __shared__ Offer offers[MAX_FUSED_OFFERS];
   __shared__ bool is_staged[MAX_FUSED];
   __shared__ Work work;
   __shared__ u32 taken;
@@ -125,7 +129,8 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_group(const 
   if (!__syncthreads_and(!plans || exchange_offers(group, call, barrier.waiting))) return withdraw_header(c, call);
   if (blockIdx.x == 0 && threadIdx.x == 0) tally(c.control.trace, now() - arrived);
   for (u32 item = threadIdx.x; item < group.large_count * c.ranks; item += WORK_THREADS) {
-    if (offer_of(group, call, item / c.ranks, item % c.ranks).input == UNREACHABLE) is_staged[item / c.ranks] = true;
+    offers[item] = offer_of(group, call, item / c.ranks, item % c.ranks);
+    if (offers[item].input == UNREACHABLE) is_staged[item / c.ranks] = true;
   }
   __syncthreads();
 
@@ -144,7 +149,8 @@ extern "C" __global__ void __launch_bounds__(WORK_THREADS, 1) rsrun_group(const 
         const bool waits = plans && staged && has_worked;
         if (waits) barrier.arrive();
         if (plans) {
-          staged ? plan_staged(current, team, work, step) : plan_direct(current, work, offer_of(group, call, index, lane()));
+          staged ? plan_staged(current, team, work, step)
+                 : plan_direct(current, work, lane() < c.ranks ? offers[index * c.ranks + lane()] : Offer{});
           taken = 0;
         }
         if (!__syncthreads_and(!waits || barrier.wait())) return;

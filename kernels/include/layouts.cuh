@@ -384,8 +384,8 @@ struct alignas(8) GroupCall {
   u8 scales;
   u8 shareless;
   u8 is_two_shot;
-  bool has_input_stride;
-  bool has_output_stride;
+  u8 has_input_stride;
+  u8 has_output_stride;
 };
 static_assert(sizeof(GroupCall) == 96);
 static_assert(OFFSET(GroupCall, arithmetic) == 0);

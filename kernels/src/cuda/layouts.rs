@@ -317,8 +317,8 @@ shared! {
         scales: u8,
         shareless: u8,
         is_two_shot: u8,
-        has_input_stride: bool,
-        has_output_stride: bool,
+        has_input_stride: u8,
+        has_output_stride: u8,
     }
 
     /// The large calls come first.
@@ -329,7 +329,7 @@ shared! {
         /// That the small calls take together.
         warps: u32,
         calls: [GroupCall; MAX_FUSED],
-        /// By large call and rank.
+        /// By large call and rank. They are moved up to the last call, so that a launch copies only what is used.
         offers: [Offer; MAX_FUSED_OFFERS],
     }
 

@@ -1,5 +1,7 @@
 //! The collectives of a group as one kernel, for the ranks of one node that wait in kernels.
 
+use std::mem::offset_of;
+
 use rsrun_kernels::cuda::{self as abi, MAX_FUSED, MAX_FUSED_OFFERS, WORK_THREADS};
 
 use super::in_kernel::{self, NO_OFFER, WARP_THREADS};
@@ -10,7 +12,7 @@ use super::peer_memory::PeerMemory;
 use crate::{Call, Result};
 
 /// A call gets more than an even part of the blocks only if it has this much for each.
-const BYTES_PER_EXTRA_BLOCK: usize = 256 << 10;
+const BYTES_PER_EXTRA_BLOCK: usize = 1 << 20;
 /// The first packets of a slot are kept for the large calls' offers.
 const OFFER_PACKETS: usize = 2 * MAX_FUSED;
 
@@ -105,8 +107,19 @@ unsafe fn run_as_group(peer_memory: &PeerMemory, kernels: &Kernels, calls: &[Cal
     }
 
     let blocks = assigned.max((group.warps as usize * WARP_THREADS).div_ceil(WORK_THREADS)).min(layout.blocks);
+    let bytes = close_gap(&mut group, large.len() * layout.ranks);
     // SAFETY: as the caller promises, and all other addresses are the communicator's.
-    unsafe { kernels.group.launch((blocks, 1), &group, stream) }
+    unsafe { kernels.group.launch_with_prefix((blocks, 1), &group, bytes, stream) }
+}
+
+/// Moves the offers to where the kernel reads them, right after the last call. Returns where they end.
+fn close_gap(group: &mut abi::FusedGroup, offers: usize) -> usize {
+    let start = offset_of!(abi::FusedGroup, calls) + group.count as usize * size_of::<abi::GroupCall>();
+    let bytes = size_of_val(&group.offers[..offers]);
+    let whole = std::ptr::from_mut(group).cast::<u8>();
+    // SAFETY: both ranges are within the group. Any bytes are valid for the unused calls that they overwrite.
+    unsafe { whole.add(offset_of!(abi::FusedGroup, offers)).copy_to(whole.add(start), bytes) };
+    start + bytes
 }
 
 /// How many of the first calls fit into a slot's packets together. The others count as large.
@@ -134,8 +147,8 @@ fn own_fields(collective: &abi::Collective) -> abi::GroupCall {
         scales: collective.scales as u8,
         shareless: collective.shareless as u8,
         is_two_shot: collective.is_two_shot as u8,
-        has_input_stride: collective.input_stride > 0,
-        has_output_stride: collective.output_stride > 0,
+        has_input_stride: (collective.input_stride > 0).into(),
+        has_output_stride: (collective.output_stride > 0).into(),
         ..abi::GroupCall::default()
     }
 }

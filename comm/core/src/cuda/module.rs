@@ -1,8 +1,8 @@
 //! The kernels, loaded once for each context.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
-use std::ptr::null_mut;
+use std::ffi::{CStr, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{LazyLock, Mutex};
 
 use cudarc::driver::sys;
@@ -34,6 +34,38 @@ impl Kernel {
     /// # Safety
     /// `parameter` must be of the kernel's type, with valid addresses in it.
     pub unsafe fn launch<P>(self, blocks: (usize, usize), parameter: &P, stream: Stream) -> Result<()> {
+        let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast()];
+        // SAFETY: as the caller promises.
+        unsafe { self.start(blocks, parameters.as_mut_ptr(), null_mut(), stream) }
+    }
+
+    /// # Safety
+    /// As for [`Kernel::launch`], and the kernel must read only the first `bytes` of its parameter.
+    pub unsafe fn launch_with_prefix<P>(
+        self,
+        blocks: (usize, usize),
+        parameter: &P,
+        mut bytes: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        let mut extra = [
+            without_provenance_mut(sys::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize),
+            std::ptr::from_ref(parameter).cast_mut().cast(),
+            without_provenance_mut(sys::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize),
+            (&raw mut bytes).cast(),
+            null_mut(),
+        ];
+        // SAFETY: as the caller promises.
+        unsafe { self.start(blocks, null_mut(), extra.as_mut_ptr(), stream) }
+    }
+
+    unsafe fn start(
+        self,
+        blocks: (usize, usize),
+        parameters: *mut *mut c_void,
+        extra: *mut *mut c_void,
+        stream: Stream,
+    ) -> Result<()> {
         let early_start = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; _],
@@ -60,11 +92,8 @@ impl Kernel {
             attrs: attributes.as_mut_ptr(),
             numAttrs: u32::from(self.has_remote_domain) + u32::from(self.starts_early),
         };
-        let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast()];
         // SAFETY: as the caller promises. The driver copies the parameter before it returns.
-        unsafe {
-            cuda!(cuLaunchKernelEx(&config, self.function as sys::CUfunction, parameters.as_mut_ptr(), null_mut()))
-        }
+        unsafe { cuda!(cuLaunchKernelEx(&config, self.function as sys::CUfunction, parameters, extra)) }
     }
 }
 
