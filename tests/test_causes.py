@@ -85,7 +85,10 @@ def test_more_hangs_from_public_reports(case, cause):
 
 @pytest.mark.parametrize(("spins", "frames"), [(1, []), (0, ["libc.so.6 in .*sleep"])])
 def test_native_frames_are_shown_of_a_rank_that_spins_or_sleeps(spins, frames, tmp_path):
-    source = """#include <unistd.h>
+    source = r"""#include <sys/mman.h>
+    #include <unistd.h>
+    // A mapped file whose name is not UTF-8 must not hide the frames.
+    void* mapped = mmap(nullptr, 1, PROT_READ, MAP_SHARED, memfd_create("\xff", 0), 0);
     namespace device { [[gnu::noinline]] void synchronize(volatile int spins) { while (spins); sleep(1000); } }
     extern "C" int await_device(int spins) { return device::synchronize(spins), 1; }"""
     library = tmp_path / "libdevice.so"
