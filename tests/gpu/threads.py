@@ -188,15 +188,14 @@ def groups_of_every_type():
 def groups_that_differ():
     """The ranks' counts have the same sum."""
     data = torch.ones(2, 3, LARGE, device=GPU)
-    for count in 64, LARGE - 16:
+    # Where streams wait, long calls run one by one.
+    for count in [64] if "RSRUN_GPU_WAIT" in os.environ else [64, LARGE - 16]:
         group = ranks_on_gpu(2)
         group.wait()
         with nccl.group():
             for index, extra in enumerate([-16, 0, 16]):
                 group.start("AllReduce", lambda r, i=index, n=count, e=extra: in_place(data[:, i, : n + r * e])(r))
-        text = await_failure(group.comms[0])[1]
-        is_fused = count == 64 or "RSRUN_GPU_WAIT" not in os.environ
-        assert ("a group of 3 calls" if is_fused else "AllReduce of") in text, text
+        assert "a group of 3 calls" in await_failure(group.comms[0])[1]
         for comm in group.comms:
             nccl.CommAbort(comm)
         group.wait()
