@@ -90,6 +90,28 @@ sys.exit(3)
     assert verdict.startswith("error: rank 0 ") and "rank 1 had raised ZeroDivisionError" in verdict
 
 
+NOTICED = """
+noticed = threading.Semaphore(0)
+class Noticed(KeyError):
+    def __str__(self): noticed.release(); return "noticed"
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "headline"),
+    [("os.kill(os.getpid(), signal.SIGSEGV)", 139, "killed by SIGSEGV"), ("os._exit(3)", 3, "exit code 3")],
+)
+def test_an_exception_that_was_caught_in_passing_is_not_why_its_rank_dies(job, ending, code, headline):
+    program = job(f"{NOTICED}try: raise Noticed\nexcept Noticed: noticed.acquire()\ntime.sleep(0.1); {ending}")
+    verdict = screen_of(rsrun(program, code=code).stderr)
+    assert headline in verdict.splitlines()[0] and "Noticed" not in verdict, verdict
+
+
+def test_an_exception_counts_if_its_rank_dies_in_a_long_clean_up(job):
+    source = "try: raise Noticed\nfinally: [noticed.acquire() for _ in range(3)]; os._exit(3)"
+    assert "Noticed: noticed" in screen_of(rsrun(job(NOTICED + source), code=3).stderr).splitlines()[0]
+
+
 @pytest.mark.parametrize("words", ["worker is waiting for data", "Timed out waiting for a shard", "Broken pipe"])
 def test_a_programs_error_that_sounds_like_a_lost_peer_is_its_own(job, words):
     program = job(f"""

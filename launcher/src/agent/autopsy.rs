@@ -173,7 +173,7 @@ fn examine_program(
         Some((handled, _)) if left.is_some() && handled.kind() == FailureKind::Own => {
             examination(FailureKind::Unfinished, handled.last_words(), left)
         }
-        Some((handled, false)) if died.is_some() && printed.exception.is_none() => {
+        Some((handled, false)) if died.is_some() && printed.exception.is_none() && handled.may_have_lasted() => {
             let words = handled.last_words();
             let words = if has_traceback { LastWords { exception: words.exception, ..printed } } else { words };
             examination(handled.kind(), words, died)

@@ -56,6 +56,12 @@ impl Exception {
         last_words::of_exception(&self.text, &self.stack)
     }
 
+    /// Whether the rank may still have been handling it a moment after the last answer. Python and its libraries catch
+    /// many exceptions in passing, and one answer can hit any of them.
+    pub fn may_have_lasted(&self) -> bool {
+        self.was_seen || self.kind().blames_peer()
+    }
+
     pub fn kind(&self) -> FailureKind {
         match (self.earlier.as_ref().map(|earlier| earlier.is_lost_peer()), self.is_lost_peer()) {
             (None | Some(false), false) => FailureKind::Own,
